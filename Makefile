@@ -1,0 +1,36 @@
+# Needs only Python and make. `make run ARGS="loader=pipeline"` passes overrides on.
+PYTHON ?= python3
+UV := $(shell command -v uv 2>/dev/null || echo .tools/uv/bin/uv)
+BIN := .venv/bin
+
+.PHONY: setup run test lint constraints
+
+setup: .venv/.installed
+	@echo "To use dlexp from your shell: source .venv/bin/activate"
+
+run: setup
+	$(BIN)/python -m dlexp $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Re-pin after a change of dependencies. Add ARGS=--upgrade to move existing pins.
+constraints: | $(UV)
+	$(UV) pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file constraints.txt $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt | $(UV)
+	test -x $(BIN)/python || $(UV) venv --quiet --no-project --python '>=3.11,<3.14' .venv
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
+		--requirement pyproject.toml --all-extras --editable .
+	$(BIN)/python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+	touch $@
+
+.tools/uv/bin/uv:
+	$(PYTHON) scripts/get_uv.py .tools/uv

@@ -1,0 +1,2 @@
+# Batches stay in host memory
+_target_: dlexp.devices.cpu.Cpu

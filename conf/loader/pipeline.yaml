@@ -1,0 +1,8 @@
+# dlexp's own: threads that read ahead and decode into reused batches
+_target_: dlexp.loaders.pipeline.Pipeline
+workers: auto # decoding threads; auto is one per usable CPU, at most 16
+batch_size: 64
+prefetch: 2 # batches in flight; with workers=0, 0 is fully synchronous
+drop_last: false
+readers: 32 # reads at once
+read_ahead_mb: 256 # how far small batches may run past `prefetch` to keep the threads busy

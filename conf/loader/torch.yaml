@@ -1,0 +1,10 @@
+# A plain PyTorch DataLoader: the baseline
+_target_: dlexp.loaders.torch.Torch
+workers: auto # processes; auto is one per usable CPU, at most 16
+batch_size: 64
+prefetch: 2 # batches per worker (prefetch_factor)
+drop_last: false
+persistent_workers: true
+pin_memory: false
+in_order: true
+start_method: auto # or fork, forkserver, spawn

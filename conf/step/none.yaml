@@ -1,0 +1,2 @@
+# No trainer: take batches as fast as they come
+_target_: dlexp.steps.none.NoStep

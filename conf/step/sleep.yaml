@@ -1,0 +1,3 @@
+# Pause for step.ms after each batch, as an accelerator would
+_target_: dlexp.steps.sleep.Sleep
+ms: 100

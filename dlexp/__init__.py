@@ -1,0 +1,39 @@
+"""Measure ML data loading: `run` and `sweep` measure, and `batches` feeds a training loop."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dlexp.errors import DlexpError, SampleError, UsageError
+
+if TYPE_CHECKING:
+    from dlexp.api import run, sweep
+    from dlexp.results.schema import Result, load
+    from dlexp.training import Batches, batches
+
+__all__ = [
+    "Batches",
+    "DlexpError",
+    "Result",
+    "SampleError",
+    "UsageError",
+    "batches",
+    "load",
+    "run",
+    "sweep",
+]
+
+# Imported on first use: every measuring process imports this package, and needs none of them.
+_HOMES = {
+    "run": "api",
+    "sweep": "api",
+    "Result": "results.schema",
+    "load": "results.schema",
+    "Batches": "training",
+    "batches": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dlexp' has no attribute '{name}'")
+    return getattr(import_module(f"dlexp.{_HOMES[name]}"), name)

@@ -1,0 +1,34 @@
+"""Measure from Python."""
+
+import os
+from collections.abc import Sequence
+
+from dlexp.config.jobs import expand, single
+from dlexp.results.console import Screen
+from dlexp.results.schema import Result
+from dlexp.session.run import execute
+
+
+def run(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+    quiet: bool = True,
+) -> Result:
+    """Do what `python -m dlexp OVERRIDES` does.
+
+    A bad config raises `UsageError`. A run that fails returns `status="failed"` and its `error`.
+    """
+    return execute(single(overrides, config_dir, config_name), Screen(quiet))[0]
+
+
+def sweep(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+    quiet: bool = True,
+) -> list[Result]:
+    """Do what `--multirun` does. The results are in job order, failed ones included."""
+    return execute(expand(overrides, True, config_dir, config_name), Screen(quiet))

@@ -1,0 +1,139 @@
+"""The command line."""
+
+import argparse
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from typing import NoReturn
+
+import yaml
+
+from dlexp.config.compose import GROUPS, Composer
+from dlexp.config.jobs import Command, expand
+from dlexp.errors import DlexpError, UsageError
+from dlexp.results import ui
+from dlexp.results.console import Screen
+from dlexp.runner.process import Supervisor
+from dlexp.secrets import redact
+from dlexp.session.data import generate_in_child, open_store
+from dlexp.session.run import execute
+from dlexp.session.signals import deferred_signals
+
+_HELP = """\
+dlexp measures how fast data gets to a training step.
+
+Usage:
+  python -m dlexp [KEY=VALUE ...]             one run
+  python -m dlexp --multirun KEY=A,B ...      a sweep, ranked
+  python -m dlexp ui [--port N]               open the runs in MLflow
+  python -m dlexp generate [KEY=VALUE ...]    write synthetic data
+
+Examples:
+  python -m dlexp dataset.path=/data/val loader=pipeline loader.workers=8
+  python -m dlexp dataset.recipe=train sampler=shuffle step=sleep step.ms=100 cache=cold
+  python -m dlexp --multirun loader=torch,pipeline loader.workers=2,4 repeats=3
+  python -m dlexp generate dataset.path=/scratch/fake dataset.synthetic.count=50000
+
+Groups (GROUP=OPTION; * is the default):
+{groups}
+
+Other keys: epochs, repeats, seed, duration_s, cache, on_error, stall_timeout_s, ranks,
+  tracking.enabled, tracking.uri, tracking.experiment
+
+Flags:
+  -m, --multirun          run every combination of the listed values
+  -c, --cfg job           print the config with every key, and run nothing
+  -cd, --config-dir DIR   also look for options in DIR/GROUP/NAME.yaml
+  -cn, --config-name NAME start from DIR/NAME.yaml
+  --version
+
+Exit status: 0 fine, 1 a run failed, 2 bad usage, 128 + N interrupted by signal N."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-c", "--cfg", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # Hydra's habit; --cfg always resolves
+    parser.add_argument("-cd", "--config-dir")
+    parser.add_argument("-cn", "--config-name", default="config")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--version", action="store_true")
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # `dlexp` finds a user's modules as `python -m dlexp` does
+    screen = Screen()
+    try:
+        return _dispatch(_parse(argv), screen)
+    except DlexpError as error:
+        screen.error(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as interrupt:
+        return 128 + int(getattr(interrupt, "number", 2))
+
+
+def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
+    if args.help or args.version:
+        screen.say(_help(args) if args.help else f"dlexp {version('dlexp')}")
+        return 0
+    verb = args.words.pop(0) if args.words[:1] in (["ui"], ["generate"]) else None
+    if args.port is not None and verb != "ui":
+        raise UsageError("--port goes with `dlexp ui`.")
+    command = expand(args.words, args.multirun, args.config_dir, args.config_name)
+    if args.cfg:
+        configs = [redact(job.config) for job in command.jobs]
+        screen.say(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True).rstrip())
+    elif verb == "ui":
+        with suppress(KeyboardInterrupt), deferred_signals(at_once=True):
+            ui.serve(command.jobs[0].experiment.tracking, args.port, screen.say)
+    elif verb == "generate":
+        _generate(command, screen)
+    else:
+        failures = [result for result in execute(command, screen) if result.status != "ok"]
+        if failures:
+            return 2 if not command.sweep and failures[0].error_kind == "usage" else 1
+    return 0
+
+
+def _help(args: argparse.Namespace) -> str:
+    composer = Composer(args.config_dir, args.config_name)
+    chosen = composer.compose([]).hydra.runtime.choices
+    lines = [
+        f"  {f'{group}={option}' + ' *' * (chosen.get(group) == option):<28}"
+        + composer.description(group, option)
+        for group in GROUPS
+        for option in composer.options(group)
+    ]
+    return _HELP.format(groups="\n".join(line.rstrip() for line in lines))
+
+
+def _generate(command: Command, screen: Screen) -> None:
+    for job in command.jobs:
+        dataset = job.experiment.dataset
+        if dataset.synthetic is None:
+            raise UsageError("This dataset has no synthetic data.")
+        if dataset.limit is not None:
+            raise UsageError(
+                f"To choose how much is written, set dataset.synthetic.count={dataset.limit}."
+            )
+        store = open_store(job.experiment)
+        with deferred_signals() as check, screen.working():
+            supervisor = Supervisor(screen.progress, check, env=job.env)
+            written = supervisor.call(generate_in_child, dataset.synthetic, store)
+        screen.say(
+            f"{store.where()} holds {len(dataset.synthetic.keys()):,} files; {written:,} are new."
+        )
+        screen.say(f"Measure them with: {shlex.join(['python', '-m', 'dlexp', *job.overrides])}")

@@ -1,0 +1,1 @@
+"""From the command line to validated experiments, through Hydra."""

@@ -1,0 +1,73 @@
+"""Build parts from plain config. A part's class is its schema."""
+
+from pkgutil import resolve_name
+from typing import Any, TypeVar, get_args
+
+from pydantic import ValidationError
+
+from dlexp.config.compose import suggest
+from dlexp.contracts import Part
+from dlexp.errors import UsageError, describe
+
+P = TypeVar("P", bound=Part)
+TARGET = "_target_"
+
+
+def part_class(base: type[P], config: Any, place: str) -> type[P]:
+    """The class that `config` names, which must be a kind of `base`."""
+    if not isinstance(config, dict):
+        raise UsageError(f"{place} must be a group of keys, not {config!r}.")
+    if TARGET not in config:
+        if base.__abstractmethods__:
+            raise UsageError(f"{place} has no {TARGET}. Start its file with `defaults: [OPTION]`.")
+        return base
+    try:
+        found = resolve_name(str(config[TARGET]))
+    except Exception as error:
+        raise UsageError(
+            f"Cannot import {place}.{TARGET}={config[TARGET]}: {describe(error)}"
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, base)) or found.__abstractmethods__:
+        raise UsageError(f"{config[TARGET]} is not a complete dlexp.contracts.{base.__name__}.")
+    return found
+
+
+def nested_base(owner: type[Part], key: str) -> type[Part] | None:
+    """The kind of part that a key holds, if it holds one."""
+    annotation = owner.model_fields[key].annotation
+    kinds = (annotation, *get_args(annotation))
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Part)), None)
+
+
+def build(base: type[P], config: Any, place: str = "") -> P:
+    cls = part_class(base, config, place)
+    prefix = f"{place}." if place else ""
+    values = {}
+    for key, value in config.items():
+        if key == TARGET:
+            continue
+        if key not in cls.model_fields:
+            known = [prefix + name for name in cls.model_fields]
+            raise UsageError(f"There is no key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
+        inner = nested_base(cls, key)
+        values[key] = build(inner, value, prefix + key) if inner and value is not None else value
+    try:
+        return cls(**values)
+    except ValidationError as error:
+        raise UsageError("\n".join(_problems(error, prefix))) from None
+
+
+def _problems(error: ValidationError, prefix: str) -> list[str]:
+    problems: dict[str, str] = {}
+    for item in error.errors():
+        key = prefix + "".join(map(str, item["loc"][:1]))
+        reason = item["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        given = "" if item["type"] == "missing" else f"={item['input']}"
+        problems.setdefault(key, f"Bad value {key}{given}: {reason}.")
+    return list(problems.values())
+
+
+def dump(part: Part, config: dict[str, Any]) -> dict[str, Any]:
+    """The config as it is used: with defaults filled in, and counts in place of `auto`."""
+    values = {k: dump(v, config.get(k, {})) if isinstance(v, Part) else v for k, v in part}
+    return {TARGET: config[TARGET], **values} if TARGET in config else values

@@ -1,0 +1,137 @@
+"""Hydra's composition, without its global state: dlexp also runs inside other Hydra programs."""
+
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from dlexp.errors import UsageError
+
+AXES = ("dataset", "storage", "loader", "device", "sampler", "step")
+GROUPS = (*AXES, "experiment")
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package; a checkout has it beside the package.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def suggest(word: str, known: Sequence[str]) -> str:
+    close = get_close_matches(word, known, 1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        text = str(error).partition("Config search path:")[0].partition("    full_key:")[0].strip()
+        if isinstance(error, UnicodeError):
+            text = f"A config file is not UTF-8 text ({text}). Save it as UTF-8."
+        elif error.__cause__ is not None and str(error.__cause__).strip():
+            text += f"\n{str(error.__cause__).strip().splitlines()[0]}"
+        raise UsageError(text) from None
+
+
+class Composer:
+    def __init__(self, config_dir: str | os.PathLike[str] | None, config_name: str) -> None:
+        setup_globals()
+        Plugins.instance()  # registers Hydra's config sources
+        OmegaConf.register_new_resolver(
+            "dlexp.suffix", lambda: secrets.token_hex(3), use_cache=True, replace=True
+        )
+        path = ConfigSearchPathImpl()
+        path.append("hydra", "pkg://hydra.conf")
+        path.append("main", f"file://{CONF}")
+        if config_dir is not None:
+            if not os.path.isdir(config_dir):
+                raise UsageError(f"--config-dir {config_dir} is not a folder.")
+            self._refuse_shadowed(Path(config_dir))
+            path.append("command-line", f"file://{os.path.abspath(config_dir)}")
+        path.append("schema", "structured://")
+        self._loader = ConfigLoaderImpl(path)
+        self._name = config_name
+
+    @staticmethod
+    def _refuse_shadowed(folder: Path) -> None:
+        """Hydra would use ours and say nothing."""
+        for ours in CONF.glob("*/*.yaml"):
+            theirs = folder / ours.relative_to(CONF)
+            if theirs.exists() and not theirs.samefile(ours):
+                raise UsageError(f"{theirs} has the name of a built-in option. Rename it.")
+
+    def is_group(self, key: str) -> bool:
+        return bool(self._loader.repository.group_exists(key))
+
+    def options(self, group: str) -> list[str]:
+        return self._loader.get_group_options(group, ObjectType.CONFIG)
+
+    def description(self, group: str, option: str) -> str:
+        """The comment that opens a built-in option's file."""
+        file = CONF / group / f"{option}.yaml"
+        lines = file.read_text().splitlines() if file.exists() else []
+        return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
+
+    def compose(self, overrides: Sequence[str]) -> DictConfig:
+        with _explained():
+            overrides = [self._checked(override) for override in overrides]
+            config = self._loader.load_configuration(self._name, overrides, RunMode.RUN, False)
+        hydra = config.hydra
+        choices = hydra.runtime.choices
+        if (choices["hydra/launcher"], choices["hydra/sweeper"]) != ("basic", "basic"):
+            raise UsageError(
+                "dlexp runs jobs itself, one at a time. Leave out Hydra's launcher and sweeper."
+            )
+        if hydra.job.chdir or hydra.callbacks:
+            raise UsageError("dlexp does not support hydra.job.chdir or hydra.callbacks.")
+        return config
+
+    def _checked(self, override: str) -> str:
+        name, _, option = override.partition("=")
+        group = name.lstrip("+")
+        if group not in GROUPS:
+            return override
+        options = self.options(group)
+        if option.removesuffix(".yaml") not in options and "/" not in option:
+            raise UsageError(f"There is no {group}={option}. {suggest(option, options)}")
+        return f"{group}={option}"  # every group is already in the defaults, so `+` would fail
+
+
+def resolve(config: DictConfig, key: str | None = None, job: int = 0) -> Any:
+    """One key, or all but Hydra's own, as plain data with interpolations filled in."""
+    state = HydraConfig.instance()
+    theirs = state.cfg
+    try:
+        with _explained():
+            if OmegaConf.is_missing(config.hydra.job, "num"):
+                with open_dict(config):
+                    config.hydra.job.num, config.hydra.job.id = job, str(job)
+            state.set_config(config)  # for ${hydra:...}
+            names = [key] if key else [cast(str, name) for name in config if name != "hydra"]
+            values = {
+                name: _plain(OmegaConf.select(config, name, throw_on_missing=True))
+                for name in names
+            }
+    finally:
+        state.cfg = theirs
+    return values[key] if key else values
+
+
+def _plain(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value

@@ -1,0 +1,179 @@
+"""Expand a command into validated jobs, before any of them runs."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from dlexp.config.build import build, dump, nested_base, part_class
+from dlexp.config.compose import AXES, Composer, resolve
+from dlexp.config.overrides import Setting, parse
+from dlexp.contracts import Experiment
+from dlexp.errors import UsageError
+from dlexp.secrets import redact
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    experiment: Experiment
+    config: dict[str, Any]
+    options: dict[str, str]
+    overrides: list[str]
+    folder: Path
+    env: dict[str, str]
+    notes: list[str]
+    refusal: str | None
+    """Why this combination cannot run, in a sweep where others can."""
+
+    def save_config(self) -> None:
+        _write_yaml(self.folder / ".hydra/config.yaml", self.config)
+        _write_yaml(self.folder / ".hydra/overrides.yaml", self.overrides)
+
+
+@dataclass(frozen=True)
+class Command:
+    jobs: list[Job]
+    sweep: bool
+    folder: Path
+    overrides: list[str]
+
+    def save_config(self) -> None:
+        if self.sweep:
+            jobs = {os.path.relpath(job.folder, self.folder): job.overrides for job in self.jobs}
+            _write_yaml(self.folder / "multirun.yaml", {"overrides": self.overrides, "jobs": jobs})
+
+
+def _write_yaml(path: Path, value: Any) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(yaml.safe_dump(redact(value), sort_keys=False, allow_unicode=True), "utf-8")
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Run in another folder, or set hydra.run.dir "
+            "(hydra.sweep.dir for a sweep)."
+        ) from None
+
+
+def expand(
+    words: Sequence[str],
+    sweep: bool = False,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+) -> Command:
+    if isinstance(words, str):
+        raise UsageError(f"Give the overrides as a list: {words.split()}.")
+    composer = Composer(config_dir, config_name)
+
+    def axes_of(words: Sequence[str], sweep: bool) -> dict[str, list[Setting]]:
+        parsed = (parse(word, sweep, composer.is_group) for word in words)
+        return {settings[0].key: settings for settings in parsed}  # the last one wins
+
+    # Only the composed config says whether a preset makes this a sweep.
+    typed = axes_of(
+        words, sweep or any(word.lstrip("+").startswith("experiment=") for word in words)
+    )
+    first = composer.compose([settings[0].override for settings in typed.values()])
+    sweep = sweep or first.hydra.mode == RunMode.MULTIRUN
+    preset = _swept_by_preset(first) if sweep else []
+    axes = axes_of([*preset, *words], sweep)
+
+    combinations = list(itertools.product(*axes.values()))
+    configs = [
+        composer.compose([setting.override for setting in settings]) if sweep else first
+        for settings in combinations
+    ]
+    if sweep and any(_swept_by_preset(config) != preset for config in configs):
+        raise UsageError("These experiments sweep different things. Run them one at a time.")
+    lacking = [{key for key in axes if _lacks(config, key)} for config in configs]
+    nowhere = set.intersection(*lacking)  # these stay in, to be refused as unknown
+
+    folder = _folder(resolve(first, "hydra.sweep.dir" if sweep else "hydra.run.dir"))
+    varied = {key for key, settings in axes.items() if len(settings) > 1}
+    jobs: dict[tuple[Setting, ...], Job] = {}
+    for settings, config, lacks in zip(combinations, configs, lacking, strict=True):
+        kept = tuple(setting for setting in settings if setting.key not in lacks - nowhere)
+        if kept not in jobs:
+            place = (
+                folder / str(resolve(config, "hydra.sweep.subdir", len(jobs))) if sweep else folder
+            )
+            jobs[kept] = _job(config, kept, sorted(lacks - nowhere), varied, place)
+    return _checked(Command(list(jobs.values()), sweep, folder, list(words)))
+
+
+def _folder(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def _swept_by_preset(config: DictConfig) -> list[str]:
+    return [f"{key}={value}" for key, value in (config.hydra.sweeper.params or {}).items()]
+
+
+def _lacks(config: DictConfig, key: str) -> bool:
+    """Whether `key` belongs to an axis whose chosen option does not have it."""
+    axis, *rest = key.split(".")
+    base = nested_base(Experiment, axis) if axis in AXES and rest else None
+    if base is None or rest[0] == "_target_" or axis not in config:
+        return False
+    target = {"_target_": config[axis]["_target_"]} if "_target_" in config[axis] else {}
+    return rest[0] not in part_class(base, target, axis).model_fields
+
+
+def _job(
+    composed: DictConfig,
+    settings: Sequence[Setting],
+    lacks: list[str],
+    varied: set[str],
+    folder: Path,
+) -> Job:
+    options = {axis: str(composed.hydra.runtime.choices.get(axis)) for axis in AXES}
+    config = resolve(composed)
+    notes = []
+    for key in lacks:
+        axis, name = key.split(".")[:2]
+        config[axis].pop(name, None)
+        notes.append(f"{axis}={options[axis]} has no {key}, so it ran without it.")
+    experiment = build(Experiment, config)
+    try:
+        experiment.check()
+        refusal = None
+    except UsageError as error:
+        refusal = str(error)
+    shown = [s for s in settings if not s.key.startswith(("hydra", "tracking."))]
+    name = " ".join(s.label for s in [s for s in settings if s.key in varied] or shown)
+    return Job(
+        name=name or "defaults",
+        experiment=experiment,
+        config=dump(experiment, config),
+        options=options,
+        overrides=[s.label for s in settings if not s.key.startswith("hydra")],
+        folder=folder,
+        env={key: str(value) for key, value in resolve(composed, "hydra.job.env_set").items()},
+        notes=notes,
+        refusal=refusal,
+    )
+
+
+def _checked(command: Command) -> Command:
+    if all(job.refusal for job in command.jobs):
+        raise UsageError(command.jobs[0].refusal)
+    if len({job.folder for job in command.jobs}) < len(command.jobs):
+        raise UsageError(
+            "hydra.sweep.subdir gives several jobs one folder. Use ${hydra.job.num} in it."
+        )
+    return command
+
+
+def single(
+    words: Sequence[str], config_dir: str | os.PathLike[str] | None, config_name: str
+) -> Command:
+    command = expand(words, False, config_dir, config_name)
+    if command.sweep:
+        raise UsageError("This experiment is a sweep. Run it with dlexp.sweep or python -m dlexp.")
+    return command

@@ -1,0 +1,66 @@
+"""Turn what the user typed into Hydra overrides, and a sweep into its values."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from dlexp.errors import UsageError
+
+# Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
+_TEXT_KEY = re.compile(r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$")
+_HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
+
+
+class Setting(NamedTuple):
+    """One key at one value."""
+
+    key: str
+    override: str
+    """For Hydra."""
+    label: str
+    """For people."""
+
+
+def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setting]:
+    """The settings that one argument stands for: several if it is swept."""
+    name, equals, value = word.partition("=")
+    key = name.lstrip("+~")
+    if not key or not (equals or name.startswith("~")):
+        raise UsageError(f"'{word}' is not KEY=VALUE, such as loader.workers=4. See --help.")
+    if name.startswith("~"):
+        return [Setting(key, word, word)]
+    if _TEXT_KEY.search(key) and not _HYDRA_SYNTAX.match(value):
+        one = not sweep or key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))
+        values = [(_quoted(text), text) for text in ([value] if one else value.split(","))]
+    else:
+        values = [(text, text) for text in _expand(word, sweep)]
+    # The schemas, not Hydra, refuse unknown keys: they know the keys of every option.
+    prefix = name.removesuffix(key) if is_group(key) or key.startswith("hydra") else "++"
+    return [Setting(key, f"{prefix}{key}={hydra}", f"{key}={label}") for hydra, label in values]
+
+
+def _quoted(text: str) -> str:
+    return text if text == "null" else QuotedString(text, Quote.single).with_quotes()
+
+
+def _expand(word: str, sweep: bool) -> list[str]:
+    try:
+        (override,) = OverridesParser.create().parse_overrides([word])
+    except HydraException as error:
+        raise UsageError(
+            f"Cannot read '{word}': {str(error).splitlines()[0]}\n"
+            "Put quotes around a value with special characters: \"KEY='VALUE'\"."
+        ) from None
+    if not override.is_sweep_override():
+        return [word.partition("=")[2]]
+    if not sweep:
+        raise UsageError(f"'{word}' lists several values. Add --multirun to run them all.")
+    values = list(override.sweep_string_iterator()) if override.is_discrete_sweep() else []
+    if not values:
+        raise UsageError(f"'{word}' gives no list of values. Use a,b,c or range(start,stop).")
+    return values

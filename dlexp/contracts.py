@@ -1,0 +1,334 @@
+"""What each axis of an experiment promises the others.
+
+Each axis has a `Part`: validated options, built from a config group. Making one does no I/O and
+imports nothing heavy, so a bad config is refused at once. Its `open` returns the object that
+does the work, in the process that measures.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from dlexp.errors import UsageError
+from dlexp.host import usable_cpus
+from dlexp.index import Array, Index
+from dlexp.tally import Tally
+
+Bytes = bytes | memoryview
+Batch = dict[str, Any]
+"""Tensors by name, one row per sample. `id` holds int64 positions in the dataset's index."""
+Rows = dict[str, Any]
+"""A decoded task: NumPy arrays or CPU tensors by name, one row per sample, `id` among them."""
+Allocate = Callable[[int], Array]
+"""Returns that many bytes of host memory, as uint8."""
+
+
+class Task(NamedTuple):
+    """The ids `start` to `stop - 1`: the smallest unit that decodes alone."""
+
+    start: int
+    stop: int
+
+
+class Read(NamedTuple):
+    key: str
+    offset: int
+    length: int
+
+
+class Ranges(NamedTuple):
+    """Runs of ids, in order: run i is `starts[i]` to `stops[i] - 1`. Both arrays are int64."""
+
+    starts: Array
+    stops: Array
+
+    @property
+    def rows(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def cut(self, first: int, last: int) -> "Ranges":
+        """The runs that hold rows `first` to `last - 1`, counting along the runs."""
+        lengths = self.stops - self.starts
+        before = lengths.cumsum() - lengths
+        starts = self.starts + (first - before).clip(0, lengths)
+        stops = self.starts + (last - before).clip(0, lengths)
+        return Ranges(starts[stops > starts], stops[stops > starts])
+
+
+class Part(BaseModel):
+    """Options that validate themselves. An unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = str(cls.model_fields[info.field_name or ""].annotation)
+        if isinstance(value, bool) and "bool" not in kind and "Any" not in kind:
+            raise ValueError("true and false are not values of this key")
+        return value
+
+    def check(self) -> None:
+        """Raise `UsageError` if values that are each valid do not go together.
+
+        A sweep reports such a job as failed and runs the others.
+        """
+
+
+@dataclass(frozen=True)
+class Context:
+    """What parts need to know of each other."""
+
+    seed: int
+    prefers: Mapping[str, str]
+    """The loader's choice for settings that the user left at `auto`."""
+
+
+# Storage
+
+
+class Store(Protocol):
+    """One folder of a storage. Keys are relative to it and use `/`.
+
+    Picklable and thread-safe. It connects on first use, in each process.
+    """
+
+    def where(self, key: str = "") -> str:
+        """The folder or key as the user would write it, for messages."""
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        """Every key with its size, in any order, less those with a path component to `ignore`."""
+
+    def read(self, read: Read, into: memoryview | None = None) -> Bytes:
+        """All the bytes of the range, or an error: `SampleError` if just this key is at fault."""
+
+    def write(self, key: str, data: bytes) -> None:
+        """Store a whole key, or nothing."""
+
+    def local_path(self, key: str) -> str | None:
+        """The file through which this machine's page cache holds the key, if there is one."""
+
+
+class Storage(Part):
+    root: str | None = None
+    delay_ms: Annotated[float, Field(ge=0)] = 0
+
+    @abstractmethod
+    def open(self, path: str) -> Store:
+        """The folder that `dataset.path` names. No I/O; a path of the wrong kind is refused."""
+
+
+# Dataset
+
+
+class Scope(Protocol):
+    """What a loader hands to `Source.decode`."""
+
+    epoch: int
+    tally: Tally
+    """Its stopwatch is running. Time that is not charged to another stage counts as `decode`."""
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Memory for the task's rows of one column, each of `shape`.
+
+        Where it can be, this is the batch's own memory, and returning it saves a copy.
+        """
+
+
+class Source(Protocol):
+    """An indexed dataset. It does no I/O. Picklable and thread-safe."""
+
+    @property
+    def details(self) -> dict[str, str]:
+        """What actually runs where the config says `auto`, for the result."""
+
+    @property
+    def sample_bytes(self) -> int | None:
+        """The decoded size of a sample, if known beforehand."""
+
+    def blocks(self) -> Ranges:
+        """All ids, in runs that are best read together: a file, a row group or a shard."""
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        """Cut a range of ids, all in one block, into tasks."""
+
+    def reads(self, task: Task) -> Sequence[Read]: ...
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        """The task's rows, from the bytes of its reads. Bad data raises `SampleError`."""
+
+
+class Synthetic(Part):
+    """A recipe for made-up data. A file's content does not depend on `count`."""
+
+    count: Annotated[int, Field(ge=1)]
+
+    @abstractmethod
+    def keys(self) -> list[str]: ...
+
+    @abstractmethod
+    def content(self, position: int) -> bytes:
+        """The bytes of `keys()[position]`. Deterministic and thread-safe."""
+
+
+class Dataset(Part):
+    forms: ClassVar[tuple[str, ...]] = ("tasks",)
+
+    path: Annotated[str, Field(min_length=1)] | None = None
+    limit: Annotated[int, Field(ge=1)] | None = None
+    subset: Literal["first", "random"] = "first"
+    synthetic: Synthetic | None = None
+
+    def index_options(self) -> str:
+        """The options that `index` depends on. Jobs that agree on them share one listing."""
+        return self.model_dump_json(exclude={"limit", "subset", "synthetic"})
+
+    @abstractmethod
+    def index(self, store: Store) -> Index:
+        """List the data: the same samples and labels on every storage. None is an error."""
+
+    @abstractmethod
+    def open(self, index: Index, context: Context) -> Source:
+        """Do the imports and compiling here, where they are timed as start-up."""
+
+
+# Sampler
+
+
+class Sampler(Part):
+    tail: Literal["auto", "keep", "drop", "pad"] = "auto"
+
+    @abstractmethod
+    def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
+        """The blocks in the epoch's order. A pure function; ranks take consecutive shares."""
+
+
+# Loader
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a loader is to read and decode. Picklable."""
+
+    source: Source
+    store: Store
+    allocate: Allocate
+    skip_bad: bool
+    stall_timeout_s: float
+    samples: int
+    """The most that an epoch can have."""
+
+
+class Feed(Protocol):
+    """An open loader. Its memory is bounded, and it never overwrites a batch that is in use."""
+
+    def batches(
+        self, epoch: int, tasks: Iterator[Task], tally: Tally
+    ) -> Generator[Batch, None, None]:
+        """Run the tasks, taking them only as needed, and pass errors on.
+
+        `tally` is complete once the generator ends. Closing it early stops the work.
+        """
+
+    def close(self) -> None: ...
+
+
+class Loader(Part):
+    forms: ClassVar[tuple[str, ...]] = ("tasks",)
+    prefers: ClassVar[Mapping[str, str]] = {}
+
+    workers: Annotated[int, Field(ge=0, le=1024)] = "auto"  # type: ignore[assignment]
+    batch_size: Annotated[int, Field(ge=1)] = 64
+    prefetch: Annotated[int, Field(ge=0, le=1024)] = 2
+    drop_last: bool = False
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _one_per_cpu(cls, value: Any) -> Any:
+        return min(usable_cpus(), 16) if value == "auto" else value
+
+    @abstractmethod
+    def open(self, work: Work) -> Feed:
+        """Get ready, but read and decode nothing."""
+
+
+# Device and step
+
+
+class Port(Protocol):
+    """One rank's open device."""
+
+    @property
+    def details(self) -> dict[str, str]: ...
+
+    @property
+    def allocate(self) -> Allocate:
+        """A picklable source of the host memory that this device copies from best."""
+
+    def feed(self, batches: Iterator[Batch], tally: Tally) -> Iterator[Batch]:
+        """The batches on the device, timed as `transfer`. `id` stays on the host."""
+
+    def wait(self) -> None:
+        """Return when the device has finished all its work."""
+
+
+class Device(Part):
+    @abstractmethod
+    def open(self) -> Port:
+        """An absent device is an error."""
+
+
+class Step(Part):
+    @abstractmethod
+    def open(self) -> Callable[[Batch], None] | None:
+        """What the trainer does with each batch, or None for nothing at all."""
+
+
+# The whole
+
+
+class Tracking(Part):
+    enabled: bool = True
+    uri: Annotated[str, Field(min_length=1)] = "sqlite:///mlflow.db"
+    experiment: Annotated[str, Field(min_length=1)] = "dlexp"
+
+
+class Experiment(Part):
+    """One job's config: a part for each axis, and the top-level keys."""
+
+    dataset: Dataset
+    storage: Storage
+    loader: Loader
+    device: Device
+    sampler: Sampler
+    step: Step
+    epochs: Annotated[int, Field(ge=1)] = 3
+    repeats: Annotated[int, Field(ge=1)] = 1
+    ranks: Literal["auto", 1] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    duration_s: Annotated[float, Field(gt=0)] | None = None
+    cache: Literal["keep", "cold"] = "keep"
+    on_error: Literal["fail", "skip"] = "fail"
+    stall_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 120
+    tracking: Tracking = Field(default_factory=Tracking)
+
+    def check(self) -> None:
+        for _, part in self:
+            if isinstance(part, Part):
+                part.check()
+        if not set(self.dataset.forms) & set(self.loader.forms):
+            raise UsageError(
+                f"This loader takes the form {' or '.join(self.loader.forms)}, and this "
+                f"dataset offers {' or '.join(self.dataset.forms)}. Use loader=torch."
+            )
+        if self.dataset.path is None and self.dataset.synthetic is None:
+            raise UsageError("This dataset has no synthetic data. Set dataset.path.")
+        if self.dataset.path is None and self.storage.root is not None:
+            raise UsageError(
+                "storage.root needs a path under it. Set dataset.path, if only to '.'."
+            )

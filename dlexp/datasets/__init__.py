@@ -1,0 +1,1 @@
+"""Datasets: what the bytes mean."""

@@ -1,0 +1,103 @@
+"""The options of `dataset=images`, and its tasks: one file each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from dlexp.contracts import Bytes, Context, Dataset, Ranges, Read, Rows, Scope, Store, Task
+from dlexp.datasets.images.decoder import BadImage, Decoder
+from dlexp.datasets.images.folder import index_images
+from dlexp.datasets.images.recipes import Recipe
+from dlexp.errors import SampleError, UsageError
+from dlexp.index import Index
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_DECODERS = {
+    "pillow": "dlexp.datasets.images.pillow:PillowDecoder",
+    "torchvision": "dlexp.datasets.images.torchvision:TorchvisionDecoder",
+    "turbo": "dlexp.datasets.images.turbo:TurboDecoder",
+}
+
+
+class Images(Dataset):
+    _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "resize", "crop")
+
+    decoder: Literal["auto", "pillow", "torchvision", "turbo"] = "auto"
+    recipe: Literal["eval", "train"] = "eval"
+    dtype: Literal["float32", "uint8"] = "float32"
+    resize: Annotated[int, Field(ge=1, le=8192)] = 256
+    crop: Annotated[int, Field(ge=1, le=8192)] = 224
+    transform: dict[str, Any] | None = None
+    max_pixels: Annotated[int, Field(ge=1)] = 178_956_970
+
+    def check(self) -> None:
+        if self.transform is not None:
+            if not isinstance(self.transform.get("_target_"), str):
+                raise UsageError("dataset.transform needs a _target_, such as my_module.make")
+            for key in self._RECIPE_KEYS:
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise UsageError(
+                        f"dataset.transform replaces the recipe: leave dataset.{key} out"
+                    )
+        if self.recipe == "eval" and self.crop > self.resize:
+            raise UsageError(
+                f"dataset.crop={self.crop} is larger than dataset.resize={self.resize}"
+            )
+
+    def index_options(self) -> str:
+        return ""
+
+    def index(self, store: Store) -> Index:
+        return index_images(store)
+
+    def open(self, index: Index, context: Context) -> "ImageSource":
+        name = context.prefers.get("decoder", "pillow") if self.decoder == "auto" else self.decoder
+        recipe = Recipe(
+            self.recipe == "train", self.resize, self.crop, self.dtype == "float32", context.seed
+        )
+        decoder = resolve_name(_DECODERS[name])(recipe, self.max_pixels)
+        if self.transform is None:
+            size = 3 * self.crop**2 * np.dtype(self.dtype).itemsize
+            return ImageSource(index, decoder, None, {"decoder": name}, size)
+        from dlexp.datasets.images.transform import Transform
+
+        return ImageSource(index, decoder, Transform(self.transform), {"decoder": name}, None)
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    index: Index
+    decoder: Decoder
+    transform: "Callable[[Image, str], Any] | None"
+    details: dict[str, str]
+    sample_bytes: int | None
+
+    def blocks(self) -> Ranges:
+        ids = np.arange(len(self.index.arrays["size"]), dtype=np.int64)
+        return Ranges(ids, ids + 1)
+
+    def split(self, start: int, stop: int) -> Sequence[Task]:
+        return (Task(start, stop),)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return (Read(self.index.key(task.start), 0, int(self.index.arrays["size"][task.start])),)
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        try:
+            if self.transform is None:
+                image = self.decoder.sample(data[0], task.start, scope)
+            else:
+                picture = self.decoder.image(data[0], scope)
+                scope.tally.lap("decode")
+                image = self.transform(picture, self.index.key(task.start))
+                scope.tally.lap("transform")
+        except BadImage as reason:
+            raise SampleError(f"Cannot decode {self.index.key(task.start)}: {reason}.") from None
+        label = self.index.arrays["label"][task.start]
+        return {"id": np.array([task.start], np.int64), "image": image, "label": np.array([label])}

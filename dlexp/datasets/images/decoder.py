@@ -1,0 +1,75 @@
+"""What the three decoders share. Pillow defines the right pixels for all of them."""
+
+import io
+import warnings
+from abc import ABC, abstractmethod
+from typing import Any
+
+from PIL import Image, UnidentifiedImageError
+
+from dlexp.contracts import Bytes, Scope
+from dlexp.datasets.images.recipes import Recipe
+
+PASSED_TO_PILLOW = "passed_to_pillow"
+
+
+class BadImage(Exception):
+    """The reason why some bytes are no usable image. The caller knows the key."""
+
+
+class Decoder(ABC):
+    def __init__(self, recipe: Recipe, max_pixels: int) -> None:
+        self.recipe = recipe
+        self.max_pixels = max_pixels
+        # Damaged EXIF and palette transparency do not change the pixels, and size is checked here.
+        warnings.filterwarnings("ignore", "(possibly )?corrupt exif|metadata warning", module="PIL")
+        warnings.filterwarnings("ignore", "truncated file read|palette images with", module="PIL")
+        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+        if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this
+            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, -(-max_pixels // 2))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker sets itself up anew."""
+        return type(self), (self.recipe, self.max_pixels)
+
+    @abstractmethod
+    def image(self, data: Bytes, scope: Scope) -> Image.Image:
+        """The whole picture as RGB, for a user's transform."""
+
+    @abstractmethod
+    def sample(self, data: Bytes, sample: int, scope: Scope) -> Any:
+        """The picture after the recipe, as 1 x 3 x crop x crop."""
+
+    def header(self, data: Bytes) -> Image.Image:
+        """Find the format by content and check the size, without decoding."""
+        try:
+            image = Image.open(io.BytesIO(data))
+        except UnidentifiedImageError:
+            raise BadImage("it is not an image" if len(data) else "the file is empty") from None
+        except Image.DecompressionBombError:
+            raise BadImage(self._too_large("its header claims too many pixels")) from None
+        except Exception as error:  # Pillow's plugins raise every kind on damaged input
+            raise BadImage(str(error)) from None
+        self.check_size(*image.size)
+        return image
+
+    def check_size(self, width: int, height: int) -> None:
+        if width * height > self.max_pixels:
+            raise BadImage(self._too_large(f"its header claims {width} x {height} pixels"))
+
+    def _too_large(self, claim: str) -> str:
+        return f"{claim}, over dataset.max_pixels={self.max_pixels}"
+
+    def with_pillow(self, data: Bytes) -> Image.Image:
+        image = self.header(data)
+        try:
+            return image.convert("RGB")
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise BadImage(str(error)) from None
+
+    def pass_to_pillow(self, data: Bytes, scope: Scope) -> Image.Image:
+        image = self.with_pillow(data)
+        scope.tally.counts[PASSED_TO_PILLOW] += 1
+        return image

@@ -1,0 +1,46 @@
+"""Pillow with torchvision's transforms: what `ImageFolder` scripts do."""
+
+import torch
+from PIL import Image
+from torchvision.transforms import functional
+
+from dlexp.contracts import Bytes, Scope
+from dlexp.datasets.images.decoder import Decoder
+from dlexp.datasets.images.recipes import MEAN, STD, View
+
+# A 1 x 60,000 image would be resized to 12 GB before its centre is cropped.
+MAX_RESIZED_PIXELS = 16_000_000
+
+
+class PillowDecoder(Decoder):
+    def image(self, data: Bytes, scope: Scope) -> Image.Image:
+        return self.with_pillow(data)
+
+    def sample(self, data: Bytes, sample: int, scope: Scope) -> torch.Tensor:
+        return self.finish(self.with_pillow(data), sample, scope)
+
+    def finish(self, image: Image.Image, sample: int, scope: Scope) -> torch.Tensor:
+        image = _render(image, self.recipe.view(*image.size, scope.epoch, sample), self.recipe.crop)
+        tensor: torch.Tensor
+        if self.recipe.normalise:
+            tensor = functional.normalize(functional.to_tensor(image), MEAN, STD)
+        else:
+            tensor = functional.pil_to_tensor(image)
+        return tensor[None]
+
+
+def _render(image: Image.Image, view: View, size: int) -> Image.Image:
+    x, y, flip = view
+    if (x.length, y.length) != image.size:
+        image = image.crop((x.start, y.start, x.start + x.length, y.start + y.length))
+    window = (x.origin, y.origin, x.origin + size, y.origin + size)
+    if x.resized * y.resized > MAX_RESIZED_PIXELS:
+        box = [edge * s.length / s.resized for edge, s in zip(window, (x, y, x, y), strict=True)]
+        image = image.resize(
+            (size, size), Image.Resampling.BILINEAR, (box[0], box[1], box[2], box[3])
+        )
+    else:
+        image = image.resize((x.resized, y.resized), Image.Resampling.BILINEAR)
+        if image.size != (size, size):
+            image = image.crop(window)
+    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image

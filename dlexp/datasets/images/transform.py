@@ -1,0 +1,43 @@
+"""A user's own transform, in place of the recipe."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from hydra.utils import instantiate
+from PIL import Image
+
+from dlexp.errors import DlexpError, UsageError, describe
+
+
+class Transform:
+    def __init__(self, config: dict[str, Any]) -> None:
+        try:
+            self._call = instantiate(config, _convert_="all")
+        except Exception as error:
+            raise UsageError(
+                f"Cannot build dataset.transform ({config['_target_']}): "
+                f"{describe(error.__cause__ or error)}\n"
+                "The target is imported and called once, and must return the transform. For a "
+                "function that itself takes the image, add dataset.transform._partial_=true."
+            ) from None
+        if not callable(self._call):
+            kind = type(self._call).__name__
+            raise UsageError(
+                f"dataset.transform gave a {kind}, which cannot be called on an image."
+            )
+
+    def __call__(self, image: Image.Image, key: str) -> torch.Tensor:
+        """The transform's output as one row. Its errors are the code's, and never skipped."""
+        try:
+            out = self._call(image)
+        except Exception as error:
+            raise DlexpError(f"dataset.transform failed on {key}: {describe(error)}") from error
+        if isinstance(out, np.ndarray):
+            out = torch.from_numpy(np.require(out, requirements=["C", "W"]))
+        if not isinstance(out, torch.Tensor):
+            raise UsageError(
+                f"dataset.transform returned a {type(out).__name__} for {key}. It must return one "
+                "tensor or array: end it with ToTensor, or stack its outputs."
+            )
+        return out.detach().as_subclass(torch.Tensor)[None]

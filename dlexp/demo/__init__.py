@@ -1,0 +1,1 @@
+"""Synthetic data, for trying dlexp without any of your own."""

@@ -1,0 +1,33 @@
+"""Errors whose message is meant for the user, and is shown without a traceback."""
+
+
+class DlexpError(Exception):
+    """A run cannot go on. The message names the cause and, where there is one, the remedy."""
+
+
+class UsageError(DlexpError):
+    """The command or its config is wrong. Exit status 2."""
+
+
+class SampleError(DlexpError):
+    """One sample is missing or unreadable. The only kind that `on_error=skip` passes over."""
+
+
+class StallError(DlexpError):
+    """No batch arrived within `stall_timeout_s`."""
+
+    @classmethod
+    def after(cls, seconds: float, waiting_for: str) -> "StallError":
+        return cls(
+            f"No batch for {seconds:g} s while waiting for {waiting_for}. "
+            "If it is only slow, raise stall_timeout_s."
+        )
+
+
+def describe(error: BaseException) -> str:
+    """Our errors speak for themselves; any other needs its type to make sense."""
+    if isinstance(error, DlexpError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error}. Install the package that provides it."
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,52 @@
+"""A dataset's listing, as flat arrays that processes share through memory-mapped files."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Index:
+    arrays: dict[str, Array]
+    notes: list[str] = field(default_factory=list)
+    """What the user should know about the listing, such as files that were left out."""
+    folder: Path | None = None
+    """Where the arrays are mapped from. Such an index pickles as this path alone."""
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        for name, array in self.arrays.items():
+            np.save(folder / f"{name}.npy", array, allow_pickle=False)
+        (folder / "notes.json").write_text(json.dumps(self.notes))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Index":
+        # `asarray` drops the memmap subclass, which makes every lookup several times slower.
+        arrays = {p.stem: np.asarray(np.load(p, mmap_mode="r")) for p in folder.glob("*.npy")}
+        return cls(arrays, json.loads((folder / "notes.json").read_text()), folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.folder is None:
+            return Index, (self.arrays, self.notes)
+        return Index.load, (self.folder,)
+
+    def key(self, position: int) -> str:
+        """The key that `pack_keys` was given at this position."""
+        offsets = self.arrays["key_offsets"]
+        raw = self.arrays["key_bytes"][offsets[position] : offsets[position + 1]]
+        return raw.tobytes().decode(errors="surrogateescape")
+
+
+def pack_keys(keys: Iterable[str]) -> dict[str, Array]:
+    """Keys as two arrays of an index."""
+    encoded = [key.encode(errors="surrogateescape") for key in keys]
+    return {
+        "key_bytes": np.frombuffer(b"".join(encoded), np.uint8),
+        "key_offsets": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
+    }

@@ -1,0 +1,1 @@
+"""Loaders: all the concurrency."""

@@ -1,0 +1,87 @@
+"""Keep a bounded window of chunks in flight, and deliver them in order."""
+
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from dlexp.contracts import Batch, Task, Work
+from dlexp.loaders.batcher import Piece, rebatch
+from dlexp.loaders.pipeline.buffers import BufferPool
+from dlexp.loaders.pipeline.chunk import Chunk
+from dlexp.loaders.pipeline.crew import Crew
+from dlexp.loaders.tasks import group
+from dlexp.tally import Tally
+
+
+@dataclass
+class PipelineFeed:
+    work: Work
+    workers: int
+    readers: int
+    batch_size: int
+    prefetch: int
+    read_ahead_bytes: float
+
+    def __post_init__(self) -> None:
+        self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
+        self._openmp = ThreadpoolController().select(user_api="openmp")
+
+    def batches(
+        self, epoch: int, tasks: Iterator[Task], tally: Tally
+    ) -> Generator[Batch, None, None]:
+        readers = self.readers if self.workers or self.prefetch else 0
+        crew = Crew(self.work, epoch, readers, self.workers, self._one_core_each)
+        try:
+            yield from rebatch(self._pieces(group(tasks, self.batch_size), crew), self.batch_size)
+        finally:
+            crew.stop(tally)
+
+    def _one_core_each(self) -> None:
+        """Stop torch from starting a team of threads under each decoder.
+
+        `torch.set_num_threads` would change the trainer's threads too; OpenMP's is per thread.
+        """
+        torch.get_num_threads()  # torch sets a new thread's limit on first use, so do that first
+        self._openmp.limit(limits=1)
+
+    def _pieces(self, runs: Iterator[list[Task]], crew: Crew) -> Iterator[Piece]:
+        window: deque[Chunk] = deque()
+
+        def admit() -> bool:
+            run = next(runs, None)
+            if run is not None:
+                window.append(Chunk(run, self._pool))
+                crew.submit(window[-1])
+            return run is not None
+
+        while window or admit():
+            while self._has_room(window) and admit():
+                pass
+            crew.wait(window[0])
+            chunk = window.popleft()
+            while not chunk.errors and self._has_room(window) and admit():
+                pass
+            yield chunk.piece()
+
+    def _has_room(self, window: deque[Chunk]) -> bool:
+        """`prefetch` chunks, and more while so few tasks would leave threads idle.
+
+        That happens with small batches, and `read_ahead_bytes` bounds it.
+        """
+        if len(window) < self.prefetch:
+            return True
+        if not self.prefetch:
+            return False
+        count = sum(len(chunk.tasks) for chunk in window)
+        if count >= self.readers + self.workers:
+            return False
+        source, task = self.work.source, window[-1].tasks[0]
+        encoded = sum(read.length for read in source.reads(task))
+        decoded = (task.stop - task.start) * (source.sample_bytes or encoded)
+        return (count + len(window[-1].tasks)) * (encoded + decoded) <= self.read_ahead_bytes
+
+    def close(self) -> None:
+        self._pool = BufferPool(self.work.allocate, spare=0)

@@ -1,0 +1,27 @@
+"""The baseline: a plain `torch.utils.data.DataLoader`."""
+
+from collections.abc import Mapping
+from typing import ClassVar, Literal
+
+from dlexp.contracts import Feed, Loader, Work
+from dlexp.errors import UsageError
+
+
+class Torch(Loader):
+    prefers: ClassVar[Mapping[str, str]] = {"decoder": "pillow"}
+
+    persistent_workers: bool = True
+    pin_memory: bool = False
+    in_order: bool = True
+    start_method: Literal["auto", "fork", "forkserver", "spawn"] = "auto"
+
+    def check(self) -> None:
+        if self.workers and not self.prefetch:
+            raise UsageError(
+                "DataLoader workers always prefetch: raise loader.prefetch, or set loader.workers=0"
+            )
+
+    def open(self, work: Work) -> Feed:
+        from dlexp.loaders.torch.feed import TorchFeed
+
+        return TorchFeed(self, work)

@@ -1,0 +1,1 @@
+"""Results: their schema, their statistics, and where they are shown. No torch."""

@@ -1,0 +1,114 @@
+"""What the user sees: a progress bar on a terminal, plain lines elsewhere, and the tables."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from dlexp.results import tables
+from dlexp.results.schema import Epoch, Result
+from dlexp.results.statistics import UNREPEATED_TIE, ranking
+from dlexp.results.tables import number, plain
+
+
+class Screen:
+    """With `quiet`, only errors and warnings that no result holds are printed."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        width = None if sys.stdout.isatty() else 200  # a log has no width to fit
+        self._out = Console(quiet=quiet, width=width, highlight=False)
+        self._err = Console(stderr=True, highlight=False)
+        self._bar: Progress | None = None
+        self._activity = ""
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self._out.print(plain(text, style), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self._err.print(plain(f"Warning: {text}", "yellow"), soft_wrap=True)
+
+    def error(self, text: str) -> None:
+        self._err.print(plain(f"Error: {text}", "red"), soft_wrap=True)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Show `progress` inside this block. The bar has no thread: it is drawn only when told."""
+        self._activity = ""
+        if not self._out.is_interactive or self._out.quiet:
+            yield
+            return
+        columns = (
+            TextColumn("  {task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+        )
+        with Progress(*columns, console=self._out, transient=True, auto_refresh=False) as bar:
+            bar.add_task("", total=None, visible=False)
+            self._bar = bar
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def progress(self, activity: str, done: int, total: int) -> None:
+        if self._bar:
+            task = self._bar.tasks[0]
+            task.total = total or None
+            self._bar.update(
+                task.id, description=activity, completed=done, visible=True, refresh=True
+            )
+        elif activity != self._activity:
+            self.say(f"  {activity}...")
+        self._activity = activity
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        if not self._bar:
+            self.say(
+                f"  epoch {epoch.epoch}: {epoch.samples:,} samples in {epoch.seconds:.2f} s, "
+                f"{number(epoch.samples_per_s)} samples/s"
+            )
+
+    def run_done(self, result: Result) -> None:
+        if result.status == "ok":
+            self.say()
+            self.say(tables.what_ran(result), "bold")
+            for table in (tables.epochs_table(result), tables.summary_table(result)):
+                self._out.print(table)
+                self.say()
+            self._remarks([result])
+        else:
+            self.error(result.error or "")
+        self.say(f"Result: {result.folder}/result.json")
+
+    def sweep_done(self, results: Sequence[Result], folder: str) -> None:
+        places = ranking(results)
+        self.say()
+        if places:
+            self._out.print(tables.ranked_table(results))
+            self.say()
+            if any(len(place.result.trials) == 1 for place in places):
+                self.say(
+                    "Spread is the standard deviation over later epochs; repeats=3 is fairer. "
+                    f"'=' marks a tie: a gap under {UNREPEATED_TIE:.0%}, or within the spread."
+                )
+            else:
+                self.say("Spread is the standard deviation over repeats. '=' marks a tie.")
+            self._remarks([place.result for place in places])
+        for result in results:
+            if result.status != "ok":
+                self.say(f"Failed: {result.name}: {result.error}", "red")
+        self.say(f"Results: {folder}")
+
+    def _remarks(self, results: Sequence[Result]) -> None:
+        """Each once, naming its jobs unless it holds for all."""
+        jobs: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for result in results:
+            for kind, texts in (("Note", result.notes), ("Warning", result.warnings)):
+                for text in texts:
+                    jobs[kind, text].append(result.name)
+        for (kind, text), names in sorted(jobs.items(), key=lambda item: item[0][0]):
+            whose = "" if len(names) == len(results) else f" ({'; '.join(names)})"
+            self.say(f"{kind}{whose}: {text}", "yellow" if kind == "Warning" else "")

@@ -1,0 +1,36 @@
+"""Describe the machine and the libraries, without importing them."""
+
+import platform
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import psutil
+
+from dlexp.host import usable_cpus
+from dlexp.results.schema import Environment
+
+_LIBRARIES = ("dlexp", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba")
+
+
+def environment() -> Environment:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return Environment(
+        host=platform.node(),
+        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu_model=_cpu_model(),
+        cpus=usable_cpus(),
+        memory_bytes=psutil.virtual_memory().total,
+        versions=versions,
+    )
+
+
+def _cpu_model() -> str | None:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return None

@@ -1,0 +1,165 @@
+"""result.json as typed objects. docs/results.md defines each field; null means unknown."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dlexp.errors import UsageError
+
+FORMAT = 1
+FILE_NAME = "result.json"
+CacheState = Literal["cold", "warm", "mixed", "unknown"]
+
+
+class Record(BaseModel):
+    """Fields that a later release adds are kept."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class Audit(Record):
+    level: Literal["ids", "count", "none"]
+    planned: int
+    delivered: int
+    missing: int
+    duplicated: int
+    skipped: int
+
+
+class Percentiles(Record):
+    p50: float
+    p95: float
+    p99: float
+
+
+class Rank(Record):
+    rank: int
+    host: str
+    seconds: float
+    samples: int
+    bytes_read: int | None
+    waits_s: list[float]
+    """The wait for each batch, in order."""
+
+
+class Skipped(Record):
+    id: int
+    reason: str
+
+
+class Epoch(Record):
+    repeat: int
+    epoch: int
+    seconds: float
+    samples: int
+    batches: int
+    bytes_read: int | None
+    retries: int | None
+    samples_per_s: float
+    bytes_per_s: float | None
+    first_batch_s: float | None
+    wait_s: Percentiles | None
+    utilization: float | None
+    cpu_s: float | None
+    other_cpu_share: float | None
+    cache: CacheState
+    cached_share: float | None
+    store_hit_rate: float | None = None
+    audit: Audit
+    skipped: list[Skipped]
+    ranks: list[Rank]
+    stages: dict[str, float | None]
+    stages_cpu: dict[str, float]
+    counts: dict[str, int]
+
+
+class Trial(Record):
+    repeat: int
+    startup_s: float
+    peak_memory_bytes: int | None = None
+
+
+class Summary(Record):
+    samples_per_s: float | None = None
+    samples_per_s_stdev: float | None = None
+    bytes_per_s: float | None = None
+    first_batch_s: float | None = None
+    wait_s: Percentiles | None = None
+    utilization: float | None = None
+    cpu_s_per_sample: float | None = None
+    peak_memory_bytes: int | None = None
+    stage_s_per_sample: dict[str, float | None] = {}
+
+
+class LocalServer(Record):
+    name: str
+    version: str
+    emulated: bool
+
+
+class Environment(Record):
+    host: str
+    platform: str
+    cpu_model: str | None
+    cpus: int
+    memory_bytes: int
+    versions: dict[str, str]
+    local_server: LocalServer | None = None
+
+
+class Data(Record):
+    location: str
+    synthetic: bool
+    listing_s: float
+
+
+class Result(Record):
+    format: int = FORMAT
+    status: Literal["ok", "failed"]
+    error: str | None = None
+    error_kind: Literal["usage", "interrupted", "run"] | None = None
+    name: str
+    folder: str
+    started: str
+    overrides: list[str]
+    options: dict[str, str]
+    config: dict[str, Any]
+    ran: dict[str, str] = {}
+    environment: Environment
+    data: Data | None = None
+    summary: Summary = Summary()
+    trials: list[Trial] = []
+    epochs: list[Epoch] = []
+    notes: list[str] = []
+    warnings: list[str] = []
+
+    def save(self) -> None:
+        """A reader sees the whole file or none of it."""
+        path = Path(self.folder, FILE_NAME)
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        with partial.open("w") as file:
+            json.dump(self.model_dump(), file, indent=1, allow_nan=False)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Open a result.json, or the one in a job's folder."""
+    file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+    try:
+        raw = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot read a result from {file}: {error}") from None
+    version = raw.get("format") if isinstance(raw, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise UsageError(f"{file} has format {version}, and this dlexp reads {FORMAT}. Upgrade it.")
+    try:
+        return Result.model_validate(raw)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise UsageError(f"{file} is not a dlexp result ({place}: {first['msg']}).") from None

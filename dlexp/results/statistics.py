@@ -1,0 +1,99 @@
+"""Derive summaries and rankings from the raw epochs."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean, stdev, variance
+from typing import NamedTuple
+
+import numpy as np
+
+from dlexp.results.schema import Epoch, Percentiles, Result, Summary, Trial
+
+# Epochs of one process agree better than processes do, so without repeats this gap is a tie.
+UNREPEATED_TIE = 0.05
+
+
+def percentiles(values: Sequence[float]) -> Percentiles | None:
+    if not len(values):
+        return None
+    p50, p95, p99 = np.percentile(values, [50, 95, 99]).tolist()
+    return Percentiles(p50=p50, p95=p95, p99=p99)
+
+
+def steady(epochs: Sequence[Epoch]) -> list[Epoch]:
+    """The epochs that a summary uses: all but each repeat's first, if that leaves any."""
+    return [epoch for epoch in epochs if epoch.epoch > 0] or list(epochs)
+
+
+def rates(epochs: Sequence[Epoch]) -> list[float]:
+    """Observations of samples/s: one per repeat if there are several, else one per epoch."""
+    used = steady(epochs)
+    repeats = [[e for e in used if e.repeat == r] for r in sorted({e.repeat for e in used})]
+    groups = repeats if len(repeats) > 1 else [[epoch] for epoch in used]
+    return [sum(e.samples for e in group) / sum(e.seconds for e in group) for group in groups]
+
+
+def _per(values: Iterable[float | None], total: float) -> float | None:
+    """The sum over `total`. A sum with an unknown term is unknown."""
+    terms = list(values)
+    known = [term for term in terms if term is not None]
+    return sum(known) / total if len(known) == len(terms) else None
+
+
+def summarise(epochs: Sequence[Epoch], trials: Sequence[Trial]) -> Summary:
+    used = steady(epochs)
+    seconds, samples = sum(e.seconds for e in used), sum(e.samples for e in used)
+    observed = rates(epochs)
+    peaks = [t.peak_memory_bytes for t in trials if t.peak_memory_bytes is not None]
+    stages = dict.fromkeys(stage for epoch in used for stage in epoch.stages)
+    busy = (None if e.utilization is None else e.utilization * e.seconds for e in used)
+    return Summary(
+        samples_per_s=samples / seconds,
+        samples_per_s_stdev=stdev(observed) if len(observed) > 1 else None,
+        bytes_per_s=_per((e.bytes_read for e in used), seconds),
+        first_batch_s=_per((e.first_batch_s for e in used), len(used)),
+        wait_s=percentiles([wait for e in used for rank in e.ranks for wait in rank.waits_s]),
+        utilization=_per(busy, seconds),
+        cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
+        peak_memory_bytes=max(peaks, default=None),
+        stage_s_per_sample={s: _per((e.stages.get(s, 0) for e in used), samples) for s in stages},
+    )
+
+
+def significant(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Welch's t-test, two-sided, at 5%. Each side needs two values."""
+    from scipy.special import stdtr
+
+    va, vb = variance(a) / len(a), variance(b) / len(b)
+    if va + vb == 0:
+        return fmean(a) != fmean(b)
+    freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1))
+    return bool(2 * stdtr(freedom, -abs(fmean(a) - fmean(b)) / math.sqrt(va + vb)) < 0.05)
+
+
+def _apart(first: Result, second: Result) -> bool:
+    a, b = rates(first.epochs), rates(second.epochs)
+    repeated = min(len(first.trials), len(second.trials)) > 1
+    if not repeated and abs(fmean(a) - fmean(b)) < UNREPEATED_TIE * max(fmean(a), fmean(b)):
+        return False
+    return min(len(a), len(b)) < 2 or significant(a, b)
+
+
+class Place(NamedTuple):
+    place: int
+    tied: bool
+    result: Result
+
+
+def ranking(results: Iterable[Result]) -> list[Place]:
+    """Finished jobs, fastest first. A job shares the place of a leader it cannot be told from."""
+    finished = [result for result in results if result.status == "ok"]
+    groups: list[list[Result]] = []
+    for result in sorted(finished, key=lambda result: -(result.summary.samples_per_s or 0)):
+        if not groups or _apart(groups[-1][0], result):
+            groups.append([])
+        groups[-1].append(result)
+    places: list[Place] = []
+    for group in groups:
+        places += [Place(len(places) + 1, len(group) > 1, result) for result in group]
+    return places

@@ -1,0 +1,126 @@
+"""The tables after a run and after a sweep."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from dlexp.results.schema import Epoch, Result
+from dlexp.results.statistics import ranking, steady
+from dlexp.secrets import redact
+
+UNKNOWN = "-"
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that stays text: no markup, no terminal control codes, no secrets."""
+    safe = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in redact(text))
+    return Text("".join(safe), style)
+
+
+def number(value: float | None, scale: float = 1) -> str:
+    """Three figures, or all of a larger whole number."""
+    if value is None:
+        return UNKNOWN
+    value *= scale
+    decimals = sum(value < bound for bound in (1, 10, 100)) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.1%}"
+
+
+def _table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in left:
+        table.add_column(header, overflow="fold")
+    for header in right:
+        table.add_column(header, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(plain, row))
+    return table
+
+
+def what_ran(result: Result) -> str:
+    return " ".join(f"{axis}={name}" for axis, name in (result.options | result.ran).items())
+
+
+def _counts(epochs: Sequence[Epoch]) -> list[str]:
+    """Such as "3 passed to pillow": the most that any epoch counted."""
+    names = sorted({name for epoch in epochs for name in epoch.counts})
+    return [f"{max(e.counts.get(n, 0) for e in epochs):,} {n.replace('_', ' ')}" for n in names]
+
+
+def _spread(result: Result) -> str:
+    rate, deviation = result.summary.samples_per_s, result.summary.samples_per_s_stdev
+    return UNKNOWN if not rate or deviation is None else f"±{deviation / rate:.1%}"
+
+
+def epochs_table(result: Result) -> Table:
+    repeated = result.config["repeats"] > 1
+    rows = [
+        (
+            (f"{e.repeat}/" if repeated else "")
+            + f"{e.epoch}"
+            + (" (first)" if e.epoch == 0 else ""),
+            e.cache,
+            f"{e.samples:,}",
+            number(e.seconds),
+            number(e.samples_per_s),
+            number(e.bytes_per_s, 1e-6),
+            number(e.first_batch_s, 1e3),
+        )
+        for e in result.epochs
+    ]
+    left = ("repeat/epoch" if repeated else "epoch", "cache")
+    return _table(left, ("samples", "seconds", "samples/s", "MB/s", "first batch ms"), rows)
+
+
+def summary_table(result: Result) -> Table:
+    summary, wait = result.summary, result.summary.wait_s
+    spread = _spread(result)
+    stages = (
+        f"{s} {number(t, 1e3)}" for s, t in summary.stage_s_per_sample.items() if t is not None
+    )
+    skipped = max(e.audit.skipped for e in result.epochs)
+    rows = {
+        "samples/s": number(summary.samples_per_s) + ("" if spread == UNKNOWN else f" {spread}"),
+        "MB/s": number(summary.bytes_per_s, 1e-6),
+        "first batch, ms": number(summary.first_batch_s, 1e3),
+        "wait per batch, ms": wait and ", ".join(f"{p} {number(t, 1e3)}" for p, t in wait),
+        "stages, ms per sample": ", ".join(stages),
+        "utilization": summary.utilization is not None and percent(summary.utilization),
+        "CPU, ms per sample": number(summary.cpu_s_per_sample, 1e3),
+        "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),
+        "files per epoch": ", ".join(_counts(result.epochs)),
+        "listing, s": result.data and number(result.data.listing_s),
+        "start-up, s": number(max(trial.startup_s for trial in result.trials)),
+        "audit": "every planned sample arrived"
+        + (f", but for {skipped} skipped" if skipped else ""),
+    }
+    which = "later epochs" if steady(result.epochs)[0].epoch else "first epoch"
+    return _table(
+        ("summary", which), (), [(k, v) for k, v in rows.items() if isinstance(v, str) and v]
+    )
+
+
+def ranked_table(results: Sequence[Result]) -> Table:
+    places = ranking(results)
+    stepped = any(place.result.summary.utilization is not None for place in places)
+    rows = [
+        (
+            f"{'=' if tied else ''}{place}",
+            result.name,
+            ", ".join([*filter(None, [result.ran.get("decoder")]), *_counts(result.epochs)]),
+            number(result.summary.samples_per_s),
+            _spread(result),
+            number(result.summary.bytes_per_s, 1e-6),
+            number(result.summary.peak_memory_bytes, 1e-6),
+            *([percent(result.summary.utilization)] if stepped else []),
+        )
+        for place, tied, result in places
+    ]
+    right = ("samples/s", "spread", "MB/s", "peak MB", *(["utilization"] if stepped else []))
+    return _table(("rank", "job", "decoder"), right, rows)

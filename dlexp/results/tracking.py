@@ -1,0 +1,157 @@
+"""Copy a finished result to MLflow."""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+from filelock import FileLock
+
+from dlexp.results.schema import FILE_NAME, Epoch, Result
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
+"""MLflow contacts its maker unless these are set."""
+# By default MLflow retries an unreachable server for minutes.
+_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+_SQLITE = "sqlite:///"
+_EPOCH_FIGURES = {
+    *("samples_per_s", "bytes_per_s", "first_batch_s", "wait_s", "utilization", "seconds"),
+    *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
+    *("stages", "counts", "audit"),
+}
+
+
+def database_file(uri: str) -> Path | None:
+    """The SQLite file that `tracking.uri` names, as a URI or as a plain path."""
+    if uri.startswith(_SQLITE):
+        return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).expanduser().absolute()
+    return Path(uri).expanduser().absolute() if uri.endswith(".db") and "://" not in uri else None
+
+
+def full_uri(uri: str) -> str:
+    """Absolute, since MLflow keeps one connection per URI and a program may change its folder."""
+    file = database_file(uri)
+    return uri if file is None else _SQLITE + re.sub(r"[%?]", lambda m: quote(m[0]), str(file))
+
+
+def connect(uri: str) -> "MlflowClient":
+    for name, value in (OFFLINE | _IMPATIENT).items():
+        os.environ.setdefault(name, value)
+    from mlflow import MlflowClient
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    return MlflowClient(full_uri(uri))
+
+
+class Tracker:
+    """An MLflow experiment. Opening one takes seconds, so that starts in the background."""
+
+    def __init__(self, uri: str, experiment: str) -> None:
+        self._file = database_file(uri)
+        self._opened: tuple[MlflowClient, str] | None = None
+        self._open_arguments = (uri, experiment)
+        self._thread = threading.Thread(target=self._try_to_open, daemon=True)
+        self._thread.start()
+
+    def _try_to_open(self) -> None:
+        with suppress(Exception):  # `log` tries again, and reports the failure
+            self._open(*self._open_arguments)
+
+    def _open(self, uri: str, experiment: str) -> "tuple[MlflowClient, str]":
+        if self._file:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+        # Processes that create one SQLite database at once break it.
+        with FileLock(f"{self._file}.lock", timeout=120) if self._file else nullcontext():
+            client = connect(uri)
+            artifacts = (self._file.parent / "mlruns").as_uri() if self._file else None
+            self._opened = client, _experiment_id(client, experiment, artifacts)
+        return self._opened
+
+    def settle(self) -> None:
+        """Wait for the background work, which must not run beside a clock."""
+        self._thread.join()
+
+    def log(self, result: Result) -> None:
+        self.settle()
+        _log(*(self._opened or self._open(*self._open_arguments)), result)
+
+
+def _experiment_id(client: "MlflowClient", name: str, artifacts: str | None) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if found := client.get_experiment_by_name(name):
+        return str(found.experiment_id)
+    try:
+        return client.create_experiment(name, artifacts)
+    except MlflowException:
+        if found := client.get_experiment_by_name(name):  # another client was quicker
+            return str(found.experiment_id)
+        raise
+
+
+def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
+    from mlflow.entities import Metric, Param
+
+    started = int(datetime.fromisoformat(result.started).timestamp() * 1000)
+    facts = {
+        "env": result.environment.model_dump(),
+        "ran": result.ran,
+        "dlexp": {"folder": result.folder, "error": result.error, "format": result.format},
+        "mlflow.note.content": "\n\n".join(filter(None, [result.error, *result.warnings])) or None,
+    }
+    tags = {_name(key): _text(value) for key, value in _flatten(facts) if value is not None}
+    run = client.create_run(experiment_id, started, tags, _text(result.name)[:250]).info.run_id
+    status = {"ok": "FINISHED", "failed": "FAILED"}[result.status]
+    try:
+        params = [*result.options.items(), *_flatten(result.config)]
+        client.log_batch(
+            run,
+            metrics=[Metric(key, value, started, step) for key, value, step in _metrics(result)],
+            params=[Param(_name(key), _text(value)) for key, value in params],
+        )
+        client.log_artifact(run, str(Path(result.folder, FILE_NAME)))
+    except BaseException:
+        status = "FAILED"
+        raise
+    finally:
+        client.set_terminated(run, "KILLED" if result.error_kind == "interrupted" else status)
+
+
+def _metrics(result: Result) -> Iterator[tuple[str, float, int]]:
+    """The summary under its own names; epochs under `epoch/`, stepping on through the repeats."""
+    figures = [("", result.summary.model_dump(), 0)]
+    figures += [("epoch/", _figures(epoch), step) for step, epoch in enumerate(result.epochs)]
+    for prefix, values, step in figures:
+        for key, value in _flatten(values):
+            if isinstance(value, int | float):
+                yield prefix + _name(key), float(value), step
+
+
+def _figures(epoch: Epoch) -> dict[str, Any]:
+    return epoch.model_dump(include=_EPOCH_FIGURES)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _name(key: str) -> str:
+    return re.sub(r"[^\w.\-/ ]", "_", key)[:250]
+
+
+def _text(value: Any) -> str:
+    """Within MLflow's length limit, and valid UTF-8 even if a file name is not."""
+    return ("null" if value is None else str(value)).encode(errors="replace").decode()[:5000]

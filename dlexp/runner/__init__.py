@@ -1,0 +1,1 @@
+"""Measurement. The runner knows the contracts, and no part by name."""

@@ -1,0 +1,84 @@
+"""The child's half of `process.supervise`."""
+
+import mmap
+import os
+import pickle
+import shutil
+import signal
+import threading
+import traceback
+from collections.abc import MutableSequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from dlexp.errors import DlexpError, UsageError, describe
+
+
+class Activity(NamedTuple):
+    name: str
+    total: int
+    watched: bool
+    """Whether the supervisor ends the child when the count stands still."""
+
+
+class Sync(NamedTuple):
+    """The child waits for a reply."""
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    message: str
+    usage: bool
+    traceback: str | None
+
+
+def counter(path: Path) -> MutableSequence[int]:
+    """One shared integer. Writing it costs the timed loop no system call."""
+    with path.open("r+b") as file:
+        return cast(MutableSequence[int], memoryview(mmap.mmap(file.fileno(), 8)).cast("q"))
+
+
+class Link:
+    """How a child's function talks to its supervisor."""
+
+    def __init__(self, connection: Connection, progress: MutableSequence[int]) -> None:
+        self._connection = connection
+        self.progress = progress
+
+    def send(self, message: Any) -> None:
+        self._connection.send(message)
+
+    def begin(self, name: str, total: int = 0, watched: bool = False) -> None:
+        self.progress[0] = 0
+        self.send(Activity(name, total, watched))
+
+    def end(self) -> None:
+        self.send(Activity("", 0, False))
+
+    def sync(self) -> None:
+        """Wait until the supervisor has dealt with all that was sent, so that no clock sees it."""
+        self.send(Sync())
+        self._connection.recv()
+
+
+def main(folder: str, connection_fd: int, lifeline_fd: int) -> None:
+    threading.Thread(target=_die_with_supervisor, args=(lifeline_fd, folder), daemon=True).start()
+    link = Link(Connection(connection_fd), counter(Path(folder, "progress")))
+    try:
+        function, arguments = pickle.loads(link._connection.recv_bytes())
+        link.send(Returned(function(link, *arguments)))
+    except BaseException as error:
+        unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
+        trace = traceback.format_exc() if unexpected else None
+        link.send(Raised(describe(error), isinstance(error, UsageError), trace))
+
+
+def _die_with_supervisor(lifeline_fd: int, folder: str) -> None:
+    """Even when it is killed outright: its end of the pipe closes then."""
+    os.read(lifeline_fd, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,55 @@
+"""The timed loop. Whatever is added here is charged to every loader."""
+
+from collections.abc import Callable, Generator, MutableSequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from dlexp.contracts import Batch, Port
+from dlexp.tally import Tally
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    waits: list[float]
+    ids: bytearray
+    """The int64 ids that arrived, in order."""
+    step_s: float | None
+    utilization: float | None
+
+
+def timed_pass(
+    batches: Generator[Batch, None, None],
+    port: Port,
+    step: Callable[[Batch], None] | None,
+    tally: Tally,
+    progress: MutableSequence[int],
+) -> Timing:
+    """Consume an epoch. `batches` has not started, so all of its work is on the clock.
+
+    `progress[0]` counts samples, for another process to draw.
+    """
+    waits: list[float] = []
+    ids = bytearray()
+    step_s = first_step_s = first_done = 0.0
+    start = asked = perf_counter()
+    try:
+        for batch in port.feed(batches, tally):
+            arrived = perf_counter()
+            waits.append(arrived - asked)
+            if step is not None:
+                step(batch)
+                stepped = perf_counter()
+                step_s += stepped - arrived
+                if not first_done:
+                    first_step_s, first_done = step_s, stepped
+            ids += batch["id"].numpy().tobytes()
+            progress[0] = len(ids) >> 3
+            asked = perf_counter()
+        port.wait()
+        end = perf_counter()
+    finally:
+        batches.close()
+    measurable = step is not None and len(waits) > 1
+    utilization = (step_s - first_step_s) / (end - first_done) if measurable else None
+    return Timing(end - start, waits, ids, None if step is None else step_s, utilization)

@@ -1,0 +1,79 @@
+"""Which ids a rank must deliver in an epoch."""
+
+import math
+from collections.abc import Iterator
+from time import perf_counter
+
+import numpy as np
+
+from dlexp.contracts import Ranges, Source, Task
+from dlexp.index import Array
+
+_SLICE = 4096  # ranges turned into Python ints at a time
+
+
+def select(blocks: Ranges, limit: int | None, subset: str, seed: int) -> Ranges:
+    """The first `limit` ids, or as many from random blocks, in the order of the index."""
+    if limit is None or limit >= blocks.rows:
+        return blocks
+    if subset == "first":
+        return blocks.cut(0, limit)
+    order = np.random.default_rng(seed).permutation(len(blocks.starts))
+    starts, stops = Ranges(blocks.starts[order], blocks.stops[order]).cut(0, limit)
+    return Ranges(np.sort(starts), np.sort(stops))
+
+
+def shard(order: Ranges, rank: int, world: int, tail: str) -> Ranges:
+    """A rank's consecutive share of the order.
+
+    `keep` gives every id once, and shares that differ by at most one. `drop` and `pad` give equal
+    shares, by leaving out the order's last ids or repeating its first.
+    """
+    rows = order.rows
+    share, extra = divmod(rows, world)
+    if tail == "keep" or not extra:
+        first = rank * share + min(rank, extra)
+        return order.cut(first, first + share + (rank < extra))
+    if tail == "drop":
+        return order.cut(rank * share, (rank + 1) * share)
+    first = rank * (share + 1) % rows
+    head, wrapped = order.cut(first, first + share + 1), order.cut(0, first + share + 1 - rows)
+    return Ranges(*(np.concatenate(pair) for pair in zip(head, wrapped, strict=True)))
+
+
+def ids_of(ranges: Ranges) -> Array:
+    lengths = ranges.stops - ranges.starts
+    ids: Array = np.repeat(ranges.starts - (lengths.cumsum() - lengths), lengths)
+    return ids + np.arange(ranges.rows)
+
+
+class Plan:
+    """An epoch's tasks, handed out as the loader asks for them.
+
+    Past the deadline no new batch is begun. What was handed out is still delivered, so every read
+    is on the clock and the audit stays exact.
+    """
+
+    def __init__(self, ranges: Ranges, source: Source, batch_size: int) -> None:
+        self.ranges = ranges
+        self.deadline = math.inf
+        self.rows = ranges.rows
+        """How many rows are due. The deadline lowers it; a loader that stops asking does not."""
+        self._source = source
+        self._batch_size = batch_size
+
+    def due(self) -> Ranges:
+        return self.ranges.cut(0, self.rows)
+
+    def tasks(self) -> Iterator[Task]:
+        issued = 0
+        for at in range(0, len(self.ranges.starts), _SLICE):
+            starts, stops = (edge[at : at + _SLICE].tolist() for edge in self.ranges)
+            for start, stop in zip(starts, stops, strict=True):
+                for task in self._source.split(start, stop):
+                    yield task
+                    rows = task.stop - task.start
+                    issued += rows
+                    if issued % self._batch_size < rows and perf_counter() >= self.deadline:
+                        self.rows = issued
+                        return

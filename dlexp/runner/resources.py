@@ -1,0 +1,106 @@
+"""CPU time and memory of a whole process tree."""
+
+import os
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+_DUTY = 0.005  # the share of one core that sampling memory may take from the measurement
+_FASTEST_S = 0.1
+
+
+def family(pid: int) -> list[psutil.Process]:
+    """A process and its descendants."""
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+class Cpu(NamedTuple):
+    """Seconds so far: of our tree, and of the CPUs that we may run on."""
+
+    ours: float
+    busy: float
+    idle: float
+
+    @classmethod
+    def now(cls) -> "Cpu":
+        live = 0.0
+        for child in family(os.getpid())[1:]:
+            with suppress(psutil.Error):
+                live += sum(child.cpu_times()[:4])
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpus = psutil.cpu_times(percpu=True)
+        if sys.platform == "linux" and max(allowed := os.sched_getaffinity(0)) < len(cpus):
+            cpus = [cpus[i] for i in allowed]
+        return cls(
+            time.process_time() + ended.ru_utime + ended.ru_stime + live,
+            sum(cpu.user + cpu.nice + cpu.system + getattr(cpu, "steal", 0) for cpu in cpus),
+            sum(cpu.idle + getattr(cpu, "iowait", 0) for cpu in cpus),
+        )
+
+    def others_share(self, before: "Cpu") -> float | None:
+        """The share of the CPUs that other programs, or other guests of the host, took."""
+        ours, busy, idle = (now - then for now, then in zip(self, before, strict=True))
+        return max(0.0, busy - ours) / (busy + idle) if busy + idle > 0 else None
+
+
+class PeakMemory:
+    """The most memory that a tree was seen to hold, shared pages counted once. Linux only."""
+
+    def __init__(self, pid: int) -> None:
+        self.bytes: int | None = None
+        self._pid = pid
+        self._next = 0.0
+
+    def sample_if_due(self) -> None:
+        if time.monotonic() >= self._next:
+            start = time.thread_time()
+            self.sample()
+            self._next = time.monotonic() + max(_FASTEST_S, (time.thread_time() - start) / _DUTY)
+
+    def sample(self) -> None:
+        pids = [process.pid for process in family(self._pid)]
+        status = [_kilobytes(pid, "status") for pid in pids]
+        # The kernel keeps one process's own peak, so that much is exact and needs no luck.
+        seen = [fields["VmHWM"] for fields in status if "VmHWM" in fields]
+        if len(seen) > 1:
+            maps = [_kilobytes(pid, "smaps_rollup") for pid in pids]
+            private = sum(fields.get("Pss_Anon", fields.get("Pss", 0)) for fields in maps)
+            shared = max(sum(fields.get("Pss_Shmem", 0) for fields in maps), _open_segments(pids))
+            # The processes map the same libraries. Their proportional share would shrink whenever
+            # some other program has torch loaded too.
+            split = any("Pss_Anon" in fields for fields in maps)
+            libraries = max(fields.get("RssFile", 0) for fields in status) if split else 0
+            seen.append(private + shared + libraries)
+        if seen:
+            self.bytes = max(self.bytes or 0, *seen)
+
+
+def _kilobytes(pid: int, name: str) -> dict[str, int]:
+    """The "Name: 12 kB" lines of a /proc file, in bytes."""
+    try:
+        lines = [line.split() for line in Path(f"/proc/{pid}/{name}").read_text().splitlines()]
+    except OSError:
+        return {}
+    return {words[0][:-1]: int(words[1]) * 1024 for words in lines if words[-1:] == ["kB"]}
+
+
+def _open_segments(pids: list[int]) -> int:
+    """Shared memory by descriptor: a batch that waits in a DataLoader's queue is mapped nowhere."""
+    sizes = {}
+    for pid in pids:
+        with suppress(OSError):
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(OSError):
+                    if os.readlink(link).startswith(("/dev/shm/", "/memfd:")):
+                        info = link.stat()
+                        sizes[info.st_dev, info.st_ino] = info.st_blocks * 512
+    return sum(sizes.values())

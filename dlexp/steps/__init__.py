@@ -1,0 +1,1 @@
+"""Steps: what the trainer does with a batch."""

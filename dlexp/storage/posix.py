@@ -1,0 +1,115 @@
+"""Files on a local disk or any mounted file system."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlexp.contracts import Bytes, Read, Storage
+from dlexp.errors import DlexpError, SampleError, UsageError
+
+# Faults of one file. Others, such as EIO or a lost mount, say nothing about the sample.
+_FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP}
+
+
+class Posix(Storage):
+    def open(self, path: str) -> "Folder":
+        parts = [part.removeprefix("file://") for part in (self.root or "", path)]
+        for part in parts:
+            if "://" in part:
+                raise UsageError(
+                    f"{part} is a URL, but storage=posix reads files. "
+                    "Give a folder, or choose a storage that reads this URL."
+                )
+        return Folder(os.path.abspath(os.path.join(*map(os.path.expanduser, parts))))
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: str
+
+    def where(self, key: str = "") -> str:
+        return f"{self.path}/{key}" if key else self.path
+
+    def local_path(self, key: str) -> str:
+        return self.where(key)
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        if os.path.isfile(self.path):
+            raise UsageError(f"{self.path} is a file. Give the folder that holds the data.")
+        try:
+            if os.path.lexists(self.path):
+                yield from self._walk("", ignore, frozenset())
+        except OSError as error:
+            raise DlexpError(f"Cannot list {error.filename}: {error.strerror}.") from None
+
+    def _walk(
+        self, prefix: str, ignore: Callable[[str], bool], above: frozenset[tuple[int, int]]
+    ) -> Iterator[tuple[str, int]]:
+        folder = self.where(prefix.rstrip("/"))
+        info = os.stat(folder)
+        identity = (info.st_dev, info.st_ino)
+        if identity in above:
+            raise DlexpError(f"{folder} links to a folder that holds it. Remove the link.")
+        with os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not ignore(entry.name)]
+        for entry in entries:
+            try:
+                info = entry.stat()
+            except OSError:
+                if not entry.is_symlink():
+                    raise
+                yield prefix + entry.name, 0  # a broken link keeps its id, and fails when read
+                continue
+            if stat.S_ISDIR(info.st_mode):
+                yield from self._walk(f"{prefix}{entry.name}/", ignore, above | {identity})
+            elif stat.S_ISREG(info.st_mode):
+                yield prefix + entry.name, info.st_size
+
+    def read(self, read: Read, into: memoryview | None = None) -> Bytes:
+        path = self.where(read.key)
+        try:
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                data = _read(fd, read.offset, read.length, into)
+            finally:
+                os.close(fd)
+        except OSError as error:
+            kind = SampleError if error.errno in _FILE_FAULTS else DlexpError
+            raise kind(f"Cannot read {path}: {error.strerror}.") from None
+        if len(data) < read.length:
+            raise SampleError(
+                f"{path} gave {len(data)} of {read.length} bytes: it is shorter than when listed."
+            )
+        return data
+
+    def write(self, key: str, data: bytes) -> None:
+        path = Path(self.where(key))
+        partial = path.with_name(f".dlexp-partial-{uuid.uuid4().hex}")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(data)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise DlexpError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _read(fd: int, offset: int, length: int, into: memoryview | None) -> Bytes:
+    """One call may return less than is there: Linux stops at 2 GB, and FUSE wherever it likes."""
+    done = 0
+    if into is None:
+        first = os.pread(fd, length, offset)
+        done = len(first)
+        if done == length:
+            return first
+        into = memoryview(bytearray(length))
+        into[:done] = first
+    while done < length and (count := os.preadv(fd, [into[done:length]], offset + done)):
+        done += count
+    return into[:done]
