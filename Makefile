@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := $(shell command -v uv 2>/dev/null || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: setup run test lint constraints
+.PHONY: setup run test lint portability constraints
 
 setup: .venv/.installed
 	@echo "To use dlexp from your shell: source .venv/bin/activate"
@@ -19,6 +19,15 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The dependencies resolve where CI does not run, and the wheel works away from the checkout.
+portability: setup
+	for version in 3.11 3.13; do \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet pyproject.toml --all-extras \
+			--constraint constraints.txt --python-platform aarch64-apple-darwin \
+			--python-version $$version --only-binary torch,numba,llvmlite,simplejpeg >/dev/null || exit 1; \
+	done
+	UV=$(abspath $(UV)) bash scripts/check_wheel.sh
 
 # Re-pin after a change of dependencies. Add ARGS=--upgrade to move existing pins.
 constraints: | $(UV)

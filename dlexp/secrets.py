@@ -8,7 +8,7 @@ _SECRET_NAME = (
     r"(?:secret|password|passwd|token|credential|signature|api_?key|access_?key|account_?key)"
 )
 _SECRET_KEY = re.compile(rf"{_SECRET_NAME}(?:s|_?key|_?id)?$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)\S+(?=@)")
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)")  # digits and a slash: a port
 _ASSIGNMENT = re.compile(rf"({_SECRET_NAME}(?:s|_?key|_?id)?=)[^\s&'\"]+", re.IGNORECASE)
 
 

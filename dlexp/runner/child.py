@@ -1,10 +1,11 @@
-"""The child's half of `process.supervise`."""
+"""The child's half of `process.Supervisor`."""
 
 import mmap
 import os
 import pickle
 import shutil
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import MutableSequence
@@ -67,14 +68,20 @@ class Link:
 
 def main(folder: str, connection_fd: int, lifeline_fd: int) -> None:
     threading.Thread(target=_die_with_supervisor, args=(lifeline_fd, folder), daemon=True).start()
-    link = Link(Connection(connection_fd), counter(Path(folder, "progress")))
+    connection = Connection(connection_fd)
+    link = Link(connection, counter(Path(folder, "progress")))
+    outcome: Returned | Raised
     try:
-        function, arguments = pickle.loads(link._connection.recv_bytes())
-        link.send(Returned(function(link, *arguments)))
+        function, arguments = pickle.loads(connection.recv_bytes())
+        outcome = Returned(function(link, *arguments))
     except BaseException as error:
         unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
         trace = traceback.format_exc() if unexpected else None
-        link.send(Raised(describe(error), isinstance(error, UsageError), trace))
+        outcome = Raised(describe(error), isinstance(error, UsageError), trace)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker dies
+    sys.stdout.flush()
+    link.send(outcome)
+    threading.Event().wait()  # to be ended with our descendants, while they can still be found
 
 
 def _die_with_supervisor(lifeline_fd: int, folder: str) -> None:

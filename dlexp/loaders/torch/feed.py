@@ -134,11 +134,15 @@ class TorchFeed:
             self._loader = self._build()
         try:
             self._iterator = iter(self._loader)
-            yield from rebatch(map(lambda item: self._unpack(item, tally), self._iterator), size)  # noqa: C417
-        except BaseException as error:
+            yield from rebatch((self._unpack(item, tally) for item in self._iterator), size)
+        except RuntimeError as error:
+            for worker in getattr(self._iterator, "_workers", ()):
+                worker.terminate()  # DataLoader would wait five seconds for each that is stuck
+            self.close()
+            self._explain(error)
+            raise
+        except BaseException:
             self.close()  # or the workers would go on with an epoch that nobody wants
-            if isinstance(error, RuntimeError):
-                self._explain(error)
             raise
 
     def _unpack(self, item: tuple[Piece, Tally] | DlexpError, total: Tally) -> Piece:

@@ -1,0 +1,193 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.global_hydra import GlobalHydra
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from dlexp import UsageError
+from dlexp.cli import main
+from dlexp.config.compose import AXES, CONF, GROUPS
+from dlexp.config.jobs import expand
+from dlexp.config.overrides import parse
+from dlexp.contracts import Experiment
+from dlexp.secrets import redact
+from tests.support import experiment
+
+OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_composes_and_is_in_the_help(option, capsys):
+    assert not any(job.refusal for job in expand([option]).jobs)
+    assert main(["--help"]) == 0
+    assert option in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("option", [o for o in OPTIONS if o.split("=")[0] in AXES])
+def test_a_file_shows_its_class_defaults(option):
+    group, name = option.split("=")
+    written = yaml.safe_load((CONF / group / f"{name}.yaml").read_text())
+    part = getattr(experiment(option), group)
+    if "_target_" in written and "defaults" not in written:
+        assert written.keys() - {"_target_"} == type(part).model_fields.keys()
+        plain = {"synthetic"}
+        assert part.model_dump(exclude=plain) == type(part)().model_dump(exclude=plain)
+
+
+def test_the_top_level_shows_its_defaults():
+    built = experiment()
+    assert built == Experiment(**{axis: getattr(built, axis) for axis in AXES})
+    assert {folder.name for folder in CONF.iterdir() if folder.is_dir()} == set(GROUPS)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("loader.wrkers=2", "Did you mean loader.workers"),
+        ("+loader.wrkers=2", "Did you mean loader.workers"),
+        ("++epoch=2", "Did you mean epochs"),
+        ("+tracking.url=x", "Did you mean tracking.uri"),
+        ("dataset.synthetic.cont=2", "Did you mean dataset.synthetic.count"),
+        ("loader=pipline", "Did you mean pipeline"),
+        ("loader.workers=-1", "loader.workers=-1"),
+        ("loader.workers=1.5", "loader.workers=1.5"),
+        ("loader.workers=true", "loader.workers=True"),
+        ("loader.batch_size=0", "loader.batch_size=0"),
+        ("epochs=many", "epochs=many"),
+        ("duration_s=nan", "duration_s=nan"),
+        ("cache=hot", "'keep' or 'cold'"),
+        ("ranks=0", "ranks=0"),
+        ("dataset.path=", "dataset.path="),
+        ("step.ms=5", "no key step.ms"),
+        ("loader.workers=1,2", "--multirun"),
+        ("loader.workers", "KEY=VALUE"),
+        ("seed=(1", "Cannot read"),
+        ("seed=${nope}", "nope"),
+        ("~loader", "loader"),
+        ("tracking=3", "tracking"),
+        ("loader.prefetch=0", "always prefetch"),
+        ("dataset.crop=300", "larger than dataset.resize"),
+        ("dataset.transform.size=3", "needs a _target_"),
+        ("dataset.transform._target_=a.b dataset.recipe=train", "replaces the recipe"),
+        ("loader._target_=no.such.Thing", "Cannot import"),
+        ("loader._target_=dlexp.steps.sleep.Sleep", "not a complete dlexp.contracts.Loader"),
+        ("storage.root=/data", "Set dataset.path"),
+        ("hydra.job.chdir=true", "does not support"),
+        ("--multirun loader.workers=1,-1", "loader.workers=-1"),
+        ("--multirun loader=torch,pipeline loader.nope=1,2", "no key loader.nope"),
+        ("--multirun seed=interval(0,1)", "no list of values"),
+        ("--config-dir nowhere", "not a folder"),
+        ("--frobnicate", "--help"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_is_written(words, message, capsys):
+    assert main(words.split()) == 2
+    error = capsys.readouterr().err
+    assert message in error
+    assert "Traceback" not in error
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/d/year=2018/x", "/d/a (1)", "/d/été/猫", "007", "true", "a,b", "it's", "[x]", "a\\b\\"],
+)
+def test_a_path_is_taken_as_typed(path):
+    assert experiment(f"dataset.path={path}").dataset.path == path
+
+
+@settings(max_examples=300)
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), min_size=1))
+def test_any_path_survives_hydras_parser(path):
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+
+    assume(path[0] not in "'\"" and path != "null" and not path.startswith("choice("))
+    (setting,) = parse(f"dataset.path={path}", False, lambda key: False)
+    assert OverridesParser.create().parse_override(setting.override).value() == path
+
+
+def names(*words):
+    return [job.name for job in expand(words, sweep=True).jobs]
+
+
+def test_a_sweep_is_named_by_what_varies():
+    assert names("loader=torch,pipeline", "seed=range(2)", "epochs=1") == [
+        f"loader={loader} seed={seed}" for loader in ("torch", "pipeline") for seed in (0, 1)
+    ]
+    assert names("dataset.path=/é=1,/b(2)") == ["dataset.path=/é=1", "dataset.path=/b(2)"]
+
+
+def test_an_option_that_lacks_a_swept_key_runs_once_and_says_so():
+    jobs = expand(["loader=torch,pipeline", "loader.readers=1,2"], sweep=True).jobs
+    assert [job.name for job in jobs] == [
+        "loader=torch",
+        "loader=pipeline loader.readers=1",
+        "loader=pipeline loader.readers=2",
+    ]
+    assert "has no loader.readers" in jobs[0].notes[0]
+    assert [job.folder.name for job in jobs] == ["0", "1", "2"]
+
+
+def test_a_preset_sweeps_and_the_user_narrows_it():
+    assert len(expand(["experiment=decoders"]).jobs) == 6
+    assert len(expand(["+experiment=decoders", "loader=torch"]).jobs) == 3
+
+
+def test_runs_in_one_second_get_their_own_folders():
+    assert len({expand([]).folder for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_users_own_option_and_config(tmp_path, encoding):
+    (tmp_path / "storage").mkdir()
+    option = "defaults: [posix]\r\nroot: ${hydra:runtime.cwd}/é\r\n"
+    (tmp_path / "storage/nas.yaml").write_text(option, encoding)
+    (tmp_path / "mine.yaml").write_text("defaults: [config, _self_]\nepochs: 9\n", encoding)
+    built = expand(["storage=nas", "dataset.path=val"], False, tmp_path, "mine").jobs[0].experiment
+    assert (built.storage.root, built.epochs) == (f"{Path.cwd()}/é", 9)
+
+
+def test_a_users_option_is_not_silently_shadowed(tmp_path):
+    (tmp_path / "storage").mkdir()
+    (tmp_path / "storage/posix.yaml").write_text("root: /x")
+    with pytest.raises(UsageError, match="built-in option"):
+        expand([], config_dir=tmp_path)
+
+
+def test_it_works_inside_another_hydra_program(tmp_path):
+    (tmp_path / "theirs.yaml").write_text("lr: 1")
+    with initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert experiment("epochs=5").epochs == 5
+        assert compose("theirs").lr == 1
+    assert not GlobalHydra.instance().is_initialized()
+
+
+def test_validating_every_option_imports_nothing_heavy():
+    code = f"""
+import sys, dlexp.cli
+for option in {OPTIONS}:
+    dlexp.cli.expand([option])
+print(sorted({{"torch", "mlflow", "numba", "obstore", "boto3", "fsspec"}} & sys.modules.keys()))"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("postgresql://me:p@ss/w@db/x", "postgresql://me:***@db/x"),
+        ("storage.secret_key=abc seed=1", "storage.secret_key=*** seed=1"),
+        ("https://h/x?token=abc&y=1", "https://h/x?token=***&y=1"),
+        ("http://host:9000/bucket/a@2x.png", "http://host:9000/bucket/a@2x.png"),
+        (
+            {"password": "x", "token": None, "tokenizer": "t"},
+            {"password": "***", "token": None, "tokenizer": "t"},
+        ),
+    ],
+)
+def test_secrets_are_masked(text, masked):
+    assert redact(text) == masked

@@ -1,0 +1,147 @@
+"""Stand-ins for faults, and user code. Configs name them by `_target_`."""
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dlexp.contracts import Context, Dataset, Ranges, Read, Task
+from dlexp.index import Index, pack_keys
+from dlexp.loaders.pipeline import Pipeline
+from dlexp.storage.posix import Folder, Posix
+
+
+class FaultyLoader(Pipeline):
+    """Loses or repeats sample 7, or ends the epoch after its first batch."""
+
+    fault: Literal["drop", "repeat", "swap", "quit"]
+
+    def open(self, work):
+        return _FaultyFeed(super().open(work), self.fault)
+
+
+@dataclass
+class _FaultyFeed:
+    feed: object
+    fault: str
+
+    def batches(self, epoch, tasks, tally):
+        for batch in self.feed.batches(epoch, tasks, tally):
+            rows = list(range(len(batch["id"])))
+            if batch["id"][0] == 0:
+                rows = (
+                    rows[:7] + {"drop": [], "repeat": [7, 7], "swap": [6], "quit": [7]}[self.fault]
+                )
+            yield {name: column[rows] for name, column in batch.items()}
+            if self.fault == "quit":
+                return
+
+    def close(self):
+        self.feed.close()
+
+
+class Hanging(Posix):
+    """Never answers a read of sample 13."""
+
+    def open(self, path):
+        return _HangingFolder(path)
+
+
+class _HangingFolder(Folder):
+    def read(self, read, into=None):
+        if read.key.endswith("013.jpg"):
+            time.sleep(600)
+        return super().read(read, into)
+
+
+class Watched(Posix):
+    """Records the thread of each read in this process."""
+
+    def open(self, path):
+        return _WatchedFolder(path)
+
+
+READS = []
+
+
+class _WatchedFolder(Folder):
+    def read(self, read, into=None):
+        READS.append(threading.current_thread())
+        return super().read(read, into)
+
+
+class Table(Dataset):
+    """Tasks of many rows, as row groups are: a file holds one byte per row."""
+
+    def index(self, store):
+        keys, sizes = zip(*sorted(store.list(lambda name: False)), strict=True)
+        return Index({"offsets": np.cumsum([0, *sizes]), **pack_keys(keys)})
+
+    def open(self, index, context: Context):
+        return _TableSource(index)
+
+
+@dataclass
+class _TableSource:
+    index: Index
+    sample_bytes = 1
+
+    @property
+    def details(self):
+        return {}
+
+    def blocks(self):
+        return Ranges(self.index.arrays["offsets"][:-1], self.index.arrays["offsets"][1:])
+
+    def split(self, start, stop):
+        return [Task(start, stop)]
+
+    def reads(self, task):
+        offsets = self.index.arrays["offsets"]
+        file = int(offsets.searchsorted(task.start, "right")) - 1
+        return [Read(self.index.key(file), task.start - int(offsets[file]), task.stop - task.start)]
+
+    def decode(self, task, data, scope):
+        value = scope.empty("value", (), np.uint8)
+        value[:] = np.frombuffer(data[0], np.uint8)
+        return {"id": np.arange(*task), "value": value}
+
+
+def corner(image, pause=0.0):
+    time.sleep(pause)
+    return np.asarray(image)[:4, :4].transpose(2, 0, 1)
+
+
+def whole(image):
+    return np.asarray(image)
+
+
+def half_precision(image):
+    import torch
+
+    return torch.tensor(corner(image), dtype=torch.bfloat16)
+
+
+def torch_threads(image):
+    import torch
+
+    return np.array([torch.get_num_threads()])
+
+
+def broken(image):
+    raise ValueError("no such colour")
+
+
+_HOARD = []
+
+
+def greedy(image):
+    """Holds 200 MB in each process that calls it, and burns 20 ms of CPU a call."""
+    if not _HOARD:
+        _HOARD.append(np.ones(200_000_000, np.uint8))
+    end = time.thread_time() + 0.02
+    while time.thread_time() < end:
+        pass
+    return corner(image)

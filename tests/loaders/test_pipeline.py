@@ -1,0 +1,102 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import dlexp
+from dlexp.errors import StallError
+from dlexp.loaders.pipeline.buffers import BufferPool
+from tests import fakes
+from tests.support import SMALL, eventually, whole_epoch
+
+
+@pytest.fixture
+def watched(numbered):
+    fakes.READS.clear()
+    return [
+        f"dataset.path={numbered}",
+        "loader=pipeline",
+        "storage._target_=tests.fakes.Watched",
+        *SMALL,
+    ]
+
+
+def test_no_workers_and_no_prefetch_is_synchronous(watched):
+    with dlexp.batches(
+        [*watched, "loader.workers=0", "loader.prefetch=0", "loader.batch_size=5"]
+    ) as batches:
+        threads = threading.active_count()
+        for number, _ in enumerate(batches, 1):
+            assert [threading.current_thread()] * 5 * number == fakes.READS
+            assert threading.active_count() <= threads
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ahead"),
+    [
+        ("loader.batch_size=5 loader.readers=2 loader.prefetch=3", 15),
+        ("loader.batch_size=1 loader.readers=10", 12),  # enough for every thread
+        ("loader.batch_size=1 loader.readers=10 loader.read_ahead_mb=0", 2),
+    ],
+)
+def test_reads_run_ahead_by_a_bounded_amount(watched, overrides, ahead):
+    with dlexp.batches([*watched, "loader.workers=2", *overrides.split()]) as batches:
+        assert not fakes.READS
+        epoch = iter(batches)
+        expected = len(next(epoch)["id"]) + ahead
+        eventually(lambda: len(fakes.READS) >= expected)
+        threading.Event().wait(0.2)
+        assert len(fakes.READS) == expected
+        assert {thread.name for thread in fakes.READS} == {"dlexp-read"}
+
+
+def test_batches_reuse_a_few_buffers(numbered, monkeypatch):
+    sizes = []
+
+    def allocate(size):
+        sizes.append(size)
+        return np.empty(size, np.uint8)
+
+    monkeypatch.setattr("dlexp.devices.cpu.HostPort.allocate", staticmethod(allocate))
+    words = [
+        f"dataset.path={numbered}",
+        "loader=pipeline",
+        "loader.batch_size=5",
+        "loader.readers=1",
+    ]
+    with dlexp.batches([*words, "loader.workers=2"]) as batches:
+        assert sum(1 for _ in range(5) for _batch in batches) == 50
+    assert 2 <= len(sizes) <= 5
+
+
+def test_a_buffer_returns_only_when_its_last_view_is_gone():
+    pool = BufferPool(lambda size: np.empty(size, np.uint8), spare=2)
+    lent = pool.take(64)
+    address = lent.ctypes.data
+    view = torch.from_numpy(np.ndarray((4, 4), np.float32, lent)[1:])[1]
+    del lent
+    other = pool.take(64)
+    assert other.ctypes.data != address
+    del view
+    assert pool.take(32).ctypes.data == address
+
+
+def test_decoders_use_one_torch_thread_and_the_trainer_keeps_its_own(numbered):
+    before = torch.get_num_threads()
+    transform = [
+        "dataset.transform._target_=tests.fakes.torch_threads",
+        "dataset.transform._partial_=true",
+    ]
+    seen = whole_epoch(
+        f"dataset.path={numbered}", "loader=pipeline", "loader.workers=2", *transform
+    )
+    assert seen["image"].unique().tolist() == [1]
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stall_names_the_read(numbered, workers):
+    words = ["loader=pipeline", "storage._target_=tests.fakes.Hanging", "stall_timeout_s=1"]
+    with pytest.raises(StallError, match=r"read of .*013\.jpg"):
+        whole_epoch(f"dataset.path={numbered}", *words, *SMALL, f"loader.workers={workers}")

@@ -1,0 +1,42 @@
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+import dlexp
+from tests.support import QUICK, SMALL, checked_ids, cli, whole_epoch
+
+
+@pytest.mark.parametrize("option", ["loader.start_method=spawn", "loader.in_order=false"])
+def test_dataloader_options(numbered, option):
+    words = [f"dataset.path={numbered}", *SMALL, "loader.workers=2", "loader.batch_size=8"]
+    epoch = whole_epoch(*words, "dataset.decoder=turbo", option)
+    assert sorted(checked_ids(epoch)) == list(range(50))
+
+
+def test_pinning_without_a_gpu_is_refused(numbered, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(dlexp.UsageError, match="pin_memory"):
+        dlexp.batches([f"dataset.path={numbered}", "loader.pin_memory=true"])
+
+
+def test_a_low_limit_on_open_files(numbered):
+    limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
+    words = [f"dataset.path={numbered}", *QUICK, "dataset.decoder=turbo"]
+    assert cli(*words, "loader.workers=16", prefix=limited)[0] == 0
+    status, output = cli(*words, "loader.workers=200", prefix=limited)
+    assert status == 2
+    assert "Lower loader.workers" in output
+
+
+def test_a_small_dev_shm(numbered):
+    mount = 'mount -t tmpfs -o size=16m tmpfs /dev/shm && exec "$@"'
+    small = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*small, "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace")
+    words = [f"dataset.path={numbered}", "epochs=1", "tracking.enabled=false", "loader.workers=2"]
+    status, output = cli(*words, "dataset.decoder=turbo", prefix=small)
+    assert status == 2
+    assert "17 MB free. Lower loader.workers" in output
+    assert cli(*words, "loader=pipeline", prefix=small)[0] == 0

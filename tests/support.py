@@ -1,0 +1,107 @@
+"""Small data, and ways to run dlexp, that tests share."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import dlexp
+from dlexp.config.jobs import expand
+
+REPO = Path(__file__).parents[1]
+PER_CLASS = 10
+SMALL = ["dataset.dtype=uint8", "dataset.resize=8", "dataset.crop=8"]
+QUICK = [*SMALL, "loader.batch_size=8", "loader.workers=2", "epochs=1", "tracking.enabled=false"]
+
+
+def numbered_path(root, sample):
+    return root / f"class{sample // PER_CLASS:02d}" / f"{sample:03d}.jpg"
+
+
+def write_numbered(root, count):
+    """Image i is a flat grey of level 4 * i, and its label is i // PER_CLASS."""
+    for sample in range(count):
+        path = numbered_path(root, sample)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (24 + sample, 20), (4 * sample,) * 3).save(path, quality=100)
+    return root
+
+
+def checked_ids(batch):
+    """The ids of a uint8 batch of numbered images, after checking that pixels and labels agree."""
+    ids = batch["id"]
+    assert ids.dtype == batch["label"].dtype == torch.int64
+    assert torch.equal(batch["label"], ids // PER_CLASS)
+    assert (batch["image"].flatten(1) == 4 * ids[:, None]).all()
+    return ids.tolist()
+
+
+def noise(width, height, seed=0):
+    """Full-range noise: the hardest case for agreeing with Pillow's resize."""
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    )
+
+
+def whole_epoch(*overrides):
+    with dlexp.batches(overrides) as batches:
+        parts = list(batches)
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def experiment(*overrides):
+    return expand(overrides).jobs[0].experiment
+
+
+def start(*arguments, prefix=(), **options):
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-m", "dlexp", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+def cli(*arguments, **options):
+    """The exit status and all output of `python -m dlexp`."""
+    process = start(*arguments, **options)
+    output = process.communicate()[0]
+    return process.returncode, output
+
+
+def read_until(process, text):
+    seen = []
+    for line in process.stdout:
+        seen.append(line)
+        if text in line:
+            return line
+    raise AssertionError(f"{text!r} never came:\n{''.join(seen)}")
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def results_here():
+    return [
+        json.loads(path.read_text())
+        for path in sorted(Path().glob("**/result.json"))
+        if "mlruns" not in path.parts
+    ]
+
+
+def mlflow_runs(uri=None, name="dlexp"):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri or f"sqlite:///{Path('mlflow.db').absolute()}")
+    return client, client.search_runs([client.get_experiment_by_name(name).experiment_id])
