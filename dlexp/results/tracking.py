@@ -1,5 +1,6 @@
 """Copy a finished result to MLflow."""
 
+import json
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ from dlexp.results.schema import FILE_NAME, Epoch, Result
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 """MLflow contacts its maker unless these are set."""
@@ -28,6 +30,19 @@ _EPOCH_FIGURES = {
     *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
     *("stages", "counts", "audit"),
 }
+# MLflow's table hides every metric and parameter, unless the link names a saved view.
+_VIEW_TAG = "mlflow.sharedViewState.dlexp"
+_VIEW_COLUMNS = [
+    *(f"metrics.`{name}`" for name in ("samples_per_s", "bytes_per_s", "peak_memory_bytes")),
+    *(f"params.`{name}`" for name in ("loader", "loader.workers", "storage")),
+    "tags.`ran.decoder`",
+]
+
+
+def table_path(experiment: "Experiment") -> str:
+    """Where the UI shows the runs side by side. Its start page does not."""
+    view = "&viewStateShareKey=dlexp" if _VIEW_TAG in experiment.tags else ""
+    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"
 
 
 def database_file(uri: str) -> Path | None:
@@ -91,7 +106,8 @@ def _experiment_id(client: "MlflowClient", name: str, artifacts: str | None) -> 
     if found := client.get_experiment_by_name(name):
         return str(found.experiment_id)
     try:
-        return client.create_experiment(name, artifacts)
+        view = json.dumps({"selectedColumns": _VIEW_COLUMNS})
+        return client.create_experiment(name, artifacts, {_VIEW_TAG: view})
     except MlflowException:
         if found := client.get_experiment_by_name(name):  # another client was quicker
             return str(found.experiment_id)

@@ -11,21 +11,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPConnection
-from urllib.parse import quote, urlencode
 
 from dlexp.contracts import Tracking
 from dlexp.errors import DlexpError, UsageError, describe
-from dlexp.results.tracking import OFFLINE, connect, database_file, full_uri
+from dlexp.results.tracking import OFFLINE, connect, database_file, full_uri, table_path
 from dlexp.secrets import redact
 
 _HOST = "127.0.0.1"
 _START_S = 120
-# The table hides every metric and parameter unless the link names them.
-_COLUMNS = (
-    *(f"metrics.`{m}`" for m in ("samples_per_s", "bytes_per_s", "peak_memory_bytes")),
-    *(f"params.`{p}`" for p in ("loader", "loader.workers", "storage")),
-    "tags.`ran.decoder`",
-)
 
 
 def command(tracking: Tracking) -> str:
@@ -37,7 +30,7 @@ def command(tracking: Tracking) -> str:
 
 def serve(tracking: Tracking, port: int | None, say: Callable[[str], None]) -> None:
     """Run until interrupted. A tracking server has a UI of its own, so that is only linked to."""
-    table = _table_path(tracking)
+    table = _find_table(tracking)
     if tracking.uri.startswith(("http://", "https://")):
         say(f"MLflow UI: {redact(tracking.uri).rstrip('/')}{table}")
         return
@@ -81,7 +74,7 @@ def serve(tracking: Tracking, port: int | None, say: Callable[[str], None]) -> N
                 os.killpg(server.pid, signal.SIGKILL)
 
 
-def _table_path(tracking: Tracking) -> str:
+def _find_table(tracking: Tracking) -> str:
     file = database_file(tracking.uri)
     if file and not file.exists():
         raise UsageError(f"There is no {file}. Run dlexp here first, or set tracking.uri.")
@@ -97,8 +90,7 @@ def _table_path(tracking: Tracking) -> str:
         if isinstance(error, UsageError):
             raise
         raise DlexpError(f"Cannot open {tracking.uri}: {describe(error)}") from None
-    query = {"workflowType": "machine_learning", "selectedColumns": ",".join(_COLUMNS)}
-    return f"/#/experiments/{experiment.experiment_id}/runs?{urlencode(query, quote_via=quote)}"
+    return table_path(experiment)
 
 
 def _free_port(wanted: int | None) -> int:
