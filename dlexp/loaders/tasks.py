@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dlexp.contracts import Bytes, Rows, Scope, Task, Work
+from dlexp.contracts import Allocate, Bytes, Rows, Scope, Task, Work
 from dlexp.errors import SampleError
 from dlexp.tally import Tally
 
@@ -21,13 +21,16 @@ def group(tasks: Iterator[Task], batch_size: int) -> Iterator[list[Task]]:
         yield run
 
 
-def fetch(work: Work, task: Task, tally: Tally) -> list[Bytes] | None:
-    """The bytes of the task's reads, or None if the task is skipped."""
+def fetch(
+    work: Work, task: Task, tally: Tally, memory: Allocate | None = None
+) -> list[Bytes] | None:
+    """The bytes of the task's reads, in `memory` if the store can use it. None if skipped."""
     tally.start()
     data = []
     try:
         for read in work.source.reads(task):
-            data.append(work.store.read(read))
+            into = memory(read.length).data if memory else None
+            data.append(work.store.read(read, into))
             tally.bytes_read += len(data[-1])
     except SampleError as error:
         _skip(work, task, tally, error)

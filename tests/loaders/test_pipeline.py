@@ -79,7 +79,7 @@ def test_a_buffer_returns_only_when_its_last_view_is_gone():
     other = pool.take(64)
     assert other.ctypes.data != address
     del view
-    assert pool.take(32).ctypes.data == address
+    assert pool.take(40).ctypes.data == address
 
 
 def test_decoders_use_one_torch_thread_and_the_trainer_keeps_its_own(numbered):

@@ -17,6 +17,12 @@ class Span(NamedTuple):
     resized: int
     origin: int
 
+    def reach(self, size: int) -> int:
+        """The input position before which lie all the pixels that `size` outputs are made from."""
+        scale = self.length / self.resized
+        end = math.ceil((self.origin + size) * scale + 2 * max(scale, 1)) + 1
+        return self.start + min(end, self.length)
+
 
 class View(NamedTuple):
     across: Span

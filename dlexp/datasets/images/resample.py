@@ -132,7 +132,7 @@ def resample(
     """Write `round(view of pixels) * gain + bias` to `out`.
 
     `pixels` is contiguous uint8, H x W x 3, and `out` is 3 x size x size. `across` and `down`
-    are the recipe's `Span`s, which must lie inside the image: nothing here checks bounds.
+    are the recipe's `Span`s, and `pixels` must hold their `reach`: nothing here checks bounds.
     """
     size = out.shape[1]
     columns, column_weights = _filter(across[0], across[1], across[2], across[3], size)

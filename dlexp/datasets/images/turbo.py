@@ -8,7 +8,8 @@ from PIL import Image
 
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.decoder import Decoder
-from dlexp.datasets.images.recipes import MEAN, STD, Recipe
+from dlexp.datasets.images.jpeg import decode_top
+from dlexp.datasets.images.recipes import MEAN, STD, Recipe, View
 from dlexp.datasets.images.resample import resample
 from dlexp.index import Array
 
@@ -25,47 +26,54 @@ class TurboDecoder(Decoder):
         self._bias = (-np.array(mean) / std).astype(np.float32)
         self._dtype = np.dtype(np.float32 if recipe.normalise else np.uint8)
         self._shape = (3, recipe.crop, recipe.crop)
-        self._render(np.zeros((1, 1, 3), np.uint8), 0, 0, np.empty(self._shape, self._dtype))
+        # Compile now, during start-up.
+        pixel, out = np.zeros((1, 1, 3), np.uint8), np.empty(self._shape, self._dtype)
+        self._render(pixel, recipe.view(1, 1, 0, 0), out)
 
     def image(self, data: Bytes, scope: Scope) -> Image.Image:
-        pixels = self._decode(data)
+        size = self._jpeg_size(data)
+        pixels = None if size is None else self._decode(data, *size, rows=size[1])
         # `fromarray` copies three-channel pixels, so the scratch buffer stays ours.
         return self.pass_to_pillow(data, scope) if pixels is None else Image.fromarray(pixels)
 
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Array:
-        pixels = self._decode(data)
+        pixels = None
+        if size := self._jpeg_size(data):
+            view = self.recipe.view(*size, scope.epoch, sample)
+            pixels = self._decode(data, *size, rows=view.down.reach(self.recipe.crop))
         if pixels is None:
             pixels = np.array(self.pass_to_pillow(data, scope))
+            view = self.recipe.view(pixels.shape[1], pixels.shape[0], scope.epoch, sample)
         out = scope.empty("image", self._shape, self._dtype)
-        self._render(pixels, scope.epoch, sample, out[0])
+        self._render(pixels, view, out[0])
         return out
 
-    def _decode(self, data: Bytes) -> Array | None:
-        """The pixels, valid until this thread's next call. None for anything but a sound JPEG."""
+    def _jpeg_size(self, data: Bytes) -> tuple[int, int] | None:
+        """Width and height, or None for a file that is Pillow's to decode."""
         if data[:2] != b"\xff\xd8":
             return None
         try:
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            if colours not in _COLOUR_SPACES:
-                return None
-            self.check_size(width, height)
-            pixels: Array = simplejpeg.decode_jpeg(data, buffer=self._buffer(height * width * 3))
         except (ValueError, KeyError):  # KeyError: a subsampling that simplejpeg has no name for
             return None
-        return pixels
+        self.check_size(width, height)
+        return (width, height) if colours in _COLOUR_SPACES and min(width, height) > 0 else None
 
-    def _buffer(self, size: int) -> Array | None:
-        if size > _SCRATCH_BYTES:
-            return None
+    def _decode(self, data: Bytes, width: int, height: int, rows: int) -> Array | None:
+        """The pixels, valid until this thread's next call. None if the file has any flaw."""
         if not hasattr(self._scratch, "buffer"):
             self._scratch.buffer = np.empty(_SCRATCH_BYTES, np.uint8)
-        buffer: Array = self._scratch.buffer
-        return buffer
+        size = width * height * 3
+        buffer = self._scratch.buffer if size <= _SCRATCH_BYTES else np.empty(size, np.uint8)
+        try:
+            return decode_top(data, height, width, rows, buffer)
+        except ValueError:
+            return None
 
-    def _render(self, pixels: Array, epoch: int, sample: int, out: Array) -> None:
-        across, down, flip = self.recipe.view(pixels.shape[1], pixels.shape[0], epoch, sample)
+    def _render(self, pixels: Array, view: View, out: Array) -> None:
         # Plain tuples: numba dispatches on named ones through slow Python code.
-        resample(pixels, tuple(across), tuple(down), flip, self._gain, self._bias, out)
+        across, down = tuple(view.across), tuple(view.down)
+        resample(pixels, across, down, view.flip, self._gain, self._bias, out)
 
 
 def compile_kernels() -> None:

@@ -1,6 +1,5 @@
-"""Batch memory that is reused: fresh pages cost more than filling them does."""
+"""Memory that is reused: fresh pages cost more than filling them does."""
 
-import threading
 import weakref
 from collections import deque
 
@@ -11,27 +10,26 @@ from dlexp.index import Array
 
 
 class BufferPool:
-    """Lends memory, and takes it back when the last array or tensor over it is gone."""
+    """Lends memory, and takes it back when the last array or tensor over it is gone.
+
+    It has no lock, since a finalizer can run in any thread at any moment. Deques are atomic.
+    """
 
     def __init__(self, allocate: Allocate, spare: int) -> None:
         self._allocate = allocate
-        self._lock = threading.Lock()
-        # Finalizers run in any thread at any time, even under our lock, so they only append.
-        self._free: deque[Array] = deque(maxlen=spare)
+        self._spare = spare
+        self._free: dict[int, deque[Array]] = {}
 
     def take(self, size: int) -> Array:
-        memory = self._reuse(size)
-        if memory is None:
-            memory = self._allocate(size)
+        # Sizes are rounded up to a power of two, so that files or batches that differ can share.
+        # Pages that are never touched cost nothing.
+        order = max(size - 1, 0).bit_length()
+        free = self._free.setdefault(order, deque(maxlen=self._spare))
+        try:
+            memory = free.pop()
+        except IndexError:
+            memory = self._allocate(1 << order)
         # Through a memoryview, so that views of `lent` keep `lent` alive and not just `memory`.
         lent = np.frombuffer(memory.data, np.uint8, size)
-        weakref.finalize(lent, self._free.append, memory).atexit = False
+        weakref.finalize(lent, free.append, memory).atexit = False
         return lent
-
-    def _reuse(self, size: int) -> Array | None:
-        with self._lock:
-            free = sorted((self._free.pop() for _ in range(len(self._free))), key=len)
-            best = next((i for i, memory in enumerate(free) if len(memory) >= size), None)
-            memory = None if best is None else free.pop(best)
-            self._free.extend(free)
-            return memory

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from dlexp.contracts import Bytes, Work
+from dlexp.contracts import Allocate, Bytes, Work
 from dlexp.errors import StallError
 from dlexp.loaders import tasks
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
@@ -19,10 +19,17 @@ class Crew:
     """With no readers or no decoders, the thread that calls `wait` does their work."""
 
     def __init__(
-        self, work: Work, epoch: int, readers: int, decoders: int, set_up: Callable[[], None]
+        self,
+        work: Work,
+        epoch: int,
+        readers: int,
+        decoders: int,
+        memory: Allocate,
+        set_up: Callable[[], None],
     ) -> None:
         self._work = work
         self._epoch = epoch
+        self._memory = memory
         self._readers = readers
         self._decoders = decoders
         self._to_read: SimpleQueue[Any] = SimpleQueue()
@@ -63,7 +70,7 @@ class Crew:
 
     def _read(self, tally: Tally, chunk: Chunk, position: int) -> None:
         try:
-            data = tasks.fetch(self._work, chunk.tasks[position], tally)
+            data = tasks.fetch(self._work, chunk.tasks[position], tally, self._memory)
         except Exception as error:
             chunk.errors[position], data = error, None
         chunk.unread.discard(position)

@@ -3,7 +3,9 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
@@ -27,13 +29,17 @@ class PipelineFeed:
 
     def __post_init__(self) -> None:
         self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
+        reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
+        self._read_pool = BufferPool(partial(np.empty, dtype=np.uint8), spare=reads)
         self._openmp = ThreadpoolController().select(user_api="openmp")
 
     def batches(
         self, epoch: int, tasks: Iterator[Task], tally: Tally
     ) -> Generator[Batch, None, None]:
         readers = self.readers if self.workers or self.prefetch else 0
-        crew = Crew(self.work, epoch, readers, self.workers, self._one_core_each)
+        crew = Crew(
+            self.work, epoch, readers, self.workers, self._read_pool.take, self._one_core_each
+        )
         try:
             yield from rebatch(self._pieces(group(tasks, self.batch_size), crew), self.batch_size)
         finally:
@@ -84,4 +90,4 @@ class PipelineFeed:
         return (count + len(window[-1].tasks)) * (encoded + decoded) <= self.read_ahead_bytes
 
     def close(self) -> None:
-        self._pool = BufferPool(self.work.allocate, spare=0)
+        self._pool = self._read_pool = BufferPool(self.work.allocate, spare=0)
