@@ -3,10 +3,13 @@ PYTHON ?= python3
 UV := $(shell command -v uv 2>/dev/null || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: setup run test lint portability constraints
+.PHONY: setup services run test lint portability constraints
 
 setup: .venv/.installed
 	@echo "To use dlexp from your shell: source .venv/bin/activate"
+
+# Real servers, in place of the emulators: MinIO, etcd and Alluxio 2.9.
+services: .services/alluxio
 
 run: setup
 	$(BIN)/python -m dlexp $(ARGS)
@@ -40,6 +43,9 @@ constraints: | $(UV)
 		--requirement pyproject.toml --all-extras --editable .
 	$(BIN)/python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
 	touch $@
+
+.services/alluxio: scripts/install_services.sh scripts/alluxio/pom.xml
+	bash scripts/install_services.sh .services
 
 .tools/uv/bin/uv:
 	$(PYTHON) scripts/get_uv.py .tools/uv

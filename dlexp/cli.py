@@ -18,7 +18,7 @@ from dlexp.results import ui
 from dlexp.results.console import Screen
 from dlexp.runner.process import Supervisor
 from dlexp.secrets import redact
-from dlexp.session.data import generate_in_child, open_store
+from dlexp.session.data import ensure_synthetic, open_origin
 from dlexp.session.run import execute
 from dlexp.session.signals import deferred_signals
 
@@ -129,10 +129,10 @@ def _generate(command: Command, screen: Screen) -> None:
             raise UsageError(
                 f"To choose how much is written, set dataset.synthetic.count={dataset.limit}."
             )
-        store = open_store(job.experiment)
+        store = open_origin(job.experiment)
         with deferred_signals() as check, screen.working():
             supervisor = Supervisor(screen.progress, check, env=job.env)
-            written = supervisor.call(generate_in_child, dataset.synthetic, store)
+            written = supervisor.call(ensure_synthetic, dataset.synthetic, store)
         screen.say(
             f"{store.where()} holds {len(dataset.synthetic.keys()):,} files; {written:,} are new."
         )

@@ -5,7 +5,7 @@ imports nothing heavy, so a bad config is refused at once. Its `open` returns th
 does the work, in the process that measures.
 """
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
@@ -17,6 +17,7 @@ from dlexp.host import usable_cpus
 from dlexp.index import Array, Index
 from dlexp.tally import Tally
 
+STALL_TIMEOUT_S = 120
 Bytes = bytes | memoryview
 Batch = dict[str, Any]
 """Tensors by name, one row per sample. `id` holds int64 positions in the dataset's index."""
@@ -92,35 +93,98 @@ class Context:
 # Storage
 
 
-class Store(Protocol):
+class CacheBytes(NamedTuple):
+    """What one server of a caching store has served so far, by where it got it."""
+
+    cached: int
+    fetched: int
+
+
+class Store(ABC):
     """One folder of a storage. Keys are relative to it and use `/`.
 
     Picklable and thread-safe. It connects on first use, in each process.
     """
 
+    always_cached: ClassVar[bool] = False
+    """Whether it is a cache that fails on a miss, so that every byte read is a hit."""
+
+    @abstractmethod
     def where(self, key: str = "") -> str:
         """The folder or key as the user would write it, for messages."""
 
+    @abstractmethod
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         """Every key with its size, in any order, less those with a path component to `ignore`."""
 
-    def read(self, read: Read, into: memoryview | None = None) -> Bytes:
-        """All the bytes of the range, or an error: `SampleError` if just this key is at fault."""
+    @abstractmethod
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        """All the bytes of the range, or an error: `SampleError` if just this key is at fault.
+
+        A remote store counts its `requests` and `retries` in `tally`, and names the `server`.
+        """
 
     def write(self, key: str, data: bytes) -> None:
         """Store a whole key, or nothing."""
+        raise UsageError(f"{self.where()} is read-only.")
 
     def local_path(self, key: str) -> str | None:
         """The file through which this machine's page cache holds the key, if there is one."""
+        return None
+
+    @property
+    def details(self) -> dict[str, str]:
+        """What actually runs, for the result."""
+        return {}
+
+    def preload(self) -> None:  # noqa: B027
+        """Do the imports, but start nothing: workers may yet be forked."""
+
+    def connect(self) -> None:  # noqa: B027
+        """Make this process's client now, and not in the first read."""
+
+    def prepare(self, progress: Callable[[int], None]) -> bool:
+        """Load the folder into the store's own cache, if reads need that. Return whether it did."""
+        return False
+
+    def cache_counters(self) -> dict[str, CacheBytes]:
+        """By server, if the store has a cache of its own that counts."""
+        return {}
 
 
 class Storage(Part):
+    address_keys: ClassVar[tuple[str, ...]] = ("endpoint",)
+
     root: str | None = None
     delay_ms: Annotated[float, Field(ge=0)] = 0
 
+    def addresses(self) -> list[str]:
+        """The keys that are set and say where a server is."""
+        return [key for key in self.address_keys if getattr(self, key, None)]
+
+    def listing_options(self) -> str:
+        """Jobs that agree on these, and on the folder, share one listing."""
+        return self.model_dump_json(exclude={"delay_ms", "client", "retries", "timeout_s"})
+
     @abstractmethod
-    def open(self, path: str) -> Store:
+    def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> Store:
         """The folder that `dataset.path` names. No I/O; a path of the wrong kind is refused."""
+
+
+class Served(Storage):
+    """A storage that can be tried on a server which dlexp starts on this machine."""
+
+    local_servers: ClassVar[tuple[str, ...]]
+    """Names from `demo.servers`. The first that is installed runs."""
+
+    local: bool = False
+
+    def check(self) -> None:
+        if self.local and (given := self.addresses()):
+            raise UsageError(
+                f"storage.local=true starts a server, and storage.{given[0]} names one. "
+                "Leave one of them out."
+            )
 
 
 # Dataset
@@ -222,6 +286,8 @@ class Work:
     stall_timeout_s: float
     samples: int
     """The most that an epoch can have."""
+    delay_s: float = 0
+    """Added to each read."""
 
 
 class Feed(Protocol):
@@ -314,7 +380,7 @@ class Experiment(Part):
     duration_s: Annotated[float, Field(gt=0)] | None = None
     cache: Literal["keep", "cold"] = "keep"
     on_error: Literal["fail", "skip"] = "fail"
-    stall_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 120
+    stall_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = STALL_TIMEOUT_S
     tracking: Tracking = Field(default_factory=Tracking)
 
     def check(self) -> None:
@@ -331,4 +397,9 @@ class Experiment(Part):
         if self.dataset.path is None and self.storage.root is not None:
             raise UsageError(
                 "storage.root needs a path under it. Set dataset.path, if only to '.'."
+            )
+        if self.dataset.path is None and (given := self.storage.addresses()):
+            raise UsageError(
+                f"storage.{given[0]} needs the place of the data there. Set dataset.path; "
+                "`dlexp generate` with the same keys fills an empty one with synthetic data."
             )

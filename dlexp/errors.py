@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
+from importlib.util import find_spec
+
 
 class DlexpError(Exception):
     """A run cannot go on. The message names the cause and, where there is one, the remedy."""
@@ -14,14 +16,20 @@ class SampleError(DlexpError):
 
 
 class StallError(DlexpError):
-    """No batch arrived within `stall_timeout_s`."""
+    """Nothing arrived within `stall_timeout_s`."""
 
     @classmethod
     def after(cls, seconds: float, waiting_for: str) -> "StallError":
         return cls(
-            f"No batch for {seconds:g} s while waiting for {waiting_for}. "
+            f"No progress for {seconds:.3g} s while waiting for {waiting_for}. "
             "If it is only slow, raise stall_timeout_s."
         )
+
+
+def require(extra: str, *modules: str) -> None:
+    """Refuse an option whose extra is not installed, without importing anything."""
+    if absent := [name for name in modules if find_spec(name) is None]:
+        raise UsageError(f"{absent[0]} is not installed. Run: pip install 'dlexp[{extra}]'")
 
 
 def describe(error: BaseException) -> str:

@@ -1,8 +1,11 @@
 """What a loader counts while it works."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
+
+_STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
 
 
 @dataclass(slots=True)
@@ -13,6 +16,13 @@ class Tally:
     cpu_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     bytes_read: int = 0
+    requests: int = 0
+    retries: int = 0
+    server: str = ""
+    """Who answered the latest read."""
+    server_bytes: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    latencies: defaultdict[tuple[str, int], int] = field(default_factory=lambda: defaultdict(int))
+    """How many reads each server answered in each step of the histogram."""
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """Each skipped id, with the reason."""
     _wall: float = 0.0
@@ -29,6 +39,16 @@ class Tally:
         self.cpu_seconds[stage] += cpu - self._cpu
         self._wall, self._cpu = wall, cpu
 
+    def count_read(self, size: int, seconds: float) -> None:
+        self.bytes_read += size
+        self.server_bytes[self.server] += size
+        self.latencies[self.server, round(math.log(max(seconds, 1e-7)) * _STEPS)] += 1
+
+    def histogram(self, server: str) -> dict[str, int]:
+        """A server's reads, by their latency in seconds."""
+        steps = sorted((step, n) for (name, step), n in self.latencies.items() if name == server)
+        return {f"{math.exp(step / _STEPS):.4g}": count for step, count in steps}
+
     def add(self, other: "Tally") -> None:
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
@@ -36,5 +56,11 @@ class Tally:
             self.cpu_seconds[stage] += seconds
         for name, count in other.counts.items():
             self.counts[name] += count
+        for name, size in other.server_bytes.items():
+            self.server_bytes[name] += size
+        for place, count in other.latencies.items():
+            self.latencies[place] += count
         self.bytes_read += other.bytes_read
+        self.requests += other.requests
+        self.retries += other.retries
         self.skipped += other.skipped

@@ -2,16 +2,23 @@
 
 import logging
 import os
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Self
 
 from dlexp.config.jobs import single
 from dlexp.contracts import Batch, Experiment
+from dlexp.demo.servers import Servers
 from dlexp.errors import DlexpError, UsageError
+from dlexp.index import Index
+from dlexp.results.cautions import local_server_caution
 from dlexp.runner.plan import Plan
 from dlexp.runner.rig import Rig
-from dlexp.session.data import ensure_synthetic, open_store
+from dlexp.session.data import locate, make_ready
 from dlexp.tally import Tally
 
 logger = logging.getLogger("dlexp")
@@ -44,14 +51,22 @@ class Batches:
     """Each pass is the next epoch. A batch that the caller keeps is never overwritten."""
 
     def __init__(self, experiment: Experiment, place: tuple[int, int] | None) -> None:
-        dataset, store = experiment.dataset, open_store(experiment)
-        if dataset.path is None and dataset.synthetic is not None:
-            logger.warning("dataset.path is not set, so these batches are synthetic.")
-            ensure_synthetic(dataset.synthetic, store, lambda done, total: None)
-        self._index = dataset.index(store)
-        for note in self._index.notes:
-            logger.warning(note)
-        self._rig = Rig(experiment, store, self._index)
+        servers, scratch = Servers(), Path(tempfile.mkdtemp(prefix="dlexp-"))
+        self._release = weakref.finalize(self, _release, servers, scratch, os.getpid())
+        try:
+            if experiment.dataset.path is None:
+                logger.warning("dataset.path is not set, so these batches are synthetic.")
+            site = locate(experiment, servers)
+            if site.server:
+                logger.warning(local_server_caution(site.server))
+            make_ready(_Unshown(), experiment.dataset, site, scratch / "index")
+            index = Index.load(scratch / "index")
+            for note in index.notes:
+                logger.warning(note)
+            self._rig = Rig(experiment, site.store, index)
+        except BaseException:
+            self._release()
+            raise
         self._place = place
         self._epoch = 0
         self._pass: Generator[Batch, None, None] | None = None
@@ -106,12 +121,27 @@ class Batches:
         self._closed = True
         self._end_pass()
         self._rig.close()
+        self._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+class _Unshown:
+    def __init__(self) -> None:
+        self.progress = [0]
+
+    def begin(self, name: str, total: int = 0, waits_for: str = "") -> None:
+        self.progress[0] = 0
+
+
+def _release(servers: Servers, scratch: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not in a forked worker
+        servers.close()
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _distributed_place() -> tuple[int, int]:

@@ -45,21 +45,21 @@ class _FaultyFeed:
 class Hanging(Posix):
     """Never answers a read of sample 13."""
 
-    def open(self, path):
+    def open(self, path, stall_timeout_s):
         return _HangingFolder(path)
 
 
 class _HangingFolder(Folder):
-    def read(self, read, into=None):
+    def read(self, read, into=None, tally=None):
         if read.key.endswith("013.jpg"):
             time.sleep(600)
-        return super().read(read, into)
+        return super().read(read, into, tally)
 
 
 class Watched(Posix):
     """Records the thread of each read in this process."""
 
-    def open(self, path):
+    def open(self, path, stall_timeout_s):
         return _WatchedFolder(path)
 
 
@@ -67,9 +67,9 @@ READS = []
 
 
 class _WatchedFolder(Folder):
-    def read(self, read, into=None):
+    def read(self, read, into=None, tally=None):
         READS.append(threading.current_thread())
-        return super().read(read, into)
+        return super().read(read, into, tally)
 
 
 class Table(Dataset):

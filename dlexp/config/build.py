@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from dlexp.config.compose import suggest
 from dlexp.contracts import Part
 from dlexp.errors import UsageError, describe
+from dlexp.secrets import redact
 
 P = TypeVar("P", bound=Part)
 TARGET = "_target_"
@@ -62,7 +63,7 @@ def _problems(error: ValidationError, prefix: str) -> list[str]:
     for item in error.errors():
         key = prefix + "".join(map(str, item["loc"][:1]))
         reason = item["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        given = "" if item["type"] == "missing" else f"={item['input']}"
+        given = "" if item["type"] == "missing" else f"={redact(item['input'], key)}"
         problems.setdefault(key, f"Bad value {key}{given}: {reason}.")
     return list(problems.values())
 

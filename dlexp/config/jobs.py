@@ -16,7 +16,7 @@ from dlexp.config.compose import AXES, Composer, resolve
 from dlexp.config.overrides import Setting, parse
 from dlexp.contracts import Experiment
 from dlexp.errors import UsageError
-from dlexp.secrets import redact
+from dlexp.secrets import redact, redact_override
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def expand(
                 folder / str(resolve(config, "hydra.sweep.subdir", len(jobs))) if sweep else folder
             )
             jobs[kept] = _job(config, kept, sorted(lacks - nowhere), varied, place)
-    return _checked(Command(list(jobs.values()), sweep, folder, list(words)))
+    return _checked(Command(list(jobs.values()), sweep, folder, [*map(redact_override, words)]))
 
 
 def _folder(path: str) -> Path:

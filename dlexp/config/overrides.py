@@ -10,9 +10,13 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from dlexp.errors import UsageError
+from dlexp.secrets import is_secret, redact_override
 
 # Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
-_TEXT_KEY = re.compile(r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$")
+_TEXT_KEY = re.compile(
+    r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$"
+    r"|^storage\.(endpoint|etcd|etcd_user|master|mount|ufs_root|profile|project)$"
+)
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 
 
@@ -23,7 +27,7 @@ class Setting(NamedTuple):
     override: str
     """For Hydra."""
     label: str
-    """For people."""
+    """For people, so without secrets."""
 
 
 def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setting]:
@@ -34,14 +38,20 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
         raise UsageError(f"'{word}' is not KEY=VALUE, such as loader.workers=4. See --help.")
     if name.startswith("~"):
         return [Setting(key, word, word)]
-    if _TEXT_KEY.search(key) and not _HYDRA_SYNTAX.match(value):
+    secret = redact_override(word) != word
+    text_key = _TEXT_KEY.search(key) or (is_secret(key) and not value.startswith(("{", "[")))
+    if text_key and not _HYDRA_SYNTAX.match(value):
         one = not sweep or key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))
+        one = one or (secret and value.count("://") < 2)  # its comma may be the password's
         values = [(_quoted(text), text) for text in ([value] if one else value.split(","))]
     else:
         values = [(text, text) for text in _expand(word, sweep)]
     # The schemas, not Hydra, refuse unknown keys: they know the keys of every option.
     prefix = name.removesuffix(key) if is_group(key) or key.startswith("hydra") else "++"
-    return [Setting(key, f"{prefix}{key}={hydra}", f"{key}={label}") for hydra, label in values]
+    return [
+        Setting(key, f"{prefix}{key}={hydra}", redact_override(f"{key}={label}"))
+        for hydra, label in values
+    ]
 
 
 def _quoted(text: str) -> str:
@@ -49,18 +59,19 @@ def _quoted(text: str) -> str:
 
 
 def _expand(word: str, sweep: bool) -> list[str]:
+    shown = redact_override(word)
     try:
         (override,) = OverridesParser.create().parse_overrides([word])
     except HydraException as error:
         raise UsageError(
-            f"Cannot read '{word}': {str(error).splitlines()[0]}\n"
+            f"Cannot read '{shown}': {str(error).splitlines()[0] if shown == word else ''}\n"
             "Put quotes around a value with special characters: \"KEY='VALUE'\"."
         ) from None
     if not override.is_sweep_override():
         return [word.partition("=")[2]]
     if not sweep:
-        raise UsageError(f"'{word}' lists several values. Add --multirun to run them all.")
+        raise UsageError(f"'{shown}' lists several values. Add --multirun to run them all.")
     values = list(override.sweep_string_iterator()) if override.is_discrete_sweep() else []
     if not values:
-        raise UsageError(f"'{word}' gives no list of values. Use a,b,c or range(start,stop).")
+        raise UsageError(f"'{shown}' gives no list of values. Use a,b,c or range(start,stop).")
     return values

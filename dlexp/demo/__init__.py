@@ -1,1 +1,1 @@
-"""Synthetic data, for trying dlexp without any of your own."""
+"""Synthetic data and local servers, for trying dlexp without any of your own."""

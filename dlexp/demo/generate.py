@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from dlexp.contracts import Read, Store, Synthetic
 from dlexp.errors import UsageError
 from dlexp.host import cache_dir, usable_cpus
 
+T = TypeVar("T")
 MARKER = ".dlexp-synthetic.json"
 _FORMAT = 1  # raise it when a generator's output changes, so that kept data is made anew
 _WRITES_AT_ONCE = 256
@@ -45,9 +47,14 @@ def generate(synthetic: Synthetic, store: Store, progress: Callable[[int, int], 
     if not ours:
         store.write(MARKER, identity)
     missing = [position for position, key in enumerate(keys) if key not in found]
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        for done in range(0, len(missing), _WRITES_AT_ONCE):
-            progress(done, len(missing))
-            some = missing[done : done + _WRITES_AT_ONCE]
-            list(pool.map(lambda i: store.write(keys[i], synthetic.content(i)), some))
+    write_all(lambda i: store.write(keys[i], synthetic.content(i)), missing, progress)
     return len(missing)
+
+
+def write_all(
+    write: Callable[[T], None], items: Sequence[T], progress: Callable[[int, int], None]
+) -> None:
+    with ThreadPoolExecutor(max(usable_cpus(), 8)) as pool:  # a remote write mostly waits
+        for done in range(0, len(items), _WRITES_AT_ONCE):
+            progress(done, len(items))
+            list(pool.map(write, items[done : done + _WRITES_AT_ONCE]))

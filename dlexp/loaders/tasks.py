@@ -1,5 +1,6 @@
 """Run one task: the reading, counting and skipping that every loader shares."""
 
+import time
 from collections.abc import Iterator
 
 from dlexp.contracts import Allocate, Bytes, Rows, Scope, Task, Work
@@ -30,8 +31,11 @@ def fetch(
     try:
         for read in work.source.reads(task):
             into = memory(read.length).data if memory else None
-            data.append(work.store.read(read, into))
-            tally.bytes_read += len(data[-1])
+            asked = time.perf_counter()
+            if work.delay_s:
+                time.sleep(work.delay_s)
+            data.append(work.store.read(read, into, tally))
+            tally.count_read(len(data[-1]), time.perf_counter() - asked)
     except SampleError as error:
         _skip(work, task, tally, error)
         return None

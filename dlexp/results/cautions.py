@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dlexp.results.schema import Result
+from dlexp.results.schema import LocalServer, Result
 from dlexp.results.statistics import steady
 
 SHORT_EPOCH_S = 1.0
@@ -30,12 +30,31 @@ def cautions(result: Result) -> Iterator[str]:
     spread = (summary.samples_per_s_stdev or 0) / (summary.samples_per_s or 1)
     if spread > NOISY:
         yield f"Throughput varied by {spread:.0%}. Quiet the machine, or raise repeats."
+    if retries := sum(e.retries or 0 for e in result.epochs):
+        yield f"{retries:,} request(s) failed and were retried. The figures include that time."
+    for epoch in result.epochs:
+        served = sum(s.cached_bytes + s.fetched_bytes for s in epoch.cache_servers)
+        if epoch.cache_servers and epoch.store_hit_rate is None:
+            yield (
+                f"The store's workers counted {served / 1e6:,.1f} MB in an epoch that read "
+                f"{(epoch.bytes_read or 0) / 1e6:,.1f} MB, so its hit rate is unknown. Other "
+                "clients use them, storage.master is another cluster's, or a nearer cache answered."
+            )
+            break
     other = max(e.other_cpu_share or 0 for e in used)
-    if other > BUSY_MACHINE and seconds >= SHORT_EPOCH_S:
+    if other > BUSY_MACHINE and seconds >= SHORT_EPOCH_S and not result.environment.local_server:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
     worst = max(result.epochs, key=lambda e: e.audit.skipped)
     if worst.skipped:
         yield f"{worst.audit.skipped} sample(s) skipped. First: {worst.skipped[0].reason}"
+
+
+def local_server_caution(server: LocalServer) -> str:
+    kind = "an emulator" if server.emulated else "a real server"
+    return (
+        f"This ran against {server.name} {server.version}, {kind} that dlexp started on this "
+        "machine's own CPUs. The figures do not describe a real cluster."
+    )
 
 
 def remarks(result: Result) -> Iterator[str]:

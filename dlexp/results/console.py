@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
 
 from dlexp.results import tables
 from dlexp.results.schema import Epoch, Result
@@ -26,6 +27,10 @@ class Screen:
 
     def say(self, text: str = "", style: str = "") -> None:
         self._out.print(plain(text, style), soft_wrap=True)
+
+    def show(self, table: Table) -> None:
+        self._out.print(table)
+        self.say()
 
     def warn(self, text: str) -> None:
         self._err.print(plain(f"Warning: {text}", "yellow"), soft_wrap=True)
@@ -75,9 +80,8 @@ class Screen:
         if result.status == "ok":
             self.say()
             self.say(tables.what_ran(result), "bold")
-            for table in (tables.epochs_table(result), tables.summary_table(result)):
-                self._out.print(table)
-                self.say()
+            self.show(tables.epochs_table(result))
+            self.show(tables.summary_table(result))
             self._remarks([result])
         else:
             self.error(result.error or "")
@@ -87,8 +91,9 @@ class Screen:
         places = ranking(results)
         self.say()
         if places:
-            self._out.print(tables.ranked_table(results))
-            self.say()
+            self.show(tables.ranked_table(results))
+            if any(place.place is None for place in places):
+                self.say("'-' marks no rank: emulated stores are not compared with other stores.")
             if any(len(place.result.trials) == 1 for place in places):
                 self.say(
                     "Spread is the standard deviation over later epochs; repeats=3 is fairer. "

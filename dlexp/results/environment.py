@@ -10,7 +10,10 @@ import psutil
 from dlexp.host import usable_cpus
 from dlexp.results.schema import Environment
 
-_LIBRARIES = ("dlexp", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba")
+_LIBRARIES = (
+    *("dlexp", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba"),
+    *("fsspec", "boto3", "obstore", "s3fs", "gcsfs"),
+)
 
 
 def environment() -> Environment:

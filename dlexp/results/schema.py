@@ -50,6 +50,25 @@ class Skipped(Record):
     reason: str
 
 
+class ServerReads(Record):
+    """What the client saw of one server."""
+
+    name: str
+    reads: int
+    bytes_read: int
+    read_latency_s: Percentiles | None
+    histogram: dict[str, int]
+    """How many reads took each time, in seconds."""
+
+
+class CacheServer(Record):
+    """What one server of a caching store says that it served, to all its clients."""
+
+    name: str
+    cached_bytes: int
+    fetched_bytes: int
+
+
 class Epoch(Record):
     repeat: int
     epoch: int
@@ -57,11 +76,13 @@ class Epoch(Record):
     samples: int
     batches: int
     bytes_read: int | None
+    requests: int | None = None
     retries: int | None
     samples_per_s: float
     bytes_per_s: float | None
     first_batch_s: float | None
     wait_s: Percentiles | None
+    read_latency_s: Percentiles | None = None
     utilization: float | None
     cpu_s: float | None
     other_cpu_share: float | None
@@ -71,6 +92,8 @@ class Epoch(Record):
     audit: Audit
     skipped: list[Skipped]
     ranks: list[Rank]
+    servers: list[ServerReads] = []
+    cache_servers: list[CacheServer] = []
     stages: dict[str, float | None]
     stages_cpu: dict[str, float]
     counts: dict[str, int]
@@ -88,6 +111,10 @@ class Summary(Record):
     bytes_per_s: float | None = None
     first_batch_s: float | None = None
     wait_s: Percentiles | None = None
+    read_latency_s: Percentiles | None = None
+    requests: int | None = None
+    retries: int | None = None
+    store_hit_rate: float | None = None
     utilization: float | None = None
     cpu_s_per_sample: float | None = None
     peak_memory_bytes: int | None = None
@@ -98,6 +125,10 @@ class LocalServer(Record):
     name: str
     version: str
     emulated: bool
+
+    @property
+    def label(self) -> str:
+        return f"{'emulated by' if self.emulated else 'local'} {self.name}"
 
 
 class Environment(Record):
@@ -114,6 +145,7 @@ class Data(Record):
     location: str
     synthetic: bool
     listing_s: float
+    load_s: float | None = None
 
 
 class Result(Record):

@@ -1,7 +1,7 @@
 """Derive summaries and rankings from the raw epochs."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev, variance
 from typing import NamedTuple
 
@@ -17,6 +17,16 @@ def percentiles(values: Sequence[float]) -> Percentiles | None:
     if not len(values):
         return None
     p50, p95, p99 = np.percentile(values, [50, 95, 99]).tolist()
+    return Percentiles(p50=p50, p95=p95, p99=p99)
+
+
+def histogram_percentiles(histograms: Iterable[Mapping[str, int]]) -> Percentiles | None:
+    """The least time within which that share of all the reads were done."""
+    steps = sorted((float(at), count) for part in histograms for at, count in part.items())
+    if not steps:
+        return None
+    done = np.cumsum([count for _, count in steps])
+    p50, p95, p99 = (steps[done.searchsorted(done[-1] * p / 100)][0] for p in (50, 95, 99))
     return Percentiles(p50=p50, p95=p95, p99=p99)
 
 
@@ -40,6 +50,10 @@ def _per(values: Iterable[float | None], total: float) -> float | None:
     return sum(known) / total if len(known) == len(terms) else None
 
 
+def _total(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
+
+
 def summarise(epochs: Sequence[Epoch], trials: Sequence[Trial]) -> Summary:
     used = steady(epochs)
     seconds, samples = sum(e.seconds for e in used), sum(e.samples for e in used)
@@ -47,12 +61,20 @@ def summarise(epochs: Sequence[Epoch], trials: Sequence[Trial]) -> Summary:
     peaks = [t.peak_memory_bytes for t in trials if t.peak_memory_bytes is not None]
     stages = dict.fromkeys(stage for epoch in used for stage in epoch.stages)
     busy = (None if e.utilization is None else e.utilization * e.seconds for e in used)
+    size = sum(e.bytes_read or 0 for e in used)
+    hits = (
+        None if e.store_hit_rate is None else e.store_hit_rate * (e.bytes_read or 0) for e in used
+    )
     return Summary(
         samples_per_s=samples / seconds,
         samples_per_s_stdev=stdev(observed) if len(observed) > 1 else None,
         bytes_per_s=_per((e.bytes_read for e in used), seconds),
         first_batch_s=_per((e.first_batch_s for e in used), len(used)),
         wait_s=percentiles([wait for e in used for rank in e.ranks for wait in rank.waits_s]),
+        read_latency_s=histogram_percentiles(s.histogram for e in used for s in e.servers),
+        requests=_total([e.requests for e in used]),
+        retries=_total([e.retries for e in used]),
+        store_hit_rate=_per(hits, size) if size else None,
         utilization=_per(busy, seconds),
         cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
         peak_memory_bytes=max(peaks, default=None),
@@ -80,7 +102,8 @@ def _apart(first: Result, second: Result) -> bool:
 
 
 class Place(NamedTuple):
-    place: int
+    place: int | None
+    """None where a comparison would be one of emulators."""
     tied: bool
     result: Result
 
@@ -88,6 +111,8 @@ class Place(NamedTuple):
 def ranking(results: Iterable[Result]) -> list[Place]:
     """Finished jobs, fastest first. A job shares the place of a leader it cannot be told from."""
     finished = [result for result in results if result.status == "ok"]
+    unranked = _incomparable(finished)
+    finished = [result for result in finished if not any(result is other for other in unranked)]
     groups: list[list[Result]] = []
     for result in sorted(finished, key=lambda result: -(result.summary.samples_per_s or 0)):
         if not groups or _apart(groups[-1][0], result):
@@ -96,4 +121,14 @@ def ranking(results: Iterable[Result]) -> list[Place]:
     places: list[Place] = []
     for group in groups:
         places += [Place(len(places) + 1, len(group) > 1, result) for result in group]
-    return places
+    return places + [Place(None, False, result) for result in unranked]
+
+
+def _incomparable(results: Sequence[Result]) -> list[Result]:
+    """An emulator's speed says nothing of the store that it imitates."""
+    servers = [result.environment.local_server for result in results]
+    stores = {(s and s.name, r.ran.get("storage")) for s, r in zip(servers, results, strict=True)}
+    emulated = [r for s, r in zip(servers, results, strict=True) if s and s.emulated]
+    if len(stores) < 2 or not emulated:
+        return []
+    return emulated if len(results) - len(emulated) > 1 else list(results)

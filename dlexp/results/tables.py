@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from dlexp.results.schema import Epoch, Result
+from dlexp.results.schema import Epoch, Percentiles, Result
 from dlexp.results.statistics import ranking, steady
 from dlexp.secrets import redact
 
@@ -32,7 +32,7 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.1%}"
 
 
-def _table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+def table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in left:
         table.add_column(header, overflow="fold")
@@ -60,6 +60,7 @@ def _spread(result: Result) -> str:
 
 def epochs_table(result: Result) -> Table:
     repeated = result.config["repeats"] > 1
+    counted = any(e.store_hit_rate is not None for e in result.epochs)
     rows = [
         (
             (f"{e.repeat}/" if repeated else "")
@@ -71,15 +72,21 @@ def epochs_table(result: Result) -> Table:
             number(e.samples_per_s),
             number(e.bytes_per_s, 1e-6),
             number(e.first_batch_s, 1e3),
+            *([percent(e.store_hit_rate)] if counted else []),
         )
         for e in result.epochs
     ]
     left = ("repeat/epoch" if repeated else "epoch", "cache")
-    return _table(left, ("samples", "seconds", "samples/s", "MB/s", "first batch ms"), rows)
+    right = ("samples", "seconds", "samples/s", "MB/s", "first batch ms")
+    return table(left, (*right, *(["hits"] if counted else [])), rows)
+
+
+def _milliseconds(times: Percentiles | None) -> str | None:
+    return ", ".join(f"{p} {number(t, 1e3)}" for p, t in times) if times else None
 
 
 def summary_table(result: Result) -> Table:
-    summary, wait = result.summary, result.summary.wait_s
+    summary = result.summary
     spread = _spread(result)
     stages = (
         f"{s} {number(t, 1e3)}" for s, t in summary.stage_s_per_sample.items() if t is not None
@@ -89,19 +96,22 @@ def summary_table(result: Result) -> Table:
         "samples/s": number(summary.samples_per_s) + ("" if spread == UNKNOWN else f" {spread}"),
         "MB/s": number(summary.bytes_per_s, 1e-6),
         "first batch, ms": number(summary.first_batch_s, 1e3),
-        "wait per batch, ms": wait and ", ".join(f"{p} {number(t, 1e3)}" for p, t in wait),
+        "wait per batch, ms": _milliseconds(summary.wait_s),
+        "read latency, ms": _milliseconds(summary.read_latency_s),
+        "requests": summary.requests and f"{summary.requests:,}, with {summary.retries:,} retries",
         "stages, ms per sample": ", ".join(stages),
         "utilization": summary.utilization is not None and percent(summary.utilization),
         "CPU, ms per sample": number(summary.cpu_s_per_sample, 1e3),
         "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),
         "files per epoch": ", ".join(_counts(result.epochs)),
         "listing, s": result.data and number(result.data.listing_s),
+        "loading the cache, s": result.data and result.data.load_s and number(result.data.load_s),
         "start-up, s": number(max(trial.startup_s for trial in result.trials)),
         "audit": "every planned sample arrived"
         + (f", but for {skipped} skipped" if skipped else ""),
     }
     which = "later epochs" if steady(result.epochs)[0].epoch else "first epoch"
-    return _table(
+    return table(
         ("summary", which), (), [(k, v) for k, v in rows.items() if isinstance(v, str) and v]
     )
 
@@ -111,8 +121,8 @@ def ranked_table(results: Sequence[Result]) -> Table:
     stepped = any(place.result.summary.utilization is not None for place in places)
     rows = [
         (
-            f"{'=' if tied else ''}{place}",
-            result.name,
+            f"{'=' if tied else ''}{place or UNKNOWN}",
+            result.name + (f" ({s.label})" if (s := result.environment.local_server) else ""),
             ", ".join([*filter(None, [result.ran.get("decoder")]), *_counts(result.epochs)]),
             number(result.summary.samples_per_s),
             _spread(result),
@@ -123,4 +133,4 @@ def ranked_table(results: Sequence[Result]) -> Table:
         for place, tied, result in places
     ]
     right = ("samples/s", "spread", "MB/s", "peak MB", *(["utilization"] if stepped else []))
-    return _table(("rank", "job", "decoder"), right, rows)
+    return table(("rank", "job", "decoder"), right, rows)

@@ -28,7 +28,7 @@ _SQLITE = "sqlite:///"
 _EPOCH_FIGURES = {
     *("samples_per_s", "bytes_per_s", "first_batch_s", "wait_s", "utilization", "seconds"),
     *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
-    *("stages", "counts", "audit"),
+    *("requests", "read_latency_s", "stages", "counts", "audit"),
 }
 # MLflow's table hides every metric and parameter, unless the link names a saved view.
 _VIEW_TAG = "mlflow.sharedViewState.dlexp"
@@ -125,7 +125,9 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
         "mlflow.note.content": "\n\n".join(filter(None, [result.error, *result.warnings])) or None,
     }
     tags = {_name(key): _text(value) for key, value in _flatten(facts) if value is not None}
-    run = client.create_run(experiment_id, started, tags, _text(result.name)[:250]).info.run_id
+    server = result.environment.local_server
+    name = _text(result.name)[:180] + (f" ({server.label}, not a real cluster)" if server else "")
+    run = client.create_run(experiment_id, started, tags, name).info.run_id
     status = {"ok": "FINISHED", "failed": "FAILED"}[result.status]
     try:
         params = [*result.options.items(), *_flatten(result.config)]

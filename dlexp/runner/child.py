@@ -18,9 +18,10 @@ from dlexp.errors import DlexpError, UsageError, describe
 
 class Activity(NamedTuple):
     name: str
-    total: int
-    watched: bool
-    """Whether the supervisor ends the child when the count stands still."""
+    total: int = 0
+    waits_for: str = ""
+    """If set, the supervisor ends the child when the count stands still, and blames this."""
+    timed: bool = False
 
 
 class Sync(NamedTuple):
@@ -53,12 +54,12 @@ class Link:
     def send(self, message: Any) -> None:
         self._connection.send(message)
 
-    def begin(self, name: str, total: int = 0, watched: bool = False) -> None:
+    def begin(self, name: str, total: int = 0, waits_for: str = "", timed: bool = False) -> None:
         self.progress[0] = 0
-        self.send(Activity(name, total, watched))
+        self.send(Activity(name, total, waits_for, timed))
 
     def end(self) -> None:
-        self.send(Activity("", 0, False))
+        self.send(Activity(""))
 
     def sync(self) -> None:
         """Wait until the supervisor has dealt with all that was sent, so that no clock sees it."""

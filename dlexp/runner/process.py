@@ -75,7 +75,7 @@ class Supervisor:
         memory: PeakMemory,
     ) -> Any:
         progress = counter(file)
-        activity, count = Activity("", 0, False), 0
+        activity, count = Activity(""), 0
         moved = drawn = time.monotonic()
         while True:
             self.check_interrupt()
@@ -99,7 +99,7 @@ class Supervisor:
                         self.receive(message)
             elif process.poll() is not None:  # its workers may hold the pipe open
                 raise _died(process.returncode)
-            elif activity.watched:
+            elif activity.timed:
                 memory.sample_if_due()
             now = time.monotonic()
             if progress[0] != count:
@@ -109,10 +109,9 @@ class Supervisor:
                 drawn = now
             # Loaders time out first and name the key. This is for those that cannot.
             limit = self.stall_timeout_s
-            if activity.watched and limit and now - moved > limit + 2 * _GRACE_S:
-                raise StallError.after(
-                    limit, f"the loader or the step, {count} samples into {activity.name}"
-                )
+            if activity.waits_for and limit and now - moved > limit + 2 * _GRACE_S:
+                place = f"{count} {'samples' if activity.timed else 'files'} into {activity.name}"
+                raise StallError.after(limit, f"{activity.waits_for}, {place}")
 
 
 def _died(status: int | None) -> DlexpError:

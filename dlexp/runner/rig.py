@@ -1,10 +1,6 @@
 """Open an experiment's parts and connect them."""
 
-import time
-from dataclasses import dataclass
-from typing import Any, cast
-
-from dlexp.contracts import Bytes, Context, Experiment, Read, Store, Work
+from dlexp.contracts import Context, Experiment, Store, Work
 from dlexp.errors import UsageError
 from dlexp.index import Index
 from dlexp.runner.plan import Plan, select, shard
@@ -25,8 +21,7 @@ class Rig:
                 f"loader.batch_size={loader.batch_size}."
             )
         self.port = experiment.device.open()
-        if experiment.storage.delay_ms:
-            store = cast(Store, Delayed(store, experiment.storage.delay_ms / 1000))
+        store.preload()
         skip = experiment.on_error == "skip"
         self.feed = loader.open(
             Work(
@@ -36,6 +31,7 @@ class Rig:
                 skip,
                 experiment.stall_timeout_s,
                 self.blocks.rows,
+                experiment.storage.delay_ms / 1000,
             )
         )
 
@@ -49,20 +45,3 @@ class Rig:
 
     def close(self) -> None:
         self.feed.close()
-
-
-@dataclass(frozen=True)
-class Delayed:
-    """A store whose every read takes longer: `storage.delay_ms`."""
-
-    store: Store
-    seconds: float
-
-    def read(self, read: Read, into: memoryview | None = None) -> Bytes:
-        time.sleep(self.seconds)
-        return self.store.read(read, into)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "store":  # while being unpickled
-            raise AttributeError(name)
-        return getattr(self.store, name)

@@ -14,8 +14,8 @@ from dlexp.contracts import Batch, Experiment, Store
 from dlexp.errors import DlexpError
 from dlexp.index import Index
 from dlexp.results.schema import Epoch, Rank, Skipped
-from dlexp.results.statistics import percentiles
-from dlexp.runner import pagecache
+from dlexp.results.statistics import histogram_percentiles, percentiles
+from dlexp.runner import pagecache, reads
 from dlexp.runner.audit import audit
 from dlexp.runner.child import Link
 from dlexp.runner.loop import timed_pass
@@ -41,7 +41,7 @@ def run_trial(link: Link, experiment: Experiment, store: Store, index: Index, re
     with closing(Rig(experiment, store, index)) as rig:
         step = experiment.step.open()
         _seed_globals(experiment.seed)
-        link.send(Ready(rig.source.details | rig.port.details, rig.blocks.rows))
+        link.send(Ready(store.details | rig.source.details | rig.port.details, rig.blocks.rows))
         for number in range(experiment.epochs):
             epoch, fault = _run_epoch(link, rig, step, repeat, number)
             link.send(epoch)
@@ -70,8 +70,9 @@ def _run_epoch(
         residency = pagecache.evict(rig.store, rig.source, plan.ranges)
     else:
         residency = pagecache.measure(rig.store, rig.source, plan.ranges)
+    counted = rig.store.cache_counters()
     batches = rig.feed.batches(number, plan.tasks(), tally)
-    link.begin(f"epoch {number}", plan.rows, watched=True)
+    link.begin(f"epoch {number}", plan.rows, waits_for="the loader or the step", timed=True)
     link.sync()
 
     before = Cpu.now()
@@ -81,6 +82,8 @@ def _run_epoch(
     after = Cpu.now()
     link.end()
 
+    caches = reads.cache_servers(counted, rig.store.cache_counters())
+    servers = reads.servers(tally)
     delivered = np.frombuffer(timing.ids, np.int64)
     counts, fault = audit(ids_of(plan.due()), delivered, [sample for sample, _ in tally.skipped])
     cached = residency.share(plan.rows)
@@ -99,19 +102,24 @@ def _run_epoch(
         samples=rank.samples,
         batches=len(timing.waits),
         bytes_read=tally.bytes_read,
-        retries=0,
+        requests=tally.requests or None,
+        retries=tally.retries,
         samples_per_s=rank.samples / rank.seconds,
         bytes_per_s=tally.bytes_read / rank.seconds,
         first_batch_s=timing.waits[0] if timing.waits else None,
         wait_s=percentiles(rank.waits_s),
+        read_latency_s=histogram_percentiles(server.histogram for server in servers),
         utilization=timing.utilization,
         cpu_s=after.ours - before.ours,
         other_cpu_share=after.others_share(before),
         cache=pagecache.state(cached),
         cached_share=cached,
+        store_hit_rate=1.0 if rig.store.always_cached else reads.hit_rate(caches, tally.bytes_read),
         audit=counts,
         skipped=[Skipped(id=i, reason=why) for i, why in sorted(tally.skipped)[:_SKIPS_NAMED]],
         ranks=[rank],
+        servers=servers,
+        cache_servers=caches,
         stages={**dict.fromkeys(_STAGES), **tally.seconds, "step": timing.step_s},
         stages_cpu=dict(tally.cpu_seconds),
         counts=dict(tally.counts),

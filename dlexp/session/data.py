@@ -1,28 +1,90 @@
-"""Find an experiment's data, make it where it is synthetic, and list it."""
+"""Find an experiment's data, make it or serve it where that is asked for, and list it."""
 
+import hashlib
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol, cast
 
+import psutil
 from filelock import FileLock
 
-from dlexp.contracts import Dataset, Experiment, Store, Synthetic
+from dlexp.contracts import Dataset, Experiment, Served, Store, Synthetic
+from dlexp.demo.copy import copy
 from dlexp.demo.generate import generate, kept_folder
+from dlexp.demo.servers import Servers, serve
 from dlexp.errors import UsageError
-from dlexp.runner.child import Link
+from dlexp.results.schema import LocalServer
+from dlexp.storage.paths import scheme
+from dlexp.storage.posix import Posix
 
 
-def open_store(experiment: Experiment) -> Store:
-    dataset = experiment.dataset
-    if dataset.path is not None:
-        return experiment.storage.open(dataset.path)
-    assert dataset.synthetic is not None
-    return experiment.storage.open(str(kept_folder(dataset.synthetic)))
+def _is_served(experiment: Experiment) -> bool:
+    storage = experiment.storage
+    return isinstance(storage, Served) and (storage.local or experiment.dataset.path is None)
 
 
-def ensure_synthetic(
-    synthetic: Synthetic, store: Store, progress: Callable[[int, int], None]
-) -> int:
+def open_origin(experiment: Experiment) -> Store:
+    """Where the data is before any local server gets a copy."""
+    dataset, storage = experiment.dataset, experiment.storage
+    if (path := dataset.path) is None:
+        assert dataset.synthetic is not None
+        path = str(kept_folder(dataset.synthetic))
+    if not _is_served(experiment):
+        return storage.open(path, experiment.stall_timeout_s)
+    if scheme(path) not in (None, "file"):
+        raise UsageError(
+            f"storage.local=true copies a folder of this machine, and {path} is a URL."
+        )
+    return Posix(root=storage.root).open(path)
+
+
+@dataclass(frozen=True)
+class Site:
+    """The store to measure, and how the data gets into it."""
+
+    store: Store
+    origin: Store
+    backing: Store | None = None
+    room: int = 0
+    server: LocalServer | None = None
+
+
+def locate(experiment: Experiment, servers: Servers) -> Site:
+    origin, storage = open_origin(experiment), experiment.storage
+    if not (_is_served(experiment) and isinstance(storage, Served)):
+        return Site(origin, origin)
+    server = serve(servers, storage)
+    name = "data-" + hashlib.sha256(ascii(origin.where()).encode()).hexdigest()[:8]
+    room = shutil.disk_usage(server.daemon.folder).free // 2  # a cache holds it a second time
+    if server.in_memory:
+        room = min(room, psutil.virtual_memory().available // 2)
+    storage = server.reach(storage)
+    storage.check()
+    store = storage.open(name, experiment.stall_timeout_s)
+    return Site(store, origin, server.backing.open(name), room, server.about)
+
+
+class Progress(Protocol):
+    """The part of a child's `Link` that these steps use."""
+
+    progress: Any
+
+    def begin(self, name: str, total: int = 0, waits_for: str = "") -> None: ...
+
+
+def _shown(link: Progress, name: str) -> Callable[[int, int], None]:
+    def progress(done: int, total: int) -> None:
+        if not done:
+            link.begin(name, total)
+        link.progress[0] = done
+
+    return progress
+
+
+def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:
     """Under a lock, so that runs that start together make the data once."""
     lock = Path(f"{kept_folder(synthetic)}.lock")
     try:
@@ -33,28 +95,51 @@ def ensure_synthetic(
             f"Cannot use {lock.parent}: {error.strerror}. Set DLEXP_CACHE_DIR."
         ) from None
     with held:
-        return generate(synthetic, store, progress)
+        return generate(synthetic, store, _shown(link, "generating synthetic data"))
 
 
-def generate_in_child(link: Link, synthetic: Synthetic, store: Store) -> int:
-    def progress(done: int, total: int) -> None:
-        if not done:
-            link.begin("generating synthetic data", total)
-        link.progress[0] = done
-
-    return ensure_synthetic(synthetic, store, progress)
+class Timings(NamedTuple):
+    listing_s: float
+    load_s: float | None
 
 
-def list_in_child(link: Link, dataset: Dataset, store: Store, folder: Path) -> float:
-    """Save the index in `folder`, and return how long listing took."""
+def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Timings:
+    """Do all that comes before a first read, and save the index in `folder`."""
+    store = site.store
     if dataset.path is None and dataset.synthetic is not None:
-        generate_in_child(link, dataset.synthetic, store)
-    link.begin("listing")
+        ensure_synthetic(link, dataset.synthetic, site.origin)
+    if site.backing:
+        copy(site.origin, site.backing, store, site.room, _shown(link, "copying to the server"))
+    store.preload()
+
+    link.begin("listing", waits_for=store.where())
     start = time.perf_counter()
-    index = dataset.index(store)
-    seconds = time.perf_counter() - start
+    index = dataset.index(cast(Store, _Counted(store, link)))
+    listing_s = time.perf_counter() - start
+    files = link.progress[0]
+    link.begin("")
     index.save(folder)
-    return seconds
+
+    show = _shown(link, "loading the store's cache")
+    start = time.perf_counter()
+    loaded = store.prepare(lambda done: show(done, files))
+    return Timings(listing_s, time.perf_counter() - start if loaded else None)
+
+
+@dataclass
+class _Counted:
+    """A store whose listing shows as progress, so that one that hangs is noticed."""
+
+    store: Store
+    link: Progress
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        for entry in self.store.list(ignore):
+            self.link.progress[0] += 1
+            yield entry
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.store, name)
 
 
 def refuse_writing_into(store: Store, *outputs: Path | None) -> None:

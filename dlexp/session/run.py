@@ -3,18 +3,19 @@
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from dlexp.config.jobs import Command, Job
-from dlexp.contracts import Store, Tracking
+from dlexp.contracts import Tracking
+from dlexp.demo.servers import Servers
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.index import Index
 from dlexp.results import ui
-from dlexp.results.cautions import cautions, remarks
+from dlexp.results.cautions import cautions, local_server_caution, remarks
 from dlexp.results.console import Screen
 from dlexp.results.environment import environment
 from dlexp.results.schema import Data, Epoch, Result, Trial
@@ -23,30 +24,47 @@ from dlexp.results.tracking import Tracker, database_file
 from dlexp.runner.process import ChildError, Supervisor
 from dlexp.runner.trial import Ready, run_trial
 from dlexp.secrets import redact
-from dlexp.session.data import list_in_child, open_store, refuse_writing_into
+from dlexp.session.data import Site, Timings, locate, make_ready, open_origin, refuse_writing_into
 from dlexp.session.signals import deferred_signals
 
 
 def execute(command: Command, screen: Screen) -> list[Result]:
     """A job's failure is in its result. Only bad usage and interrupts raise."""
+    with open_session(command, screen) as session:
+        if command.sweep:
+            screen.say(f"Sweep of {len(command.jobs)} job(s)", "bold")
+        try:
+            return session.run(command.jobs)
+        finally:
+            if command.sweep:
+                screen.sweep_done(session.results, str(command.folder))
+            elif session.results:
+                screen.run_done(session.results[0])
+
+
+@contextmanager
+def open_session(command: Command, screen: Screen) -> Iterator["Session"]:
+    """Its jobs share listings, local servers and MLflow clients."""
     _check_places(command)
     command.save_config()
-    if command.sweep:
-        screen.say(f"Sweep of {len(command.jobs)} job(s)", "bold")
-    with deferred_signals() as check, tempfile.TemporaryDirectory(prefix="dlexp-") as scratch:
-        session = Session(command, screen, check, Path(scratch))
+    with (
+        deferred_signals() as check,
+        tempfile.TemporaryDirectory(prefix="dlexp-") as scratch,
+        Servers(screen.say, check) as servers,
+    ):
+        session = Session(screen, check, Path(scratch), servers)
         try:
-            session.run()
+            yield session
         finally:
-            session.report()
-    return [session.finished[number] for number in sorted(session.finished)]
+            for line in dict.fromkeys(session.ui_commands):
+                screen.say(f"Open the MLflow UI with: {line}")
 
 
 def _check_places(command: Command) -> None:
     for job in command.jobs:
         store = None
         with suppress(UsageError):  # that fails the job, and only the job
-            store = open_store(job.experiment)
+            store = open_origin(job.experiment)
         if store is not None:
             settings = job.experiment.tracking
             database = database_file(settings.uri) if settings.enabled else None
@@ -56,40 +74,47 @@ def _check_places(command: Command) -> None:
 @dataclass(frozen=True)
 class Listing:
     index: Index
-    seconds: float
+    timings: Timings
 
 
 class Session:
     def __init__(
-        self, command: Command, screen: Screen, check: Callable[[], None], scratch: Path
+        self, screen: Screen, check: Callable[[], None], scratch: Path, servers: Servers
     ) -> None:
-        self._command = command
+        self._servers = servers
+        self._jobs: list[Job] = []
         self._screen = screen
         self._check_interrupt = check
         self._scratch = scratch
         self._listings: dict[tuple[object, ...], Listing] = {}
         self._begun: dict[int, Result] = {}
         self._trackers: dict[Tracking, Tracker] = {}
-        self._ui_commands: list[str] = []
-        self.finished: dict[int, Result] = {}
+        self._finished: dict[int, Result] = {}
+        self.ui_commands: list[str] = []
 
-    def run(self) -> None:
+    @property
+    def results(self) -> list[Result]:
+        return [self._finished[number] for number in sorted(self._finished)]
+
+    def run(self, jobs: Sequence[Job]) -> list[Result]:
         """Repeats take turns across jobs, so that a slow minute of the machine hits all alike."""
-        jobs = self._command.jobs
+        first = len(self._jobs)
+        self._jobs += jobs
         try:
             for repeat in range(max(job.experiment.repeats for job in jobs)):
-                for number, job in enumerate(jobs):
-                    if number not in self.finished:
+                for number, job in enumerate(jobs, first):
+                    if number not in self._finished:
                         self._check_interrupt()
-                        self._take_turn(number, job, repeat)
+                        count = f"[{number + 1}/{len(self._jobs)}] " if len(jobs) > 1 else ""
+                        self._take_turn(number, job, repeat, count)
         except KeyboardInterrupt as interrupt:
-            for number in sorted(self._begun.keys() - self.finished.keys()):
+            for number in sorted(self._begun.keys() - self._finished.keys()):
                 self._finish(number, interrupt)
             raise
+        return self.results[first:]
 
-    def _take_turn(self, number: int, job: Job, repeat: int) -> None:
+    def _take_turn(self, number: int, job: Job, repeat: int, count: str) -> None:
         repeats = job.experiment.repeats
-        count = f"[{number + 1}/{len(self._command.jobs)}] " if self._command.sweep else ""
         turn = f" (repeat {repeat + 1} of {repeats})" if repeats > 1 else ""
         self._screen.say(f"{count}Running {job.name}{turn}")
         if number not in self._begun:
@@ -118,22 +143,25 @@ class Session:
             self._trackers[settings] = Tracker(settings.uri, settings.experiment)
         return self._trackers.get(settings)
 
-    def _listing(self, job: Job, store: Store) -> Listing:
-        dataset = job.experiment.dataset
-        storage = job.experiment.storage.model_dump_json(exclude={"delay_ms"})
-        key = (store.where(), storage, type(dataset), dataset.index_options())
+    def _listing(self, job: Job, site: Site) -> Listing:
+        dataset, storage = job.experiment.dataset, job.experiment.storage
+        place = (type(storage), storage.listing_options(), site.store.where())
+        key = (*place, type(dataset), dataset.index_options())
         if key not in self._listings:
             folder = Path(tempfile.mkdtemp(dir=self._scratch), "index")
-            seconds = self._supervisor(job).call(list_in_child, dataset, store, folder)
-            self._listings[key] = Listing(Index.load(folder), seconds)
+            timings = self._supervisor(job).call(make_ready, dataset, site, folder)
+            self._listings[key] = Listing(Index.load(folder), timings)
         return self._listings[key]
 
     def _trial(self, job: Job, result: Result, repeat: int) -> None:
         dataset = job.experiment.dataset
-        store = open_store(job.experiment)
-        listing = self._listing(job, store)
+        site = locate(job.experiment, self._servers)
+        if site.server:
+            result.environment.local_server = site.server
+            result.warnings = [local_server_caution(site.server)]
+        store, listing = site.store, self._listing(job, site)
         synthetic = dataset.path is None
-        result.data = Data(location=store.where(), synthetic=synthetic, listing_s=listing.seconds)
+        result.data = Data(location=store.where(), synthetic=synthetic, **listing.timings._asdict())
         notes = [*job.notes, *listing.index.notes]
         if synthetic:
             notes.append("The data is synthetic. Set dataset.path to measure your own.")
@@ -162,7 +190,7 @@ class Session:
         result.trials[-1].peak_memory_bytes = supervisor.peak_memory_bytes
 
     def _finish(self, number: int, error: BaseException | None) -> None:
-        job, result = self._command.jobs[number], self._begun[number]
+        job, result = self._jobs[number], self._begun[number]
         if error is None:
             result.status = "ok"
             result.summary = summarise(result.epochs, result.trials)
@@ -170,27 +198,21 @@ class Session:
             result.notes += remarks(result)
         else:
             _record_failure(result, error)
-        result = self.finished[number] = Result.model_validate(redact(result.model_dump()))
+        result = self._finished[number] = Result.model_validate(redact(result.model_dump()))
         result.save()
+        self.track(job, lambda tracker: tracker.log(result), result.folder)
+
+    def track(self, job: Job, log: Callable[[Tracker], None], folder: str) -> None:
         settings = job.experiment.tracking
         if tracker := self._tracker(job):
             try:
-                tracker.log(result)
-                self._ui_commands.append(ui.command(settings))
+                log(tracker)
+                self.ui_commands.append(ui.command(settings))
             except Exception as failure:
                 self._screen.warn(
                     f"Could not log to MLflow at {settings.uri}: {describe(failure)[:300]}\n"
-                    f"The result is in {result.folder}."
+                    f"The result is in {folder}."
                 )
-
-    def report(self) -> None:
-        results = [self.finished[number] for number in sorted(self.finished)]
-        if self._command.sweep:
-            self._screen.sweep_done(results, str(self._command.folder))
-        elif results:
-            self._screen.run_done(results[0])
-        for command in dict.fromkeys(self._ui_commands):
-            self._screen.say(f"Open the MLflow UI with: {command}")
 
 
 def _blank_result(job: Job) -> Result:

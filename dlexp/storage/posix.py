@@ -8,27 +8,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlexp.contracts import Bytes, Read, Storage
+from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Storage, Store
 from dlexp.errors import DlexpError, SampleError, UsageError
+from dlexp.storage.paths import scheme, wrong_url
+from dlexp.tally import Tally
 
 # Faults of one file. Others, such as EIO or a lost mount, say nothing about the sample.
 _FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP}
 
 
 class Posix(Storage):
-    def open(self, path: str) -> "Folder":
+    def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "Folder":
         parts = [part.removeprefix("file://") for part in (self.root or "", path)]
         for part in parts:
-            if "://" in part:
-                raise UsageError(
-                    f"{part} is a URL, but storage=posix reads files. "
-                    "Give a folder, or choose a storage that reads this URL."
-                )
+            if scheme(part):
+                raise wrong_url(part, "posix")
         return Folder(os.path.abspath(os.path.join(*map(os.path.expanduser, parts))))
 
 
 @dataclass(frozen=True)
-class Folder:
+class Folder(Store):
     path: str
 
     def where(self, key: str = "") -> str:
@@ -69,7 +68,7 @@ class Folder:
             elif stat.S_ISREG(info.st_mode):
                 yield prefix + entry.name, info.st_size
 
-    def read(self, read: Read, into: memoryview | None = None) -> Bytes:
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         path = self.where(read.key)
         try:
             fd = os.open(path, os.O_RDONLY)

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from dlexp.contracts import Bytes, Context, Dataset, Ranges, Read, Rows, Scope, Store, Task
+from dlexp.contracts import Bytes, Context, Dataset, Rows, Scope, Store, Task
 from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.images.folder import index_images
 from dlexp.datasets.images.recipes import Recipe
+from dlexp.datasets.per_file import PerFile
 from dlexp.errors import SampleError, UsageError
 from dlexp.index import Index
 
@@ -71,22 +72,11 @@ class Images(Dataset):
 
 
 @dataclass(frozen=True)
-class ImageSource:
-    index: Index
+class ImageSource(PerFile):
     decoder: Decoder
     transform: "Callable[[Image, str], Any] | None"
     details: dict[str, str]
     sample_bytes: int | None
-
-    def blocks(self) -> Ranges:
-        ids = np.arange(len(self.index.arrays["size"]), dtype=np.int64)
-        return Ranges(ids, ids + 1)
-
-    def split(self, start: int, stop: int) -> Sequence[Task]:
-        return (Task(start, stop),)
-
-    def reads(self, task: Task) -> Sequence[Read]:
-        return (Read(self.index.key(task.start), 0, int(self.index.arrays["size"][task.start])),)
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         try:

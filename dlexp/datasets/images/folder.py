@@ -6,22 +6,18 @@ from collections import Counter
 import numpy as np
 
 from dlexp.contracts import Store
+from dlexp.datasets.per_file import is_clutter
 from dlexp.errors import UsageError
 from dlexp.index import Index, pack_keys
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
-_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
-
-
-def _is_clutter(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
 
 
 def index_images(store: Store) -> Index:
     sizes: dict[str, int] = {}
     others: Counter[str] = Counter()
     folders: set[str] = set()
-    for key, size in store.list(_is_clutter):
+    for key, size in store.list(is_clutter):
         if "/" in key:
             folders.add(_class_of(key))
         if key.lower().endswith(EXTENSIONS):

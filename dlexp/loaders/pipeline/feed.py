@@ -28,6 +28,7 @@ class PipelineFeed:
     read_ahead_bytes: float
 
     def __post_init__(self) -> None:
+        self.work.store.connect()
         self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
         self._read_pool = BufferPool(partial(np.empty, dtype=np.uint8), spare=reads)

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from dlexp.index import Array
 from dlexp.loaders import tasks as task_runner
 from dlexp.loaders.batcher import Piece, check_alike, join, rebatch, tensor
 from dlexp.loaders.torch.limits import check_open_files, check_shared_memory
+from dlexp.loaders.torch.starting import main_hidden, start_method
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -103,16 +105,14 @@ class TorchFeed:
         self._loader: DataLoader[Any] | None = None
         self._iterator: Any = None
 
-    def _build(self) -> DataLoader[Any]:
+    def _build(self, method: str | None) -> DataLoader[Any]:
         options = self._options
         with_workers: dict[str, Any] = {
             "prefetch_factor": options.prefetch,
             "persistent_workers": options.persistent_workers,
             "in_order": options.in_order,
             "timeout": self._work.stall_timeout_s,
-            "multiprocessing_context": None
-            if options.start_method == "auto"
-            else options.start_method,
+            "multiprocessing_context": method,
         }
         return DataLoader(
             TaskDataset(self._work),
@@ -130,10 +130,16 @@ class TorchFeed:
         size = self._options.batch_size
         self._sampler.orders = (Order(epoch, run) for run in task_runner.group(tasks, size))
         self._sampler.out.clear()
-        if self._loader is None:
-            self._loader = self._build()
+        options = self._options
+        starting: AbstractContextManager[None] = nullcontext()
+        if self._loader is None or not options.persistent_workers:
+            method = start_method(options.start_method) if options.workers else None
+            self._loader = self._build(method)
+            if method and options.start_method == "auto":
+                starting = main_hidden(self._work)
         try:
-            self._iterator = iter(self._loader)
+            with starting:
+                self._iterator = iter(self._loader)
             yield from rebatch((self._unpack(item, tally) for item in self._iterator), size)
         except RuntimeError as error:
             for worker in getattr(self._iterator, "_workers", ()):

@@ -1,0 +1,11 @@
+# Any files, read whole and not decoded
+_target_: dlexp.datasets.files.Files
+path: null # null: synthetic data, generated once and kept
+limit: null
+subset: first # which `limit` samples: first or random
+synthetic:
+  _target_: dlexp.demo.files.SyntheticFiles
+  count: 2000
+  size_kb: 110 # the mean
+  sigma: 0.5 # of the log-normal sizes; 0 makes them equal
+  seed: 0

@@ -1,0 +1,32 @@
+"""What datasets with one sample per file share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlexp.contracts import Ranges, Read, Task
+from dlexp.index import Index
+
+_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+@dataclass(frozen=True)
+class PerFile:
+    """Part of a `Source`, over an index of keys and their `size`."""
+
+    index: Index
+
+    def blocks(self) -> Ranges:
+        ids = np.arange(len(self.index.arrays["size"]), dtype=np.int64)
+        return Ranges(ids, ids + 1)
+
+    def split(self, start: int, stop: int) -> Sequence[Task]:
+        return (Task(start, stop),)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return (Read(self.index.key(task.start), 0, int(self.index.arrays["size"][task.start])),)

@@ -1,0 +1,116 @@
+"""Find server programs, and run them on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dlexp.demo.servers import keeper
+from dlexp.errors import DlexpError
+from dlexp.storage.faults import Fault
+from dlexp.storage.http import Http
+from dlexp.storage.paths import Address
+from dlexp.storage.remote import Patience
+
+HOST = "127.0.0.1"
+_START_S = 180
+_FOREIGN = ("MINIO_", "ETCD_", "ALLUXIO_", "AWS_")  # settings meant for the user's real servers
+
+
+def services_dir() -> Path:
+    """Where `make services` installs."""
+    return Path(os.environ.get("DLEXP_SERVICES_DIR") or Path(__file__).parents[3] / ".services")
+
+
+def program(name: str) -> str | None:
+    found = shutil.which(name, path=services_dir() / "env/bin") or shutil.which(name)
+    return found and os.path.abspath(found)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
+
+
+def status(url: str) -> int | None:
+    """The status of a GET, or None if nothing answers."""
+    with suppress(Fault), Http(Patience(0, 5, 5)).request(Address.parse(url), "") as reply:
+        return reply.status
+    return None
+
+
+def fetch(url: str) -> Any:
+    """The JSON at a URL, or None."""
+    with suppress(Fault):
+        return Http(Patience(0, 5, 5)).json(Address.parse(url), "")
+    return None
+
+
+class Daemon:
+    """A server process with a scratch folder. A keeper process ends both when we end."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = Path(tempfile.mkdtemp(prefix="dlexp-server-")).resolve()
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self.process: psutil.Process | None = None
+
+    def start(self, command: Sequence[object], env: Mapping[str, str] | None = None) -> None:
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", keeper.__file__, self.folder, *map(str, command)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env={**inherited, "AWS_EC2_METADATA_DISABLED": "true", **(env or {})},
+            start_new_session=True,  # Ctrl-C must not reach a server before its readers
+        )
+        assert self._keeper.stdout is not None
+        with self._keeper.stdout as said:
+            if not (pid := said.readline()):
+                raise DlexpError(f"Cannot start {self.name} from {command[0]}.")
+        self.process = psutil.Process(int(pid))
+
+    def start_python(self, module: str, *arguments: object) -> None:
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        self.start([sys.executable, "-m", module, *arguments], {"PYTHONPATH": path})
+
+    def failure(self, what: str) -> DlexpError:
+        lines = (self.folder / keeper.LOG).read_text(errors="replace").strip().splitlines()
+        last = "\n".join(line[:300] for line in lines if not line.startswith("\tat "))[-1500:]
+        return DlexpError(f"The local {self.name} {what}. Its log ends:\n{last}")
+
+    def check_alive(self) -> None:
+        if self.process is None or self.process.status() == psutil.STATUS_ZOMBIE:
+            raise self.failure("has ended")
+
+    def wait(
+        self, ready: Callable[[], object], check: Callable[[], None], *others: "Daemon"
+    ) -> None:
+        deadline = time.monotonic() + _START_S
+        while not ready():
+            check()
+            for daemon in (self, *others):
+                daemon.check_alive()
+            if time.monotonic() > deadline:
+                raise self.failure(f"was not ready after {_START_S} s")
+            time.sleep(0.1)
+
+    def stop(self) -> None:
+        if self._keeper is None:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        elif self._keeper.returncode is None:
+            assert self._keeper.stdin is not None
+            with suppress(BrokenPipeError), self._keeper.stdin as lifeline:
+                lifeline.write(b".")  # closing it is not enough: forked workers hold it open
+            self._keeper.wait()

@@ -1,0 +1,46 @@
+"""What an epoch's reads say about the store."""
+
+from collections.abc import Mapping, Sequence
+
+from dlexp.contracts import CacheBytes
+from dlexp.results.schema import CacheServer, ServerReads
+from dlexp.results.statistics import histogram_percentiles
+from dlexp.tally import Tally
+
+# A store's counters cover all its clients. They are taken for ours if within this factor of them.
+_OURS_WITHIN = 1.5
+
+
+def servers(tally: Tally) -> list[ServerReads]:
+    histograms = {name: tally.histogram(name) for name in sorted(tally.server_bytes)}
+    return [
+        ServerReads(
+            name=name,
+            reads=sum(histogram.values()),
+            bytes_read=tally.server_bytes[name],
+            read_latency_s=histogram_percentiles([histogram]),
+            histogram=histogram,
+        )
+        for name, histogram in histograms.items()
+    ]
+
+
+def cache_servers(
+    before: Mapping[str, CacheBytes], after: Mapping[str, CacheBytes]
+) -> list[CacheServer]:
+    """The difference. A server whose counters fell was restarted, and counts from zero."""
+    found = []
+    for name, now in sorted(after.items()):
+        then = before.get(name, CacheBytes(0, 0))
+        if now.cached < then.cached or now.fetched < then.fetched:
+            then = CacheBytes(0, 0)
+        cached, fetched = now.cached - then.cached, now.fetched - then.fetched
+        found.append(CacheServer(name=name, cached_bytes=cached, fetched_bytes=fetched))
+    return found
+
+
+def hit_rate(caches: Sequence[CacheServer], bytes_read: int) -> float | None:
+    cached = sum(server.cached_bytes for server in caches)
+    total = cached + sum(server.fetched_bytes for server in caches)
+    ours = bytes_read / _OURS_WITHIN < total < bytes_read * _OURS_WITHIN
+    return cached / total if ours else None

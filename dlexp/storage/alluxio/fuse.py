@@ -1,0 +1,55 @@
+"""A folder under an Alluxio FUSE mount."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from dlexp.contracts import Bytes, CacheBytes, Read
+from dlexp.errors import SampleError, UsageError
+from dlexp.storage.alluxio.counters import Counters
+from dlexp.storage.posix import Folder
+from dlexp.tally import Tally
+
+
+@dataclass(frozen=True)
+class FuseFolder(Folder):
+    mount: str
+    counters: Counters | None
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"storage": "alluxio_fuse"}
+
+    def _check_mount(self) -> None:
+        """Without the mount, the folder beneath it would be measured under Alluxio's name."""
+        kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+        kind = kinds.get(os.path.realpath(self.mount))
+        if kind is None:
+            raise UsageError(
+                f"storage.mount={self.mount} is not a mount point. Is Alluxio mounted?"
+            )
+        if "fuse" not in kind:
+            raise UsageError(f"storage.mount={self.mount} is {kind}, not FUSE. Use storage=posix.")
+        try:
+            os.stat(self.mount)
+        except OSError as error:
+            raise UsageError(f"The mount {self.mount} does not answer: {error.strerror}.") from None
+
+    def preload(self) -> None:
+        self._check_mount()
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        self._check_mount()
+        return super().list(ignore)
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        try:
+            return super().read(read, into, tally)
+        except SampleError:
+            self._check_mount()
+            raise
+
+    def cache_counters(self) -> dict[str, CacheBytes]:
+        return self.counters.read() if self.counters else {}

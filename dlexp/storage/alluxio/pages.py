@@ -1,0 +1,216 @@
+"""A folder read through the page API of Alluxio 3xx.
+
+The API has no error replies: an uncached page, a missing path and a broken connection all look
+alike. So a failure is first retried, and then explained by asking the worker other questions.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, ClassVar
+
+from dlexp.contracts import Bytes, Read
+from dlexp.errors import DlexpError, StallError, UsageError
+from dlexp.storage.alluxio.cluster import Cluster
+from dlexp.storage.alluxio.ring import Ring, file_id
+from dlexp.storage.faults import Fault, Missing, NoReply, Short, Transient
+from dlexp.storage.http import Http, fill
+from dlexp.storage.paths import Address
+from dlexp.storage.remote import Patience, PerProcess, RemoteStore
+from dlexp.tally import Tally
+
+_UNSENDABLE = re.compile(r"[^!-~]|[&=#]|%(2F|3A|3F)")
+_PROBES = 3
+
+
+def _query(path: str) -> str:
+    if found := _UNSENDABLE.search(path):
+        raise Fault(f"the page API cannot be asked for a folder with {found[0]!r} in its name")
+    return "path=" + path.replace("?", "%3F").replace(":", "%3A").replace("/", "%2F")
+
+
+class PageFolder(RemoteStore):
+    always_cached: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        folder: str,
+        cluster: Cluster,
+        page_bytes: int,
+        load: bool,
+        verify: bool | str,
+        patience: Patience,
+    ) -> None:
+        super().__init__(folder, "", patience)
+        self._cluster = cluster
+        self._page_bytes = page_bytes
+        self._load = load
+        self._http = PerProcess(partial(Http, patience, verify))
+        self._ring = PerProcess(self._find_workers)
+        self._uri = PerProcess(self._find_uri)
+        self._page_size_checked = False
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"storage": "alluxio_pages", "client": "dlexp"}
+
+    def _find_workers(self) -> Ring:
+        return self._cluster.ring(self, self._http())
+
+    def _json(self, what: str, route: str, path: str, more: str = "") -> Any:
+        worker = self._ring().workers[0].address
+        return self.ask(
+            what, lambda: self._http().json(worker, f"/v1/{route}?{_query(path)}{more}"), worker.url
+        )
+
+    def _info(self, worker: Address, path: str) -> Any:
+        """The path's entry, or None if a few tries get none."""
+        for _ in range(_PROBES):
+            with suppress(NoReply):
+                return self._http().json(worker, f"/v1/info?{_query(path)}")[0]
+        return None
+
+    def _find_uri(self) -> str:
+        """The folder in the under-store. File ids and the ring go by it."""
+        uri: str = self._json(f"find {self.url}", "info", self.url)[0]["mUfsPath"]
+        return uri.rstrip("/")
+
+    def connect(self) -> None:
+        self._uri()
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        worker = self._ring().workers[0].address
+
+        def absent() -> bool:
+            return not self._info(worker, self.url) and bool(self._info(worker, "/"))
+
+        folders = [] if self.ask(f"list {self.url}", absent, worker.url) else [""]
+        while folders:
+            folder = folders.pop()
+            path = self.where(folder.rstrip("/"))
+            for entry in self._json(f"list {path}", "files", path):
+                key = folder + entry["mName"]
+                if ignore(entry["mName"]):
+                    continue
+                if entry["mUfsPath"].rstrip("/") != f"{self._uri()}/{key}":
+                    raise UsageError(f"{path} is a file, or holds a mount point. Give one folder.")
+                if entry["mType"] == "directory":
+                    folders.append(f"{key}/")
+                else:
+                    yield key, int(entry["mLength"])
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
+        done = 0
+        while done < read.length:
+            offset = read.offset + done
+            length = min(read.length - done, self._page_bytes - offset % self._page_bytes)
+            super().read(Read(read.key, offset, length), view[done : done + length], tally)
+            done += length
+        return view
+
+    def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        """Part of one page."""
+        assert into is not None
+        uri = f"{self._uri()}/{read.key}"
+        worker = self._ring().holder(uri)
+        tally.server = worker.url
+        page, offset = divmod(read.offset, self._page_bytes)
+        if page and not self._page_size_checked:  # with a wrong size, it would be the wrong bytes
+            tally.requests += 1
+            if (size := self._first_page_size(worker, uri)) != self._page_bytes:
+                raise (Short if size < self._page_bytes else Fault)(self._other_page_size(size))
+            self._page_size_checked = True
+        target = f"/v1/file/{file_id(uri)}/page/{page}?offset={offset}&length={read.length}"
+        with self._http().request(worker, target) as reply:
+            if reply.status != 200:
+                raise (Transient if reply.status >= 500 else Fault)(f"HTTP {reply.status}")
+            if reply.length is not None and reply.length > read.length:
+                raise Fault(f"it gave {reply.length} bytes for a range of {read.length}")
+            return fill(reply, into)
+
+    def _first_page_size(self, worker: Address, uri: str) -> int:
+        with self._http().request(worker, f"/v1/file/{file_id(uri)}/page/0") as reply:
+            if reply.status != 200:
+                raise Transient(f"HTTP {reply.status}")
+            return len(reply.read())
+
+    def _other_page_size(self, size: int) -> str:
+        return (
+            f"the file's first page has {size} bytes, and dlexp expects {self._page_bytes}. "
+            "Set storage.page_size to the workers' page size"
+        )
+
+    def diagnose(self, read: Read, fault: Fault) -> Fault:
+        if not isinstance(fault, NoReply | Short):
+            return fault
+        uri = f"{self._uri()}/{read.key}"
+        worker, path = self._ring().holder(uri), self.where(read.key)
+        try:
+            if not self._info(worker, self.url):
+                return Fault("the worker takes connections, but answers nothing. It is not a miss")
+            if not _UNSENDABLE.search(path):
+                entry = self._info(worker, path)
+                if entry is None or int(entry["mLength"]) < read.offset + read.length:
+                    return Missing("it is gone, or shorter than when listed")
+        except Fault as failure:
+            return failure
+        with suppress(Fault):
+            size = self._first_page_size(worker, uri)
+            if size < min(self._page_bytes, read.offset + read.length):
+                return Fault(self._other_page_size(size))
+        if isinstance(fault, Short):
+            return Fault(str(fault))
+        remedy = "the cache may be too small" if self._load else "set storage.load=true"
+        if self._cluster.etcd is None:
+            remedy += (
+                ". Or another worker has it: storage.hosts must name all workers as the cluster "
+                "does, and gives the right ring only under STATIC membership, not under MASTER"
+            )
+        return Fault(f"a cache miss. The worker is up, but lacks the page: {remedy}")
+
+    def prepare(self, progress: Callable[[int], None]) -> bool:
+        """Pages never read through, so have the workers load the folder."""
+        if not self._load:
+            return False
+        job = partial(self._json, f"load {self.url}", "load", self._uri())
+
+        def submit() -> None:
+            worker = self._ring().workers[0].address
+            target = f"/v1/load?{_query(self._uri())}&opType="
+            try:
+                if self._http().json(worker, f"{target}submit").get("success"):
+                    return
+                failure: Fault = Fault("Alluxio refused the job")
+            except NoReply as fault:  # also its answer if that load is already running
+                failure = fault
+            state = self._http().json(worker, f"{target}progress").get("jobState")
+            if state not in ("RUNNING", "VERIFYING"):
+                raise failure
+
+        self.ask(f"load {self.url}", submit)
+        start = moved = time.monotonic()
+        seen: list[tuple[str, str]] = []
+        while (report := job("&opType=progress")).get("jobState") in ("RUNNING", "VERIFYING"):
+            now = time.monotonic()
+            counts = re.findall(r"(Processed|Bytes Loaded|Scanned): ([\d.]+\w*)", str(report))
+            if counts != seen or not counts or report["jobState"] == "VERIFYING":
+                seen, moved = counts, now
+            elif now - moved > self.patience.stall_timeout_s:
+                raise StallError.after(now - moved, f"Alluxio to load more of {self.url}")
+            processed = dict(counts).get("Processed", "")
+            progress(int(processed) if processed.isdigit() else 0)
+            time.sleep(min(1, 0.01 + (now - start) / 100))  # so the time is right to 1%
+        if report.get("jobState") != "SUCCEEDED":
+            said = " ".join(str(report.get("message", "")).split())[:300]
+            raise DlexpError(f"Alluxio's load of {self.url} is {report.get('jobState')}. {said}")
+        return True
+
+    def write(self, key: str, data: bytes) -> None:
+        root = self._json("find the under-store", "info", "/")[0]["mUfsPath"].rstrip("/")
+        raise UsageError(
+            f"The page API is read-only. Generate into its under-store, {root}{self.url}, "
+            "with the storage that reads that."
+        )

@@ -1,0 +1,145 @@
+"""Alluxio's two S3 APIs. In both, the first folder of the namespace is the bucket."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from http.client import HTTPResponse
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from dlexp.contracts import Bytes, CacheBytes, Read
+from dlexp.storage.alluxio.cluster import Cluster
+from dlexp.storage.alluxio.counters import Counters
+from dlexp.storage.alluxio.ring import Ring
+from dlexp.storage.faults import Fault, NoBucket, from_status
+from dlexp.storage.http import Http, fill
+from dlexp.storage.paths import Address
+from dlexp.storage.remote import PerProcess
+from dlexp.storage.s3.account import Account, Session
+from dlexp.storage.s3.bucket import Bucket
+from dlexp.tally import Tally
+
+
+class ProxyBucket(Bucket):
+    """The proxy of 2.9, which ordinary clients can read."""
+
+    def __init__(
+        self, folder: str, account: Account, client: str, counters: Counters | None
+    ) -> None:
+        bucket, _, prefix = f"{folder[1:]}/".partition("/")
+        super().__init__(folder, bucket, prefix, account, client)
+        self._counters = counters
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"storage": "alluxio_s3", "client": self.client}
+
+    def check_region(self) -> None:
+        """Alluxio has none."""
+
+    def page(self, following: dict[str, str]) -> Any:
+        try:
+            return super().page(following)
+        except NoBucket:  # only a folder that is not there
+            if following:
+                raise
+            return {"IsTruncated": False}
+
+    def put(self, key: str, data: bytes) -> None:
+        try:
+            self.put_object(key, data)
+        except NoBucket:
+            with suppress(Fault):  # another thread may have been quicker
+                self.call("create_bucket")
+            self.put_object(key, data)
+
+    def put_object(self, key: str, data: bytes) -> None:
+        super().put(key, data)
+
+    def cache_counters(self) -> dict[str, CacheBytes]:
+        return self._counters.read() if self._counters else {}
+
+
+class WorkerBucket(ProxyBucket):
+    """The workers of 3xx. They redirect to a file's holder, and decode its key twice."""
+
+    def __init__(
+        self, folder: str, cluster: Cluster, like: Address, ufs_root: str | None, account: Account
+    ) -> None:
+        """`like` has the scheme and port of the S3 API, which etcd does not tell."""
+        super().__init__(folder, account, "dlexp", None)
+        self.server = (cluster.hosts[0] if cluster.hosts else like).url if not cluster.etcd else ""
+        self._cluster = cluster
+        self._like = like
+        self._ufs_root = (ufs_root or "").rstrip("/")
+        self._http = PerProcess(partial(Http, account.patience, account.verify))
+        self._ring = PerProcess(self._find_workers)
+        self._session = PerProcess(self._new_session)
+
+    def _find_workers(self) -> Ring:
+        ring = self._cluster.ring(self, self._http())
+        if self._cluster.etcd is None:
+            return ring
+        workers = [
+            w._replace(address=self._like._replace(host=w.address.host)) for w in ring.workers
+        ]
+        return Ring(workers, self._cluster.properties.points)
+
+    def _new_session(self) -> Session:
+        return Session(replace(self.account, endpoint=self._ring().workers[0].address.url))
+
+    def preload(self) -> None:
+        import botocore.auth  # noqa: F401
+
+    def connect(self) -> None:
+        self._ring()
+
+    def _signed(self, method: str, url: str, body: bytes | None) -> dict[str, str]:
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.credentials import Credentials
+
+        request = AWSRequest(method, url, data=body)
+        keys = Credentials(self.account.access_key, self.account.secret_key)
+        S3SigV4Auth(keys, "s3", self.account.region).add_auth(request)
+        return dict(request.headers)
+
+    @contextmanager
+    def _request(
+        self, key: str, headers: dict[str, str], tally: Tally, body: bytes | None = None
+    ) -> Iterator[HTTPResponse]:
+        method = "GET" if body is None else "PUT"
+        target = f"/{self.bucket}/{quote(quote(key))}"
+        worker = self._ring().holder(f"{self._ufs_root}/{self.bucket}/{key}")
+        for _ in range(3):
+            tally.server = worker.url
+            signed = headers | self._signed(method, worker.url + target, body)
+            with self._http().request(worker, target, signed, method, body) as reply:
+                if reply.status < 300:
+                    yield reply
+                    return
+                if reply.status != 307:
+                    text = reply.read(4096).decode(errors="replace")
+                    found = (re.search(f"<{tag}>([^<]*)<", text) for tag in ("Code", "Message"))
+                    raise from_status(reply.status, *(m[1] if m else "" for m in found))
+                place = urlsplit(reply.headers.get("Location", ""))
+            if not place.hostname:
+                break
+            worker = worker._replace(host=place.hostname, port=place.port)
+            tally.requests += 1
+            tally.counts["redirected"] += 1
+        raise Fault("the workers keep redirecting, and disagree about who holds it")
+
+    def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
+        span = {"Range": f"bytes={read.offset}-{read.offset + read.length - 1}"}
+        with self._request(self.prefix + read.key, span, tally) as reply:
+            if read.offset and reply.status != 206 and "Content-Range" not in reply.headers:
+                raise Fault("it ignored the range")
+            return fill(reply, view)  # one version gives the whole file's Content-Length
+
+    def put_object(self, key: str, data: bytes) -> None:
+        with self._request(key, {}, Tally(), data) as reply:
+            reply.read()

@@ -1,0 +1,164 @@
+"""Any URL that fsspec can open."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from dlexp import forking
+from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read
+from dlexp.errors import UsageError, describe
+from dlexp.secrets import redact
+from dlexp.storage.faults import Fault, Missing, from_network, from_status
+from dlexp.storage.gcs import quiet_gcsfs
+from dlexp.storage.paths import names, scheme
+from dlexp.storage.remote import Patience, PerProcess, Remote, RemoteStore, Spares, wanted
+from dlexp.tally import Tally
+
+
+class Fsspec(Remote):
+    options: dict[str, Any] | None = None
+
+    def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "FsspecFolder":
+        url = path
+        if self.root and not scheme(path):
+            inner, chained, outer = self.root.partition("::")
+            url = posixpath.join(inner, *names(path)) + chained + outer
+        if not scheme(url):
+            url = f"file://{os.path.abspath(os.path.expanduser(url))}"
+        options = dict(self.options or {})
+        if self.endpoint:
+            options["endpoint_url"] = self.endpoint
+        return FsspecFolder(url, options, self.patience(stall_timeout_s))
+
+
+class _Files:
+    """One process's file systems. Asynchronous ones are thread-safe, and the others may not be."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self._open = partial(_open, url, options)
+        self._shared, self.root = self._open()
+        self._spares = Spares(lambda: self._open()[0])
+
+    @contextmanager
+    def one(self) -> Iterator[Any]:
+        with _faults():
+            if self._shared.async_impl:
+                yield self._shared
+            else:
+                with self._spares.one() as files:
+                    yield files
+
+
+def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    quiet_gcsfs()
+    from fsspec.core import url_to_fs
+
+    if scheme(url) != "file":
+        forking.claim("fsspec")
+    with _faults():
+        try:
+            files, root = url_to_fs(url, **options, skip_instance_cache=True)
+        except (ImportError, ValueError, TypeError, FileNotFoundError) as error:
+            raise UsageError(f"fsspec cannot open {redact(url)}: {describe(error)}") from None
+    return files, f"{root.rstrip('/')}/" if root else ""
+
+
+@contextmanager
+def _faults() -> Iterator[None]:
+    try:
+        yield
+    except (Fault, UsageError):
+        raise
+    except FileNotFoundError:
+        raise Missing("there is no such file") from None
+    except (PermissionError, NotImplementedError, TypeError, ValueError) as error:
+        raise Fault(describe(error)) from None
+    except Exception as error:
+        status = getattr(error, "status", None)
+        raise (from_status(status) if isinstance(status, int) else from_network(error)) from None
+
+
+class FsspecFolder(RemoteStore):
+    def __init__(self, url: str, options: dict[str, Any], patience: Patience) -> None:
+        super().__init__(redact(url), "", patience)
+        self._protocol = scheme(url) or ""
+        self._local = url.removeprefix("file://") if self._protocol == "file" else None
+        self._files = PerProcess(partial(_Files, url, options))
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"storage": "fsspec", "client": self._protocol}
+
+    def local_path(self, key: str) -> str | None:
+        return self._local and os.path.join(self._local, key)
+
+    def preload(self) -> None:
+        import fsspec  # noqa: F401
+
+    def connect(self) -> None:
+        self.ask(f"open {self.url}", self._files)
+
+    def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        path, end = self._files().root + read.key, read.offset + read.length
+        with self._files().one() as files:
+            data: bytes = files.cat_file(path, start=read.offset, end=end)
+        return data
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        """Folder by folder: `find` passes over one that it cannot list, and says nothing."""
+        folders = [""]
+        while folders:
+            folder = folders.pop()
+            for key, size in self.ask(f"list {self.where(folder)}", partial(self._entries, folder)):
+                if wanted(key, ignore):
+                    if size is None:
+                        folders.append(f"{key}/")
+                    else:
+                        yield key, size
+
+    def _entries(self, folder: str) -> "tuple[tuple[str, int | None], ...]":
+        """Each child with its size, which is None for a folder."""
+        root = self._files().root
+        with self._files().one() as files:
+            files.invalidate_cache()
+            try:
+                listed = files.ls(root + folder, detail=True)
+            except (FileNotFoundError, NotADirectoryError):
+                if folder:
+                    raise
+                return ()
+            found: dict[str, int | None] = {}
+            for entry in listed:
+                key = entry["name"].lstrip("/").removeprefix(root.lstrip("/")).rstrip("/")
+                if f"{entry['name'].rstrip('/')}/".lstrip("/") == (root + folder).lstrip("/"):
+                    continue  # the folder's own marker
+                if entry["type"] not in ("file", "directory") or (
+                    entry["type"] == "file" and entry.get("size") is None
+                ):
+                    entry = files.info(entry["name"])
+                if entry["type"] == "directory":
+                    found[key] = None
+                elif entry["type"] == "file":
+                    if entry["size"] is None:
+                        raise Fault(f"it does not tell the size of {key}")
+                    found[key] = int(entry["size"])
+        return tuple(found.items())
+
+    def write(self, key: str, data: bytes) -> None:
+        def put() -> None:
+            path = self._files().root + key
+            with self._files().one() as files:
+                if files.async_impl:  # object stores, where a write is whole or absent
+                    files.pipe_file(path, data)
+                    return
+                folder = posixpath.dirname(path)
+                files.makedirs(folder, exist_ok=True)
+                partial_path = f"{folder}/.dlexp-partial-{uuid.uuid4().hex}"
+                files.pipe_file(partial_path, data)
+                files.mv(partial_path, path)
+
+        self.ask(f"write {self.where(key)}", put)

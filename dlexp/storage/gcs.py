@@ -1,0 +1,145 @@
+"""Google Cloud Storage, through gcsfs."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar
+
+from dlexp import forking
+from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served
+from dlexp.errors import UsageError, require
+from dlexp.storage.faults import Fault, Missing, NoBucket, from_network, from_status
+from dlexp.storage.paths import Address, bucket_path
+from dlexp.storage.remote import Patience, PerProcess, Remote, RemoteStore, wanted
+from dlexp.tally import Tally
+
+
+class Gcs(Remote, Served):
+    local_servers: ClassVar[tuple[str, ...]] = ("gcs_emulator",)
+
+    token: str | None = None
+    project: str | None = None
+    requester_pays: bool = False
+
+    def check(self) -> None:
+        super().check()
+        require("gcs", "gcsfs")
+        if self.endpoint and Address.parse(self.endpoint).user:
+            raise UsageError("GCS takes no login in storage.endpoint. Use storage.token.")
+
+    def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "GcsFolder":
+        bucket, prefix = bucket_path(self.root, path, "gcs", self.endpoint is not None)
+        address = Address.parse(self.endpoint) if self.endpoint else None
+        # The user's Google credentials must not travel unencrypted unless that is asked for.
+        unencrypted = address is not None and address.scheme == "http"
+        options = {
+            "endpoint_url": address.url if address else None,
+            "token": self.token or ("anon" if unencrypted else None),
+            "requester_pays": self.requester_pays,
+            **({"project": self.project} if self.project else {}),
+        }
+        return GcsFolder(bucket, prefix, options, self.patience(stall_timeout_s))
+
+
+def quiet_gcsfs() -> None:
+    """Its telemetry asks the cloud's metadata address about the machine, even when anonymous."""
+    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
+
+
+def _new_client(options: dict[str, Any], patience: Patience) -> Any:
+    quiet_gcsfs()
+    import aiohttp
+    from gcsfs.core import GCSFileSystem  # the package's own export is an experimental gRPC client
+
+    class SingleAttempt(GCSFileSystem):  # type: ignore[misc]
+        _request = GCSFileSystem._request.__wrapped__
+
+    forking.claim("gcsfs")
+    timeout = aiohttp.ClientTimeout(sock_connect=patience.connect_s, sock_read=patience.timeout_s)
+    try:
+        return SingleAttempt(**options, requests_timeout=timeout, skip_instance_cache=True)
+    except Exception as error:
+        raise Fault(f"its credentials cannot be used ({error}). Check storage.token") from None
+
+
+@contextmanager
+def _faults() -> Iterator[None]:
+    from gcsfs.retry import HttpError
+    from requests.exceptions import ProxyError
+
+    try:
+        yield
+    except Fault:
+        raise
+    except FileNotFoundError:
+        raise from_status(404) from None
+    except HttpError as error:
+        raise from_status(int(error.code or 500), message=str(error.message)[:200]) from None
+    except ProxyError:
+        raise from_status(502) from None
+    except Exception as error:
+        words, _, message = str(error).partition("\n")
+        if status := {"Forbidden": 403, "Bad Request": 400}.get(words.partition(":")[0]):
+            raise from_status(status, message=message[:200]) from None
+        raise from_network(error) from None
+
+
+class GcsFolder(RemoteStore):
+    def __init__(
+        self, bucket: str, prefix: str, options: dict[str, Any], patience: Patience
+    ) -> None:
+        url = f"gs://{bucket}/{prefix}".rstrip("/")
+        super().__init__(url, options["endpoint_url"] or "", patience)
+        self._bucket = bucket
+        self._prefix = prefix
+        self._client = PerProcess(partial(_new_client, options, patience))
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"storage": "gcs", "client": "gcsfs"}
+
+    def preload(self) -> None:
+        quiet_gcsfs()
+        forking.load("gcsfs")
+
+    def connect(self) -> None:
+        self.ask(f"open {self.url}", self._client)
+
+    def _path(self, key: str) -> str:
+        return f"{self._bucket}/{self._prefix}{key}"
+
+    def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        client, end = self._client(), read.offset + read.length
+        with _faults():
+            data: bytes = client.cat_file(self._path(read.key), start=read.offset, end=end)
+        return data
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        """Page by page: gcsfs's own `find` holds the whole listing, and starts over on a fault."""
+        token = None
+        while True:
+            page = self.ask(f"list {self.url}", partial(self._page, token))
+            for item in page.get("items", ()):
+                if wanted(key := item["name"].removeprefix(self._prefix), ignore):
+                    yield key, int(item["size"])
+            if not (token := page.get("nextPageToken")):
+                return
+
+    def _page(self, token: str | None) -> Any:
+        client = self._client()
+        query = {"prefix": self._prefix or None, "pageToken": token}
+        query["fields"] = "items(name,size),nextPageToken"
+        try:
+            with _faults():
+                return client.call("GET", "b/{}/o", self._bucket, json_out=True, **query)
+        except Missing:
+            raise NoBucket("HTTP 404: there is no such bucket") from None
+
+    def write(self, key: str, data: bytes) -> None:
+        def put() -> None:
+            client = self._client()
+            with _faults():
+                client.pipe_file(self._path(key), data)
+
+        self.ask(f"write {self.where(key)}", put)

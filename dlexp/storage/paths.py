@@ -1,0 +1,111 @@
+"""Make sense of the paths and addresses that users type."""
+
+import os
+import re
+from typing import Annotated, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from pydantic import AfterValidator
+
+from dlexp.errors import UsageError
+
+_READ_BY = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "file": "posix"}
+
+
+def scheme(path: str) -> str | None:
+    found = re.match(r"([A-Za-z][\w+.:-]*)://", path)
+    return found[1].lower() if found else None
+
+
+def wrong_url(url: str, storage: str) -> UsageError:
+    if scheme(url) == "alluxio":
+        inside = "/" + url.partition("://")[2].partition("/")[2]
+        fix = f"Use storage=alluxio with its address, and dataset.path={inside}."
+    else:
+        fix = f"Use storage={_READ_BY.get(scheme(url) or '', 'fsspec')}."
+    return UsageError(f"{url} is a URL that storage={storage} does not read. {fix}")
+
+
+def names(path: str) -> list[str]:
+    """The components of a remote path."""
+    found = [name for name in path.split("/") if name not in ("", ".")]
+    if ".." in found:
+        raise UsageError(f"{path} holds '..', which means nothing on this storage.")
+    return found
+
+
+def not_remote(path: str, wanted: str) -> UsageError:
+    return UsageError(
+        f"dataset.path={path} is not {wanted}. To copy a folder of this machine into a local "
+        "server, set storage.local=true and give no address."
+    )
+
+
+def bucket_path(root: str | None, path: str, storage: str, addressed: bool) -> tuple[str, str]:
+    """The bucket, and the prefix of a folder in it: empty, or ending in a slash."""
+    whole = path if scheme(path) or root is None else f"{root}/{path}"
+    if kind := scheme(whole):
+        if _READ_BY.get(kind) != storage:
+            raise wrong_url(whole, storage)
+        whole = whole.partition("://")[2]
+    elif root is None and (not addressed or os.path.exists(os.path.expanduser(path))):
+        example = next(kind for kind, reader in _READ_BY.items() if reader == storage)
+        raise not_remote(path, f"a URL such as {example}://BUCKET/FOLDER")
+    bucket, *folders = names(whole) or [""]
+    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+        raise UsageError(
+            f"dataset.path={path} does not start with a bucket's name. An address goes in "
+            "storage.endpoint, and keys in the environment."
+        )
+    return bucket, "".join(f"{name}/" for name in folders)
+
+
+class Address(NamedTuple):
+    scheme: str
+    host: str
+    port: int | None = None
+    path: str = ""
+    user: str | None = None
+    password: str | None = None
+
+    @classmethod
+    def parse(cls, text: str, port: int | None = None) -> "Address":
+        """`[http[s]://][USER:PASSWORD@]HOST[:PORT][/PATH]`. A password may hold `/` and `@`."""
+        kind = scheme(text)
+        login, _, rest = (text.partition("://")[2] if kind else text).rpartition("@")
+        url = urlsplit(f"//{rest}")
+        if kind not in (None, "http", "https") or not url.hostname or re.search(r"[\s?#]", rest):
+            raise ValueError("it should look like http://HOST:PORT")
+        # Not `hostname`, which lowers the case: Alluxio hashes a worker's name as it is written.
+        host = re.sub(r":\d*$", "", url.netloc).strip("[]")
+        user, _, password = map(unquote, login.partition(":"))
+        return cls(
+            kind or "http",
+            host,
+            url.port or (port if kind != "https" else None),
+            url.path.rstrip("/"),
+            user or None,
+            password or None,
+        )
+
+    @property
+    def url(self) -> str:
+        """Without the login."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{self.scheme}://{host}{f':{self.port}' if self.port else ''}{self.path}"
+
+
+def _host(text: str) -> str:
+    Address.parse(text)
+    return text
+
+
+def _url(text: str) -> str:
+    if not scheme(text):
+        raise ValueError("it should start with http:// or https://")
+    return _host(text)
+
+
+Host = Annotated[str, AfterValidator(_host)]
+"""An address whose scheme is http if it is left out."""
+Url = Annotated[str, AfterValidator(_url)]

@@ -1,0 +1,179 @@
+"""What every store behind a network shares: retries, checked lengths and clients per process.
+
+Clients' own retries are off. They differ, some miss a broken body, and none can be counted.
+"""
+
+import os
+import random
+import threading
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import Field
+
+from dlexp.contracts import Bytes, Read, Storage, Store
+from dlexp.errors import DlexpError, SampleError, StallError, UsageError
+from dlexp.storage.faults import Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
+from dlexp.storage.paths import Url
+from dlexp.tally import Tally
+
+T = TypeVar("T")
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 2.0
+_CONNECT_S = 5.0
+_JITTER = random.SystemRandom()  # forked workers would share a seeded one, and retry in step
+
+
+@dataclass(frozen=True)
+class Patience:
+    retries: int
+    timeout_s: float
+    """The longest silence within one request."""
+    stall_timeout_s: float
+
+    @property
+    def connect_s(self) -> float:
+        return min(self.timeout_s, _CONNECT_S)
+
+
+class Remote(Storage):
+    endpoint: Url | None = None
+    retries: Annotated[int, Field(ge=0, le=100)] = 8
+    timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 30
+
+    def patience(self, stall_timeout_s: float) -> Patience:
+        return Patience(self.retries, min(self.timeout_s, stall_timeout_s), stall_timeout_s)
+
+
+class RemoteStore(Store):
+    def __init__(self, url: str, server: str, patience: Patience) -> None:
+        self.url = url
+        self.server = server
+        self.patience = patience
+
+    def where(self, key: str = "") -> str:
+        return f"{self.url.removesuffix('/')}/{key}" if key else self.url
+
+    @abstractmethod
+    def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        """One request for a range that is not empty. It fails with a `Fault`."""
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        counted = tally or Tally()
+        counted.server = self.server
+
+        def request() -> Bytes:
+            data = self.get(read, into, counted)
+            if len(data) < read.length:
+                raise Short(f"it gave {len(data)} of {read.length} bytes: shorter than when listed")
+            if len(data) > read.length:
+                raise Fault(f"it gave {len(data)} bytes for a range of {read.length}")
+            return data
+
+        try:
+            return _retry(self.patience, request, counted) if read.length else b""
+        except Fault as fault:
+            cause = self.diagnose(read, fault)
+            kind = SampleError if isinstance(cause, Missing | Short) else DlexpError
+            raise _error(kind, f"read {self.where(read.key)}", counted.server, cause) from None
+
+    def diagnose(self, read: Read, fault: Fault) -> Fault:
+        """A more telling cause for a read that has failed for good, if there is one."""
+        return fault
+
+    def ask(self, what: str, request: Callable[[], T], server: str | None = None) -> T:
+        return ask(self.patience, what, server or self.server, request)
+
+
+def _retry(
+    patience: Patience, request: Callable[[], T], tally: Tally, reconnects: int | None = None
+) -> T:
+    """The request's value, or its last fault. `reconnects` limits retries without a connection."""
+    start, attempts = time.monotonic(), 0
+    while True:
+        attempts += 1
+        tally.requests += 1
+        try:
+            return request()
+        except Transient as fault:
+            fault.attempts = attempts
+            if (
+                attempts > patience.retries
+                or (isinstance(fault, Unreachable) and attempts > (reconnects or attempts))
+                or time.monotonic() - start >= patience.stall_timeout_s
+            ):
+                raise
+        tally.retries += 1
+        pause = min(_FIRST_PAUSE_S * 2 ** (attempts - 1), _LONGEST_PAUSE_S)
+        time.sleep(pause * _JITTER.uniform(0.5, 1))
+
+
+def ask(patience: Patience, what: str, server: str, request: Callable[[], T]) -> T:
+    """A request outside the timed loop. There, no connection mostly means a wrong address."""
+    try:
+        return _retry(patience, request, Tally(), reconnects=2)
+    except Fault as fault:
+        kind = UsageError if isinstance(fault, NoBucket) else DlexpError
+        raise _error(kind, what, server, fault) from None
+
+
+def _error(kind: type[DlexpError], what: str, server: str, fault: Fault) -> DlexpError:
+    place = f" at {server}" if server else ""
+    tries = f", in {fault.attempts} attempts" if fault.attempts > 1 else ""
+    text = f"Cannot {what}{place}{tries}: {fault}."
+    if isinstance(fault, Silent):
+        return StallError(
+            f"{text} If it is only slow, raise stall_timeout_s and storage.timeout_s."
+        )
+    if isinstance(fault, Unreachable):
+        return kind(f"{text} Check the address, and that the server is up.")
+    return kind(text)
+
+
+def wanted(key: str, ignore: Callable[[str], bool]) -> bool:
+    """Whether a key of a flat listing is a file to report. `dir/` only marks a folder."""
+    return bool(key) and not key.endswith("/") and not any(map(ignore, key.split("/")))
+
+
+class PerProcess(Generic[T]):
+    """A value that each process makes for itself, on first use. It pickles as its recipe."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        # By process id. A forked child keeps its parent's value, since dropping it could close it.
+        self._values: dict[int, T] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __call__(self) -> T:
+        pid = os.getpid()
+        if pid not in self._values:
+            with self._locks.setdefault(pid, threading.Lock()):
+                if pid not in self._values:
+                    self._values[pid] = self._make()
+        return self._values[pid]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_make": self._make, "_values": {}, "_locks": {}}
+
+
+class Spares(Generic[T]):
+    """Things that one thread at a time may use, and that outlive the threads of an epoch."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._idle: deque[T] = deque()
+
+    @contextmanager
+    def one(self) -> Iterator[T]:
+        """It is used again unless the block fails."""
+        try:
+            thing = self._idle.pop()
+        except IndexError:
+            thing = None
+        thing = self._make() if thing is None else thing
+        yield thing
+        self._idle.append(thing)

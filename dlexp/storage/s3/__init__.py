@@ -1,0 +1,69 @@
+"""Amazon S3, or any server that speaks its API."""
+
+import os
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator
+
+from dlexp.contracts import STALL_TIMEOUT_S, Served
+from dlexp.errors import UsageError, require
+from dlexp.storage.paths import Address, bucket_path
+from dlexp.storage.remote import Remote
+from dlexp.storage.s3.account import Account
+from dlexp.storage.s3.bucket import Bucket
+
+
+def _bundle(value: bool | str) -> bool | str:
+    return value if isinstance(value, bool) else os.path.abspath(os.path.expanduser(value))
+
+
+Verify = Annotated[bool | str, AfterValidator(_bundle)]
+
+
+def check_bundle(verify: bool | str) -> None:
+    if isinstance(verify, str) and not os.path.isfile(verify):
+        raise UsageError(f"storage.verify takes true, false or a CA bundle: {verify} is no file.")
+
+
+class S3(Remote, Served):
+    local_servers: ClassVar[tuple[str, ...]] = ("minio", "moto")
+
+    client: Literal["obstore", "s3fs", "boto3"] = "obstore"
+    region: str | None = None
+    profile: str | None = None
+    anonymous: bool = False
+    access_key: str | None = None
+    secret_key: str | None = None
+    verify: Verify = True
+
+    def check(self) -> None:
+        super().check()
+        require("s3", "boto3", self.client)
+        check_bundle(self.verify)
+        login = self.endpoint and Address.parse(self.endpoint).user
+        if sum(map(bool, (self.profile, self.anonymous, self.access_key, login))) > 1:
+            raise UsageError(
+                "Give only one of storage.profile, storage.anonymous, storage.access_key and a "
+                "login in storage.endpoint."
+            )
+        account = self.account(STALL_TIMEOUT_S)
+        if bool(account.access_key) != bool(account.secret_key):
+            raise UsageError("storage.access_key and storage.secret_key go together.")
+
+    def account(self, stall_timeout_s: float) -> Account:
+        address = Address.parse(self.endpoint) if self.endpoint else None
+        return Account(
+            self.patience(stall_timeout_s),
+            address.url if address else None,
+            self.access_key or (address.user if address else None),
+            self.secret_key or (address.password if address else None),
+            self.verify,
+            self.region,
+            self.profile,
+            self.anonymous,
+        )
+
+    def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> Bucket:
+        bucket, prefix = bucket_path(self.root, path, "s3", self.endpoint is not None)
+        url = f"s3://{bucket}/{prefix}".rstrip("/")
+        return Bucket(url, bucket, prefix, self.account(stall_timeout_s), self.client)

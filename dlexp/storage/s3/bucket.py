@@ -1,0 +1,86 @@
+"""A folder of a bucket. boto3 lists and writes it, and the chosen client reads it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from dlexp import forking
+from dlexp.contracts import Bytes, Read
+from dlexp.errors import UsageError
+from dlexp.storage.faults import Fault
+from dlexp.storage.remote import PerProcess, RemoteStore, wanted
+from dlexp.storage.s3.account import Account, Session, boto_faults
+from dlexp.storage.s3.readers import READERS, Reader
+from dlexp.tally import Tally
+
+
+class Bucket(RemoteStore):
+    def __init__(self, url: str, bucket: str, prefix: str, account: Account, client: str) -> None:
+        super().__init__(url, account.endpoint or "", account.patience)
+        self.bucket = bucket
+        self.prefix = prefix
+        self.account = account
+        self.client = client
+        self._session = PerProcess(partial(Session, account))
+        self._reader = PerProcess(self._new_reader)
+
+    def _new_reader(self) -> Reader:
+        return READERS[self.client](self._session(), self.bucket)
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"storage": "s3", "client": self.client}
+
+    def preload(self) -> None:
+        import boto3  # noqa: F401
+
+        if self.client != "boto3":
+            forking.load(self.client)
+
+    def connect(self) -> None:
+        self.ask(f"open {self.url}", self._reader)
+
+    def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        return self._reader()(self.prefix + read.key, read.offset, read.length)
+
+    def call(self, operation: str, **arguments: Any) -> Any:
+        with boto_faults():
+            return getattr(self._session().client, operation)(Bucket=self.bucket, **arguments)
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        self.check_region()
+        following: dict[str, str] = {}
+        while True:
+            page = self.ask(f"list {self.url}", partial(self.page, following))
+            for entry in page.get("Contents", ()):
+                key = entry["Key"].removeprefix(self.prefix)
+                # Some servers ignore the prefix.
+                if entry["Key"].startswith(self.prefix) and wanted(key, ignore):
+                    yield key, entry["Size"]
+            if not page["IsTruncated"]:
+                return
+            following = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def page(self, following: dict[str, str]) -> Any:
+        page = self.call("list_objects_v2", Prefix=self.prefix, **following)
+        if "IsTruncated" not in page:
+            raise Fault("its reply is not S3's listing. Check storage.endpoint")
+        if page["IsTruncated"] and page.get("NextContinuationToken") in (None, *following.values()):
+            raise Fault("it cut the listing short, and gave no way to go on")
+        return page
+
+    def check_region(self) -> None:
+        """boto3 would put up with a wrong region, and the other clients would not."""
+        if self.account.region:
+            found = self.ask(f"list {self.url}", lambda: self._session().bucket_region(self.bucket))
+            if found and found != self.account.region != "auto":
+                raise UsageError(
+                    f"{self.url} is in the region {found}, not in "
+                    f"storage.region={self.account.region}."
+                )
+
+    def write(self, key: str, data: bytes) -> None:
+        self.ask(f"write {self.where(key)}", partial(self.put, self.prefix + key, data))
+
+    def put(self, key: str, data: bytes) -> None:
+        self.call("put_object", Key=key, Body=data)

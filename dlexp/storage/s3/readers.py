@@ -1,0 +1,149 @@
+"""The three S3 clients, each reduced to one ranged GET."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from dlexp import forking
+from dlexp.contracts import Bytes
+from dlexp.storage import faults
+from dlexp.storage.faults import Fault
+from dlexp.storage.s3.account import Session, boto_fault, boto_faults
+
+Reader = Callable[[str, int, int], Bytes]
+"""From a key, an offset and a length to the bytes."""
+
+
+def boto3_reader(session: Session, bucket: str) -> Reader:
+    def get(key: str, offset: int, length: int) -> Bytes:
+        with boto_faults():
+            span = f"bytes={offset}-{offset + length - 1}"
+            data: bytes = session.client.get_object(Bucket=bucket, Key=key, Range=span)[
+                "Body"
+            ].read()
+        return data
+
+    return get
+
+
+def s3fs_reader(session: Session, bucket: str) -> Reader:
+    import s3fs
+
+    forking.claim("s3fs")
+    account = session.account
+    files = s3fs.S3FileSystem(
+        anon=account.anonymous,
+        key=account.access_key,
+        secret=account.secret_key,
+        endpoint_url=session.custom_endpoint,
+        client_kwargs={"region_name": session.region(bucket), "verify": account.boto_verify},
+        config_kwargs=account.client_config(),
+        skip_instance_cache=True,
+        **({"profile": account.profile} if account.profile else {}),
+    )
+    files.retries = 1  # attempts
+    with boto_faults():
+        files.connect()
+
+    def get(key: str, offset: int, length: int) -> Bytes:
+        if "?versionId=" in key:
+            raise Fault("s3fs takes part of this name for a version. Use storage.client=boto3")
+        try:
+            data: bytes = files.cat_file(f"{bucket}/{key}", start=offset, end=offset + length)
+        except Exception as error:
+            translated = hasattr(error.__cause__, "operation_name")
+            raise boto_fault(error.__cause__ or error if translated else error) from None
+        return data
+
+    return get
+
+
+def obstore_reader(session: Session, bucket: str) -> Reader:
+    from obstore.store import S3Store
+
+    forking.claim("obstore")
+    account, endpoint = session.account, session.custom_endpoint
+    options: Any = {
+        "allow_http": True,
+        "allow_invalid_certificates": account.verify is False,
+        "connect_timeout": timedelta(seconds=account.patience.connect_s),
+        "read_timeout": timedelta(seconds=account.patience.timeout_s),
+        "timeout": timedelta(days=1),  # for a whole request, which may be for gigabytes
+    }
+    bundle = account.boto_verify
+    if bundle := session.core.get_config_variable("ca_bundle") if bundle is None else bundle:
+        options["root_certificate"] = Path(str(bundle)).read_bytes()
+    config: Any = {"region": session.region(bucket), "skip_signature": account.anonymous}
+    if endpoint:
+        # Under both names, or AWS_ENDPOINT_URL_S3 in the environment would win.
+        config |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
+        config["virtual_hosted_style_request"] = False
+    store = S3Store(
+        bucket,
+        config=config,
+        client_options=options,
+        retry_config={"max_retries": 0},
+        credential_provider=None if account.anonymous else _credentials(session),
+    )
+
+    def get(key: str, offset: int, length: int) -> Bytes:
+        if _UNPARSED.search(key):
+            raise Fault("obstore cannot ask for such a name. Use storage.client=boto3")
+        try:
+            return memoryview(store.get_range(key, start=offset, length=length))
+        except Exception as error:
+            raise _obstore_fault(error) from None
+
+    return get
+
+
+# obstore refuses these, or for a leading slash reads another key.
+_UNPARSED = re.compile(r"^/|//|(^|/)\.\.?(/|$)|[\x00-\x1f\x7f]")
+
+
+def _credentials(session: Session) -> Callable[[], Any]:
+    from botocore.exceptions import NoCredentialsError
+
+    with boto_faults():
+        if (source := session.core.get_credentials()) is None:
+            raise NoCredentialsError
+
+    def provide() -> Any:
+        now = source.get_frozen_credentials()  # renewed if they have under ten minutes left
+        return {
+            "access_key_id": now.access_key,
+            "secret_access_key": now.secret_key,
+            "token": now.token,
+            "expires_at": datetime.now(UTC) + timedelta(minutes=10),
+        }
+
+    return provide
+
+
+def _obstore_fault(error: Exception) -> Fault:
+    """obstore has few error types. The rest is in its text, after the key's own words."""
+    text = str(error)
+    summary, _, debug = text.partition("Debug source:")
+    if status := re.search(r"^\s*status: (\d{3}),$", debug, re.MULTILINE):
+        code, message = (re.search(f"<{tag}>([^<]*)<", summary) for tag in ("Code", "Message"))
+        return faults.from_status(int(status[1]), *(m[1] if m else "" for m in (code, message)))
+    if "BareRedirect" in debug:
+        return faults.from_status(301)
+    if reason := re.search(r"InvalidCertificate\(\s*(\w+)", debug):
+        return faults.bad_certificate(reason[1])
+    if "ConnectionRefused" in debug:
+        return faults.Unreachable("the connection was refused")
+    if "kind: Connect," in debug:
+        return faults.Unreachable("no connection could be made")
+    if "kind: Timeout," in debug:
+        return faults.Silent("it stopped answering")
+    return faults.Transient(f"the reply broke off ({summary.strip()[-200:]})")
+
+
+READERS: dict[str, Callable[[Session, str], Reader]] = {
+    "boto3": boto3_reader,
+    "s3fs": s3fs_reader,
+    "obstore": obstore_reader,
+}
