@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
+from dlexp.analysis import perform
 from dlexp.config.jobs import expand, single
 from dlexp.results.console import Screen
 from dlexp.results.schema import Result
-from dlexp.session.run import execute
 
 
 def run(
@@ -20,7 +20,7 @@ def run(
 
     A bad config raises `UsageError`. A run that fails returns `status="failed"` and its `error`.
     """
-    return execute(single(overrides, config_dir, config_name), Screen(quiet))[0]
+    return perform(single(overrides, config_dir, config_name), Screen(quiet))[0]
 
 
 def sweep(
@@ -31,4 +31,4 @@ def sweep(
     quiet: bool = True,
 ) -> list[Result]:
     """Do what `--multirun` does. The results are in job order, failed ones included."""
-    return execute(expand(overrides, True, config_dir, config_name), Screen(quiet))
+    return perform(expand(overrides, True, config_dir, config_name), Screen(quiet))

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import io
 import os
 import shlex
 import sys
@@ -11,6 +12,7 @@ from typing import NoReturn
 
 import yaml
 
+from dlexp.analysis import perform
 from dlexp.config.compose import GROUPS, Composer
 from dlexp.config.jobs import Command, expand
 from dlexp.errors import DlexpError, UsageError
@@ -19,7 +21,6 @@ from dlexp.results.console import Screen
 from dlexp.runner.process import Supervisor
 from dlexp.secrets import redact
 from dlexp.session.data import ensure_synthetic, open_origin
-from dlexp.session.run import execute
 from dlexp.session.signals import deferred_signals
 
 _HELP = """\
@@ -35,6 +36,7 @@ Examples:
   python -m dlexp dataset.path=/data/val loader=pipeline loader.workers=8
   python -m dlexp dataset.recipe=train sampler=shuffle step=sleep step.ms=100 cache=cold
   python -m dlexp --multirun loader=torch,pipeline loader.workers=2,4 repeats=3
+  python -m dlexp storage=s3 dataset.path=s3://bucket/val loader=pipeline
   python -m dlexp generate dataset.path=/scratch/fake dataset.synthetic.count=50000
 
 Groups (GROUP=OPTION; * is the default):
@@ -75,6 +77,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `dlexp` finds a user's modules as `python -m dlexp` does
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack a path's letters
     screen = Screen()
     try:
         return _dispatch(_parse(argv), screen)
@@ -102,7 +106,7 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
     elif verb == "generate":
         _generate(command, screen)
     else:
-        failures = [result for result in execute(command, screen) if result.status != "ok"]
+        failures = [result for result in perform(command, screen) if result.status != "ok"]
         if failures:
             return 2 if not command.sweep and failures[0].error_kind == "usage" else 1
     return 0
@@ -112,7 +116,7 @@ def _help(args: argparse.Namespace) -> str:
     composer = Composer(args.config_dir, args.config_name)
     chosen = composer.compose([]).hydra.runtime.choices
     lines = [
-        f"  {f'{group}={option}' + ' *' * (chosen.get(group) == option):<28}"
+        f"  {f'{group}={option}' + ' *' * (chosen.get(group) == option):<30}"
         + composer.description(group, option)
         for group in GROUPS
         for option in composer.options(group)

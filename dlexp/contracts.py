@@ -364,6 +364,13 @@ class Tracking(Part):
     experiment: Annotated[str, Field(min_length=1)] = "dlexp"
 
 
+class Payoff(Part):
+    """Makes a sweep over two storages a study of the second as a cache of the first."""
+
+    max_readers: Annotated[int, Field(ge=1, le=1024)] = 256
+    min_gain: Annotated[float, Field(ge=0)] = 0.05
+
+
 class Experiment(Part):
     """One job's config: a part for each axis, and the top-level keys."""
 
@@ -382,6 +389,7 @@ class Experiment(Part):
     on_error: Literal["fail", "skip"] = "fail"
     stall_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = STALL_TIMEOUT_S
     tracking: Tracking = Field(default_factory=Tracking)
+    payoff: Payoff | None = None
 
     def check(self) -> None:
         for _, part in self:

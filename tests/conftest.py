@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support import REPO, write_numbered
+from dlexp import forking
+from dlexp.demo.servers import Servers, real
+from tests.support import REPO, needs, write_numbered
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -11,8 +13,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--storage", help="overrides for a storage of yours, for the contract suite")
+    parser.addoption("--under-store", help="overrides that write to the same root, if it cannot")
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
+def _isolated(tmp_path_factory, pytestconfig):
+    if not pytestconfig.getoption("--storage"):  # no account, and no address but loopback
+        for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+            del os.environ[name]
+        os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+        os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
+    os.environ["GCSFS_NO_TELEMETRY"] = "1"
     os.environ["DLEXP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
@@ -22,6 +35,31 @@ def _isolated(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
+def _no_client_has_run(monkeypatch):
+    """Or one test's client would make the next test's DataLoader spawn."""
+    monkeypatch.setattr(forking, "_started", {})
+    monkeypatch.setattr(forking, "_loaded", set())
+
+
+@pytest.fixture(scope="session")
+def servers():
+    with Servers() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def minio(servers):
+    needs(real.has_minio(), "MinIO")
+    return servers.get(real.minio)
+
+
+@pytest.fixture(scope="session")
+def alluxio(servers):
+    needs(real.has_alluxio(), "Alluxio")
+    return servers.get(real.alluxio)
 
 
 @pytest.fixture(scope="session")

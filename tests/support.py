@@ -7,11 +7,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 import dlexp
 from dlexp.config.jobs import expand
+from dlexp.demo.generate import write_all
 
 REPO = Path(__file__).parents[1]
 PER_CLASS = 10
@@ -56,6 +58,38 @@ def whole_epoch(*overrides):
 
 def experiment(*overrides):
     return expand(overrides).jobs[0].experiment
+
+
+def open_store(*overrides, path):
+    built = experiment(*overrides, f"dataset.path={path}")
+    return built.storage.open(path, built.stall_timeout_s)
+
+
+def listed(store):
+    return dict(store.list(lambda name: False))
+
+
+def needs(installed, name):
+    if not installed:
+        pytest.skip(f"{name} is not installed: run `make services`")
+
+
+def keys_of(settings):
+    """A local server's settings as overrides."""
+    return [
+        f"storage.{key}=" + (f"[{','.join(value)}]" if isinstance(value, list) else value)
+        for key, value in settings.items()
+        if value
+    ]
+
+
+def upload(folder, store):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+
+    def send(path):
+        store.write(str(path.relative_to(folder)), path.read_bytes())
+
+    write_all(send, files, lambda done, total: None)
 
 
 def start(*arguments, prefix=(), **options):

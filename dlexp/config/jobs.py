@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,19 @@ class Job:
     refusal: str | None
     """Why this combination cannot run, in a sweep where others can."""
 
+    def changed(self, key: str, value: object, folder: Path) -> "Job":
+        """This job with another value for one key of an axis."""
+        axis, name = key.split(".")
+        config = self.config | {axis: self.config[axis] | {name: value}}
+        return replace(
+            self,
+            name=f"{self.name} {key}={value}",
+            experiment=build(Experiment, config),
+            config=config,
+            overrides=[*self.overrides, f"{key}={value}"],
+            folder=folder,
+        )
+
     def save_config(self) -> None:
         _write_yaml(self.folder / ".hydra/config.yaml", self.config)
         _write_yaml(self.folder / ".hydra/overrides.yaml", self.overrides)
@@ -44,10 +57,11 @@ class Command:
     folder: Path
     overrides: list[str]
 
-    def save_config(self) -> None:
+    def save_config(self, jobs: Sequence[Job]) -> None:
+        """`jobs` are those that run, which a study chooses as it goes."""
         if self.sweep:
-            jobs = {os.path.relpath(job.folder, self.folder): job.overrides for job in self.jobs}
-            _write_yaml(self.folder / "multirun.yaml", {"overrides": self.overrides, "jobs": jobs})
+            each = {os.path.relpath(job.folder, self.folder): job.overrides for job in jobs}
+            _write_yaml(self.folder / "multirun.yaml", {"overrides": self.overrides, "jobs": each})
 
 
 def _write_yaml(path: Path, value: Any) -> None:

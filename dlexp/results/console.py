@@ -82,7 +82,7 @@ class Screen:
             self.say(tables.what_ran(result), "bold")
             self.show(tables.epochs_table(result))
             self.show(tables.summary_table(result))
-            self._remarks([result])
+            self.remarks([result])
         else:
             self.error(result.error or "")
         self.say(f"Result: {result.folder}/result.json")
@@ -101,13 +101,13 @@ class Screen:
                 )
             else:
                 self.say("Spread is the standard deviation over repeats. '=' marks a tie.")
-            self._remarks([place.result for place in places])
+            self.remarks([place.result for place in places])
         for result in results:
             if result.status != "ok":
                 self.say(f"Failed: {result.name}: {result.error}", "red")
         self.say(f"Results: {folder}")
 
-    def _remarks(self, results: Sequence[Result]) -> None:
+    def remarks(self, results: Sequence[Result]) -> None:
         """Each once, naming its jobs unless it holds for all."""
         jobs: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         for result in results:

@@ -169,14 +169,17 @@ class Result(Record):
     warnings: list[str] = []
 
     def save(self) -> None:
-        """A reader sees the whole file or none of it."""
-        path = Path(self.folder, FILE_NAME)
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        with partial.open("w") as file:
-            json.dump(self.model_dump(), file, indent=1, allow_nan=False)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_json(Path(self.folder, FILE_NAME), self.model_dump())
+
+
+def write_json(path: Path, value: Any) -> None:
+    """A reader sees the whole file or none of it."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    with partial.open("w") as file:
+        json.dump(value, file, indent=1, allow_nan=False)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def load(path: str | os.PathLike[str]) -> Result:

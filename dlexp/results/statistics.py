@@ -93,7 +93,7 @@ def significant(a: Sequence[float], b: Sequence[float]) -> bool:
     return bool(2 * stdtr(freedom, -abs(fmean(a) - fmean(b)) / math.sqrt(va + vb)) < 0.05)
 
 
-def _apart(first: Result, second: Result) -> bool:
+def apart(first: Result, second: Result) -> bool:
     a, b = rates(first.epochs), rates(second.epochs)
     repeated = min(len(first.trials), len(second.trials)) > 1
     if not repeated and abs(fmean(a) - fmean(b)) < UNREPEATED_TIE * max(fmean(a), fmean(b)):
@@ -115,7 +115,7 @@ def ranking(results: Iterable[Result]) -> list[Place]:
     finished = [result for result in finished if not any(result is other for other in unranked)]
     groups: list[list[Result]] = []
     for result in sorted(finished, key=lambda result: -(result.summary.samples_per_s or 0)):
-        if not groups or _apart(groups[-1][0], result):
+        if not groups or apart(groups[-1][0], result):
             groups.append([])
         groups[-1].append(result)
     places: list[Place] = []

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
-from dlexp.results.schema import FILE_NAME, Epoch, Result
+from dlexp.results.schema import FILE_NAME, Epoch, LocalServer, Result
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -95,9 +95,31 @@ class Tracker:
         """Wait for the background work, which must not run beside a clock."""
         self._thread.join()
 
-    def log(self, result: Result) -> None:
+    def _ready(self) -> "tuple[MlflowClient, str]":
         self.settle()
-        _log(*(self._opened or self._open(*self._open_arguments)), result)
+        return self._opened or self._open(*self._open_arguments)
+
+    def log(self, result: Result) -> None:
+        _log(*self._ready(), result)
+
+    def log_report(self, name: str, note: str, figures: Mapping[str, Any], file: Path) -> None:
+        """A run that sums up several others."""
+        client, experiment_id = self._ready()
+        tags = {"mlflow.note.content": note}
+        run = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
+        status = "FAILED"
+        try:
+            for key, value in _flatten(figures):
+                if isinstance(value, int | float):
+                    client.log_metric(run, _name(key), float(value))
+            client.log_artifact(run, str(file))
+            status = "FINISHED"
+        finally:
+            client.set_terminated(run, status)
+
+
+def run_name(name: str, server: LocalServer | None) -> str:
+    return _text(name)[:180] + (f" ({server.label}, not a real cluster)" if server else "")
 
 
 def _experiment_id(client: "MlflowClient", name: str, artifacts: str | None) -> str:
@@ -125,8 +147,7 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
         "mlflow.note.content": "\n\n".join(filter(None, [result.error, *result.warnings])) or None,
     }
     tags = {_name(key): _text(value) for key, value in _flatten(facts) if value is not None}
-    server = result.environment.local_server
-    name = _text(result.name)[:180] + (f" ({server.label}, not a real cluster)" if server else "")
+    name = run_name(result.name, result.environment.local_server)
     run = client.create_run(experiment_id, started, tags, name).info.run_id
     status = {"ok": "FINISHED", "failed": "FAILED"}[result.status]
     try:

@@ -46,13 +46,12 @@ def execute(command: Command, screen: Screen) -> list[Result]:
 def open_session(command: Command, screen: Screen) -> Iterator["Session"]:
     """Its jobs share listings, local servers and MLflow clients."""
     _check_places(command)
-    command.save_config()
     with (
         deferred_signals() as check,
         tempfile.TemporaryDirectory(prefix="dlexp-") as scratch,
         Servers(screen.say, check) as servers,
     ):
-        session = Session(screen, check, Path(scratch), servers)
+        session = Session(command, screen, check, Path(scratch), servers)
         try:
             yield session
         finally:
@@ -79,8 +78,14 @@ class Listing:
 
 class Session:
     def __init__(
-        self, screen: Screen, check: Callable[[], None], scratch: Path, servers: Servers
+        self,
+        command: Command,
+        screen: Screen,
+        check: Callable[[], None],
+        scratch: Path,
+        servers: Servers,
     ) -> None:
+        self._command = command
         self._servers = servers
         self._jobs: list[Job] = []
         self._screen = screen
@@ -100,6 +105,7 @@ class Session:
         """Repeats take turns across jobs, so that a slow minute of the machine hits all alike."""
         first = len(self._jobs)
         self._jobs += jobs
+        self._command.save_config(self._jobs)
         try:
             for repeat in range(max(job.experiment.repeats for job in jobs)):
                 for number, job in enumerate(jobs, first):

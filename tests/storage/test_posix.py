@@ -5,10 +5,7 @@ import pytest
 import dlexp
 from dlexp.contracts import Read
 from dlexp.storage.posix import Folder, Posix
-
-
-def listed(path):
-    return dict(Folder(str(path)).list(lambda name: False))
+from tests.support import listed
 
 
 def test_paths(monkeypatch):
@@ -24,13 +21,13 @@ def test_paths(monkeypatch):
 def test_odd_entries(tmp_path):
     os.mkfifo(tmp_path / "pipe.jpg")
     (tmp_path / "broken.jpg").symlink_to("nowhere")
-    assert listed(tmp_path) == {"broken.jpg": 0}
+    assert listed(Folder(str(tmp_path))) == {"broken.jpg": 0}
     with pytest.raises(dlexp.SampleError, match=r"broken\.jpg"):
         Folder(str(tmp_path)).read(Read("broken.jpg", 0, 0))
     (tmp_path / "a").mkdir()
     (tmp_path / "a/loop").symlink_to(tmp_path)
     with pytest.raises(dlexp.DlexpError, match="a/loop links to a folder that holds it"):
-        listed(tmp_path)
+        listed(Folder(str(tmp_path)))
 
 
 def test_short_reads_are_continued(tmp_path, monkeypatch):

@@ -1,0 +1,155 @@
+"""What every storage promises. docs/alluxio.md tells how to run this against your own."""
+
+import json
+import pickle
+import random
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dlexp import SampleError
+from dlexp.cli import main
+from dlexp.contracts import Read
+from dlexp.demo.files import SyntheticFiles
+from tests.support import SMALL, listed
+
+MIB = 2**20
+ODD = [
+    *("a b", "a+b", "100%", "a%20b", "a%2Fb", "a#b", "a&b=c", "it's", 'say "a"', "(1)[2]{3}"),
+    *("a,b;c", "a:b@c", "a~!$", "<a>", "é", "e\u0301", "日本語", "😀", "trailing.", "a*", "a\\b"),
+]
+
+
+def content(key, size):
+    return random.Random(key).randbytes(size)
+
+
+SIZES = {
+    **{f"many/{i % 3}/{i:04d}": 1 + i % 50 for i in range(1050)},
+    **{f"odd/{name}": 100 for name in ODD},
+    "empty": 0,
+    "one_page": MIB,
+    "pages": 2 * MIB + 12345,
+    "a/b/c/deep": 7,
+    ".git/hidden": 3,
+}
+
+
+@pytest.fixture(scope="session")
+def tree(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tree")
+    files = {f"val/{key}": content(key, size) for key, size in SIZES.items()}
+    for key, data in (files | {"val2/sibling": b"1", "val.txt": b"2"}).items():
+        (root / key).parent.mkdir(parents=True, exist_ok=True)
+        (root / key).write_bytes(data)
+    return root
+
+
+@pytest.fixture
+def store(target, tree):
+    opened = target.open(f"{target.put(tree)}/val")
+    opened.prepare(lambda done: None)
+    return pickle.loads(pickle.dumps(opened))
+
+
+def whole(store, key):
+    return bytes(store.read(Read(key, 0, SIZES[key])))
+
+
+def test_a_listing_has_all_of_the_folder_and_nothing_else(store):
+    assert sorted(store.list(lambda name: False)) == sorted(SIZES.items())
+    assert dict(store.list(lambda name: name in (".git", "many", "odd", "deep"))).keys() == {
+        *("empty", "one_page", "pages")
+    }
+
+
+def test_a_folder_that_is_not_there_is_empty(target, tree):
+    assert listed(target.open(f"{target.put(tree)}/va")) == {}
+
+
+def test_odd_names(store):
+    keys = [f"odd/{name}" for name in ODD]
+    assert [whole(store, key) for key in keys] == [content(key, 100) for key in keys]
+
+
+def test_empty_files_pages_and_ranges(store):
+    for key in ("empty", "one_page", "pages"):
+        assert whole(store, key) == content(key, SIZES[key])
+    data = content("pages", SIZES["pages"])
+    spans = [
+        (0, 1),
+        (5, 0),
+        (MIB - 1, 2),
+        (MIB, MIB),
+        (MIB + 7, 99),
+        (17, 2 * MIB),
+        (len(data) - 1, 1),
+    ]
+    for offset, length in spans:
+        buffer = bytearray(b"x" * (length + 9))
+        for into in (None, memoryview(buffer)):
+            assert store.read(Read("pages", offset, length), into) == data[offset : offset + length]
+        assert buffer[length:] == b"x" * 9
+
+
+def test_threads(store):
+    keys = [key for key in SIZES if key.startswith("many")][::7]
+    with ThreadPoolExecutor(16) as pool:
+        found = list(pool.map(lambda key: whole(store, key), keys))
+    assert found == [content(key, SIZES[key]) for key in keys]
+
+
+def test_a_missing_or_shortened_file_is_a_bad_sample(target, tree):
+    few = [] if target.name in ("posix", "alluxio_fuse", "yours") else ["storage.retries=1"]
+    store = target.open(f"{target.put(tree)}/val", *few)
+    store.prepare(lambda done: None)
+    for read in (Read("absent", 0, 5), Read("a/b/c/deep", 0, 8)):
+        with pytest.raises(SampleError, match=f"val/{read.key}"):
+            store.read(read)
+
+
+# No __main__ guard, and a fresh process: what matters is which clients have run before a fork.
+PASSES = """
+import json, sys
+import dlexp
+from tests.support import checked_ids
+
+for loader, workers in (("torch", 2), ("pipeline", 2), ("torch", 1)):
+    words = [f"loader={loader}", f"loader.workers={workers}", "dataset.decoder=pillow"]
+    with dlexp.batches([*sys.argv[1:], *words, "loader.batch_size=8"]) as batches:
+        print(json.dumps([sample for batch in batches for sample in checked_ids(batch)]))
+"""
+
+
+def test_both_loaders_in_one_process_get_the_same_ids_labels_and_pixels(target, numbered, tmp_path):
+    (tmp_path / "train.py").write_text(PASSES)
+    words = [*target.overrides, f"dataset.path={target.put(numbered)}", *SMALL]
+    done = subprocess.run(
+        [sys.executable, tmp_path / "train.py", *words], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [list(range(50))] * 3
+
+
+def test_generate_fills_an_empty_place_and_refuses_another(target, tree, capsys):
+    def generate(path):
+        small = ["dataset=files", "dataset.synthetic.count=5", "dataset.synthetic.size_kb=1"]
+        return main(["generate", *target.overrides, *small, f"dataset.path={path}"])
+
+    path, taken = f"dlexp-test-{uuid.uuid4().hex[:8]}", f"{target.put(tree)}/val2"
+    assert generate(taken) == 2
+    assert "already holds 1 other file" in capsys.readouterr().err
+    assert listed(target.open(taken)) == {"sibling": 1}
+    if target.open(path).always_cached:
+        assert generate(path) == 2
+        assert "read-only. Generate into its under-store" in capsys.readouterr().err
+        return
+    assert generate(path) == 0
+    store, made = target.open(path), SyntheticFiles(count=5, size_kb=1)
+    sizes = dict(store.list(lambda name: name.startswith(".")))
+    assert {key: bytes(store.read(Read(key, 0, size))) for key, size in sizes.items()} == {
+        key: made.content(i) for i, key in enumerate(made.keys())
+    }
