@@ -140,6 +140,11 @@ class GcsFolder(RemoteStore):
         def put() -> None:
             client = self._client()
             with _faults():
-                client.pipe_file(self._path(key), data)
+                if not data:
+                    client.pipe_file(self._path(key), data)
+                    return
+                # Not gcsfs's multipart upload, from which the emulator drops a last "\r".
+                url = f"{client._location}/upload/storage/v1/b/{self._bucket}/o"
+                client.call("POST", url, uploadType="media", name=self._prefix + key, data=data)
 
         self.ask(f"write {self.where(key)}", put)

@@ -19,8 +19,17 @@ from tests.support import SMALL, listed
 MIB = 2**20
 ODD = [
     *("a b", "a+b", "100%", "a%20b", "a%2Fb", "a#b", "a&b=c", "it's", 'say "a"', "(1)[2]{3}"),
-    *("a,b;c", "a:b@c", "a~!$", "<a>", "é", "e\u0301", "日本語", "😀", "trailing.", "a*", "a\\b"),
+    *("a,b", "a:b@c", "a~!$", "<a>", "é", "e\u0301", "日本語", "trailing.", "a*"),
 ]
+# docs/storage.md lists these. Each target is tested on all the others.
+ALLUXIO_2 = ("alluxio_s3-obstore", "alluxio_s3-s3fs", "alluxio_s3-boto3", "alluxio_fuse", "yours")
+NOT_ON = {
+    "a?b": ALLUXIO_2,
+    "a\\b": ALLUXIO_2,
+    "😀": ("alluxio_fuse", "yours"),
+    "a;b": ("gcs",),
+    "a folder+é/file": ("alluxio_pages", "yours"),
+}
 
 
 def content(key, size):
@@ -42,6 +51,7 @@ SIZES = {
 def tree(tmp_path_factory):
     root = tmp_path_factory.mktemp("tree")
     files = {f"val/{key}": content(key, size) for key, size in SIZES.items()}
+    files |= {f"rare{i}/{name}": content(name, 9) for i, name in enumerate(NOT_ON)}
     for key, data in (files | {"val2/sibling": b"1", "val.txt": b"2"}).items():
         (root / key).parent.mkdir(parents=True, exist_ok=True)
         (root / key).write_bytes(data)
@@ -73,6 +83,15 @@ def test_a_folder_that_is_not_there_is_empty(target, tree):
 def test_odd_names(store):
     keys = [f"odd/{name}" for name in ODD]
     assert [whole(store, key) for key in keys] == [content(key, 100) for key in keys]
+
+
+def test_names_that_not_every_store_can_hold(target, tree):
+    for i, (name, unable) in enumerate(NOT_ON.items()):
+        if target.name not in unable:
+            store = target.open(f"{target.put(tree)}/rare{i}")
+            store.prepare(lambda done: None)
+            assert listed(store) == {name: 9}
+            assert store.read(Read(name, 0, 9)) == content(name, 9)
 
 
 def test_empty_files_pages_and_ranges(store):
@@ -118,7 +137,7 @@ import dlexp
 from tests.support import checked_ids
 
 for loader, workers in (("torch", 2), ("pipeline", 2), ("torch", 1)):
-    words = [f"loader={loader}", f"loader.workers={workers}", "dataset.decoder=pillow"]
+    words = [f"loader={loader}", f"loader.workers={workers}", "dataset.decoder=turbo"]
     with dlexp.batches([*sys.argv[1:], *words, "loader.batch_size=8"]) as batches:
         print(json.dumps([sample for batch in batches for sample in checked_ids(batch)]))
 """
