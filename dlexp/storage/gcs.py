@@ -11,7 +11,7 @@ from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served
 from dlexp.errors import UsageError, require
 from dlexp.storage.faults import Fault, Missing, NoBucket, from_network, from_status
 from dlexp.storage.paths import Address, bucket_path
-from dlexp.storage.remote import Patience, PerProcess, Remote, RemoteStore, wanted
+from dlexp.storage.remote import Patience, PerProcess, Remote, RemoteStore, single_attempt, wanted
 from dlexp.tally import Tally
 
 
@@ -54,6 +54,9 @@ def _new_client(options: dict[str, Any], patience: Patience) -> Any:
 
     class SingleAttempt(GCSFileSystem):  # type: ignore[misc]
         _request = GCSFileSystem._request.__wrapped__
+
+        async def _set_session(self) -> Any:
+            return single_attempt(await super()._set_session())
 
     forking.claim("gcsfs")
     timeout = aiohttp.ClientTimeout(sock_connect=patience.connect_s, sock_read=patience.timeout_s)

@@ -134,6 +134,12 @@ def _error(kind: type[DlexpError], what: str, server: str, fault: Fault) -> Dlex
     return kind(text)
 
 
+def single_attempt(session: Any) -> Any:
+    """Stop an aiohttp session from repeating, uncounted, a request whose connection was reset."""
+    session._retry_connection = False
+    return session
+
+
 def wanted(key: str, ignore: Callable[[str], bool]) -> bool:
     """Whether a key of a flat listing is a file to report. `dir/` only marks a folder."""
     return bool(key) and not key.endswith("/") and not any(map(ignore, key.split("/")))

@@ -10,6 +10,7 @@ from dlexp import forking
 from dlexp.contracts import Bytes
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
+from dlexp.storage.remote import single_attempt
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
 Reader = Callable[[str, int, int], Bytes]
@@ -30,6 +31,11 @@ def boto3_reader(session: Session, bucket: str) -> Reader:
 
 def s3fs_reader(session: Session, bucket: str) -> Reader:
     import s3fs
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    class SingleAttempt(AIOHTTPSession):  # type: ignore[misc]
+        async def _get_session(self, proxy_url: str | None) -> Any:
+            return single_attempt(await super()._get_session(proxy_url))
 
     forking.claim("s3fs")
     account = session.account
@@ -39,7 +45,7 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
         secret=account.secret_key,
         endpoint_url=session.custom_endpoint,
         client_kwargs={"region_name": session.region(bucket), "verify": account.boto_verify},
-        config_kwargs=account.client_config(),
+        config_kwargs={**account.client_config(), "http_session_cls": SingleAttempt},
         skip_instance_cache=True,
         **({"profile": account.profile} if account.profile else {}),
     )
