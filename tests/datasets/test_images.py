@@ -122,11 +122,11 @@ def test_odd_files_match_imagefolder(odd, decoder):
 
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_synthetic_files_match_imagefolder(decoder):
-    from dlexp.session.data import open_store
+    from dlexp.session.data import open_origin
 
     few = ["dataset.synthetic.count=60", f"dataset.decoder={decoder}"]
     ours = whole_epoch(*few)
-    images, labels = reference(open_store(experiment(*few)).where(), EVAL)
+    images, labels = reference(open_origin(experiment(*few)).where(), EVAL)
     assert ours["label"].tolist() == labels
     assert grey_levels(ours["image"], images) <= (0 if decoder == "pillow" else 2.01)
 
