@@ -17,6 +17,7 @@ duration_s: null # start no new batch after this long into an epoch
 cache: keep # or cold: evict the dataset from the page cache before every epoch
 on_error: fail # or skip: count bad samples and go on
 stall_timeout_s: 120
+profile: false # true: an HTML profile of the loop and the workers
 
 tracking:
   enabled: true

@@ -43,7 +43,7 @@ Groups (GROUP=OPTION; * is the default):
 {groups}
 
 Other keys: epochs, repeats, seed, duration_s, cache, on_error, stall_timeout_s, ranks,
-  tracking.enabled, tracking.uri, tracking.experiment
+  profile, tracking.enabled, tracking.uri, tracking.experiment
 
 Flags:
   -m, --multirun          run every combination of the listed values

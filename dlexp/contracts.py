@@ -10,19 +10,26 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from dlexp.errors import UsageError
+from dlexp.errors import UsageError, require
 from dlexp.host import usable_cpus
 from dlexp.index import Array, Index
 from dlexp.tally import Tally
 
 STALL_TIMEOUT_S = 120
+WHOLE = -1
+"""The length of a read of all of a key, whose size is not known."""
+COLUMN = "columns/"
+"""Rows with such a name appear in a batch under `columns`."""
+ENDLESS = 2**62
+"""The length of a dataset that does not tell its own."""
 Bytes = bytes | memoryview
 Batch = dict[str, Any]
 """Tensors by name, one row per sample. `id` holds int64 positions in the dataset's index."""
 Rows = dict[str, Any]
-"""A decoded task: NumPy arrays or CPU tensors by name, one row per sample, `id` among them."""
+"""A decoded task: NumPy arrays, CPU tensors or Arrow arrays by name, `id` among them."""
 Allocate = Callable[[int], Array]
 """Returns that many bytes of host memory, as uint8."""
 
@@ -38,6 +45,8 @@ class Read(NamedTuple):
     key: str
     offset: int
     length: int
+    origin: str = ""
+    """What named the key, for messages."""
 
 
 class Ranges(NamedTuple):
@@ -123,6 +132,14 @@ class Store(ABC):
 
         A remote store counts its `requests` and `retries` in `tally`, and names the `server`.
         """
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        """Like `read`, for a key that was never listed."""
+        raise UsageError(f"The storage of {self.where()} reads only what it has listed.")
+
+    def file_size(self) -> int | None:
+        """Its size, if the path names one file and no folder. That file's key is ""."""
+        return None
 
     def write(self, key: str, data: bytes) -> None:
         """Store a whole key, or nothing."""
@@ -227,6 +244,63 @@ class Source(Protocol):
         """The task's rows, from the bytes of its reads. Bad data raises `SampleError`."""
 
 
+@dataclass(frozen=True)
+class Opaque(ABC):
+    """The `Source` of a dataset that reads and collates for itself."""
+
+    length: int | None
+    iterable: bool
+    thread_safe: bool
+    sample_bytes = None
+
+    @abstractmethod
+    def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
+        """One batch of a map-style dataset: `id`, and `data` as the user collates it."""
+
+    @abstractmethod
+    def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
+        """The batches of an iterable dataset. Every id is -1."""
+
+    def refuse_iterable(self, loader: str) -> None:
+        if self.iterable:
+            raise UsageError(f"loader={loader} cannot split an iterable dataset. Use loader=torch.")
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"style": "iterable" if self.iterable else "map"}
+
+    def blocks(self) -> Ranges:
+        if self.iterable:
+            return Ranges(np.array([0]), np.array([self.length or ENDLESS]))
+        ids = np.arange(self.length or 0)
+        return Ranges(ids, ids + 1)
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        return (Task(start, stop),)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return ()
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        raise TypeError("An opaque source loads whole batches.")
+
+
+class EncodedImages(NamedTuple):
+    """What `encoded()` of a source gives to a loader that reads for itself."""
+
+    index: Index  # type: ignore[assignment]
+    """A key and a `label` for each id."""
+    render: Callable[[Any, int, int], Array]
+    """From an RGB Pillow image, its id and the epoch to the sample."""
+
+
+class EncodedTable(NamedTuple):
+    keys: list[str]
+    columns: list[str]
+    convert: Callable[[Any], Rows]
+    """From an Arrow table to rows, which lack `id`."""
+
+
 class Synthetic(Part):
     """A recipe for made-up data. A file's content does not depend on `count`."""
 
@@ -242,6 +316,9 @@ class Synthetic(Part):
 
 class Dataset(Part):
     forms: ClassVar[tuple[str, ...]] = ("tasks",)
+    """Any of `tasks`, `encoded` (its source has `encoded()`) and `opaque` (it is an `Opaque`)."""
+    batch_size: ClassVar[int] = 64
+    """What `loader.batch_size=auto` stands for."""
 
     path: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=1)] | None = None
@@ -266,6 +343,11 @@ class Dataset(Part):
 
 class Sampler(Part):
     tail: Literal["auto", "keep", "drop", "pad"] = "auto"
+    shuffles: ClassVar[bool] = True
+
+    def mixing(self, blocks: Ranges) -> int:
+        """Among how many decoded samples the loader is to shuffle."""
+        return 0
 
     @abstractmethod
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
@@ -288,24 +370,47 @@ class Work:
     """The most that an epoch can have."""
     delay_s: float = 0
     """Added to each read."""
+    window: int = 0
+    seed: int = 0
+    profile: bool = False
 
 
-class Feed(Protocol):
+class Tasks(Protocol):
+    """One rank's epoch. Iterating it ends early when `duration_s` is up."""
+
+    rows: int
+
+    def __iter__(self) -> Iterator[Task]: ...
+
+    def overdue(self) -> bool:
+        """For a loader that takes all tasks at the start, or none: whether to stop."""
+
+    def cut_short(self, delivered: int) -> None:
+        """Such a loader stopped, after the first rows."""
+
+
+class Feed(ABC):
     """An open loader. Its memory is bounded, and it never overwrites a batch that is in use."""
 
-    def batches(
-        self, epoch: int, tasks: Iterator[Task], tally: Tally
-    ) -> Generator[Batch, None, None]:
+    audit: Literal["ids", "count", "none"] = "ids"
+    """What can be checked of its batches. Below `ids`, every id is -1."""
+    details: Mapping[str, str] = {}
+    """What actually runs, for the result."""
+    elsewhere = False
+    """Whether it works in processes whose CPU time and memory are out of sight."""
+
+    @abstractmethod
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         """Run the tasks, taking them only as needed, and pass errors on.
 
         `tally` is complete once the generator ends. Closing it early stops the work.
         """
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
 class Loader(Part):
-    forms: ClassVar[tuple[str, ...]] = ("tasks",)
     prefers: ClassVar[Mapping[str, str]] = {}
 
     workers: Annotated[int, Field(ge=0, le=1024)] = "auto"  # type: ignore[assignment]
@@ -317,6 +422,11 @@ class Loader(Part):
     @classmethod
     def _one_per_cpu(cls, value: Any) -> Any:
         return min(usable_cpus(), 16) if value == "auto" else value
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """The forms of dataset that it takes."""
+        return ("tasks",)
 
     @abstractmethod
     def open(self, work: Work) -> Feed:
@@ -389,18 +499,30 @@ class Experiment(Part):
     on_error: Literal["fail", "skip"] = "fail"
     stall_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = STALL_TIMEOUT_S
     tracking: Tracking = Field(default_factory=Tracking)
+    profile: bool = False
     payoff: Payoff | None = None
+
+    @property
+    def form(self) -> str | None:
+        """The form in which the loader takes the dataset."""
+        return next((form for form in self.dataset.forms if form in self.loader.forms), None)
 
     def check(self) -> None:
         for _, part in self:
             if isinstance(part, Part):
                 part.check()
-        if not set(self.dataset.forms) & set(self.loader.forms):
+        if self.profile:
+            require("profile", "pyinstrument")
+        if self.form is None:
             raise UsageError(
                 f"This loader takes the form {' or '.join(self.loader.forms)}, and this "
                 f"dataset offers {' or '.join(self.dataset.forms)}. Use loader=torch."
             )
-        if self.dataset.path is None and self.dataset.synthetic is None:
+        if self.form != "tasks" and self.storage.delay_ms:
+            raise UsageError("storage.delay_ms cannot delay reads that dlexp does not make itself.")
+        if self.form == "opaque" and self.cache == "cold":
+            raise UsageError("cache=cold cannot tell which files your dataset reads. Use keep.")
+        if self.dataset.path is None and self.dataset.synthetic is None and self.form != "opaque":
             raise UsageError("This dataset has no synthetic data. Set dataset.path.")
         if self.dataset.path is None and self.storage.root is not None:
             raise UsageError(

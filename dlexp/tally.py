@@ -25,6 +25,8 @@ class Tally:
     """How many reads each server answered in each step of the histogram."""
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """Each skipped id, with the reason."""
+    stacks: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
+    """With `profile=true`, the seconds spent in each."""
     _wall: float = 0.0
     _cpu: float = 0.0
 
@@ -60,6 +62,8 @@ class Tally:
             self.server_bytes[name] += size
         for place, count in other.latencies.items():
             self.latencies[place] += count
+        for stack, seconds in other.stacks.items():
+            self.stacks[stack] += seconds
         self.bytes_read += other.bytes_read
         self.requests += other.requests
         self.retries += other.retries

@@ -54,7 +54,7 @@ class Batches:
         servers, scratch = Servers(), Path(tempfile.mkdtemp(prefix="dlexp-"))
         self._release = weakref.finalize(self, _release, servers, scratch, os.getpid())
         try:
-            if experiment.dataset.path is None:
+            if experiment.dataset.path is None and experiment.dataset.synthetic:
                 logger.warning("dataset.path is not set, so these batches are synthetic.")
             site = locate(experiment, servers)
             if site.server:
@@ -87,6 +87,8 @@ class Batches:
 
     def __len__(self) -> int:
         """This rank's batches per epoch."""
+        if self._rig.streams:
+            raise TypeError("How many batches an iterable dataset gives is not known beforehand.")
         return -(-self._plan().rows // self._rig.experiment.loader.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -95,7 +97,7 @@ class Batches:
             raise UsageError("These batches are closed. Iterate inside the `with` block.")
         self._end_pass()
         tally = Tally()
-        self._pass = self._rig.feed.batches(self._epoch, self._plan().tasks(), tally)
+        self._pass = self._rig.feed.batches(self._epoch, self._plan(), tally)
         self._epoch += 1
         return self._deliver(self._pass, tally, self._passes)
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from dlexp.contracts import Context, Dataset, Ranges, Read, Task
+from dlexp.contracts import Context, Dataset, Feed, Ranges, Read, Task
 from dlexp.index import Index, pack_keys
 from dlexp.loaders.pipeline import Pipeline
 from dlexp.storage.posix import Folder, Posix
@@ -23,7 +23,7 @@ class FaultyLoader(Pipeline):
 
 
 @dataclass
-class _FaultyFeed:
+class _FaultyFeed(Feed):
     feed: object
     fault: str
 

@@ -56,6 +56,17 @@ def whole_epoch(*overrides):
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
+def table_rows(*overrides, **options):
+    """An epoch of a table as Python rows, each with its id under "#"."""
+    rows = []
+    with dlexp.batches(["dataset=parquet", *overrides], **options) as batches:
+        for batch in batches:
+            columns = {"#": batch["id"], **batch["columns"]}
+            lists = [c.tolist() for c in columns.values()]
+            rows += [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
+    return rows
+
+
 def experiment(*overrides):
     return expand(overrides).jobs[0].experiment
 

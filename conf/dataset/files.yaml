@@ -3,6 +3,8 @@ _target_: dlexp.datasets.files.Files
 path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
+list: null # a CSV whose first column names the files under `path`; null: all files there
+delimiter: auto # or tab, space, or one character
 synthetic:
   _target_: dlexp.demo.files.SyntheticFiles
   count: 2000

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 from dlexp.config.build import build, dump, nested_base, part_class
 from dlexp.config.compose import AXES, Composer, resolve
 from dlexp.config.overrides import Setting, parse
-from dlexp.contracts import Experiment
+from dlexp.contracts import Dataset, Experiment
 from dlexp.errors import UsageError
 from dlexp.secrets import redact, redact_override
 
@@ -153,6 +153,8 @@ def _job(
         axis, name = key.split(".")[:2]
         config[axis].pop(name, None)
         notes.append(f"{axis}={options[axis]} has no {key}, so it ran without it.")
+    if isinstance(loader := config.get("loader"), dict) and loader.get("batch_size") == "auto":
+        loader["batch_size"] = part_class(Dataset, config.get("dataset"), "dataset").batch_size  # type: ignore[type-abstract]
     experiment = build(Experiment, config)
     try:
         experiment.check()

@@ -15,6 +15,7 @@ from dlexp.secrets import is_secret, redact_override
 # Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
 _TEXT_KEY = re.compile(
     r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$"
+    r"|^dataset\.(list|delimiter|\w+_pattern|image_key|label_key)$|^loader\.address$"
     r"|^storage\.(endpoint|etcd|etcd_user|master|mount|ufs_root|profile|project)$"
 )
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
@@ -42,6 +43,7 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
     text_key = _TEXT_KEY.search(key) or (is_secret(key) and not value.startswith(("{", "[")))
     if text_key and not _HYDRA_SYNTAX.match(value):
         one = not sweep or key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))
+        one = one or value == ","
         one = one or (secret and value.count("://") < 2)  # its comma may be the password's
         values = [(_quoted(text), text) for text in ([value] if one else value.split(","))]
     else:

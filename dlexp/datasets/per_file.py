@@ -22,7 +22,7 @@ class PerFile:
     index: Index
 
     def blocks(self) -> Ranges:
-        ids = np.arange(len(self.index.arrays["size"]), dtype=np.int64)
+        ids = np.arange(len(self.index.arrays["key_offsets"]) - 1, dtype=np.int64)
         return Ranges(ids, ids + 1)
 
     def split(self, start: int, stop: int) -> Sequence[Task]:

@@ -1,12 +1,15 @@
-"""Join decoded rows and cut them into batches, for every loader."""
+"""Cut decoded rows into batches, for every loader."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-import torch
+import numpy as np
 
-from dlexp.contracts import Batch, Rows
-from dlexp.errors import UsageError
+from dlexp.contracts import COLUMN, Batch, Opaque, Rows, Work
+from dlexp.loaders.columns import is_arrow, join, take, tensor
+from dlexp.tally import Tally
+
+_CUT_AT_ONCE = 64  # batches
 
 
 class Piece(NamedTuple):
@@ -16,11 +19,49 @@ class Piece(NamedTuple):
     planned: int
 
 
+def deliver(
+    pieces: Iterable[Piece], work: Work, epoch: int, batch_size: int, tally: Tally
+) -> Iterator[Batch]:
+    if isinstance(work.source, Opaque):  # each piece is a batch that the user's code has collated
+        return ({**rows, "id": tensor(rows["id"])} for rows, _ in pieces if rows)
+    if work.window > 1:
+        pieces = mix(pieces, work.window, work.seed, epoch, tally)
+    return rebatch(pieces, batch_size)
+
+
+def mix(
+    pieces: Iterable[Piece], window: int, seed: int, epoch: int, tally: Tally
+) -> Iterator[Piece]:
+    """Shuffle the rows of as many pieces as it takes to fill the window, again and again."""
+    held: list[Rows] = []
+    count = 0
+
+    def shuffled() -> Piece:
+        if not held:
+            return Piece(None, count)
+        tally.start()
+        rows = join(held)
+        held.clear()
+        rng = np.random.default_rng([seed, epoch, int(rows["id"][0])])
+        rows = take(rows, rng.permutation(len(rows["id"])))
+        tally.lap("shuffle")
+        return Piece(rows, count)
+
+    for rows, planned in pieces:
+        held += [rows] if rows else []
+        count += planned
+        if count >= window:
+            yield shuffled()
+            count = 0
+    if count:
+        yield shuffled()
+
+
 def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
     """Cut at every `batch_size` planned rows, so a skipped sample shortens only its own batch.
 
-    That keeps the number of batches, which ranks must agree on. A piece that is exactly one
-    batch is passed on without a copy.
+    That keeps the number of batches, which ranks must agree on. Only a batch that spans pieces
+    is copied.
     """
     held: list[Rows] = []
     room = batch_size
@@ -30,12 +71,17 @@ def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
             rows = None  # a batch must be free for reuse as soon as its consumer drops it
             yield _flush(held)
             continue
-        done = 0
+        done, there = 0, len(rows["id"]) if rows else 0
         while done < planned:
-            take = min(room, planned - done)
-            if rows and done < len(rows["id"]):
-                held.append({name: column[done : done + take] for name, column in rows.items()})
-            done, room = done + take, room - take
+            if rows and room == batch_size and there - done >= batch_size:
+                count = min((there - done) // batch_size, _CUT_AT_ONCE)
+                yield from _cut(rows, done, count, batch_size)
+                done += count * batch_size
+                continue
+            taken = min(room, planned - done)
+            if rows and done < there:
+                held.append({name: column[done : done + taken] for name, column in rows.items()})
+            done, room = done + taken, room - taken
             if room == 0:
                 room = batch_size
                 if held:
@@ -44,37 +90,35 @@ def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
         yield _flush(held)
 
 
+def _cut(rows: Rows, start: int, count: int, size: int) -> Iterator[Batch]:
+    """Whole batches. One `split` of a column costs far less than a slice for each batch."""
+    stop = start + count * size
+    cuts = {
+        name: [column[at : at + size] for at in range(start, stop, size)]
+        if is_arrow(column)
+        else tensor(column[start:stop]).split(size)
+        for name, column in rows.items()
+    }
+    nested = {name[len(COLUMN) :]: cuts.pop(name) for name in rows if name.startswith(COLUMN)}
+    inner = zip(*nested.values(), strict=True)
+    for values in zip(*cuts.values(), strict=True):
+        batch = dict(zip(cuts, values, strict=True))
+        if nested:
+            batch["columns"] = dict(zip(nested, next(inner), strict=True))
+        yield batch
+
+
 def _flush(held: list[Rows]) -> Batch:
-    batch = join(held)
+    batch = as_batch(join(held))
     held.clear()
     return batch
 
 
-def join(parts: Sequence[Rows]) -> Batch:
-    """All the parts' rows as tensors. A single part is not copied."""
-    if len(parts) == 1:
-        return {name: tensor(column) for name, column in parts[0].items()}
-    check_alike(parts)
-    return {name: torch.cat([tensor(part[name]) for part in parts]) for name in parts[0]}
-
-
-def tensor(column: Any) -> torch.Tensor:
-    return column if isinstance(column, torch.Tensor) else torch.from_numpy(column)
-
-
-def check_alike(parts: Sequence[Rows]) -> None:
-    """Refuse rows that cannot share a batch; torch would promote differing types in silence."""
-    for name, first in parts[0].items():
-        for part in parts[1:]:
-            other = part[name]
-            same = other.shape[1:] == first.shape[1:] and other.dtype == first.dtype
-            if not same and _kind(other) != _kind(first):
-                raise UsageError(
-                    f"Samples {int(parts[0]['id'][0])} and {int(part['id'][0])} cannot share a "
-                    f"batch: '{name}' is {_kind(first)} in one and {_kind(other)} in the other. "
-                    "Crop or resize them to one shape, or set loader.batch_size=1."
-                )
-
-
-def _kind(column: Any) -> str:
-    return f"{str(column.dtype).removeprefix('torch.')} {list(column.shape[1:])}"
+def as_batch(rows: Rows) -> Batch:
+    batch: Batch = {}
+    for name, column in rows.items():
+        if name.startswith(COLUMN):
+            batch.setdefault("columns", {})[name[len(COLUMN) :]] = tensor(column)
+        else:
+            batch[name] = tensor(column)
+    return batch

@@ -1,9 +1,9 @@
-"""Start DataLoader workers safely in a process where a storage client has run."""
+"""Start worker processes safely in a process where a storage client has run."""
 
 import pickle
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 
 from dlexp import forking
@@ -24,15 +24,18 @@ def start_method(asked: str) -> str | None:
     return asked
 
 
-@contextmanager
-def main_hidden(work: Work) -> Iterator[None]:
+def main_hider(work: Work | None) -> Callable[[], AbstractContextManager[None]]:
     """A spawned worker runs the user's script again, unless there seems to be none.
 
-    The user did not ask for spawn, so the script may lack a `__main__` guard.
+    The user did not ask for spawn, so the script may lack a `__main__` guard. It stays in sight
+    if there is no `work` to spawn, or if that needs the script's own code.
     """
-    main = sys.modules["__main__"]
-    if b"__main__" not in pickle.dumps(work):  # else the worker needs the script's own code
-        sys.modules["__main__"] = ModuleType("__main__")
+    return nullcontext if work is None or b"__main__" in pickle.dumps(work) else _main_hidden
+
+
+@contextmanager
+def _main_hidden() -> Iterator[None]:
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
     finally:

@@ -1,14 +1,30 @@
 """Run one task: the reading, counting and skipping that every loader shares."""
 
+import random
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from dlexp.contracts import Allocate, Bytes, Rows, Scope, Task, Work
-from dlexp.errors import SampleError
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+
+from dlexp.contracts import WHOLE, Allocate, Bytes, Opaque, Rows, Scope, Task, Work
+from dlexp.errors import DlexpError, SampleError
+from dlexp.index import Array
+from dlexp.loaders.batcher import Piece
+from dlexp.loaders.columns import join
+from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
+Outcome = tuple[Piece, Tally] | DlexpError
+"""What a worker sends back. An error that it raised would be buried in its pool's traceback."""
+_LARGE = 1 << 20
 
-def group(tasks: Iterator[Task], batch_size: int) -> Iterator[list[Task]]:
+
+def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
     """Runs of tasks that each complete at least one batch, or end the epoch."""
     run: list[Task] = []
     rows = 0
@@ -22,22 +38,32 @@ def group(tasks: Iterator[Task], batch_size: int) -> Iterator[list[Task]]:
         yield run
 
 
+def _fresh(size: int) -> Array:
+    return np.empty(size, np.uint8)
+
+
 def fetch(
     work: Work, task: Task, tally: Tally, memory: Allocate | None = None
 ) -> list[Bytes] | None:
     """The bytes of the task's reads, in `memory` if the store can use it. None if skipped."""
     tally.start()
-    data = []
+    data, origin = [], ""
     try:
         for read in work.source.reads(task):
-            into = memory(read.length).data if memory else None
+            origin = read.origin
             asked = time.perf_counter()
             if work.delay_s:
                 time.sleep(work.delay_s)
-            data.append(work.store.read(read, into, tally))
+            if read.length == WHOLE:
+                data.append(work.store.read_whole(read.key, memory or _fresh, tally))
+            else:  # a large read may become a tensor as it is, and `bytes` cannot
+                allocate = memory or (_fresh if read.length >= _LARGE else None)
+                data.append(
+                    work.store.read(read, allocate(read.length).data if allocate else None, tally)
+                )
             tally.count_read(len(data[-1]), time.perf_counter() - asked)
     except SampleError as error:
-        _skip(work, task, tally, error)
+        _skip(work, task, tally, SampleError(f"{error} It is {origin}.") if origin else error)
         return None
     finally:
         tally.lap("read")
@@ -59,7 +85,77 @@ def decode(work: Work, task: Task, data: list[Bytes], scope: Scope) -> Rows | No
 def _skip(work: Work, task: Task, tally: Tally, error: SampleError) -> None:
     if not work.skip_bad:
         raise SampleError(f"{error} To pass over such samples, set on_error=skip.") from None
-    tally.skipped += [(sample, str(error)) for sample in range(*task)]
+    reason = str(error)
+    tally.skipped += [(sample, reason) for sample in range(*task)]
+
+
+@dataclass(slots=True)
+class _Scope:
+    epoch: int
+    tally: Tally
+    rows: int
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.empty((self.rows, *shape), dtype)
+
+
+def run(
+    work: Work, epoch: int, tasks: Sequence[Task], collate: Callable[[list[Rows]], Rows] = join
+) -> Outcome:
+    """Read, decode and collate a run of tasks, one after another, as a worker does."""
+    tally, planned = Tally(), sum(stop - start for start, stop in tasks)
+    try:
+        with sampled(work.profile, "workers", tally):
+            if isinstance(work.source, Opaque):
+                ids = [sample for task in tasks for sample in range(*task)]
+                return Piece(work.source.load(ids, tally, work.skip_bad), planned), tally
+            parts = []
+            for task in tasks:
+                data = fetch(work, task, tally)
+                scope = _Scope(epoch, tally, task.stop - task.start)
+                if data is not None and (rows := decode(work, task, data, scope)):
+                    parts.append(rows)
+            collated = collate(parts) if parts else None
+            tally.lap("collate")
+    except DlexpError as error:
+        return portable(error)
+    return Piece(collated, planned), tally
+
+
+def seed_globals(work: Work, epoch: int, tasks: Sequence[Task]) -> None:
+    """For the user's code in a worker process: seeded, whichever worker gets the tasks."""
+    seed = int(np.random.SeedSequence([work.seed, epoch, tasks[0].start]).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def portable(error: DlexpError) -> DlexpError:
+    """Pickling drops an error's cause, which here is the user's own code. It keeps notes."""
+    if error.__cause__:
+        error.add_note("".join(traceback.format_exception(error.__cause__)))
+    return error
+
+
+def unpack(outcome: Outcome, total: Tally) -> Piece:
+    if isinstance(outcome, DlexpError):
+        raise outcome
+    total.add(outcome[1])
+    return outcome[0]
+
+
+def one_core_each() -> Callable[[], None]:
+    """What a thread calls to stop torch from starting a team of threads under it.
+
+    `torch.set_num_threads` would change the trainer's threads too; OpenMP's is per thread.
+    """
+    openmp = ThreadpoolController().select(user_api="openmp")
+
+    def limit() -> None:
+        torch.get_num_threads()  # torch sets a new thread's limit on first use, so do that first
+        openmp.limit(limits=1)
+
+    return limit
 
 
 def where(work: Work, task: Task) -> str:

@@ -44,6 +44,13 @@ def cautions(result: Result) -> Iterator[str]:
     other = max(e.other_cpu_share or 0 for e in used)
     if other > BUSY_MACHINE and seconds >= SHORT_EPOCH_S and not result.environment.local_server:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
+    if result.profile:
+        yield "Profiling slows Python code. Quote figures from a run with profile=false."
+    if used[0].audit.level == "none" and result.ran.get("style") == "iterable" and workers > 1:
+        yield (
+            "Nothing checks that the workers split this iterable dataset. If each reads it all, "
+            "samples are counted several times. Give it a __len__, and run a whole epoch."
+        )
     worst = max(result.epochs, key=lambda e: e.audit.skipped)
     if worst.skipped:
         yield f"{worst.audit.skipped} sample(s) skipped. First: {worst.skipped[0].reason}"
@@ -58,5 +65,11 @@ def local_server_caution(server: LocalServer) -> str:
 
 
 def remarks(result: Result) -> Iterator[str]:
+    if result.summary.bytes_per_s is None:
+        reader = "Your dataset" if "style" in result.ran else "This loader"
+        unknown = "bytes, read latency and the time of reading against decoding"
+        yield f"{reader} reads for itself, so {unknown} are unknown."
+    if result.summary.cpu_s_per_sample is None:
+        yield "The workers are not this run's own processes, so CPU time and memory are unknown."
     if all(e.cache == "warm" for e in steady(result.epochs)):
         yield "The data was in the page cache, so storage was not measured. cache=cold does that."

@@ -85,6 +85,8 @@ class Screen:
             self.remarks([result])
         else:
             self.error(result.error or "")
+        if result.profile:
+            self.say(f"Profile: {result.folder}/{result.profile}")
         self.say(f"Result: {result.folder}/result.json")
 
     def sweep_done(self, results: Sequence[Result], folder: str) -> None:

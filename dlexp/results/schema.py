@@ -22,10 +22,10 @@ class Record(BaseModel):
 
 class Audit(Record):
     level: Literal["ids", "count", "none"]
-    planned: int
+    planned: int | None
     delivered: int
-    missing: int
-    duplicated: int
+    missing: int | None
+    duplicated: int | None
     skipped: int
 
 
@@ -119,6 +119,7 @@ class Summary(Record):
     cpu_s_per_sample: float | None = None
     peak_memory_bytes: int | None = None
     stage_s_per_sample: dict[str, float | None] = {}
+    stage_cpu_s_per_sample: dict[str, float | None] = {}
 
 
 class LocalServer(Record):
@@ -162,6 +163,7 @@ class Result(Record):
     ran: dict[str, str] = {}
     environment: Environment
     data: Data | None = None
+    profile: str | None = None
     summary: Summary = Summary()
     trials: list[Trial] = []
     epochs: list[Epoch] = []

@@ -79,6 +79,10 @@ def summarise(epochs: Sequence[Epoch], trials: Sequence[Trial]) -> Summary:
         cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
         peak_memory_bytes=max(peaks, default=None),
         stage_s_per_sample={s: _per((e.stages.get(s, 0) for e in used), samples) for s in stages},
+        stage_cpu_s_per_sample={
+            stage: _per((e.stages_cpu.get(stage, 0) for e in used), samples)
+            for stage in dict.fromkeys(stage for epoch in used for stage in epoch.stages_cpu)
+        },
     )
 
 

@@ -1,5 +1,6 @@
 """The tables after a run and after a sweep."""
 
+import math
 from collections.abc import Sequence
 
 from rich import box
@@ -11,6 +12,11 @@ from dlexp.results.statistics import ranking, steady
 from dlexp.secrets import redact
 
 UNKNOWN = "-"
+_AUDITS = {
+    "ids": "every planned sample arrived",
+    "count": "the count is right; there are no ids",
+    "none": "none: there are no ids, and no count",
+}
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -25,6 +31,8 @@ def number(value: float | None, scale: float = 1) -> str:
         return UNKNOWN
     value *= scale
     decimals = sum(value < bound for bound in (1, 10, 100)) if value else 0
+    if 0 < value < 0.1:  # such as the milliseconds for one row of a table
+        decimals = 2 - math.floor(math.log10(value))
     return f"{value:,.{decimals}f}"
 
 
@@ -91,6 +99,11 @@ def summary_table(result: Result) -> Table:
     stages = (
         f"{s} {number(t, 1e3)}" for s, t in summary.stage_s_per_sample.items() if t is not None
     )
+    wall, cpu = (
+        summary.stage_s_per_sample.get("dataset"),
+        summary.stage_cpu_s_per_sample.get("dataset"),
+    )
+    own = wall and f"{number(cpu, 1e3)} on a CPU, {number(max(wall - (cpu or 0), 0), 1e3)} blocked"
     skipped = max(e.audit.skipped for e in result.epochs)
     rows = {
         "samples/s": number(summary.samples_per_s) + ("" if spread == UNKNOWN else f" {spread}"),
@@ -100,6 +113,7 @@ def summary_table(result: Result) -> Table:
         "read latency, ms": _milliseconds(summary.read_latency_s),
         "requests": summary.requests and f"{summary.requests:,}, with {summary.retries:,} retries",
         "stages, ms per sample": ", ".join(stages),
+        "your code, ms per sample": own,
         "utilization": summary.utilization is not None and percent(summary.utilization),
         "CPU, ms per sample": number(summary.cpu_s_per_sample, 1e3),
         "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),
@@ -107,7 +121,7 @@ def summary_table(result: Result) -> Table:
         "listing, s": result.data and number(result.data.listing_s),
         "loading the cache, s": result.data and result.data.load_s and number(result.data.load_s),
         "start-up, s": number(max(trial.startup_s for trial in result.trials)),
-        "audit": "every planned sample arrived"
+        "audit": _AUDITS[result.epochs[-1].audit.level]
         + (f", but for {skipped} skipped" if skipped else ""),
     }
     which = "later epochs" if steady(result.epochs)[0].epoch else "first epoch"

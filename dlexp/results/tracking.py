@@ -157,7 +157,8 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
             metrics=[Metric(key, value, started, step) for key, value, step in _metrics(result)],
             params=[Param(_name(key), _text(value)) for key, value in params],
         )
-        client.log_artifact(run, str(Path(result.folder, FILE_NAME)))
+        for artifact in filter(None, (FILE_NAME, result.profile)):
+            client.log_artifact(run, str(Path(result.folder, artifact)))
     except BaseException:
         status = "FAILED"
         raise

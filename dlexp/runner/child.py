@@ -77,6 +77,7 @@ def main(folder: str, connection_fd: int, lifeline_fd: int) -> None:
         outcome = Returned(function(link, *arguments))
     except BaseException as error:
         unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
+        unexpected |= hasattr(error, "__notes__")  # a worker's traceback
         trace = traceback.format_exc() if unexpected else None
         outcome = Raised(describe(error), isinstance(error, UsageError), trace)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker dies

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from dlexp.contracts import Batch, Port
+from dlexp.runner.audit import Ledger
 from dlexp.tally import Tally
 
 
@@ -12,8 +13,6 @@ from dlexp.tally import Tally
 class Timing:
     seconds: float
     waits: list[float]
-    ids: bytearray
-    """The int64 ids that arrived, in order."""
     step_s: float | None
     utilization: float | None
 
@@ -23,6 +22,7 @@ def timed_pass(
     port: Port,
     step: Callable[[Batch], None] | None,
     tally: Tally,
+    ledger: Ledger,
     progress: MutableSequence[int],
 ) -> Timing:
     """Consume an epoch. `batches` has not started, so all of its work is on the clock.
@@ -30,7 +30,6 @@ def timed_pass(
     `progress[0]` counts samples, for another process to draw.
     """
     waits: list[float] = []
-    ids = bytearray()
     step_s = first_step_s = first_done = 0.0
     start = asked = perf_counter()
     try:
@@ -43,8 +42,8 @@ def timed_pass(
                 step_s += stepped - arrived
                 if not first_done:
                     first_step_s, first_done = step_s, stepped
-            ids += batch["id"].numpy().tobytes()
-            progress[0] = len(ids) >> 3
+            ledger.add(batch["id"].numpy())
+            progress[0] = ledger.rows
             asked = perf_counter()
         port.wait()
         end = perf_counter()
@@ -52,4 +51,4 @@ def timed_pass(
         batches.close()
     measurable = step is not None and len(waits) > 1
     utilization = (step_s - first_step_s) / (end - first_done) if measurable else None
-    return Timing(end - start, waits, ids, None if step is None else step_s, utilization)
+    return Timing(end - start, waits, None if step is None else step_s, utilization)

@@ -13,7 +13,7 @@ from functools import cache
 
 import numpy as np
 
-from dlexp.contracts import Ranges, Read, Source, Store
+from dlexp.contracts import WHOLE, Ranges, Read, Source, Store
 from dlexp.errors import UsageError
 from dlexp.results.schema import CacheState
 
@@ -55,6 +55,8 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
             if path is None or sys.platform != "linux":
                 return Residency([])
             try:
+                if read.length == WHOLE:
+                    read = read._replace(length=os.path.getsize(path) * os.path.isfile(path))
                 if read.length:
                     probes.append((int(before[block]), read.length, _cached_share(path, read)))
             except (FileNotFoundError, PermissionError):
@@ -93,7 +95,7 @@ def evict(store: Store, source: Source, ranges: Ranges) -> Residency:
 
 @contextmanager
 def _opened(path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY)
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         yield fd
     finally:

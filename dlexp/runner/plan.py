@@ -59,13 +59,20 @@ class Plan:
         self.deadline = math.inf
         self.rows = ranges.rows
         """How many rows are due. The deadline lowers it; a loader that stops asking does not."""
+        self.was_cut = False
         self._source = source
         self._batch_size = batch_size
 
     def due(self) -> Ranges:
         return self.ranges.cut(0, self.rows)
 
-    def tasks(self) -> Iterator[Task]:
+    def overdue(self) -> bool:
+        return perf_counter() >= self.deadline
+
+    def cut_short(self, delivered: int) -> None:
+        self.rows, self.was_cut = delivered, True
+
+    def __iter__(self) -> Iterator[Task]:
         issued = 0
         for at in range(0, len(self.ranges.starts), _SLICE):
             starts, stops = (edge[at : at + _SLICE].tolist() for edge in self.ranges)
@@ -74,6 +81,6 @@ class Plan:
                     yield task
                     rows = task.stop - task.start
                     issued += rows
-                    if issued % self._batch_size < rows and perf_counter() >= self.deadline:
-                        self.rows = issued
+                    if issued % self._batch_size < rows and self.overdue():
+                        self.cut_short(issued)
                         return

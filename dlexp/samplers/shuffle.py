@@ -1,11 +1,23 @@
 """A new random order of the blocks in each epoch."""
 
+from typing import Annotated, Literal
+
 import numpy as np
+from pydantic import Field
 
 from dlexp.contracts import Ranges, Sampler
 
+_AUTO_WINDOW = 65_536
+
 
 class Shuffle(Sampler):
+    window: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
+
+    def mixing(self, blocks: Ranges) -> int:
+        if self.window != "auto":
+            return self.window
+        return _AUTO_WINDOW if blocks.rows > len(blocks.starts) else 0
+
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,)))
         order = rng.permutation(len(blocks.starts))

@@ -2,16 +2,17 @@
 
 import hashlib
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 import psutil
 from filelock import FileLock
 
-from dlexp.contracts import Dataset, Experiment, Served, Store, Synthetic
+from dlexp.contracts import Bytes, Dataset, Experiment, Read, Served, Store, Synthetic
 from dlexp.demo.copy import copy
 from dlexp.demo.generate import generate, kept_folder
 from dlexp.demo.servers import Servers, serve
@@ -19,6 +20,20 @@ from dlexp.errors import UsageError
 from dlexp.results.schema import LocalServer
 from dlexp.storage.paths import scheme
 from dlexp.storage.posix import Posix
+from dlexp.tally import Tally
+
+
+class _NoStore(Store):
+    """For a dataset that reads for itself, from places that dlexp does not know."""
+
+    def where(self, key: str = "") -> str:
+        return "your dataset"
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        return iter(())
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        raise KeyError(read.key)
 
 
 def _is_served(experiment: Experiment) -> bool:
@@ -29,6 +44,10 @@ def _is_served(experiment: Experiment) -> bool:
 def open_origin(experiment: Experiment) -> Store:
     """Where the data is before any local server gets a copy."""
     dataset, storage = experiment.dataset, experiment.storage
+    if experiment.form == "opaque":
+        if not isinstance(storage, Posix):
+            raise UsageError("Your dataset reads for itself, so leave storage at its default.")
+        return storage.open(dataset.path) if dataset.path else _NoStore()
     if (path := dataset.path) is None:
         assert dataset.synthetic is not None
         path = str(kept_folder(dataset.synthetic))
@@ -112,31 +131,47 @@ def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Ti
         copy(site.origin, site.backing, store, site.room, _shown(link, "copying to the server"))
     store.preload()
 
+    listing = _Listing(store, link)
     link.begin("listing", waits_for=store.where())
     start = time.perf_counter()
-    index = dataset.index(cast(Store, _Counted(store, link)))
-    listing_s = time.perf_counter() - start
-    files = link.progress[0]
+    index = dataset.index(cast(Store, listing))
+    listing_s = time.perf_counter() - start - (listing.load_s or 0)
     link.begin("")
     index.save(folder)
-
-    show = _shown(link, "loading the store's cache")
-    start = time.perf_counter()
-    loaded = store.prepare(lambda done: show(done, files))
-    return Timings(listing_s, time.perf_counter() - start if loaded else None)
+    listing.prepare_once()
+    return Timings(listing_s, listing.load_s)
 
 
 @dataclass
-class _Counted:
-    """A store whose listing shows as progress, so that one that hangs is noticed."""
+class _Listing:
+    """A store while it is indexed. That shows as progress, so that one that hangs is noticed."""
 
     store: Store
     link: Progress
+    load_s: float | None = None
+    _files: int = 0
+    _prepared: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         for entry in self.store.list(ignore):
+            self._files += 1
             self.link.progress[0] += 1
             yield entry
+
+    def read(self, read: Read) -> Bytes:
+        """Some formats are indexed from their content."""
+        self.prepare_once()
+        self.link.progress[0] += 1
+        return self.store.read(read)
+
+    def prepare_once(self) -> None:
+        with self._lock:
+            if not self._prepared:
+                show, start = _shown(self.link, "loading the store's cache"), time.perf_counter()
+                if self.store.prepare(lambda done: show(done, self._files)):
+                    self.load_s = time.perf_counter() - start
+                self._prepared = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.store, name)

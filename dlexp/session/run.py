@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from dlexp import profiling
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Tracking
 from dlexp.demo.servers import Servers
@@ -166,17 +167,19 @@ class Session:
             result.environment.local_server = site.server
             result.warnings = [local_server_caution(site.server)]
         store, listing = site.store, self._listing(job, site)
-        synthetic = dataset.path is None
+        synthetic = dataset.path is None and dataset.synthetic is not None
         result.data = Data(location=store.where(), synthetic=synthetic, **listing.timings._asdict())
         notes = [*job.notes, *listing.index.notes]
         if synthetic:
             notes.append("The data is synthetic. Set dataset.path to measure your own.")
         result.notes = notes
 
-        tracker = self._tracker(job)
+        tracker, elsewhere = self._tracker(job), False
 
         def receive(message: Ready | Epoch) -> None:
+            nonlocal elsewhere
             if isinstance(message, Ready):
+                elsewhere = message.elsewhere
                 result.ran = message.ran
                 result.trials.append(Trial(repeat=repeat, startup_s=time.perf_counter() - start))
                 if tracker:
@@ -192,8 +195,10 @@ class Session:
         supervisor = self._supervisor(job)
         supervisor.receive = receive
         start = time.perf_counter()
-        supervisor.call(run_trial, job.experiment, store, listing.index, repeat)
-        result.trials[-1].peak_memory_bytes = supervisor.peak_memory_bytes
+        sampled = supervisor.call(run_trial, job.experiment, store, listing.index, repeat)
+        result.trials[-1].peak_memory_bytes = None if elsewhere else supervisor.peak_memory_bytes
+        if job.experiment.profile:  # of the last repeat
+            result.profile = profiling.write(sampled.stacks, job.folder, job.name).name
 
     def _finish(self, number: int, error: BaseException | None) -> None:
         job, result = self._jobs[number], self._begun[number]

@@ -15,7 +15,16 @@ from dlexp.secrets import redact
 from dlexp.storage.faults import Fault, Missing, from_network, from_status
 from dlexp.storage.gcs import quiet_gcsfs
 from dlexp.storage.paths import names, scheme
-from dlexp.storage.remote import Patience, PerProcess, Remote, RemoteStore, Spares, wanted
+from dlexp.storage.remote import (
+    Patience,
+    PerProcess,
+    Remote,
+    RemoteStore,
+    Spares,
+    bounds,
+    joined,
+    wanted,
+)
 from dlexp.tally import Tally
 
 
@@ -94,7 +103,7 @@ class FsspecFolder(RemoteStore):
         return {"storage": "fsspec", "client": self._protocol}
 
     def local_path(self, key: str) -> str | None:
-        return self._local and os.path.join(self._local, key)
+        return self._local and joined(f"{self._local}/", key)
 
     def preload(self) -> None:
         import fsspec  # noqa: F401
@@ -103,10 +112,15 @@ class FsspecFolder(RemoteStore):
         self.ask(f"open {self.url}", self._files)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        path, end = self._files().root + read.key, read.offset + read.length
+        path = joined(self._files().root, read.key)
         with self._files().one() as files:
-            data: bytes = files.cat_file(path, start=read.offset, end=end)
+            data: bytes = files.cat_file(path, **bounds(read))
         return data
+
+    def own_size(self) -> int | None:
+        with self._files().one() as files:
+            entry = files.info(joined(self._files().root, ""))
+        return entry["size"] if entry["type"] == "file" else None
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         """Folder by folder: `find` passes over one that it cannot list, and says nothing."""

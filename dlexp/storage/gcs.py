@@ -11,7 +11,16 @@ from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served
 from dlexp.errors import UsageError, require
 from dlexp.storage.faults import Fault, Missing, NoBucket, from_network, from_status
 from dlexp.storage.paths import Address, bucket_path
-from dlexp.storage.remote import Patience, PerProcess, Remote, RemoteStore, single_attempt, wanted
+from dlexp.storage.remote import (
+    Patience,
+    PerProcess,
+    Remote,
+    RemoteStore,
+    bounds,
+    joined,
+    single_attempt,
+    wanted,
+)
 from dlexp.tally import Tally
 
 
@@ -110,13 +119,19 @@ class GcsFolder(RemoteStore):
         self.ask(f"open {self.url}", self._client)
 
     def _path(self, key: str) -> str:
-        return f"{self._bucket}/{self._prefix}{key}"
+        return f"{self._bucket}/{joined(self._prefix, key)}"
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        client, end = self._client(), read.offset + read.length
+        client = self._client()
         with _faults():
-            data: bytes = client.cat_file(self._path(read.key), start=read.offset, end=end)
+            data: bytes = client.cat_file(self._path(read.key), **bounds(read))
         return data
+
+    def own_size(self) -> int | None:
+        client, key = self._client(), joined(self._prefix, "")
+        with _faults():
+            found = key and client.call("GET", "b/{}/o/{}", self._bucket, key, json_out=True)
+        return int(found["size"]) if found else None
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         """Page by page: gcsfs's own `find` holds the whole listing, and starts over on a fault."""

@@ -8,13 +8,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Storage, Store
+from dlexp.contracts import STALL_TIMEOUT_S, WHOLE, Allocate, Bytes, Read, Storage, Store
 from dlexp.errors import DlexpError, SampleError, UsageError
 from dlexp.storage.paths import scheme, wrong_url
 from dlexp.tally import Tally
 
 # Faults of one file. Others, such as EIO or a lost mount, say nothing about the sample.
-_FILE_FAULTS = {errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ENOTDIR, errno.ELOOP}
+_FILE_FAULTS = {
+    errno.ENOENT,
+    errno.EACCES,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+}
 
 
 class Posix(Storage):
@@ -69,21 +76,37 @@ class Folder(Store):
                 yield prefix + entry.name, info.st_size
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        path = self.where(read.key)
+        return self._read(read, into)
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        return self._read(Read(key, 0, WHOLE), None, memory)
+
+    def _read(self, read: Read, into: memoryview | None, memory: Allocate | None = None) -> Bytes:
+        path, length = self.where(read.key), read.length
         try:
-            fd = os.open(path, os.O_RDONLY)
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a list may name a pipe
             try:
-                data = _read(fd, read.offset, read.length, into)
+                if memory:
+                    if not stat.S_ISREG((info := os.fstat(fd)).st_mode):
+                        raise SampleError(f"Cannot read {path}: it is not a file.")
+                    length, into = info.st_size, memory(info.st_size).data
+                data = _fill(fd, read.offset, length, into)
             finally:
                 os.close(fd)
         except OSError as error:
-            kind = SampleError if error.errno in _FILE_FAULTS else DlexpError
-            raise kind(f"Cannot read {path}: {error.strerror}.") from None
-        if len(data) < read.length:
+            raise self._failure(path, error) from None
+        if len(data) < length:
             raise SampleError(
-                f"{path} gave {len(data)} of {read.length} bytes: it is shorter than when listed."
+                f"{path} gave {len(data)} of {length} bytes: it is shorter than when listed."
             )
         return data
+
+    def _failure(self, path: str, error: OSError) -> DlexpError:
+        kind = SampleError if error.errno in _FILE_FAULTS else DlexpError
+        return kind(f"Cannot read {path}: {error.strerror}.")
+
+    def file_size(self) -> int | None:
+        return os.path.getsize(self.path) if os.path.isfile(self.path) else None
 
     def write(self, key: str, data: bytes) -> None:
         path = Path(self.where(key))
@@ -99,7 +122,7 @@ class Folder(Store):
             raise DlexpError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _read(fd: int, offset: int, length: int, into: memoryview | None) -> Bytes:
+def _fill(fd: int, offset: int, length: int, into: memoryview | None) -> Bytes:
     """One call may return less than is there: Linux stops at 2 GB, and FUSE wherever it likes."""
     done = 0
     if into is None:

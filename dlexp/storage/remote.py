@@ -16,7 +16,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import Field
 
-from dlexp.contracts import Bytes, Read, Storage, Store
+from dlexp.contracts import WHOLE, Allocate, Bytes, Read, Storage, Store
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.storage.faults import Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
 from dlexp.storage.paths import Url
@@ -60,7 +60,7 @@ class RemoteStore(Store):
 
     @abstractmethod
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        """One request for a range that is not empty. It fails with a `Fault`."""
+        """One request, for a range that is not empty or for `WHOLE`. It fails with a `Fault`."""
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         counted = tally or Tally()
@@ -70,7 +70,7 @@ class RemoteStore(Store):
             data = self.get(read, into, counted)
             if len(data) < read.length:
                 raise Short(f"it gave {len(data)} of {read.length} bytes: shorter than when listed")
-            if len(data) > read.length:
+            if len(data) > read.length != WHOLE:
                 raise Fault(f"it gave {len(data)} bytes for a range of {read.length}")
             return data
 
@@ -80,6 +80,23 @@ class RemoteStore(Store):
             cause = self.diagnose(read, fault)
             kind = SampleError if isinstance(cause, Missing | Short) else DlexpError
             raise _error(kind, f"read {self.where(read.key)}", counted.server, cause) from None
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        """The client checks the body against the length in the reply."""
+        return self.read(Read(key, 0, WHOLE), None, tally)
+
+    def file_size(self) -> int | None:
+        def request() -> int | None:
+            try:
+                return self.own_size()
+            except (Missing, NoBucket):
+                return None
+
+        return self.ask(f"look for {self.url}", request)
+
+    @abstractmethod
+    def own_size(self) -> int | None:
+        """One request for `file_size`. It fails with a `Fault`."""
 
     def diagnose(self, read: Read, fault: Fault) -> Fault:
         """A more telling cause for a read that has failed for good, if there is one."""
@@ -138,6 +155,21 @@ def single_attempt(session: Any) -> Any:
     """Stop an aiohttp session from repeating, uncounted, a request whose connection was reset."""
     session._retry_connection = False
     return session
+
+
+def joined(folder: str, key: str) -> str:
+    """`folder` is empty or ends in a slash. The empty key is the folder's own path."""
+    return folder + key if key else folder.removesuffix("/")
+
+
+def bounds(read: Read) -> dict[str, int]:
+    """A range as fsspec takes it."""
+    return {} if read.length == WHOLE else {"start": read.offset, "end": read.offset + read.length}
+
+
+def range_header(read: Read) -> dict[str, str]:
+    last = read.offset + read.length - 1
+    return {} if read.length == WHOLE else {"Range": f"bytes={read.offset}-{last}"}
 
 
 def wanted(key: str, ignore: Callable[[str], bool]) -> bool:

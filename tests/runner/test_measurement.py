@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import dlexp
+from dlexp.contracts import Ranges
 from dlexp.results.schema import Audit
 from dlexp.runner import loop
-from dlexp.runner.audit import audit
+from dlexp.runner.audit import Ledger
 from dlexp.runner.resources import PeakMemory
 from dlexp.tally import Tally
 from tests.support import QUICK, numbered_path, write_numbered
@@ -82,7 +83,7 @@ def test_the_loop_on_a_fake_clock(monkeypatch):
     port = HostPort()
     port.wait = lambda: spend(1)
     monkeypatch.setattr(loop, "perf_counter", lambda: now[0])
-    timing = loop.timed_pass(batches(), port, lambda batch: spend(3), Tally(), [0])
+    timing = loop.timed_pass(batches(), port, lambda batch: spend(3), Tally(), Ledger(0), [0])
     assert (timing.seconds, timing.waits, timing.step_s) == (23, [10, 1, 2], 9)
     assert timing.utilization == 6 / 10  # the first wait and the first step are left out
 
@@ -107,7 +108,17 @@ def test_the_audit_fails_a_loader_that_loses_or_repeats(numbered, fault, missing
     assert result.summary.samples_per_s is None
 
 
+def audit(planned, delivered, skipped):
+    ledger = Ledger(planned.max() + 1)
+    for batch in np.array_split(delivered, 7):
+        ledger.add(batch)
+    return ledger.audit(Ranges(planned, planned + 1), skipped)
+
+
 def test_the_audit_knows_padding_skips_and_strangers():
+    many = np.arange(1_200_000)
+    assert audit(many, many[::-1], [])[1] is None
+    assert "(first ids: 1199999) and 1 " in audit(many, many.clip(0, 1_199_998), [])[1]
     assert audit(np.array([0, 1, 0]), np.array([1, 0]), [0])[1] is None
     assert audit(np.array([0, 1, 0]), np.array([1, 0]), [])[0].missing == 1
     assert audit(np.array([0, 1]), np.array([0, 1]), [1])[0].duplicated == 1

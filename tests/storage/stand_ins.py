@@ -121,13 +121,15 @@ class _WorkerS3(_Handler):
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(body)
             return self.send(200)
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, IsADirectoryError):
             data = file.read_bytes()
+            if "Range" not in self.headers:
+                return self.send(200, data * (self.command == "GET"), {"content-length": len(data)})
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             return self.send(206, data[first : last + 1], {"content-length": len(data)})
         return self.error(404, "NoSuchKey")
 
-    do_PUT = do_GET
+    do_PUT = do_HEAD = do_GET
 
     def end_headers(self):
         self.send_header("Connection", "close")

@@ -8,12 +8,14 @@ import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from dlexp import SampleError
 from dlexp.cli import main
 from dlexp.contracts import Read
 from dlexp.demo.files import SyntheticFiles
+from dlexp.tally import Tally
 from tests.support import SMALL, listed
 
 MIB = 2**20
@@ -112,6 +114,26 @@ def test_empty_files_pages_and_ranges(store):
         for into in (None, memoryview(buffer)):
             assert store.read(Read("pages", offset, length), into) == data[offset : offset + length]
         assert buffer[length:] == b"x" * 9
+
+
+def test_keys_that_were_never_listed(store):
+    def read(key):
+        return store.read_whole(key, lambda size: np.empty(size, np.uint8), Tally())
+
+    for key in ("empty", "one_page", "pages", "odd/a b", "odd/a+b"):
+        assert read(key) == content(key, SIZES[key])
+    for key in ("absent", "no/folder"):
+        with pytest.raises(SampleError, match=f"val/{key}"):
+            read(key)
+
+
+def test_a_path_may_be_one_file(target, tree):
+    path = f"{target.put(tree)}/val"
+    assert not target.open(path).file_size() and not target.open(f"{path}/absent").file_size()
+    file = target.open(f"{path}/a/b/c/deep")
+    file.prepare(lambda done: None)
+    assert file.file_size() == 7
+    assert file.read(Read("", 2, 5)) == content("a/b/c/deep", 7)[2:]
 
 
 def test_threads(store):

@@ -2,17 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-from dlexp.contracts import Bytes, Context, Dataset, Rows, Scope, Store, Task
+from dlexp.contracts import WHOLE, Bytes, Context, Dataset, Read, Rows, Scope, Store, Task
+from dlexp.datasets.files.lists import index_list
 from dlexp.datasets.per_file import PerFile, is_clutter
 from dlexp.errors import UsageError
 from dlexp.index import Index, pack_keys
 
 
 class Files(Dataset):
+    list: Annotated[str, Field(min_length=1)] | None = None
+    delimiter: Annotated[str, Field(pattern=r"^(auto|tab|space|[^\"\n])$")] = "auto"
+
+    def check(self) -> None:
+        if self.list is not None and self.path is None:
+            raise UsageError("dataset.list needs the folder that its names are in: dataset.path.")
+
     def index(self, store: Store) -> Index:
+        if self.list is not None:
+            return index_list(self.list, self.delimiter, store.where())
         entries = sorted(store.list(is_clutter))
         if not entries:
             raise UsageError(
@@ -22,16 +34,23 @@ class Files(Dataset):
         return Index({"size": sizes} | pack_keys(key for key, _ in entries))
 
     def open(self, index: Index, context: Context) -> "FileSource":
-        return FileSource(index)
+        return FileSource(index, self.list)
 
 
 @dataclass(frozen=True)
 class FileSource(PerFile):
+    list: str | None
     sample_bytes: int | None = 16
 
     @property
     def details(self) -> dict[str, str]:
         return {}
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        if self.list is None:
+            return super().reads(task)
+        origin = f"line {self.index.arrays['line'][task.start]} of {self.list}"
+        return (Read(self.index.key(task.start), 0, WHOLE, origin),)
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         return {"id": np.array([task.start], np.int64), "size": np.array([len(data[0])], np.int64)}

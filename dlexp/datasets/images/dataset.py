@@ -3,21 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 import numpy as np
 from pydantic import Field
 
-from dlexp.contracts import Bytes, Context, Dataset, Rows, Scope, Store, Task
+from dlexp.contracts import Bytes, Context, Dataset, EncodedImages, Rows, Scope, Store, Task
 from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.images.folder import index_images
 from dlexp.datasets.images.recipes import Recipe
 from dlexp.datasets.per_file import PerFile
 from dlexp.errors import SampleError, UsageError
-from dlexp.index import Index
+from dlexp.index import Array, Index
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    from dlexp.datasets.images.pillow import PillowDecoder
 
 _DECODERS = {
     "pillow": "dlexp.datasets.images.pillow:PillowDecoder",
@@ -27,6 +29,7 @@ _DECODERS = {
 
 
 class Images(Dataset):
+    forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
     _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "resize", "crop")
 
     decoder: Literal["auto", "pillow", "torchvision", "turbo"] = "auto"
@@ -77,6 +80,20 @@ class ImageSource(PerFile):
     transform: "Callable[[Image, str], Any] | None"
     details: dict[str, str]
     sample_bytes: int | None
+
+    def encoded(self) -> EncodedImages:
+        if self.details["decoder"] != "pillow":
+            raise UsageError(
+                "This loader decodes for itself, with Pillow. Leave dataset.decoder out."
+            )
+        return EncodedImages(self.index, self._render)
+
+    def _render(self, picture: "Image", sample: int, epoch: int) -> Array:
+        if self.transform is None:
+            row = cast("PillowDecoder", self.decoder).finish(picture, sample, epoch)
+        else:
+            row = self.transform(picture, self.index.key(sample))
+        return row[0].numpy()
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         try:

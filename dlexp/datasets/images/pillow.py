@@ -17,10 +17,10 @@ class PillowDecoder(Decoder):
         return self.with_pillow(data)
 
     def sample(self, data: Bytes, sample: int, scope: Scope) -> torch.Tensor:
-        return self.finish(self.with_pillow(data), sample, scope)
+        return self.finish(self.with_pillow(data), sample, scope.epoch)
 
-    def finish(self, image: Image.Image, sample: int, scope: Scope) -> torch.Tensor:
-        image = _render(image, self.recipe.view(*image.size, scope.epoch, sample), self.recipe.crop)
+    def finish(self, image: Image.Image, sample: int, epoch: int) -> torch.Tensor:
+        image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
         tensor: torch.Tensor
         if self.recipe.normalise:
             tensor = functional.normalize(functional.to_tensor(image), MEAN, STD)

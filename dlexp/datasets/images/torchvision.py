@@ -26,7 +26,7 @@ class TorchvisionDecoder(PillowDecoder):
         x, y, flip = self.recipe.view(*header.size, scope.epoch, sample)
         pixels = self._decode(data, header) if x.resized * y.resized <= MAX_RESIZED_PIXELS else None
         if pixels is None:
-            return self.finish(self.pass_to_pillow(data, scope), sample, scope)
+            return self.finish(self.pass_to_pillow(data, scope), sample, scope.epoch)
         size = self.recipe.crop
         tensor: torch.Tensor = functional.resized_crop(
             pixels, y.start, x.start, y.length, x.length, [y.resized, x.resized], antialias=True

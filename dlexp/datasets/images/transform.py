@@ -4,23 +4,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from hydra.utils import instantiate
 from PIL import Image
 
+from dlexp.datasets.user_code import build
 from dlexp.errors import DlexpError, UsageError, describe
 
 
 class Transform:
     def __init__(self, config: dict[str, Any]) -> None:
-        try:
-            self._call = instantiate(config, _convert_="all")
-        except Exception as error:
-            raise UsageError(
-                f"Cannot build dataset.transform ({config['_target_']}): "
-                f"{describe(error.__cause__ or error)}\n"
-                "The target is imported and called once, and must return the transform. For a "
-                "function that itself takes the image, add dataset.transform._partial_=true."
-            ) from None
+        self._call = build(
+            config,
+            "dataset.transform",
+            "The target is imported and called once, and must return the transform. For a "
+            "function that itself takes the image, add dataset.transform._partial_=true.",
+        )
         if not callable(self._call):
             kind = type(self._call).__name__
             raise UsageError(

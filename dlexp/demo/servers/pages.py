@@ -69,7 +69,7 @@ class PageCluster:
     def _fill(self, folder: Path, job: dict[str, Any]) -> None:
         ring, workers = self.ring(), {worker.identity.address: worker for worker in self.workers}
         try:
-            for file in filter(Path.is_file, folder.rglob("*")):
+            for file in filter(Path.is_file, [folder, *folder.rglob("*")]):
                 time.sleep(self.load_pause_s)
                 if job["state"] != "RUNNING":
                     return

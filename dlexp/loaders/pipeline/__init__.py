@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from dlexp.contracts import Feed, Loader, Work
+from dlexp.contracts import Feed, Loader, Opaque, Work
 
 
 class Pipeline(Loader):
@@ -14,7 +14,15 @@ class Pipeline(Loader):
     readers: Annotated[int, Field(ge=1, le=1024)] = 32
     read_ahead_mb: Annotated[float, Field(ge=0)] = 256
 
+    @property
+    def forms(self) -> tuple[str, ...]:
+        return ("tasks", "opaque")
+
     def open(self, work: Work) -> Feed:
+        if isinstance(work.source, Opaque):
+            from dlexp.loaders.pipeline.opaque import OpaqueFeed
+
+            return OpaqueFeed(work, self.workers, self.batch_size, self.prefetch)
         from dlexp.loaders.pipeline.feed import PipelineFeed
 
         return PipelineFeed(

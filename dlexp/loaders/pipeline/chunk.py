@@ -10,7 +10,8 @@ import torch
 
 from dlexp.contracts import Rows, Task
 from dlexp.index import Array
-from dlexp.loaders.batcher import Piece, join
+from dlexp.loaders.batcher import Piece
+from dlexp.loaders.columns import is_arrow, join
 from dlexp.loaders.pipeline.buffers import BufferPool
 from dlexp.tally import Tally
 
@@ -60,6 +61,9 @@ class Chunk:
         self._rows[position] = rows
 
     def _copy_in(self, position: int, name: str, column: Any) -> Any:
+        if is_arrow(column):
+            self._in_place = False
+            return column
         try:
             array = column.numpy() if isinstance(column, torch.Tensor) else column
         except TypeError:  # a type that NumPy lacks, such as bfloat16

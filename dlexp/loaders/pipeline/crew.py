@@ -10,6 +10,7 @@ from dlexp.contracts import Allocate, Bytes, Work
 from dlexp.errors import StallError
 from dlexp.loaders import tasks
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
+from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
 _JOIN_S = 2.0  # a thread that is stuck in a read is a daemon, and is left behind
@@ -48,13 +49,14 @@ class Crew:
         def serve() -> None:
             if queue is self._to_decode:
                 self._set_up()
-            while (item := queue.get()) is not None and not self._stopped:
-                try:
-                    handle(tally, *item)
-                except BaseException as error:
-                    item[0].errors[item[1]] = error
-                    item[0].finish(item[1])
-                del item
+            with sampled(self._work.profile, f"{name} threads", tally):
+                while (item := queue.get()) is not None and not self._stopped:
+                    try:
+                        handle(tally, *item)
+                    except BaseException as error:
+                        item[0].errors[item[1]] = error
+                        item[0].finish(item[1])
+                    del item
 
         thread = threading.Thread(target=serve, name=f"dlexp-{name}", daemon=True)
         thread.start()

@@ -6,20 +6,18 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import torch
-from threadpoolctl import ThreadpoolController
 
-from dlexp.contracts import Batch, Task, Work
-from dlexp.loaders.batcher import Piece, rebatch
+from dlexp.contracts import Batch, Feed, Task, Tasks, Work
+from dlexp.loaders.batcher import Piece, deliver
 from dlexp.loaders.pipeline.buffers import BufferPool
 from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.crew import Crew
-from dlexp.loaders.tasks import group
+from dlexp.loaders.tasks import group, one_core_each
 from dlexp.tally import Tally
 
 
 @dataclass
-class PipelineFeed:
+class PipelineFeed(Feed):
     work: Work
     workers: int
     readers: int
@@ -32,27 +30,18 @@ class PipelineFeed:
         self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
         self._read_pool = BufferPool(partial(np.empty, dtype=np.uint8), spare=reads)
-        self._openmp = ThreadpoolController().select(user_api="openmp")
+        self._one_core_each = one_core_each()
 
-    def batches(
-        self, epoch: int, tasks: Iterator[Task], tally: Tally
-    ) -> Generator[Batch, None, None]:
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         readers = self.readers if self.workers or self.prefetch else 0
         crew = Crew(
             self.work, epoch, readers, self.workers, self._read_pool.take, self._one_core_each
         )
         try:
-            yield from rebatch(self._pieces(group(tasks, self.batch_size), crew), self.batch_size)
+            pieces = self._pieces(group(tasks, self.batch_size), crew)
+            yield from deliver(pieces, self.work, epoch, self.batch_size, tally)
         finally:
             crew.stop(tally)
-
-    def _one_core_each(self) -> None:
-        """Stop torch from starting a team of threads under each decoder.
-
-        `torch.set_num_threads` would change the trainer's threads too; OpenMP's is per thread.
-        """
-        torch.get_num_threads()  # torch sets a new thread's limit on first use, so do that first
-        self._openmp.limit(limits=1)
 
     def _pieces(self, runs: Iterator[list[Task]], crew: Crew) -> Iterator[Piece]:
         window: deque[Chunk] = deque()
@@ -86,7 +75,7 @@ class PipelineFeed:
         if count >= self.readers + self.workers:
             return False
         source, task = self.work.source, window[-1].tasks[0]
-        encoded = sum(read.length for read in source.reads(task))
+        encoded = sum(max(read.length, 0) for read in source.reads(task))
         decoded = (task.stop - task.start) * (source.sample_bytes or encoded)
         return (count + len(window[-1].tasks)) * (encoded + decoded) <= self.read_ahead_bytes
 

@@ -15,6 +15,10 @@ class Torch(Loader):
     in_order: bool = True
     start_method: Literal["auto", "fork", "forkserver", "spawn"] = "auto"
 
+    @property
+    def forms(self) -> tuple[str, ...]:
+        return ("tasks", "opaque")
+
     def check(self) -> None:
         if self.workers and not self.prefetch:
             raise UsageError(

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import psutil
 
-from dlexp.contracts import Bytes, CacheBytes, Read
-from dlexp.errors import SampleError, UsageError
+from dlexp.contracts import CacheBytes
+from dlexp.errors import DlexpError, UsageError
 from dlexp.storage.alluxio.counters import Counters
 from dlexp.storage.posix import Folder
-from dlexp.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,9 @@ class FuseFolder(Folder):
         self._check_mount()
         return super().list(ignore)
 
-    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        try:
-            return super().read(read, into, tally)
-        except SampleError:
-            self._check_mount()
-            raise
+    def _failure(self, path: str, error: OSError) -> DlexpError:
+        self._check_mount()  # without it, every file would seem to be missing
+        return super()._failure(path, error)
 
     def cache_counters(self) -> dict[str, CacheBytes]:
         return self.counters.read() if self.counters else {}

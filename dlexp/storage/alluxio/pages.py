@@ -11,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
-from dlexp.contracts import Bytes, Read
-from dlexp.errors import DlexpError, StallError, UsageError
+from dlexp.contracts import Allocate, Bytes, Read
+from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.ring import Ring, file_id
 from dlexp.storage.faults import Fault, Missing, NoReply, Short, Transient
 from dlexp.storage.http import Http, fill
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import Patience, PerProcess, RemoteStore
+from dlexp.storage.remote import Patience, PerProcess, RemoteStore, joined
 from dlexp.tally import Tally
 
 _UNSENDABLE = re.compile(r"[^!-~]|[&=#]|%(2F|3A|3F)")
@@ -111,10 +111,36 @@ class PageFolder(RemoteStore):
             done += length
         return view
 
+    def own_size(self) -> int | None:
+        entry = self._info(self._ring().workers[0].address, self.url)
+        return int(entry["mLength"]) if entry and entry["mType"] == "file" else None
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        """The end of a file looks like a miss, so its length takes a request of its own."""
+        worker, path = self._ring().holder(f"{self._uri()}/{key}"), self.where(key)
+        folder, _, name = path.rpartition("/")
+
+        def entry() -> Any:
+            tally.requests += 1
+            with suppress(NoReply):
+                if not _UNSENDABLE.search(name):
+                    return self._http().json(worker, f"/v1/info?{_query(path)}")[0]
+            if self._info(worker, self.url) and not self._info(worker, folder):
+                return None
+            tally.requests += 1
+            others = self._http().json(worker, f"/v1/files?{_query(folder)}")
+            return next((other for other in others if other["mName"] == name), None)
+
+        found = self.ask(f"read {path}", entry, worker.url)
+        if not found or found["mType"] != "file":
+            raise SampleError(f"Cannot read {path} at {worker.url}: there is no such file.")
+        size = int(found["mLength"])
+        return self.read(Read(key, 0, size), memory(size).data, tally)
+
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         """Part of one page."""
         assert into is not None
-        uri = f"{self._uri()}/{read.key}"
+        uri = joined(f"{self._uri()}/", read.key)
         worker = self._ring().holder(uri)
         tally.server = worker.url
         page, offset = divmod(read.offset, self._page_bytes)
@@ -146,7 +172,7 @@ class PageFolder(RemoteStore):
     def diagnose(self, read: Read, fault: Fault) -> Fault:
         if not isinstance(fault, NoReply | Short):
             return fault
-        uri = f"{self._uri()}/{read.key}"
+        uri = joined(f"{self._uri()}/", read.key)
         worker, path = self._ring().holder(uri), self.where(read.key)
         try:
             if not self._info(worker, self.url):

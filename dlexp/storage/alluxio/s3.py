@@ -9,14 +9,14 @@ from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from dlexp.contracts import Bytes, CacheBytes, Read
+from dlexp.contracts import WHOLE, Bytes, CacheBytes, Read
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.counters import Counters
 from dlexp.storage.alluxio.ring import Ring
 from dlexp.storage.faults import Fault, NoBucket, from_status
 from dlexp.storage.http import Http, fill
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import PerProcess
+from dlexp.storage.remote import PerProcess, joined, range_header
 from dlexp.storage.s3.account import Account, Session
 from dlexp.storage.s3.bucket import Bucket
 from dlexp.tally import Tally
@@ -108,9 +108,13 @@ class WorkerBucket(ProxyBucket):
 
     @contextmanager
     def _request(
-        self, key: str, headers: dict[str, str], tally: Tally, body: bytes | None = None
+        self,
+        method: str,
+        key: str,
+        headers: dict[str, str],
+        tally: Tally,
+        body: bytes | None = None,
     ) -> Iterator[HTTPResponse]:
-        method = "GET" if body is None else "PUT"
         target = f"/{self.bucket}/{quote(quote(key))}"
         worker = self._ring().holder(f"{self._ufs_root}/{self.bucket}/{key}")
         for _ in range(3):
@@ -133,13 +137,22 @@ class WorkerBucket(ProxyBucket):
         raise Fault("the workers keep redirecting, and disagree about who holds it")
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
-        span = {"Range": f"bytes={read.offset}-{read.offset + read.length - 1}"}
-        with self._request(self.prefix + read.key, span, tally) as reply:
+        with self._request(
+            "GET", joined(self.prefix, read.key), range_header(read), tally
+        ) as reply:
+            if read.length == WHOLE:
+                return reply.read()
+            view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
             if read.offset and reply.status != 206 and "Content-Range" not in reply.headers:
                 raise Fault("it ignored the range")
             return fill(reply, view)  # one version gives the whole file's Content-Length
 
+    def own_size(self) -> int | None:
+        if not self.prefix:
+            return None
+        with self._request("HEAD", joined(self.prefix, ""), {}, Tally()) as reply:
+            return int(reply.headers.get("Content-Length", 0))
+
     def put_object(self, key: str, data: bytes) -> None:
-        with self._request(key, {}, Tally(), data) as reply:
+        with self._request("PUT", key, {}, Tally(), data) as reply:
             reply.read()

@@ -8,7 +8,7 @@ from dlexp import forking
 from dlexp.contracts import Bytes, Read
 from dlexp.errors import UsageError
 from dlexp.storage.faults import Fault
-from dlexp.storage.remote import PerProcess, RemoteStore, wanted
+from dlexp.storage.remote import PerProcess, RemoteStore, joined, wanted
 from dlexp.storage.s3.account import Account, Session, boto_faults
 from dlexp.storage.s3.readers import READERS, Reader
 from dlexp.tally import Tally
@@ -41,7 +41,11 @@ class Bucket(RemoteStore):
         self.ask(f"open {self.url}", self._reader)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        return self._reader()(self.prefix + read.key, read.offset, read.length)
+        return self._reader()(joined(self.prefix, read.key), read)
+
+    def own_size(self) -> int | None:
+        key = joined(self.prefix, "")
+        return int(self.call("head_object", Key=key)["ContentLength"]) if key else None
 
     def call(self, operation: str, **arguments: Any) -> Any:
         with boto_faults():

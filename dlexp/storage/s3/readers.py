@@ -7,23 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from dlexp import forking
-from dlexp.contracts import Bytes
+from dlexp.contracts import WHOLE, Bytes, Read
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
-from dlexp.storage.remote import single_attempt
+from dlexp.storage.remote import bounds, range_header, single_attempt
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
-Reader = Callable[[str, int, int], Bytes]
-"""From a key, an offset and a length to the bytes."""
+Reader = Callable[[str, Read], Bytes]
+"""From a whole key, and a read for its range, to the bytes."""
 
 
 def boto3_reader(session: Session, bucket: str) -> Reader:
-    def get(key: str, offset: int, length: int) -> Bytes:
+    def get(key: str, read: Read) -> Bytes:
         with boto_faults():
-            span = f"bytes={offset}-{offset + length - 1}"
-            data: bytes = session.client.get_object(Bucket=bucket, Key=key, Range=span)[
-                "Body"
-            ].read()
+            reply = session.client.get_object(Bucket=bucket, Key=key, **range_header(read))
+            data: bytes = reply["Body"].read()
         return data
 
     return get
@@ -47,17 +45,18 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
         client_kwargs={"region_name": session.region(bucket), "verify": account.boto_verify},
         config_kwargs={**account.client_config(), "http_session_cls": SingleAttempt},
         skip_instance_cache=True,
+        max_concurrency=1,  # or a whole read starts with a HEAD
         **({"profile": account.profile} if account.profile else {}),
     )
     files.retries = 1  # attempts
     with boto_faults():
         files.connect()
 
-    def get(key: str, offset: int, length: int) -> Bytes:
+    def get(key: str, read: Read) -> Bytes:
         if "?versionId=" in key:
             raise Fault("s3fs takes part of this name for a version. Use storage.client=boto3")
         try:
-            data: bytes = files.cat_file(f"{bucket}/{key}", start=offset, end=offset + length)
+            data: bytes = files.cat_file(f"{bucket}/{key}", **bounds(read))
         except Exception as error:
             translated = hasattr(error.__cause__, "operation_name")
             raise boto_fault(error.__cause__ or error if translated else error) from None
@@ -94,11 +93,13 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
         credential_provider=None if account.anonymous else _credentials(session),
     )
 
-    def get(key: str, offset: int, length: int) -> Bytes:
+    def get(key: str, read: Read) -> Bytes:
         if _UNPARSED.search(key):
             raise Fault("obstore cannot ask for such a name. Use storage.client=boto3")
         try:
-            return memoryview(store.get_range(key, start=offset, length=length))
+            if read.length == WHOLE:
+                return memoryview(store.get(key).bytes())
+            return memoryview(store.get_range(key, start=read.offset, length=read.length))
         except Exception as error:
             raise _obstore_fault(error) from None
 

@@ -1,0 +1,14 @@
+# Rows of a Parquet file, or of a folder of them
+_target_: dlexp.datasets.parquet.Parquet
+path: null # null: synthetic data, generated once and kept
+limit: null
+subset: first # which `limit` samples: first or random
+columns: null # such as [a,b]; null: all
+max_group_mb: 8000 # a row group that claims more is refused
+synthetic:
+  _target_: dlexp.demo.tables.SyntheticTable
+  count: 10 # files
+  rows: 262144 # in each file
+  group_rows: 65536
+  columns: 32
+  seed: 0

@@ -1,0 +1,18 @@
+# NumPy volumes with their labels: NAME_x.npy and NAME_y.npy
+_target_: dlexp.datasets.volumes.Volumes
+path: null # null: synthetic data, generated once and kept
+limit: null
+subset: first # which `limit` samples: first or random
+image_pattern: "*_x.npy" # .npy also matches .npz
+label_pattern: "*_y.npy" # null: no labels
+image_key: null # which array of an .npz that has several
+label_key: null
+crop: null # such as 128, or [96,128,128]; null: whole volumes
+random_crop: false # false: the centre
+max_array_mb: 8000 # an archive that claims more is refused
+synthetic:
+  _target_: dlexp.demo.volumes.SyntheticVolumes
+  count: 16
+  side: 155 # give or take a sixth
+  channels: 4
+  seed: 0

@@ -1,0 +1,112 @@
+"""A user's own torch Dataset, measured as it is."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
+from dlexp.datasets.user_code import build
+from dlexp.errors import DlexpError, SampleError, UsageError, describe
+from dlexp.index import Index
+from dlexp.tally import Tally
+
+
+class Custom(Dataset):
+    forms: ClassVar[tuple[str, ...]] = ("opaque",)
+
+    factory: dict[str, Any] | None = None
+    collate_fn: str | dict[str, Any] | None = None
+    thread_safe: bool = False
+
+    def index(self, store: Store) -> Index:
+        """There is nothing to list. The keys are checked only now, so that --cfg shows them."""
+        if not isinstance((self.factory or {}).get("_target_"), str):
+            raise UsageError(
+                "dataset=custom needs your class or function: dataset.factory._target_=my.Dataset"
+            )
+        if isinstance(self.collate_fn, dict) and "_target_" not in self.collate_fn:
+            raise UsageError("Name the function: dataset.collate_fn=my_module.collate")
+        return Index({})
+
+    def open(self, index: Index, context: Context) -> "UserSource":
+        from torch.utils.data import IterableDataset, default_collate
+
+        assert self.factory is not None
+        advice = "It is called with the other keys of dataset.factory, and returns the dataset."
+        dataset = build(self.factory, "dataset.factory", advice)
+        iterable = isinstance(dataset, IterableDataset)
+        try:
+            length = len(dataset)
+        except (TypeError, NotImplementedError):
+            length = None
+        if not iterable and (length is None or not hasattr(dataset, "__getitem__")):
+            raise UsageError(
+                f"dataset.factory gave a {type(dataset).__name__}. It must give an object with "
+                "__len__ and __getitem__, or an IterableDataset."
+            )
+        if length == 0:
+            raise UsageError(f"No samples: the {type(dataset).__name__} has a length of 0.")
+        collate = getattr(dataset, "collate_fn", None) or default_collate
+        if (named := self.collate_fn) is not None:
+            config = {"_target_": named, "_partial_": True} if isinstance(named, str) else named
+            advice = "Name a function, or give a _target_ that returns one."
+            collate = build(config, "dataset.collate_fn", advice)
+        return UserSource(length, iterable, self.thread_safe, dataset, collate)
+
+
+@dataclass(frozen=True)
+class UserSource(Opaque):
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
+        tally.start()
+        samples, kept = [], []
+        if not skip_bad and getattr(self.dataset, "__getitems__", None):  # as DataLoader does
+            try:
+                samples, kept = self.dataset.__getitems__(list(ids)), list(ids)
+            except Exception as error:
+                raise _failure(f"the batch that starts with sample {ids[0]}", error) from error
+        else:
+            for sample in ids:
+                try:
+                    samples.append(self.dataset[sample])
+                    kept.append(sample)
+                except Exception as error:
+                    if not skip_bad:
+                        raise _failure(f"sample {sample}", error) from error
+                    tally.skipped.append((sample, str(_failure(f"sample {sample}", error))))
+        tally.lap("dataset")
+        return self._batch(kept, samples, tally) if kept else None
+
+    def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
+        source = None
+        while True:
+            tally = Tally()
+            tally.start()
+            try:
+                source = iter(self.dataset) if source is None else source
+                samples = list(islice(source, batch_size))
+            except Exception as error:
+                raise DlexpError(f"Your dataset failed: {describe(error)}") from error
+            tally.lap("dataset")
+            if len(samples) < (batch_size if drop_last else 1):
+                return
+            yield self._batch([-1] * len(samples), samples, tally), tally
+
+    def _batch(self, ids: list[int], samples: list[Any], tally: Tally) -> Rows:
+        try:
+            data = self.collate(samples)
+        except Exception as error:
+            raise DlexpError(
+                f"Cannot collate a batch: {describe(error)}. Check dataset.collate_fn."
+            ) from error
+        tally.lap("collate")
+        return {"id": np.array(ids, np.int64), "data": data}
+
+
+def _failure(what: str, error: Exception) -> SampleError:
+    return SampleError(f"Your dataset failed on {what}: {describe(error)}")

@@ -1,0 +1,64 @@
+"""Read a Parquet file's footer, and find its columns' bytes in it."""
+
+import re
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dlexp.contracts import Read, Store
+from dlexp.errors import UsageError
+
+MAGIC = b"PAR1"
+_TAIL = 65536  # holds most footers, which saves a request
+_PADDING = 8192  # some writers put metadata between adjacent chunks
+_NAMED = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
+
+
+def read_footer(store: Store, key: str, size: int) -> bytes | None:
+    """The file's last bytes, from its footer on. None if it never claimed to be Parquet."""
+    tail = bytes(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
+    if tail.endswith(b"PARE"):
+        raise UsageError(f"{store.where(key)} is encrypted, which dlexp does not support.")
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(MAGIC) or length + len(MAGIC) > size:
+        if key and not _NAMED.search(key) and store.read(Read(key, 0, min(size, 4))) != MAGIC:
+            return None
+        raise UsageError(
+            f"{store.where(key)} has no Parquet footer. It is cut short, or no Parquet."
+        )
+    if length > len(tail):
+        tail = bytes(store.read(Read(key, size - length, length - len(tail)))) + tail
+    return tail[-length:]
+
+
+def parse(footer: bytes) -> Any:
+    """A `ParquetFile` that has its metadata, and no data."""
+    return pq.ParquetFile(pa.BufferReader(MAGIC + footer))
+
+
+def spans(metadata: Any, group: Any, leaves: set[int], size: int) -> list[tuple[int, int]]:
+    """The (offset, length) of each run of chosen column chunks that has no other chunk in it."""
+    # These writers left a dictionary's header out of the length, so readers take 100 bytes more.
+    old = re.match(r"parquet-mr(?: version (\d+)\.(\d+)\.(\d+))?", metadata.created_by or "")
+    slack = 100 if old and tuple(map(int, old.groups("0"))) < (1, 2, 9) else 0
+    chunks = enumerate(map(group.column, range(group.num_columns)))
+    runs: list[list[int]] = []
+    adjacent = False
+    for start, length, leaf in sorted((_start(c), c.total_compressed_size, n) for n, c in chunks):
+        if leaf in leaves:
+            if start < 0 or length < 0 or start + length > size:
+                raise ValueError(f"it claims bytes {start} to {start + length}, and has {size}")
+            end = min(start + length + slack, size)
+            if runs and start <= runs[-1][1] + _PADDING * adjacent:
+                runs[-1][1] = max(runs[-1][1], end)
+            else:
+                runs.append([start, end])
+        adjacent = leaf in leaves
+    return [(start, end - start) for start, end in runs]
+
+
+def _start(chunk: Any) -> int:
+    data: int = chunk.data_page_offset
+    dictionary: int = chunk.dictionary_page_offset or 0
+    return dictionary if 0 < dictionary < data else data

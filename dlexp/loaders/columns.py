@@ -1,0 +1,64 @@
+"""Join and reorder columns, which are NumPy arrays, tensors or Arrow arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlexp.contracts import Rows
+from dlexp.errors import UsageError
+from dlexp.index import Array
+
+
+def is_arrow(column: Any) -> bool:
+    return not isinstance(column, np.ndarray | torch.Tensor)
+
+
+def tensor(column: Any) -> Any:
+    """An Arrow array stays one."""
+    return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+
+
+def join(parts: Sequence[Rows]) -> Rows:
+    """All the parts' rows. A single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    check_alike(parts)
+    return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
+
+
+def _concatenated(columns: list[Any]) -> Any:
+    if all(isinstance(column, np.ndarray) for column in columns):
+        return np.concatenate(columns)
+    if (arrow := next(filter(is_arrow, columns), None)) is None:
+        return torch.cat([tensor(column) for column in columns])
+    import pyarrow as pa
+
+    return pa.concat_arrays(
+        [c if is_arrow(c) else pa.array(c.tolist(), arrow.type) for c in columns]
+    )
+
+
+def take(rows: Rows, order: Array) -> Rows:
+    return {name: c.take(order) if is_arrow(c) else c[order] for name, c in rows.items()}
+
+
+def check_alike(parts: Sequence[Rows]) -> None:
+    """Refuse rows that cannot share a batch; torch would promote differing types in silence."""
+    for name, first in parts[0].items():
+        for part in parts[1:]:
+            if is_arrow(first) or is_arrow(other := part[name]):
+                continue
+            same = other.shape[1:] == first.shape[1:] and other.dtype == first.dtype
+            if not same and _kind(other) != _kind(first):
+                raise UsageError(
+                    f"Samples {int(parts[0]['id'][0])} and {int(part['id'][0])} cannot share a "
+                    f"batch: '{name}' is {_kind(first)} in one and {_kind(other)} in the other. "
+                    "Give them one shape with dataset.crop or your transform, or set "
+                    "loader.batch_size=1."
+                )
+
+
+def _kind(column: Any) -> str:
+    return f"{str(column.dtype).removeprefix('torch.')} {list(column.shape[1:])}"

@@ -1,0 +1,34 @@
+"""Ray Data: over dlexp's tasks, or with its own readers."""
+
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from dlexp.contracts import Feed, Loader, Work
+from dlexp.errors import UsageError, require
+
+
+class Ray(Loader):
+    prefers: ClassVar[Mapping[str, str]] = {"decoder": "pillow"}
+
+    address: Annotated[str, Field(min_length=1)] | None = None
+    native: bool = False
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        return ("encoded",) if self.native else ("tasks", "opaque")
+
+    def check(self) -> None:
+        require("ray", "ray", "pyarrow", "pandas")
+        if not self.workers:
+            raise UsageError("Ray always works in other processes: raise loader.workers.")
+
+    def open(self, work: Work) -> Feed:
+        if self.native:
+            from dlexp.loaders.ray.native import native_feed
+
+            return native_feed(self, work)
+        from dlexp.loaders.ray.tasks import TaskFeed
+
+        return TaskFeed(self, work)

@@ -1,0 +1,130 @@
+"""What both ways of using Ray Data share."""
+
+import io
+import logging
+import pickle
+import uuid
+import warnings
+from abc import abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dlexp.contracts import Batch, Feed, Tasks, Work
+from dlexp.errors import DlexpError, describe
+from dlexp.index import Index
+from dlexp.loaders.ray.instance import Instance, restore_home
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.loaders.ray import Ray
+
+ONCE = {"max_retries": 0}
+"""Ray would repeat the task of a worker that died, and say nothing."""
+_WARM_UP_S = 600
+_unpacked: dict[str, Work] = {}
+
+
+class Parcel(NamedTuple):
+    """A `Work` in Ray's object store. Each worker unpacks it once, and keeps its clients."""
+
+    token: str
+    reference: Any
+
+    def open(self) -> Work:
+        if self.token not in _unpacked:
+            import ray
+            import torch
+
+            restore_home()
+            torch.set_num_threads(1)
+            _unpacked.clear()
+            work = _unpacked[self.token] = pickle.loads(ray.get(self.reference))
+            work.store.connect()
+        return _unpacked[self.token]
+
+
+def _pack(work: Work, by_value: bool) -> Parcel:
+    import ray
+    from ray import cloudpickle
+
+    class Packer(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if by_value and isinstance(value, Index):  # other machines lack its files
+                return Index, (value.arrays, value.notes)
+            return super().reducer_override(value)
+
+    Packer(file := io.BytesIO()).dump(work)
+    return Parcel(uuid.uuid4().hex, ray.put(file.getvalue()))
+
+
+def _warm_up(parcel: Parcel) -> None:
+    import ray.data  # noqa: F401
+
+    parcel.open()
+
+
+class RayFeed(Feed):
+    def __init__(self, options: "Ray", work: Work) -> None:
+        self.options = options
+        self.work = work
+        self._instance = Instance(options.address, options.workers)
+        self.elsewhere = self._instance.kind != "private"
+        self.details = {"ray": self._instance.kind}
+        try:
+            self._start_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start_up(self) -> None:
+        """Workers import and connect, and Ray Data starts its actors, before any clock runs."""
+        import ray
+        import ray.data
+
+        warnings.filterwarnings("ignore", ".*ray_remote_args")
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        with self._explained():
+            self.parcel = _pack(self.work, self.elsewhere)
+            warm_up = ray.remote(_warm_up).options(**ONCE)
+            ray.get(
+                [warm_up.remote(self.parcel) for _ in range(self.options.workers)],
+                timeout=_WARM_UP_S,
+            )
+            with self.context():
+                list(ray.data.range(1, override_num_blocks=1).iter_batches())
+
+    @contextmanager
+    def context(self) -> Iterator[Any]:
+        """Datasets made in this block keep these settings. The program's own are untouched."""
+        from ray.data import DataContext
+
+        ours = DataContext.get_current().copy()
+        ours.enable_progress_bars = ours.print_on_execution_start = False
+        ours.execution_options.preserve_order = True
+        with DataContext.current(ours):
+            yield ours
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from ray.exceptions import RayError, WorkerCrashedError
+
+        try:
+            yield
+        except WorkerCrashedError:
+            raise DlexpError("A worker died: Ray's, perhaps for lack of memory.") from None
+        except RayError as error:
+            cause = getattr(error, "cause", None) or error
+            if isinstance(cause, DlexpError):
+                raise cause from None
+            raise DlexpError(f"Ray failed: {describe(cause)[-600:]}") from error
+
+    @abstractmethod
+    def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]: ...
+
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        with self._explained():
+            yield from self.stream(epoch, tasks, tally)
+
+    def close(self) -> None:
+        self._instance.close()

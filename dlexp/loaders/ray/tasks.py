@@ -1,0 +1,106 @@
+"""dlexp's tasks as a Ray Data source. Each row of it is a worker's pickled outcome."""
+
+import pickle
+from collections.abc import Generator, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from dlexp.contracts import Batch, Opaque, Task, Tasks, Work
+from dlexp.errors import DlexpError
+from dlexp.index import Array
+from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
+from dlexp.loaders.tasks import group, run, seed_globals, unpack
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.loaders.ray import Ray
+
+# A Ray task costs milliseconds to schedule, so each gets enough runs to outweigh that.
+_TASK_BYTES = 32e6
+_MOST_TASKS = 2000
+_BLOCK_BYTES = 4 << 20  # a task hands over its rows when it has this much
+
+
+def _read(parcel: Parcel, epoch: int, runs: list[Array]) -> Iterator[Any]:
+    work = parcel.open()
+    for edges in runs:
+        tasks = [Task(*pair) for pair in edges.tolist()]
+        seed_globals(work, epoch, tasks)
+        outcome = run(work, epoch, tasks)
+        data = pa.py_buffer(pickle.dumps(outcome, protocol=5))
+        offsets = pa.py_buffer(np.array([0, data.size], np.int64))
+        column = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data])
+        yield pa.table({"outcome": column})
+        if isinstance(outcome, DlexpError):
+            return
+
+
+class TaskFeed(RayFeed):
+    def __init__(self, options: "Ray", work: Work) -> None:
+        if isinstance(work.source, Opaque):
+            work.source.refuse_iterable("ray")
+        super().__init__(options, work)
+
+    def _runs_per_task(self, runs: list[Array]) -> int:
+        source, tasks = self.work.source, [Task(*pair) for pair in runs[0].tolist()]
+        size = sum(max(read.length, 0) for task in tasks for read in source.reads(task))
+        size += sum(stop - start for start, stop in tasks) * (source.sample_bytes or 0)
+        wanted = min(int(_TASK_BYTES // max(size, 1e6)), len(runs) // (4 * self.options.workers))
+        return max(wanted, -(-len(runs) // _MOST_TASKS), 1)
+
+    def _dataset(self, epoch: int, runs: list[Array]) -> Any:
+        import ray.data
+        from ray.data.block import BlockMetadata
+
+        each, parcel = self._runs_per_task(runs), self.parcel
+        shares = [runs[at : at + each] for at in range(0, len(runs), each)]
+
+        class Source(ray.data.Datasource):  # type: ignore[misc]
+            def estimate_inmemory_data_size(self) -> None:
+                return None
+
+            def get_read_tasks(self, *arguments: Any, **keywords: Any) -> list[Any]:
+                unknown = BlockMetadata(
+                    num_rows=None, size_bytes=None, input_files=None, exec_stats=None
+                )
+                return [
+                    ray.data.ReadTask(partial(_read, parcel, epoch, s), unknown) for s in shares
+                ]
+
+        with self.context() as context:
+            context.target_max_block_size = _BLOCK_BYTES
+            return ray.data.read_datasource(
+                Source(),
+                compute=ray.data.TaskPoolStrategy(size=self.options.workers),
+                override_num_blocks=len(shares),
+                ray_remote_args=dict(ONCE),
+            )
+
+    def _pieces(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
+        runs = [np.array(run, np.int64) for run in group(tasks, self.options.batch_size)]
+        if not runs:
+            return
+        blocks = self._dataset(epoch, runs).iter_batches(
+            batch_size=None, batch_format="pyarrow", prefetch_batches=self.options.prefetch
+        )
+        planned = 0
+        for block in blocks:
+            for cell in block["outcome"]:
+                tally.start()
+                # A copy: the object store is read-only, and goes when Ray does.
+                outcome = pickle.loads(cell.as_buffer())
+                tally.lap("collate")
+                piece = unpack(outcome, tally)
+                planned += piece.planned
+                yield piece
+                if tasks.overdue() and planned < tasks.rows:
+                    tasks.cut_short(planned)
+                    return
+
+    def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        pieces = self._pieces(epoch, tasks, tally)
+        yield from deliver(pieces, self.work, epoch, self.options.batch_size, tally)

@@ -1,0 +1,68 @@
+"""What a DataLoader is given. Each item is a whole batch that a worker has made."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+
+from dlexp.contracts import COLUMN, Opaque, Rows, Task, Work
+from dlexp.errors import DlexpError
+from dlexp.loaders.batcher import Piece
+from dlexp.loaders.columns import check_alike, join, tensor
+from dlexp.loaders.tasks import Outcome, portable, run
+from dlexp.profiling import sampled
+from dlexp.tally import Tally
+
+
+class Order(NamedTuple):
+    """An index into `TaskDataset`. It carries the epoch because workers outlive one."""
+
+    epoch: int
+    tasks: list[Task]
+
+
+def start_worker(number: int) -> None:
+    """A user's dataset expects to find itself in `get_worker_info()`, not our wrapper."""
+    info: Any = get_worker_info()
+    if (dataset := getattr(info.dataset.work.source, "dataset", None)) is not None:
+        object.__setattr__(info, "dataset", dataset)
+
+
+class TaskDataset(Dataset[Outcome]):
+    def __init__(self, work: Work) -> None:
+        self.work = work
+
+    def __getitem__(self, order: Order) -> Outcome:
+        return run(self.work, order.epoch, order.tasks, _collate)
+
+
+def _collate(parts: list[Rows]) -> Rows:
+    if any(len(part["id"]) != 1 for part in parts) or any(n.startswith(COLUMN) for n in parts[0]):
+        return join(parts)  # as tensors, a table's columns would each take a file descriptor
+    check_alike(parts)
+    # In a worker, `default_collate` stacks straight into shared memory.
+    rows = {n: default_collate([tensor(p[n])[0] for p in parts]) for n in parts[0] if n != "id"}
+    # Ids are only for the audit, and as an array they spare the batch a shared-memory segment.
+    return {"id": np.concatenate([part["id"] for part in parts]), **rows}
+
+
+class StreamDataset(IterableDataset[Outcome]):
+    def __init__(self, work: Work, batch_size: int, drop_last: bool) -> None:
+        self.work = work
+        self._batching = (batch_size, drop_last)
+
+    def __iter__(self) -> Iterator[Outcome]:
+        assert isinstance(self.work.source, Opaque)
+        batches = self.work.source.stream(*self._batching)
+        try:
+            while True:
+                with sampled(self.work.profile, "workers", profile := Tally()):
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                rows, tally = batch
+                tally.add(profile)
+                yield Piece(rows, len(rows["id"])), tally
+        except DlexpError as error:
+            yield portable(error)

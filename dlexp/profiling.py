@@ -1,0 +1,68 @@
+"""Sample the stacks of every thread and process that loads, and join them in one profile."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from dlexp.tally import Tally
+
+FILE_NAME = "profile.html"
+_INTERVAL_S = 0.002
+_thread = threading.local()
+
+
+def _stop_inherited() -> None:
+    if profiler := vars(_thread).pop("profiler", None):
+        profiler.stop()
+
+
+os.register_at_fork(after_in_child=_stop_inherited)
+
+
+@contextmanager
+def sampled(enabled: bool, role: str, tally: Tally) -> Iterator[None]:
+    """Add this thread's stacks to the tally, unless an outer block already does."""
+    if not enabled or hasattr(_thread, "profiler"):
+        yield
+        return
+    from pyinstrument import Profiler
+
+    profiler = _thread.profiler = Profiler(_INTERVAL_S, async_mode="disabled")
+    profiler.start()
+    try:
+        yield
+    finally:
+        del _thread.profiler
+        session = profiler.stop()
+        # All but contextlib's frame and ours are how the thread came to be, which says nothing.
+        outer = len(session.start_call_stack) - 3
+        for stack, seconds in session.frame_records:
+            tally.stacks[(f"{role}\0<thread>\0{0}", *stack[outer:])] += seconds
+
+
+def write(stacks: Mapping[tuple[str, ...], float], folder: Path, title: str) -> Path:
+    from pyinstrument.renderers import HTMLRenderer
+    from pyinstrument.session import Session
+
+    records = [(["all threads\0<thread>\0" + "0", *s], t) for s, t in sorted(stacks.items())]
+    total = sum(stacks.values())
+    session = Session.from_json(
+        {
+            "frame_records": records,
+            "start_time": time.time(),
+            "duration": total,
+            "min_interval": _INTERVAL_S,
+            "max_interval": _INTERVAL_S,
+            "sample_count": len(records),
+            "start_call_stack": [],
+            "target_description": title,
+            "cpu_time": 0,
+            "sys_path": sys.path,
+        }
+    )
+    (folder / FILE_NAME).write_text(HTMLRenderer().render(session), "utf-8")
+    return folder / FILE_NAME

@@ -1,0 +1,110 @@
+import csv
+import io
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dlexp
+from dlexp.datasets.files import lists
+from dlexp.datasets.files.lists import index_list
+from tests.support import QUICK, whole_epoch
+
+NAMES = ["a/1.jpg", "a/two words.jpg", "b/é.jpg", "b/4.png"]
+PLAIN = "\n".join(NAMES) + "\n"
+
+
+def each(form):
+    return "".join(form.format(name) for name in NAMES)
+
+
+def parsed(data, delimiter="auto"):
+    with open("list.csv", "wb") as file:
+        file.write(data if isinstance(data, bytes) else data.encode())
+    index = index_list("list.csv", delimiter, "/data/val")
+    return [index.key(i) for i in range(len(index.arrays["line"]))], index
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN.rstrip(),
+        *(
+            PLAIN.encode(name)
+            for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32")
+        ),
+        *map(
+            each,
+            ("{}\r\n", "{}\r", "\n{}\n \n", "  {} \xa0\n", '"{}"\n', ' "{}" ,1\n', "{},,\n,,\n"),
+        ),
+        *map(each, ("{},1,cat\n", "{};0,5\n", "{}\t1,2\n", "{},a;b\n", '"{}";"x,y"\n')),
+        *map(each, ("/{}\n", "./{}\n", "x/../{}\n", "/data/val/{}\n", "\ufeff{}\n")),
+        "sep=;\n" + each("{};1\n"),
+        PLAIN.replace("1.jpg", "1.jpg;1"),
+    ],
+)
+def test_every_way_of_saving_gives_the_clean_list(data):
+    names, index = parsed(data)
+    assert names == NAMES
+    assert not any("header" in note for note in index.notes)
+
+
+@pytest.mark.parametrize(
+    "header", ["path,label\n", "Export of 2024/01/02\n\nFile name,x\n", "# v1.2\n"]
+)
+def test_a_header_is_skipped_with_a_note(header):
+    names, index = parsed(header + each("{},1\n"))
+    assert names == NAMES
+    assert "taken for a header" in index.notes[0]
+    assert index.arrays["line"][0] == header.count("\n") + 1
+
+
+def test_names_without_extensions_repeats_and_other_delimiters():
+    assert parsed("key\n001\n002\n")[0] == ["001", "002"]
+    assert parsed("a/README\na/1.jpg\na/2.jpg\n")[0] == ["a/README", "a/1.jpg", "a/2.jpg"]
+    assert parsed("a.jpg 3\nb.jpg 4\n", "space")[0] == ["a.jpg", "b.jpg"]
+    assert "2 line(s) of list.csv repeat" in parsed("a.jpg\n" * 3)[1].notes[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a.jpg\n../secret.jpg\n", "Line 2 of list.csv names ../secret.jpg"),
+        ("a.jpg\n\n/a/../../b.jpg\n", "Line 3 .* not in /data/val/"),
+        ("s3://other/a.jpg\n", "Line 1 .* not in /data/val/"),
+        ('a.jpg\n"b.jpg\nc.jpg\n', "Line 2 .* opens a quote"),
+        ("\n \n", "No files"),
+        (b"PK\x03\x04\x14\0\x06\0\x08\x01\x02\x03\x04\x05", "not text"),
+    ],
+)
+def test_refusals(data, message):
+    with pytest.raises(dlexp.UsageError, match=message):
+        parsed(data)
+
+
+@given(
+    st.lists(st.from_regex(r'[a-cé]([a-c ,;"]{0,5}[a-c])?\.jpg', fullmatch=True), min_size=1),
+    st.sampled_from(",;\t"),
+)
+def test_what_the_csv_module_writes_is_read_back(names, mark):
+    text = io.StringIO()
+    csv.writer(text, delimiter=mark, quoting=csv.QUOTE_NONNUMERIC).writerows([n, 1] for n in names)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lists, "_BLOCK", 40)
+        found, index = parsed(text.getvalue())
+    assert found == names
+    assert index.arrays["line"].tolist() == list(range(1, len(names) + 1))
+
+
+def test_a_list_is_read_in_its_order_and_a_missing_file_names_its_line(tmp_path):
+    for name, size in (("b.bin", 3), ("a.bin", 0), ("c,d.bin", 5), ("unlisted.bin", 9)):
+        (tmp_path / name).write_bytes(bytes(size))
+    os.mkfifo(tmp_path / "pipe.bin")
+    parsed('b.bin\na.bin\n\n"c,d.bin"\ngone.bin\npipe.bin\n')
+    words = ["dataset=files", f"dataset.path={tmp_path}/", "dataset.list=list.csv", *QUICK[3:]]
+    assert whole_epoch(*words, "dataset.limit=3")["size"].tolist() == [3, 0, 5]
+    with pytest.raises(dlexp.SampleError, match=r"gone\.bin: No such file.* line 5 of list\.csv"):
+        whole_epoch(*words)
+    (epoch,) = dlexp.run([*words, "on_error=skip", "loader=pipeline"]).epochs
+    assert (epoch.samples, epoch.bytes_read, epoch.audit.skipped) == (3, 8, 2)

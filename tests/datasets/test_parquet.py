@@ -1,0 +1,179 @@
+import datetime
+import decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import dlexp
+from tests.support import QUICK, table_rows
+
+PIPELINE = ["loader=pipeline", "loader.batch_size=7"]
+
+
+def write(path, columns, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(columns if isinstance(columns, pa.Table) else pa.table(columns), path, **options)
+    return path
+
+
+def rows(path, *more, **options):
+    return table_rows(f"dataset.path={path}", *PIPELINE, *more, **options)
+
+
+def numbered(table):
+    return [{"#": n, **row} for n, row in enumerate(table.to_pylist())]
+
+
+def counting(folder, sizes, group_rows):
+    first = 0
+    for number, size in enumerate(sizes):
+        values = np.arange(first, first := first + size)
+        write(
+            folder / f"{number}.parquet",
+            {"n": values, "text": values.astype(str)},
+            row_group_size=group_rows,
+        )
+    return [{"#": n, "n": n, "text": str(n)} for n in range(first)]
+
+
+TYPES = pa.table(
+    {
+        "int": pa.array(range(20), pa.int8()),
+        "unsigned": pa.array([2**64 - 1] * 20, pa.uint64()),
+        "half": np.arange(20, dtype=np.float16),
+        "flag": [True, False] * 10,
+        "vector": pa.array([[n, 0.5] for n in range(20)], pa.list_(pa.float32(), 2)),
+        "late null": [*range(19), None],
+        "text": ["é", None] * 10,
+        "category": pa.array(list("ab" * 5 + "cd" * 5)).dictionary_encode(),
+        "list": [[1], [], None, [2, None]] * 5,
+        "struct": [{"a": 1, "b": "x"}] * 20,
+        "struct.a": range(20),
+        "id": [decimal.Decimal("1.10")] * 20,
+        "time": [datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)] * 20,
+    }
+)
+
+
+@pytest.mark.parametrize("statistics", [True, False])
+@pytest.mark.parametrize("mode", ["loader=pipeline", "loader=torch", "sampler=shuffle"])
+def test_every_type_is_delivered(tmp_path, statistics, mode):
+    file = write(tmp_path / "one", TYPES, row_group_size=3, write_statistics=statistics)
+    assert sorted(rows(file, mode), key=lambda row: row["#"]) == numbered(TYPES)
+
+
+def test_a_column_is_a_tensor_where_that_loses_nothing(tmp_path):
+    file = write(tmp_path / "a.parquet", TYPES, row_group_size=10)
+    with dlexp.batches(["dataset=parquet", f"dataset.path={file}", *PIPELINE]) as batches:
+        for batch in batches:
+            tensors = {n: c for n, c in batch["columns"].items() if isinstance(c, torch.Tensor)}
+            assert tensors.keys() == {"int", "unsigned", "half", "flag", "vector", "struct.a"}
+            assert tensors["vector"].shape == (len(batch["id"]), 2)
+
+
+def test_markers_empty_parts_and_hive_folders(tmp_path):
+    write(tmp_path / "year=2018/place=a%20b/part-0", {"n": [1, 2]})
+    write(tmp_path / "year=2019/place=__HIVE_DEFAULT_PARTITION__/x.snappy.parquet", {"n": [3]})
+    write(tmp_path / "year=2019/empty.parquet", {"other": pa.array([], pa.string())})
+    for name in ("_SUCCESS", "_metadata", ".x.crc", "README.md", "LICENSE"):
+        (tmp_path / name).write_text("text")
+    assert [tuple(row.values())[1:] for row in rows(tmp_path)] == [
+        *((1, 2018, "a b"), (2, 2018, "a b"), (3, 2019, None))
+    ]
+    assert [row["year"] for row in rows(tmp_path, "dataset.columns=year")] == [2018, 2018, 2019]
+
+
+def test_pandas_index_is_left_out_unless_asked_for(tmp_path):
+    import pandas
+
+    pandas.DataFrame({"0": [1, 2]}, pandas.Index([7, 5], name="key")).to_parquet(tmp_path / "a.pq")
+    assert rows(tmp_path)[1] == {"#": 1, "0": 2}
+    assert rows(tmp_path, "dataset.columns=[key,0]")[1] == {"#": 1, "key": 5, "0": 2}
+
+
+def test_schemas_are_unified_or_the_difference_is_named(tmp_path):
+    strict = pa.schema([pa.field("a", pa.int32(), False), pa.field("b", pa.float32())])
+    write(tmp_path / "1.parquet", pa.table({"a": [1], "b": [0.5]}, strict))
+    write(tmp_path / "2.parquet", {"b": [0.1], "a": [2**40]})
+    assert rows(tmp_path) == [{"#": 0, "a": 1, "b": 0.5}, {"#": 1, "a": 2**40, "b": 0.1}]
+    for columns, message in (
+        ({"a": ["x"], "b": [0.0]}, r"column a is string in .*3\.parquet"),
+        ({"a": [1]}, r"has the column b, and .*3\.parquet does not"),
+    ):
+        write(tmp_path / "3.parquet", columns)
+        with pytest.raises(dlexp.UsageError, match=message):
+            rows(tmp_path)
+    assert len(rows(tmp_path, "dataset.columns=[a]")) == 3
+    with pytest.raises(dlexp.UsageError, match=r"1\.parquet has no column c\. It has: a, b"):
+        rows(tmp_path, "dataset.columns=[c]")
+
+
+def test_only_the_chosen_columns_are_read_with_adjacent_ones_together(tmp_path):
+    noise = np.random.default_rng(0).random((4, 3000))
+    file = write(tmp_path / "a.parquet", dict(zip("abcd", noise, strict=True)), row_group_size=1000)
+    words = ["dataset=parquet", f"dataset.path={file}", "dataset.columns=[d,a,b]", *QUICK[5:]]
+    (epoch,), groups = (
+        dlexp.run([*words, "loader=pipeline"]).epochs,
+        pq.read_metadata(file).row_group,
+    )
+    chunks = [groups(group).column(column) for group in range(3) for column in (0, 1, 3)]
+    assert epoch.bytes_read == sum(chunk.total_compressed_size for chunk in chunks)
+    assert (epoch.samples, epoch.servers[0].reads) == (3000, 6)
+
+
+@pytest.mark.parametrize(("sizes", "group_rows"), [([50], 50), ([1, 30, 0, 19], 8)])
+def test_ranks_split_rows_exactly_also_inside_a_row_group(tmp_path, sizes, group_rows):
+    expected = counting(tmp_path, sizes, group_rows)
+    words = ["sampler=shuffle", "sampler.tail=keep", "loader.workers=4"]
+    shares = [rows(tmp_path, *words, rank=rank, world_size=3) for rank in range(3)]
+    assert [len(share) for share in shares] == [17, 17, 16]
+    assert sorted((row for share in shares for row in share), key=lambda r: r["#"]) == expected
+
+
+def test_a_window_bounds_the_shuffle(tmp_path):
+    counting(tmp_path, [200], 10)
+
+    def ids(*more):
+        return np.array([row["n"] for row in rows(tmp_path, "sampler=shuffle", *more)])
+
+    blocks, mixed = ids("sampler.window=0"), ids("sampler.window=40")
+    assert (np.diff(blocks.reshape(20, 10)) == 1).all() and (np.diff(blocks) != 1).any()
+    assert np.array_equal(np.sort(mixed.reshape(5, 40)), np.sort(blocks.reshape(5, 40)))
+    assert (np.diff(mixed) == 1).mean() < 0.2 and (np.diff(ids()) == 1).mean() < 0.2
+    assert np.array_equal(mixed, ids("sampler.window=40", "loader=torch"))
+
+
+def test_the_row_groups_count_and_not_the_footers_total(tmp_path):
+    file = write(tmp_path / "a.parquet", {"n": range(50)}, row_group_size=25)
+    total = b"\x16\x64\x19"  # Thrift: the field num_rows, 50, and the list of row groups
+    assert file.read_bytes().count(total) == 1
+    file.write_bytes(file.read_bytes().replace(total, b"\x16\x00\x19"))
+    assert pq.read_metadata(file).num_rows == 0
+    assert len(rows(file)) == 50
+
+
+def test_bad_files(tmp_path):
+    file = write(tmp_path / "a.parquet", {"n": range(3000)}, row_group_size=1000)
+    whole, start = file.read_bytes(), pq.read_metadata(file).row_group(1).column(0).data_page_offset
+    with pytest.raises(dlexp.UsageError, match=r"over dataset\.max_group_mb"):
+        rows(file, "dataset.max_group_mb=0.001")
+    file.write_bytes(whole[:start] + b"\xff" * 20 + whole[start + 20 :])
+    with pytest.raises(dlexp.SampleError, match=r"row group 1 of a\.parquet"):
+        rows(tmp_path)
+    assert [row["n"] for row in rows(tmp_path, "on_error=skip")] == [
+        *range(1000),
+        *range(2000, 3000),
+    ]
+    for data, message in (
+        (whole[:-9], "no Parquet footer"),
+        (whole[:-900] + b"\xff" * 892 + whole[-8:], "damaged"),
+    ):
+        file.write_bytes(data)
+        with pytest.raises(dlexp.UsageError, match=rf"a\.parquet has .*{message}"):
+            rows(tmp_path)
+    write(file, {"n": pa.array([], pa.int8())})
+    with pytest.raises(dlexp.UsageError, match=r"No samples .* have no rows"):
+        rows(file)

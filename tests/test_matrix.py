@@ -1,0 +1,157 @@
+"""Every dataset on every loader and two storages, against its library read directly."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+from torchvision import transforms
+
+import dlexp
+from dlexp.loaders.ray.instance import Instance
+from tests.datasets.test_custom import custom
+from tests.support import SMALL, keys_of, noise, table_rows, upload, whole_epoch
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    """One instance for all, as in a program that has started Ray itself."""
+    instance = Instance(None, 2)
+    yield
+    instance.close()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root, rng = tmp_path_factory.mktemp("matrix"), np.random.default_rng(0)
+    for folder in ("images/a", "images/b c", "volumes", "parquet"):
+        (root / folder).mkdir(parents=True)
+    for n in range(11):
+        noise(20 + n, 16, n).save(root / f"images/{'a' if n < 5 else 'b c'}/{n:02d}.jpg")
+        np.save(root / f"volumes/{n:02d}_x.npy", rng.random((2, 3, 4, 5), np.float32))
+        np.save(root / f"volumes/{n:02d}_y.npy", rng.integers(0, 4, (1, 3, 4, 5), np.uint8))
+    for n, count in enumerate((3, 26)):
+        table = pa.table(
+            {"x": rng.random(count), "tags": [[str(i)] * (i % 3) for i in range(count)]}
+        )
+        pq.write_table(table, root / f"parquet/{n}.parquet", row_group_size=10)
+    names = [str(path.relative_to(root / "images")) for path in root.rglob("*.jpg")]
+    (root / "list.csv").write_text("\n".join(sorted(names, reverse=True)))
+    return root
+
+
+@pytest.fixture(scope="module", params=["posix", "minio"])
+def storage(request, data):
+    if request.param == "posix":
+        return [f"storage.root={data}"]
+    minio = request.getfixturevalue("minio")
+    upload(data, minio.backing.open("matrix"))
+    keys = keys_of(minio.settings | {"root": "bench/matrix"})
+    return ["storage=s3", "storage.client=boto3", *keys]
+
+
+@pytest.fixture(params=["torch", "pipeline", "ray"])
+def words(request, storage):
+    if request.param == "ray":
+        request.getfixturevalue("shared_ray")
+    return [*storage, f"loader={request.param}", "loader.workers=2", "loader.batch_size=4"]
+
+
+def check_images(data, found):
+    recipe = transforms.Compose(
+        [transforms.Resize(8), transforms.CenterCrop(8), transforms.PILToTensor()]
+    )
+    files = sorted(data.rglob("*.jpg"))
+    assert sorted(found["id"].tolist()) == list(range(11))
+    for sample, image, label in zip(found["id"], found["image"], found["label"], strict=True):
+        assert image.equal(recipe(Image.open(files[sample]))) and label == (sample >= 5)
+
+
+def test_images(data, words):
+    more = ["dataset.path=images", "dataset.decoder=pillow", "sampler=shuffle"]
+    check_images(data, whole_epoch(*words, *SMALL, *more))
+
+
+def test_volumes(data, words):
+    found = whole_epoch(*words, "dataset=volumes", "dataset.path=volumes")
+    for name, part in (("image", "x"), ("label", "y")):
+        assert np.array_equal(
+            found[name], [np.load(f) for f in sorted(data.rglob(f"*_{part}.npy"))]
+        )
+
+
+def test_files(data, words):
+    found = whole_epoch(
+        *words, "dataset=files", "dataset.path=images", f"dataset.list={data}/list.csv"
+    )
+    assert found["size"].tolist() == [f.stat().st_size for f in sorted(data.rglob("*.jpg"))[::-1]]
+
+
+def test_parquet(data, words):
+    expected = pq.read_table(data / "parquet").to_pylist()
+    assert table_rows(*words, "dataset.path=parquet") == [
+        {"#": n, **r} for n, r in enumerate(expected)
+    ]
+
+
+def test_rays_own_readers(data, shared_ray):
+    words = [f"storage.root={data}", "loader=ray", "loader.native=true", "loader.batch_size=4"]
+    check_images(data, whole_epoch(*words, *SMALL, "dataset.path=images", "sampler=shuffle"))
+    expected = [{"#": -1, **row} for row in pq.read_table(data / "parquet").to_pylist()]
+    assert table_rows(*words, "dataset.path=parquet") == expected
+    assert table_rows(*words, "dataset.path=parquet", "dataset.limit=5") == expected[:5]
+    for more, message in (
+        ("dataset.decoder=turbo", "with Pillow"),
+        ("on_error=skip", "cannot skip"),
+    ):
+        with pytest.raises(dlexp.UsageError, match=message):
+            whole_epoch(*words, "dataset.path=images", more)
+
+
+def test_ray_with_a_users_dataset_a_bad_sample_and_a_dying_worker(shared_ray):
+    with dlexp.batches(custom("Squares", "loader=ray", "on_error=skip", bad=3)) as batches:
+        next(iter(batches))  # a pass that is left early
+        squares = [n for batch in batches for n in batch["data"]["square"].tolist()]
+    assert squares == [n * n for n in range(20) if n != 3]
+    for fault, message in (({"bad": 9}, "sample 9: ValueError"), ({"fatal": 9}, "A worker died")):
+        with (
+            dlexp.batches(custom("Squares", "loader=ray", **fault)) as batches,
+            pytest.raises(dlexp.DlexpError, match=message),
+        ):
+            list(batches)
+
+
+def test_a_run_on_a_cluster_does_not_claim_cpu_or_memory(data, shared_ray, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # this cluster is on loopback
+    words = [
+        "dataset=parquet",
+        f"dataset.path={data}/parquet",
+        "epochs=1",
+        "tracking.enabled=false",
+    ]
+    address = ray.get_runtime_context().gcs_address
+    result = dlexp.run([*words, "loader=ray", f"loader.address={address}"])
+    assert (result.error, result.ran["ray"], result.epochs[0].samples) == (None, "cluster", 29)
+    assert result.summary.bytes_per_s > 0
+    assert result.summary.cpu_s_per_sample is result.summary.peak_memory_bytes is None
+
+
+def test_a_private_ray_is_measured_ends_on_time_and_leaves_nothing():
+    def traces():
+        servers = [p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "raylet"]
+        return {*servers, *Path(tempfile.gettempdir()).glob("ray*"), *Path("/tmp").glob("ray*")}
+
+    before = traces()
+    more = ["loader=ray", "duration_s=0.5", "epochs=2", "profile=true"]
+    result = dlexp.run(custom("Squares", *more, count=4000, pause=0.005))
+    assert (result.error, result.ran["ray"]) == (None, "private")
+    assert all(0 < epoch.samples == epoch.audit.planned < 4000 for epoch in result.epochs)
+    assert result.summary.cpu_s_per_sample > 0 and result.summary.peak_memory_bytes > 0
+    assert "user_code.py" in Path(result.folder, result.profile).read_text()
+    assert traces() <= before
