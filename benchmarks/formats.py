@@ -15,7 +15,7 @@ from pathlib import Path
 
 import dlexp
 
-EPOCHS = 6
+EPOCHS = 11
 
 
 def later_rate(epoch) -> float:
@@ -47,22 +47,35 @@ def dataloader_over_numpy_load(folder: str) -> float:
     return later_rate(lambda: sum(1 for _ in loader))
 
 
-def pyarrow_decoding(folder: str) -> float:
-    """From bytes that are already in memory, with a row group for each of two threads."""
+def pyarrow_from_files(folder: str) -> float:
+    return pyarrow_from_memory(folder, in_memory=False)
+
+
+def pyarrow_from_memory(folder: str, in_memory: bool = True) -> float:
+    """A row group for each of two threads, with parsed footers. It makes no batches."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     files = [
-        (pa.py_buffer(f.read_bytes()), pq.read_metadata(f)) for f in Path(folder).glob("*.parquet")
+        (pa.py_buffer(f.read_bytes()) if in_memory else f, pq.read_metadata(f))
+        for f in Path(folder).glob("*.parquet")
     ]
     groups = [(*file, n) for file in files for n in range(file[1].num_row_groups)]
 
     def decode(group) -> int:
-        file = pq.ParquetFile(pa.BufferReader(group[0]), metadata=group[1], pre_buffer=False)
+        source = pa.BufferReader(group[0]) if in_memory else group[0]
+        file = pq.ParquetFile(source, metadata=group[1], pre_buffer=False)
         return file.read_row_group(group[2], use_threads=False).num_rows
 
     with ThreadPoolExecutor(2) as pool:
         return later_rate(lambda: sum(pool.map(decode, groups)))
+
+
+def pipeline_touching_every_column(folder: str) -> float:
+    """A run takes no column out of its batches. A trainer does."""
+    words = ["dataset=parquet", f"dataset.path={folder}", "loader=pipeline", "loader.workers=2"]
+    with dlexp.batches(words) as batches:
+        return later_rate(lambda: sum(len([*b["columns"].values()][-1]) for b in batches))
 
 
 def index_a_list(path: str) -> tuple[float, float]:
@@ -87,18 +100,20 @@ def ours(*overrides: str) -> dlexp.Result:
     return result
 
 
-def race(dataset: str, bare, rounds: int) -> None:
+def race(dataset: str, rounds: int, *others) -> None:
     folder = ours(f"dataset={dataset}", "epochs=1").data.location
-    pairs = [
-        (fresh(bare, folder), ours(f"dataset={dataset}").summary.samples_per_s)
+    turns = [
+        [ours(f"dataset={dataset}").summary.samples_per_s, *(fresh(f, folder) for f in others)]
         for _ in range(rounds)
     ]
-    ratios = [mine / theirs for theirs, mine in pairs]
-    theirs, mine = map(statistics.median, zip(*pairs, strict=True))
-    print(
-        f"{dataset}: {mine:,.1f} samples/s, {bare.__name__} {theirs:,.1f}; ratio "
-        f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    mine, *theirs = zip(*turns, strict=True)
+    print(f"{dataset}: {statistics.median(mine):,.1f} samples/s")
+    for other, rates in zip(others, theirs, strict=True):
+        ratios = [a / b for a, b in zip(mine, rates, strict=True)]
+        print(
+            f"  {other.__name__}: {statistics.median(rates):,.1f}; ours is "
+            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 def memory() -> None:
@@ -138,9 +153,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     if "volumes" in args.parts:
-        race("volumes", dataloader_over_numpy_load, args.rounds)
+        race("volumes", args.rounds, dataloader_over_numpy_load)
     if "parquet" in args.parts:
-        race("parquet", pyarrow_decoding, args.rounds)
+        others = (pyarrow_from_memory, pyarrow_from_files, pipeline_touching_every_column)
+        race("parquet", args.rounds, *others)
     if "memory" in args.parts:
         memory()
 

@@ -370,6 +370,8 @@ class Work:
     """The most that an epoch can have."""
     delay_s: float = 0
     """Added to each read."""
+    grouped: bool = False
+    """Whether tasks have many rows."""
     window: int = 0
     seed: int = 0
     profile: bool = False

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dlexp.contracts import COLUMN, Batch, Opaque, Rows, Work
-from dlexp.loaders.columns import is_arrow, join, take, tensor
+from dlexp.loaders.columns import Columns, join, take, tensor
 from dlexp.tally import Tally
-
-_CUT_AT_ONCE = 64  # batches
 
 
 class Piece(NamedTuple):
@@ -74,7 +72,7 @@ def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
         done, there = 0, len(rows["id"]) if rows else 0
         while done < planned:
             if rows and room == batch_size and there - done >= batch_size:
-                count = min((there - done) // batch_size, _CUT_AT_ONCE)
+                count = (there - done) // batch_size
                 yield from _cut(rows, done, count, batch_size)
                 done += count * batch_size
                 continue
@@ -91,20 +89,14 @@ def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
 
 
 def _cut(rows: Rows, start: int, count: int, size: int) -> Iterator[Batch]:
-    """Whole batches. One `split` of a column costs far less than a slice for each batch."""
-    stop = start + count * size
-    cuts = {
-        name: [column[at : at + size] for at in range(start, stop, size)]
-        if is_arrow(column)
-        else tensor(column[start:stop]).split(size)
-        for name, column in rows.items()
-    }
-    nested = {name[len(COLUMN) :]: cuts.pop(name) for name in rows if name.startswith(COLUMN)}
-    inner = zip(*nested.values(), strict=True)
-    for values in zip(*cuts.values(), strict=True):
-        batch = dict(zip(cuts, values, strict=True))
-        if nested:
-            batch["columns"] = dict(zip(nested, next(inner), strict=True))
+    """That many batches in a row, as views."""
+    table = {name[len(COLUMN) :]: c for name, c in rows.items() if name.startswith(COLUMN)}
+    others = [(name, column) for name, column in rows.items() if not name.startswith(COLUMN)]
+    for at in range(start, start + count * size, size):
+        span = slice(at, at + size)
+        batch = {name: tensor(column[span]) for name, column in others}
+        if table:
+            batch["columns"] = Columns(table, span)
         yield batch
 
 
@@ -115,10 +107,6 @@ def _flush(held: list[Rows]) -> Batch:
 
 
 def as_batch(rows: Rows) -> Batch:
-    batch: Batch = {}
-    for name, column in rows.items():
-        if name.startswith(COLUMN):
-            batch.setdefault("columns", {})[name[len(COLUMN) :]] = tensor(column)
-        else:
-            batch[name] = tensor(column)
-    return batch
+    table = {name[len(COLUMN) :]: c for name, c in rows.items() if name.startswith(COLUMN)}
+    batch = {name: tensor(column) for name, column in rows.items() if not name.startswith(COLUMN)}
+    return batch | {"columns": Columns(table, slice(None))} if table else batch

@@ -1,6 +1,6 @@
 """Join and reorder columns, which are NumPy arrays, tensors or Arrow arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,45 @@ def is_arrow(column: Any) -> bool:
 def tensor(column: Any) -> Any:
     """An Arrow array stays one."""
     return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+
+
+class Columns(MutableMapping[str, Any]):
+    """A batch's rows of a decoded table. A column's view is made when it is asked for.
+
+    Making and freeing a tensor for each column of each batch costs as much as decoding them, and
+    hands the interpreter lock to the workers every time.
+    """
+
+    def __init__(self, table: Rows, span: slice) -> None:
+        self._table = table  # shared with other batches, and so never changed
+        self._span: slice | None = span
+
+    def __getitem__(self, name: str) -> Any:
+        column = self._table[name]
+        return column if self._span is None else tensor(column[self._span])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._own()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._own()[name]
+
+    def _own(self) -> Rows:
+        if self._span is not None:
+            self._table, self._span = dict(self), None
+        return self._table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 def join(parts: Sequence[Rows]) -> Rows:

@@ -1,5 +1,6 @@
 """Run one task: the reading, counting and skipping that every loader shares."""
 
+import mmap
 import random
 import time
 import traceback
@@ -38,8 +39,11 @@ def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
         yield run
 
 
-def _fresh(size: int) -> Array:
-    return np.empty(size, np.uint8)
+def read_buffer(size: int) -> Array:
+    """On a page boundary. AMD CPUs copy from the page cache three times as slowly to an address
+    just past one, which is where malloc puts a large block."""
+    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
+    return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
 def fetch(
@@ -55,9 +59,9 @@ def fetch(
             if work.delay_s:
                 time.sleep(work.delay_s)
             if read.length == WHOLE:
-                data.append(work.store.read_whole(read.key, memory or _fresh, tally))
+                data.append(work.store.read_whole(read.key, memory or read_buffer, tally))
             else:  # a large read may become a tensor as it is, and `bytes` cannot
-                allocate = memory or (_fresh if read.length >= _LARGE else None)
+                allocate = memory or (read_buffer if read.length >= _LARGE else None)
                 data.append(
                     work.store.read(read, allocate(read.length).data if allocate else None, tally)
                 )

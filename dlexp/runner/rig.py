@@ -37,6 +37,7 @@ class Rig:
                 experiment.stall_timeout_s,
                 self.blocks.rows,
                 experiment.storage.delay_ms / 1000,
+                self.blocks.rows > len(self.blocks.starts),
                 experiment.sampler.mixing(self.blocks),
                 experiment.seed,
                 experiment.profile,

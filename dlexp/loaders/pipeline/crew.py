@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from dlexp.contracts import Allocate, Bytes, Work
-from dlexp.errors import StallError
+from dlexp.errors import DlexpError, StallError
 from dlexp.loaders import tasks
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
 from dlexp.profiling import sampled
@@ -36,6 +36,7 @@ class Crew:
         self._to_read: SimpleQueue[Any] = SimpleQueue()
         self._to_decode: SimpleQueue[Any] = SimpleQueue()
         self._stopped = False
+        self._awaited = threading.Event()
         self._threads: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
         self._tallies = [Tally()]
         self._set_up = set_up
@@ -93,8 +94,11 @@ class Crew:
     def wait(self, chunk: Chunk) -> None:
         timeout = self._work.stall_timeout_s
         if self._decoders:
-            if not chunk.done.wait(timeout):
+            self._awaited = chunk.done
+            if not self._stopped and not chunk.done.wait(timeout):
                 raise self._stall(chunk)
+            if self._stopped:
+                raise DlexpError("The epoch was ended.")
             return
         while chunk.unfinished:
             if not self._readers:
@@ -112,6 +116,11 @@ class Crew:
         task = chunk.tasks[min(unread or chunk.unfinished.copy(), default=0)]
         what = f"the {'read' if unread else 'decoding'} of {tasks.where(self._work, task)}"
         return StallError.after(self._work.stall_timeout_s, what)
+
+    def interrupt(self) -> None:
+        """Make `wait` fail, in whichever thread it is."""
+        self._stopped = True
+        self._awaited.set()
 
     def stop(self, total: Tally) -> None:
         """End the threads, dropping queued tasks, and add what they counted to `total`."""

@@ -3,16 +3,14 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
 
 from dlexp.contracts import Batch, Feed, Task, Tasks, Work
 from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.buffers import BufferPool
 from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.crew import Crew
-from dlexp.loaders.tasks import group, one_core_each
+from dlexp.loaders.tasks import group, one_core_each, read_buffer
 from dlexp.tally import Tally
 
 
@@ -29,7 +27,7 @@ class PipelineFeed(Feed):
         self.work.store.connect()
         self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
-        self._read_pool = BufferPool(partial(np.empty, dtype=np.uint8), spare=reads)
+        self._read_pool = BufferPool(read_buffer, spare=reads)
         self._one_core_each = one_core_each()
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
@@ -37,9 +35,18 @@ class PipelineFeed(Feed):
         crew = Crew(
             self.work, epoch, readers, self.workers, self._read_pool.take, self._one_core_each
         )
+
+        def cut(pieces: Iterator[Piece], tally: Tally) -> Iterator[Batch]:
+            return deliver(pieces, self.work, epoch, self.batch_size, tally)
+
         try:
             pieces = self._pieces(group(tasks, self.batch_size), crew)
-            yield from deliver(pieces, self.work, epoch, self.batch_size, tally)
+            if self.workers and self.prefetch and (self.work.grouped or self.work.window):
+                yield from assembled(
+                    pieces, cut, self.prefetch, crew.interrupt, self.work.profile, tally
+                )
+            else:  # each piece is a batch already, or the work is to be synchronous
+                yield from cut(pieces, tally)
         finally:
             crew.stop(tally)
 
