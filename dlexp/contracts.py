@@ -400,6 +400,8 @@ class Feed(ABC):
     """What actually runs, for the result."""
     elsewhere = False
     """Whether it works in processes whose CPU time and memory are out of sight."""
+    passing_processes = False
+    """Whether it starts and ends processes within an epoch, whose CPU time nobody collects."""
 
     @abstractmethod
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:

@@ -8,6 +8,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from PIL import Image
 from torchvision import transforms
 
@@ -98,6 +99,13 @@ def test_parquet(data, words):
     ]
 
 
+def test_large_arrays_come_through_ray_writable(data, shared_ray):
+    words = [f"dataset.path={data}/images", "loader.batch_size=4", "dataset.decoder=pillow"]
+    with dlexp.batches([*words, "loader=ray"]) as batches:
+        images = [batch["image"].add_(1) for batch in batches]
+    assert torch.cat(images).equal(whole_epoch(*words, "loader=pipeline")["image"] + 1)
+
+
 def test_rays_own_readers(data, shared_ray):
     words = [f"storage.root={data}", "loader=ray", "loader.native=true", "loader.batch_size=4"]
     check_images(data, whole_epoch(*words, *SMALL, "dataset.path=images", "sampler=shuffle"))
@@ -152,6 +160,6 @@ def test_a_private_ray_is_measured_ends_on_time_and_leaves_nothing():
     result = dlexp.run(custom("Squares", *more, count=4000, pause=0.005))
     assert (result.error, result.ran["ray"]) == (None, "private")
     assert all(0 < epoch.samples == epoch.audit.planned < 4000 for epoch in result.epochs)
-    assert result.summary.cpu_s_per_sample > 0 and result.summary.peak_memory_bytes > 0
+    assert result.summary.peak_memory_bytes > 0 and all(e.cpu_s != 0 for e in result.epochs)
     assert "user_code.py" in Path(result.folder, result.profile).read_text()
     assert traces() <= before

@@ -70,6 +70,6 @@ def remarks(result: Result) -> Iterator[str]:
         unknown = "bytes, read latency and the time of reading against decoding"
         yield f"{reader} reads for itself, so {unknown} are unknown."
     if result.summary.cpu_s_per_sample is None:
-        yield "The workers are not this run's own processes, so CPU time and memory are unknown."
+        yield "CPU time is unknown: some workers ran outside this run's processes, or ended unseen."
     if all(e.cache == "warm" for e in steady(result.epochs)):
         yield "The data was in the page cache, so storage was not measured. cache=cold does that."

@@ -29,27 +29,39 @@ class Cpu(NamedTuple):
     ours: float
     busy: float
     idle: float
+    each: dict[int, float]
+    """Of each live descendant."""
+    reaped: float
+    """Of those that have ended."""
 
     @classmethod
     def now(cls) -> "Cpu":
-        live = 0.0
+        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+        each, reaped = {}, ended.ru_utime + ended.ru_stime
         for child in family(os.getpid())[1:]:
             with suppress(psutil.Error):
-                live += sum(child.cpu_times()[:4])
-        ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+                times = child.cpu_times()
+                each[child.pid], reaped = sum(times[:2]), reaped + sum(times[2:4])
         cpus = psutil.cpu_times(percpu=True)
         if sys.platform == "linux" and max(allowed := os.sched_getaffinity(0)) < len(cpus):
             cpus = [cpus[i] for i in allowed]
         return cls(
-            time.process_time() + ended.ru_utime + ended.ru_stime + live,
+            time.process_time() + reaped + sum(each.values()),
             sum(cpu.user + cpu.nice + cpu.system + getattr(cpu, "steal", 0) for cpu in cpus),
             sum(cpu.idle + getattr(cpu, "iowait", 0) for cpu in cpus),
+            each,
+            reaped,
         )
+
+    def since(self, before: "Cpu") -> float | None:
+        """Unknown if a process ended whose parent did not collect its time, as Ray's does not."""
+        gone = sum(seconds for pid, seconds in before.each.items() if pid not in self.each)
+        return self.ours - before.ours if self.reaped - before.reaped >= gone - 0.05 else None
 
     def others_share(self, before: "Cpu") -> float | None:
         """The share of the CPUs that other programs, or other guests of the host, took."""
-        ours, busy, idle = (now - then for now, then in zip(self, before, strict=True))
-        return max(0.0, busy - ours) / (busy + idle) if busy + idle > 0 else None
+        ours, busy, idle = self.since(before), self.busy - before.busy, self.idle - before.idle
+        return None if ours is None or busy + idle <= 0 else max(0.0, busy - ours) / (busy + idle)
 
 
 class PeakMemory:

@@ -108,6 +108,7 @@ def _run_epoch(
         counts, fault = ledger.audit_count(plan.rows if countable else None)
     size = tally.bytes_read if experiment.form == "tasks" else None
     cached = residency.share(plan.rows)
+    cpu_unseen = rig.feed.elsewhere or rig.feed.passing_processes
     rank = Rank(
         rank=0,
         host=platform.node(),
@@ -131,8 +132,8 @@ def _run_epoch(
         wait_s=percentiles(rank.waits_s),
         read_latency_s=histogram_percentiles(server.histogram for server in servers),
         utilization=timing.utilization,
-        cpu_s=None if rig.feed.elsewhere else after.ours - before.ours,
-        other_cpu_share=None if rig.feed.elsewhere else after.others_share(before),
+        cpu_s=None if cpu_unseen else after.since(before),
+        other_cpu_share=None if cpu_unseen else after.others_share(before),
         cache=pagecache.state(cached),
         cached_share=cached,
         store_hit_rate=1.0 if rig.store.always_cached else reads.hit_rate(caches, tally.bytes_read),

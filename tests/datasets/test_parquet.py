@@ -1,5 +1,7 @@
 import datetime
 import decimal
+import pickle
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -72,6 +74,25 @@ def test_a_column_is_a_tensor_where_that_loses_nothing(tmp_path):
             tensors = {n: c for n, c in batch["columns"].items() if isinstance(c, torch.Tensor)}
             assert tensors.keys() == {"int", "unsigned", "half", "flag", "vector", "struct.a"}
             assert tensors["vector"].shape == (len(batch["id"]), 2)
+
+
+def test_columns_can_be_changed_and_pickled_like_a_dict(tmp_path):
+    counting(tmp_path, [21], 21)
+    with dlexp.batches(["dataset=parquet", f"dataset.path={tmp_path}", *PIPELINE]) as batches:
+        first, second, _ = (batch["columns"] for batch in batches)
+    first["twice"] = first.pop("n") * 2
+    assert list(first) == ["text", "twice"] and first["twice"][-1] == 12
+    assert pickle.loads(pickle.dumps(second))["n"].tolist() == list(range(7, 14))
+
+
+def test_leaving_early_ends_the_threads(tmp_path):
+    counting(tmp_path, [500], 10)
+    words = ["dataset=parquet", f"dataset.path={tmp_path}", *PIPELINE, "storage.delay_ms=50"]
+    with dlexp.batches(words) as batches:
+        next(iter(batches))
+        assert sum(len(batch["id"]) for batch in batches) == 500
+        next(iter(batches))
+    assert not [thread for thread in threading.enumerate() if "assemble" in thread.name]
 
 
 def test_markers_empty_parts_and_hive_folders(tmp_path):

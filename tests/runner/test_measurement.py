@@ -14,7 +14,7 @@ from dlexp.contracts import Ranges
 from dlexp.results.schema import Audit
 from dlexp.runner import loop
 from dlexp.runner.audit import Ledger
-from dlexp.runner.resources import PeakMemory
+from dlexp.runner.resources import Cpu, PeakMemory
 from dlexp.tally import Tally
 from tests.support import QUICK, numbered_path, write_numbered
 
@@ -106,6 +106,12 @@ def test_the_audit_fails_a_loader_that_loses_or_repeats(numbered, fault, missing
         duplicated,
     )
     assert result.summary.samples_per_s is None
+
+
+def test_cpu_time_is_unknown_if_a_worker_vanished_with_its_own():
+    before = Cpu(10, 0, 0, {7: 4.0}, 0)
+    assert Cpu(13, 0, 0, {}, 5.0).since(before) == 3
+    assert Cpu(8, 0, 0, {}, 0).since(before) is None
 
 
 def audit(planned, delivered, skipped):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from dlexp.contracts import Batch, Feed, Task, Tasks, Work
 from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.buffers import BufferPool
 from dlexp.loaders.pipeline.assembler import assembled
-from dlexp.loaders.pipeline.buffers import BufferPool
 from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.crew import Crew
 from dlexp.loaders.tasks import group, one_core_each, read_buffer

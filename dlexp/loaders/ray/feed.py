@@ -82,17 +82,17 @@ class RayFeed(Feed):
         import ray
         import ray.data
 
-        warnings.filterwarnings("ignore", ".*ray_remote_args")
+        warnings.filterwarnings("ignore", ".*ray_remote_args|The maximum number of concurrent")
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         with self._explained():
+            with self.context():  # first, since its actors take over idle workers
+                list(ray.data.range(1, override_num_blocks=1).iter_batches())
             self.parcel = _pack(self.work, self.elsewhere)
             warm_up = ray.remote(_warm_up).options(**ONCE)
             ray.get(
                 [warm_up.remote(self.parcel) for _ in range(self.options.workers)],
                 timeout=_WARM_UP_S,
             )
-            with self.context():
-                list(ray.data.range(1, override_num_blocks=1).iter_batches())
 
     @contextmanager
     def context(self) -> Iterator[Any]:

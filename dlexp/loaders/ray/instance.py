@@ -68,6 +68,8 @@ class Instance:
         home = Path(self._folder, "home")
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
+        # Idle workers stay: a new one would import torch on the clock.
+        options["_system_config"] = {"kill_idle_workers_interval_ms": 0}
         # Workers get the real home back, with its credentials, and find the user's modules.
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         theirs = {"HOME": str(home), "DLEXP_HOME": str(Path.home()), "PYTHONPATH": paths}

@@ -84,6 +84,7 @@ class ImageFeed(_NativeFeed):
 
 class TableFeed(_NativeFeed):
     audit = "count"
+    passing_processes = True  # the actors that read footers
 
     def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         import ray.data

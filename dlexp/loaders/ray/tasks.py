@@ -1,28 +1,63 @@
-"""dlexp's tasks as a Ray Data source. Each row of it is a worker's pickled outcome."""
+"""dlexp's tasks as a Ray Data source. Its rows carry the workers' pickled outcomes."""
 
 import pickle
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
-from dlexp.contracts import Batch, Opaque, Task, Tasks, Work
+from dlexp.contracts import Batch, Opaque, Rows, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.buffers import BufferPool
+from dlexp.loaders.columns import join
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
-from dlexp.loaders.tasks import group, run, seed_globals, unpack
+from dlexp.loaders.tasks import Outcome, group, run, seed_globals, unpack
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
 
-# A Ray task costs milliseconds to schedule, so each gets enough runs to outweigh that.
-_TASK_BYTES = 32e6
+# A CPU idles for about 0.1 s between Ray tasks, so each gets enough runs to outweigh that.
+_TASK_BYTES = 256e6
+_MOST_RUNS = 16  # unless that makes too many tasks; small results wait for their task's end
 _MOST_TASKS = 2000
-_BLOCK_BYTES = 4 << 20  # a task hands over its rows when it has this much
+_LARGE = 1 << 16
+_BLOCK_BYTES = 1 << 20  # a task hands over its rows when it has this much
+
+
+def _collate(parts: list[Rows]) -> Rows:
+    """As NumPy, whose memory pickle can leave where it is."""
+    for part in parts:
+        for name, column in part.items():
+            if isinstance(column, torch.Tensor):
+                with suppress(TypeError):  # a type that NumPy lacks
+                    part[name] = column.numpy()
+    return join(parts)
+
+
+def _cells(outcome: Outcome) -> Any:
+    """A row for the pickle, which starts with a count, and then one for each large array."""
+    large: list[Any] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LARGE:
+            return True
+        large.append(buffer.raw())
+        return False
+
+    head = pickle.dumps(outcome, protocol=5, buffer_callback=is_small)
+    cells = []
+    for data in map(pa.py_buffer, [len(large).to_bytes(8) + head, *large]):
+        offsets = pa.py_buffer(np.array([0, data.size], np.int64))
+        cells.append(pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data]))
+    return pa.table({"bytes": pa.chunked_array(cells)})
 
 
 def _read(parcel: Parcel, epoch: int, runs: list[Array]) -> Iterator[Any]:
@@ -30,11 +65,8 @@ def _read(parcel: Parcel, epoch: int, runs: list[Array]) -> Iterator[Any]:
     for edges in runs:
         tasks = [Task(*pair) for pair in edges.tolist()]
         seed_globals(work, epoch, tasks)
-        outcome = run(work, epoch, tasks)
-        data = pa.py_buffer(pickle.dumps(outcome, protocol=5))
-        offsets = pa.py_buffer(np.array([0, data.size], np.int64))
-        column = pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data])
-        yield pa.table({"outcome": column})
+        outcome = run(work, epoch, tasks, _collate)
+        yield _cells(outcome)
         if isinstance(outcome, DlexpError):
             return
 
@@ -43,13 +75,16 @@ class TaskFeed(RayFeed):
     def __init__(self, options: "Ray", work: Work) -> None:
         if isinstance(work.source, Opaque):
             work.source.refuse_iterable("ray")
+        self._pool = BufferPool(work.allocate, spare=64)
         super().__init__(options, work)
 
     def _runs_per_task(self, runs: list[Array]) -> int:
         source, tasks = self.work.source, [Task(*pair) for pair in runs[0].tolist()]
         size = sum(max(read.length, 0) for task in tasks for read in source.reads(task))
         size += sum(stop - start for start, stop in tasks) * (source.sample_bytes or 0)
-        wanted = min(int(_TASK_BYTES // max(size, 1e6)), len(runs) // (4 * self.options.workers))
+        wanted = min(
+            int(_TASK_BYTES // max(size, 1)), _MOST_RUNS, len(runs) // (4 * self.options.workers)
+        )
         return max(wanted, -(-len(runs) // _MOST_TASKS), 1)
 
     def _dataset(self, epoch: int, runs: list[Array]) -> Any:
@@ -87,19 +122,26 @@ class TaskFeed(RayFeed):
         blocks = self._dataset(epoch, runs).iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=self.options.prefetch
         )
+        cells = (cell.as_buffer() for block in blocks for cell in block["bytes"])
         planned = 0
-        for block in blocks:
-            for cell in block["outcome"]:
-                tally.start()
-                # A copy: the object store is read-only, and goes when Ray does.
-                outcome = pickle.loads(cell.as_buffer())
-                tally.lap("collate")
-                piece = unpack(outcome, tally)
-                planned += piece.planned
-                yield piece
-                if tasks.overdue() and planned < tasks.rows:
-                    tasks.cut_short(planned)
-                    return
+        for cell in cells:
+            head = cell.to_pybytes()
+            large = list(islice(cells, int.from_bytes(head[:8])))
+            tally.start()
+            outcome = pickle.loads(head[8:], buffers=map(self._copy, large))
+            tally.lap("collate")
+            piece = unpack(outcome, tally)
+            planned += piece.planned
+            yield piece
+            if tasks.overdue() and planned < tasks.rows:
+                tasks.cut_short(planned)
+                return
+
+    def _copy(self, data: Any) -> Array:
+        """The object store is read-only, and goes when Ray does."""
+        ours = self._pool.take(data.size)
+        ours[:] = np.frombuffer(data, np.uint8)
+        return ours
 
     def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         pieces = self._pieces(epoch, tasks, tally)
