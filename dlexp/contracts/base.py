@@ -1,0 +1,89 @@
+"""The plain data that passes between axes, and the options class of all of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from dlexp.index import Array
+
+STALL_TIMEOUT_S = 120
+WHOLE = -1
+"""The length of a read of all of a key, whose size is not known."""
+COLUMN = "columns/"
+"""Rows with such a name appear in a batch under `columns`."""
+ENDLESS = 2**62
+"""The length of a dataset that does not tell its own."""
+Bytes = bytes | memoryview
+Batch = dict[str, Any]
+"""Tensors by name, one row per sample. `id` holds int64 positions in the dataset's index."""
+Rows = dict[str, Any]
+"""A decoded task: NumPy arrays, CPU tensors or Arrow arrays by name, `id` among them."""
+Allocate = Callable[[int], Array]
+"""Returns that many bytes of host memory, as uint8."""
+
+
+class Task(NamedTuple):
+    """The ids `start` to `stop - 1`: the smallest unit that decodes alone."""
+
+    start: int
+    stop: int
+
+
+class Read(NamedTuple):
+    key: str
+    offset: int
+    length: int
+    origin: str = ""
+    """What named the key, for messages."""
+
+
+class Ranges(NamedTuple):
+    """Runs of ids, in order: run i is `starts[i]` to `stops[i] - 1`. Both arrays are int64."""
+
+    starts: Array
+    stops: Array
+
+    @property
+    def rows(self) -> int:
+        return int((self.stops - self.starts).sum())
+
+    def cut(self, first: int, last: int) -> "Ranges":
+        """The runs that hold rows `first` to `last - 1`, counting along the runs."""
+        lengths = self.stops - self.starts
+        before = lengths.cumsum() - lengths
+        starts = self.starts + (first - before).clip(0, lengths)
+        stops = self.starts + (last - before).clip(0, lengths)
+        return Ranges(starts[stops > starts], stops[stops > starts])
+
+
+class Part(BaseModel):
+    """Options that validate themselves. An unknown key is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = str(cls.model_fields[info.field_name or ""].annotation)
+        if isinstance(value, bool) and "bool" not in kind and "Any" not in kind:
+            raise ValueError("true and false are not values of this key")
+        return value
+
+    def check(self) -> None:
+        """Raise `UsageError` if values that are each valid do not go together.
+
+        A sweep reports such a job as failed and runs the others.
+        """
+
+
+@dataclass(frozen=True)
+class Context:
+    """What parts need to know of each other."""
+
+    seed: int
+    prefers: Mapping[str, str]
+    """The loader's choice for settings that the user left at `auto`."""

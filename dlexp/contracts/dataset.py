@@ -1,0 +1,157 @@
+"""What a dataset promises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Protocol
+
+import numpy as np
+from pydantic import Field
+
+from dlexp.contracts.base import (
+    ENDLESS,
+    Bytes,
+    Context,
+    Part,
+    Ranges,
+    Read,
+    Rows,
+    Task,
+)
+from dlexp.contracts.storage import Store
+from dlexp.errors import UsageError
+from dlexp.index import Array, Index
+from dlexp.tally import Tally
+
+
+class Scope(Protocol):
+    """What a loader hands to `Source.decode`."""
+
+    epoch: int
+    tally: Tally
+    """Its stopwatch is running. Time that is not charged to another stage counts as `decode`."""
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Memory for the task's rows of one column, each of `shape`.
+
+        Where it can be, this is the batch's own memory, and returning it saves a copy.
+        """
+
+
+class Source(Protocol):
+    """An indexed dataset. It does no I/O. Picklable and thread-safe."""
+
+    @property
+    def details(self) -> dict[str, str]:
+        """What actually runs where the config says `auto`, for the result."""
+
+    @property
+    def sample_bytes(self) -> int | None:
+        """The decoded size of a sample, if known beforehand."""
+
+    def blocks(self) -> Ranges:
+        """All ids, in runs that are best read together: a file, a row group or a shard."""
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        """Cut a range of ids, all in one block, into tasks."""
+
+    def reads(self, task: Task) -> Sequence[Read]: ...
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        """The task's rows, from the bytes of its reads. Bad data raises `SampleError`."""
+
+
+@dataclass(frozen=True)
+class Opaque(ABC):
+    """The `Source` of a dataset that reads and collates for itself."""
+
+    length: int | None
+    iterable: bool
+    thread_safe: bool
+    sample_bytes = None
+
+    @abstractmethod
+    def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
+        """One batch of a map-style dataset: `id`, and `data` as the user collates it."""
+
+    @abstractmethod
+    def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
+        """The batches of an iterable dataset. Every id is -1."""
+
+    def refuse_iterable(self, loader: str) -> None:
+        if self.iterable:
+            raise UsageError(f"loader={loader} cannot split an iterable dataset. Use loader=torch.")
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {"style": "iterable" if self.iterable else "map"}
+
+    def blocks(self) -> Ranges:
+        if self.iterable:
+            return Ranges(np.array([0]), np.array([self.length or ENDLESS]))
+        ids = np.arange(self.length or 0)
+        return Ranges(ids, ids + 1)
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        return (Task(start, stop),)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return ()
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        raise TypeError("An opaque source loads whole batches.")
+
+
+@dataclass(frozen=True)
+class EncodedImages:
+    """What `encoded()` of a source gives to a loader that reads for itself."""
+
+    index: Index
+    """A key and a `label` for each id."""
+    render: Callable[[Any, int, int], Array]
+    """From an RGB Pillow image, its id and the epoch to the sample."""
+
+
+@dataclass(frozen=True)
+class EncodedTable:
+    keys: list[str]
+    columns: list[str]
+    convert: Callable[[Any], Rows]
+    """From an Arrow table to rows, which lack `id`."""
+
+
+class Synthetic(Part):
+    """A recipe for made-up data. A file's content does not depend on `count`."""
+
+    count: Annotated[int, Field(ge=1)]
+
+    @abstractmethod
+    def keys(self) -> list[str]: ...
+
+    @abstractmethod
+    def content(self, position: int) -> bytes:
+        """The bytes of `keys()[position]`. Deterministic and thread-safe."""
+
+
+class Dataset(Part):
+    forms: ClassVar[tuple[str, ...]] = ("tasks",)
+    """Any of `tasks`, `encoded` (its source has `encoded()`) and `opaque` (it is an `Opaque`)."""
+    batch_size: ClassVar[int] = 64
+    """What `loader.batch_size=auto` stands for."""
+
+    path: Annotated[str, Field(min_length=1)] | None = None
+    limit: Annotated[int, Field(ge=1)] | None = None
+    subset: Literal["first", "random"] = "first"
+    synthetic: Synthetic | None = None
+
+    def index_options(self) -> str:
+        """The options that `index` depends on. Jobs that agree on them share one listing."""
+        return self.model_dump_json(exclude={"limit", "subset", "synthetic"})
+
+    @abstractmethod
+    def index(self, store: Store) -> Index:
+        """List the data: the same samples and labels on every storage. None is an error."""
+
+    @abstractmethod
+    def open(self, index: Index, context: Context) -> Source:
+        """Do the imports and compiling here, where they are timed as start-up."""

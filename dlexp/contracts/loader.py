@@ -1,0 +1,101 @@
+"""What a loader promises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Protocol
+
+from pydantic import Field, field_validator
+
+from dlexp.contracts.base import (
+    Allocate,
+    Batch,
+    Part,
+    Task,
+)
+from dlexp.contracts.dataset import (
+    Source,
+)
+from dlexp.contracts.storage import Store
+from dlexp.host import usable_cpus
+from dlexp.tally import Tally
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a loader is to read and decode. Picklable."""
+
+    source: Source
+    store: Store
+    allocate: Allocate
+    skip_bad: bool
+    stall_timeout_s: float
+    samples: int
+    """The most that an epoch can have."""
+    delay_s: float = 0
+    """Added to each read."""
+    grouped: bool = False
+    """Whether tasks have many rows."""
+    window: int = 0
+    seed: int = 0
+    profile: bool = False
+
+
+class Tasks(Protocol):
+    """One rank's epoch. Iterating it ends early when `duration_s` is up."""
+
+    rows: int
+
+    def __iter__(self) -> Iterator[Task]: ...
+
+    def overdue(self) -> bool:
+        """For a loader that takes all tasks at the start, or none: whether to stop."""
+
+    def cut_short(self, delivered: int) -> None:
+        """Such a loader stopped, after the first rows."""
+
+
+class Feed(ABC):
+    """An open loader. Its memory is bounded, and it never overwrites a batch that is in use."""
+
+    audit: Literal["ids", "count", "none"] = "ids"
+    """What can be checked of its batches. Below `ids`, every id is -1."""
+    details: Mapping[str, str] = {}
+    """What actually runs, for the result."""
+    elsewhere = False
+    """Whether it works in processes whose CPU time and memory are out of sight."""
+    passing_processes = False
+    """Whether it starts and ends processes within an epoch, whose CPU time nobody collects."""
+
+    @abstractmethod
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        """Run the tasks, taking them only as needed, and pass errors on.
+
+        `tally` is complete once the generator ends. Closing it early stops the work.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Loader(Part):
+    prefers: ClassVar[Mapping[str, str]] = {}
+
+    workers: Annotated[int, Field(ge=0, le=1024)] = "auto"  # type: ignore[assignment]
+    batch_size: Annotated[int, Field(ge=1)] = 64
+    prefetch: Annotated[int, Field(ge=0, le=1024)] = 2
+    drop_last: bool = False
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _one_per_cpu(cls, value: Any) -> Any:
+        return min(usable_cpus(), 16) if value == "auto" else value
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        """The forms of dataset that it takes."""
+        return ("tasks",)
+
+    @abstractmethod
+    def open(self, work: Work) -> Feed:
+        """Get ready, but read and decode nothing."""
