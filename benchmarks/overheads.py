@@ -12,12 +12,11 @@ import dlexp
 from dlexp.devices.cpu import Cpu
 from dlexp.runner.audit import Ledger
 from dlexp.runner.loop import timed_pass
-from dlexp.tally import Tally
 
 
 def loop_microseconds(step) -> float:
     batch, count = {"id": torch.arange(64)}, 200_000
-    timing = timed_pass((batch for _ in range(count)), Cpu().open(), step, Tally(), Ledger(64), [0])
+    timing = timed_pass((batch for _ in range(count)), Cpu().open(), step, Ledger(64), [0])
     return timing.seconds / count * 1e6
 
 

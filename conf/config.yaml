@@ -11,7 +11,7 @@ defaults:
 
 epochs: 3 # the first is shown apart; the summary uses the later ones
 repeats: 1 # each in a fresh process
-ranks: auto
+ranks: auto # on each node; auto is one per device
 seed: 0
 duration_s: null # start no new batch after this long into an epoch
 cache: keep # or cold: evict the dataset from the page cache before every epoch

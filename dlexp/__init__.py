@@ -1,4 +1,4 @@
-"""Measure ML data loading: `run` and `sweep` measure, and `batches` feeds a training loop."""
+"""`run` and `sweep` measure data loading. `batches` feeds a training loop; `watch` times one."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dlexp.api import run, sweep
     from dlexp.results.schema import Result, load
     from dlexp.training import Batches, batches
+    from dlexp.watching import watch
 
 __all__ = [
     "Batches",
@@ -20,6 +21,7 @@ __all__ = [
     "load",
     "run",
     "sweep",
+    "watch",
 ]
 
 # Imported on first use: every measuring process imports this package, and needs none of them.
@@ -30,6 +32,7 @@ _HOMES = {
     "load": "results.schema",
     "Batches": "training",
     "batches": "training",
+    "watch": "watching",
 }
 
 

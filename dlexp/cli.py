@@ -16,6 +16,7 @@ from dlexp.analysis import perform
 from dlexp.config.compose import GROUPS, Composer
 from dlexp.config.jobs import Command, expand
 from dlexp.errors import DlexpError, UsageError
+from dlexp.nodes.launch import Launch
 from dlexp.results import ui
 from dlexp.results.console import Screen
 from dlexp.runner.process import Supervisor
@@ -37,6 +38,7 @@ Examples:
   python -m dlexp dataset.recipe=train sampler=shuffle step=sleep step.ms=100 cache=cold
   python -m dlexp --multirun loader=torch,pipeline loader.workers=2,4 repeats=3
   python -m dlexp storage=s3 dataset.path=s3://bucket/val loader=pipeline
+  python -m dlexp device=cuda step=resnet50_h100 step.barrier=true loader=pipeline
   python -m dlexp generate dataset.path=/scratch/fake dataset.synthetic.count=50000
 
 Groups (GROUP=OPTION; * is the default):
@@ -107,7 +109,7 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
         _generate(command, screen)
     else:
         failures = [result for result in perform(command, screen) if result.status != "ok"]
-        if failures:
+        if failures and not Launch.find().spare:  # or torchrun would cut its node's output short
             return 2 if not command.sweep and failures[0].error_kind == "usage" else 1
     return 0
 

@@ -15,6 +15,11 @@ def usable_cpus() -> int:
     return max(1, math.ceil(min([count, *_cgroup_quotas()])))
 
 
+def auto_workers(ranks: int = 1, cpus: int | None = None) -> int:
+    """What `loader.workers=auto` gives each of the ranks that share the CPUs."""
+    return max(1, min((cpus or usable_cpus()) // ranks, 16))
+
+
 def _cgroup_quotas() -> list[float]:
     root = Path("/sys/fs/cgroup")
     quotas = []

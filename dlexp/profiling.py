@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,12 +44,13 @@ def sampled(enabled: bool, role: str, tally: Tally) -> Iterator[None]:
             tally.stacks[(f"{role}\0<thread>\0{0}", *stack[outer:])] += seconds
 
 
-def write(stacks: Mapping[tuple[str, ...], float], folder: Path, title: str) -> Path:
+def write(stacks: Iterable[tuple[Sequence[str], float]], folder: Path, title: str) -> Path:
     from pyinstrument.renderers import HTMLRenderer
     from pyinstrument.session import Session
 
-    records = [(["all threads\0<thread>\0" + "0", *s], t) for s, t in sorted(stacks.items())]
-    total = sum(stacks.values())
+    records = [(["all threads\0<thread>\0" + "0", *s], t) for s, t in stacks]
+    records.sort()
+    total = sum(seconds for _, seconds in records)
     session = Session.from_json(
         {
             "frame_records": records,

@@ -15,6 +15,8 @@ class Tally:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     cpu_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    decoded_on: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    """Samples by node, where a loader spreads its work over a cluster."""
     bytes_read: int = 0
     requests: int = 0
     retries: int = 0
@@ -58,6 +60,8 @@ class Tally:
             self.cpu_seconds[stage] += seconds
         for name, count in other.counts.items():
             self.counts[name] += count
+        for name, count in other.decoded_on.items():
+            self.decoded_on[name] += count
         for name, size in other.server_bytes.items():
             self.server_bytes[name] += size
         for place, count in other.latencies.items():

@@ -44,7 +44,8 @@ def batches(
         raise UsageError(
             f"Give both or neither of rank={rank} and world_size={world_size}, rank below it."
         )
-    return Batches(single(overrides, config_dir, config_name).jobs[0].experiment, place)
+    job = single(overrides, config_dir, config_name).jobs[0]
+    return Batches(job.sharing(int(os.environ.get("LOCAL_WORLD_SIZE", 1))).experiment, place)
 
 
 class Batches:
@@ -63,7 +64,7 @@ class Batches:
             index = Index.load(scratch / "index")
             for note in index.notes:
                 logger.warning(note)
-            self._rig = Rig(experiment, site.store, index)
+            self._rig = Rig(experiment, site.store, index, experiment.device.open())
         except BaseException:
             self._release()
             raise
@@ -97,17 +98,14 @@ class Batches:
             raise UsageError("These batches are closed. Iterate inside the `with` block.")
         self._end_pass()
         tally = Tally()
-        self._pass = self._rig.feed.batches(self._epoch, self._plan(), tally)
+        self._pass = self._rig.deliver(self._epoch, self._plan(), tally)
         self._epoch += 1
         return self._deliver(self._pass, tally, self._passes)
 
     def _deliver(
         self, source: Generator[Batch, None, None], tally: Tally, number: int
     ) -> Iterator[Batch]:
-        try:
-            yield from self._rig.port.feed(source, tally)
-        finally:
-            source.close()
+        yield from source
         if number != self._passes:  # never let that look like the end of an epoch
             raise DlexpError("This pass was ended by a newer pass, or by closing the batches.")
         self.skipped = sorted(tally.skipped)

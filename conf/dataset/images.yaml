@@ -6,6 +6,7 @@ subset: first # which `limit` samples: first or random
 decoder: auto # pillow, torchvision or turbo; auto is the loader's preference
 recipe: eval # eval: resize and centre crop; train: random resized crop and flip
 dtype: float32 # normalised with ImageNet's mean and std; or uint8
+normalise: host # or device: images travel as uint8, a quarter of the bytes
 resize: 256
 crop: 224
 transform: null # your own, in place of the recipe: dataset.transform._target_=my_module.make

@@ -1,6 +1,6 @@
 # Ray Data, on a private instance or on your cluster
 _target_: dlexp.loaders.ray.Ray
-workers: auto # tasks at once; auto is one per usable CPU, at most 16
+workers: auto # tasks at once for each rank; auto shares out the usable CPUs, at most 16
 batch_size: auto # 64, but 1 for volumes and 1024 for Parquet
 prefetch: 2 # prefetch_batches
 drop_last: false

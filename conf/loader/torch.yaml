@@ -1,6 +1,6 @@
 # A plain PyTorch DataLoader: the baseline
 _target_: dlexp.loaders.torch.Torch
-workers: auto # processes; auto is one per usable CPU, at most 16
+workers: auto # processes for each rank; auto shares out the usable CPUs, at most 16
 batch_size: auto # 64, but 1 for volumes and 1024 for Parquet
 prefetch: 2 # batches per worker (prefetch_factor)
 drop_last: false

@@ -14,8 +14,9 @@ from omegaconf import DictConfig
 from dlexp.config.build import build, dump, nested_base, part_class
 from dlexp.config.compose import AXES, Composer, resolve
 from dlexp.config.overrides import Setting, parse
-from dlexp.contracts import Dataset, Experiment
+from dlexp.contracts import Dataset, Experiment, Step
 from dlexp.errors import UsageError
+from dlexp.host import auto_workers
 from dlexp.secrets import redact, redact_override
 
 
@@ -31,11 +32,22 @@ class Job:
     notes: list[str]
     refusal: str | None
     """Why this combination cannot run, in a sweep where others can."""
+    asked: dict[str, Any]
+    """The config before this machine filled in any `auto`."""
+    origin: int = 0
+    changes: tuple[tuple[str, Any], ...] = ()
+    """What makes this job of the command's job number `origin`. Other nodes are told only that."""
+
+    def sharing(self, ranks: int, cpus: int | None = None) -> "Job":
+        """With `loader.workers=auto` as one rank's share of the CPUs."""
+        if self.asked["loader"].get("workers", "auto") != "auto":
+            return self
+        config = _with(self.config, "loader.workers", auto_workers(ranks, cpus))
+        return replace(self, experiment=build(Experiment, config), config=config)
 
     def changed(self, key: str, value: object, folder: Path) -> "Job":
-        """This job with another value for one key of an axis."""
-        axis, name = key.split(".")
-        config = self.config | {axis: self.config[axis] | {name: value}}
+        """This job with another value for one key."""
+        config = _with(self.config, key, value)
         return replace(
             self,
             name=f"{self.name} {key}={value}",
@@ -43,11 +55,18 @@ class Job:
             config=config,
             overrides=[*self.overrides, f"{key}={value}"],
             folder=folder,
+            asked=_with(self.asked, key, value),
+            changes=(*self.changes, (key, value)),
         )
 
     def save_config(self) -> None:
         _write_yaml(self.folder / ".hydra/config.yaml", self.config)
         _write_yaml(self.folder / ".hydra/overrides.yaml", self.overrides)
+
+
+def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+    name, dot, rest = key.partition(".")
+    return config | {name: _with(config[name], rest, value) if dot else value}
 
 
 @dataclass(frozen=True)
@@ -117,7 +136,8 @@ def expand(
             place = (
                 folder / str(resolve(config, "hydra.sweep.subdir", len(jobs))) if sweep else folder
             )
-            jobs[kept] = _job(config, kept, sorted(lacks - nowhere), varied, place)
+            job = _job(config, kept, sorted(lacks - nowhere), varied, place)
+            jobs[kept] = replace(job, origin=len(jobs))
     return _checked(Command(list(jobs.values()), sweep, folder, [*map(redact_override, words)]))
 
 
@@ -154,7 +174,9 @@ def _job(
         config[axis].pop(name, None)
         notes.append(f"{axis}={options[axis]} has no {key}, so it ran without it.")
     if isinstance(loader := config.get("loader"), dict) and loader.get("batch_size") == "auto":
-        loader["batch_size"] = part_class(Dataset, config.get("dataset"), "dataset").batch_size  # type: ignore[type-abstract]
+        step, dataset = build(Step, config.get("step"), "step"), config.get("dataset")  # type: ignore[type-abstract]
+        usual = part_class(Dataset, dataset, "dataset").batch_size  # type: ignore[type-abstract]
+        loader["batch_size"] = step.usual_batch_size() or usual
     experiment = build(Experiment, config)
     try:
         experiment.check()
@@ -173,6 +195,7 @@ def _job(
         env={key: str(value) for key, value in resolve(composed, "hydra.job.env_set").items()},
         notes=notes,
         refusal=refusal,
+        asked=config,
     )
 
 

@@ -29,7 +29,7 @@ from dlexp.contracts.dataset import (
     Source,
     Synthetic,
 )
-from dlexp.contracts.device import Device, Port, Step
+from dlexp.contracts.device import Device, Finish, Place, Port, Step
 from dlexp.contracts.experiment import Experiment, Payoff, Tracking
 from dlexp.contracts.loader import Feed, Loader, Tasks, Work
 from dlexp.contracts.sampler import Sampler
@@ -51,10 +51,12 @@ __all__ = [
     "EncodedTable",
     "Experiment",
     "Feed",
+    "Finish",
     "Loader",
     "Opaque",
     "Part",
     "Payoff",
+    "Place",
     "Port",
     "Ranges",
     "Read",

@@ -18,6 +18,7 @@ from dlexp.contracts.base import (
     Rows,
     Task,
 )
+from dlexp.contracts.device import Finish, Port
 from dlexp.contracts.storage import Store
 from dlexp.errors import UsageError
 from dlexp.index import Array, Index
@@ -155,3 +156,7 @@ class Dataset(Part):
     @abstractmethod
     def open(self, index: Index, context: Context) -> Source:
         """Do the imports and compiling here, where they are timed as start-up."""
+
+    def on_device(self, source: Source, port: Port) -> Finish | None:
+        """The part of its work that the dataset leaves until a batch is on the device."""
+        return None

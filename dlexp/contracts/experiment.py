@@ -37,7 +37,7 @@ class Experiment(Part):
     step: Step
     epochs: Annotated[int, Field(ge=1)] = 3
     repeats: Annotated[int, Field(ge=1)] = 1
-    ranks: Literal["auto", 1] = "auto"
+    ranks: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     duration_s: Annotated[float, Field(gt=0)] | None = None
     cache: Literal["keep", "cold"] = "keep"

@@ -17,7 +17,7 @@ from dlexp.contracts.dataset import (
     Source,
 )
 from dlexp.contracts.storage import Store
-from dlexp.host import usable_cpus
+from dlexp.host import auto_workers
 from dlexp.tally import Tally
 
 
@@ -89,7 +89,7 @@ class Loader(Part):
     @field_validator("workers", mode="before")
     @classmethod
     def _one_per_cpu(cls, value: Any) -> Any:
-        return min(usable_cpus(), 16) if value == "auto" else value
+        return auto_workers() if value == "auto" else value
 
     @property
     def forms(self) -> tuple[str, ...]:

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
-from dlexp.datasets.user_code import build
 from dlexp.errors import DlexpError, SampleError, UsageError, describe
 from dlexp.index import Index
 from dlexp.tally import Tally
+from dlexp.user_code import build
 
 
 class Custom(Dataset):

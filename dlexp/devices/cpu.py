@@ -2,30 +2,30 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from dlexp.contracts import Batch, Device
-from dlexp.index import Array
+from dlexp.contracts import Batch, Device, Finish, Place, Port
 from dlexp.tally import Tally
 
 
 class Cpu(Device):
-    def open(self) -> "HostPort":
+    def open(self, place: Place | None = None) -> Port:
         return HostPort()
 
 
-class HostPort:
-    @property
-    def details(self) -> dict[str, str]:
-        return {"device": "cpu"}
+class HostPort(Port):
+    def __init__(self) -> None:
+        self.name = "cpu"
+        self.details = {"device": "cpu"}
 
-    @staticmethod
-    def allocate(size: int) -> Array:
-        return np.empty(size, np.uint8)
-
-    def feed(self, batches: Iterator[Batch], tally: Tally) -> Iterator[Batch]:
+    def feed(
+        self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
+    ) -> Iterator[Batch]:
         tally.seconds["transfer"] = 0.0  # known to be nothing, which is not the same as unknown
-        return batches
+        return batches if finish is None else _finished(batches, tally, finish)
 
-    def wait(self) -> None:
-        """Nothing runs in the background."""
+
+def _finished(batches: Iterator[Batch], tally: Tally, finish: Finish) -> Iterator[Batch]:
+    for batch in batches:
+        tally.start()
+        batch = finish(batch, tally)
+        tally.lap("transfer")
+        yield batch

@@ -1,6 +1,5 @@
 """Run one task: the reading, counting and skipping that every loader shares."""
 
-import mmap
 import random
 import time
 import traceback
@@ -17,12 +16,14 @@ from dlexp.errors import DlexpError, SampleError
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece
 from dlexp.loaders.columns import join
+from dlexp.memory import page_aligned
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
 Outcome = tuple[Piece, Tally] | DlexpError
 """What a worker sends back. An error that it raised would be buried in its pool's traceback."""
-_LARGE = 1 << 20
+LARGE_READ = 1 << 20
+"""Such a read may become a tensor as it is."""
 
 
 def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
@@ -39,13 +40,6 @@ def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
         yield run
 
 
-def read_buffer(size: int) -> Array:
-    """On a page boundary. AMD CPUs copy from the page cache three times as slowly to an address
-    just past one, which is where malloc puts a large block."""
-    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
-    return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
-
-
 def fetch(
     work: Work, task: Task, tally: Tally, memory: Allocate | None = None
 ) -> list[Bytes] | None:
@@ -59,9 +53,9 @@ def fetch(
             if work.delay_s:
                 time.sleep(work.delay_s)
             if read.length == WHOLE:
-                data.append(work.store.read_whole(read.key, memory or read_buffer, tally))
-            else:  # a large read may become a tensor as it is, and `bytes` cannot
-                allocate = memory or (read_buffer if read.length >= _LARGE else None)
+                data.append(work.store.read_whole(read.key, memory or page_aligned, tally))
+            else:  # `bytes` cannot become a tensor
+                allocate = memory or (page_aligned if read.length >= LARGE_READ else None)
                 data.append(
                     work.store.read(read, allocate(read.length).data if allocate else None, tally)
                 )

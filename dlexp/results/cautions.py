@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import LocalServer, Result
 from dlexp.results.statistics import steady
 
@@ -9,18 +10,22 @@ SHORT_EPOCH_S = 1.0
 FEW_BATCHES = 10
 NOISY = 0.10
 BUSY_MACHINE = 0.10
+UNLIKE = 1.5
 
 
 def cautions(result: Result) -> Iterator[str]:
     used, summary = steady(result.epochs), result.summary
-    seconds, batches = min(e.seconds for e in used), min(e.batches for e in used)
+    seconds = min(e.seconds for e in used)
+    batches = min(max(len(rank.waits_s) for rank in e.ranks) for e in used)
     if seconds < SHORT_EPOCH_S or batches < FEW_BATCHES:
         yield (
             f"An epoch of {seconds:.2f} s and {batches} batch(es) is too short: its start and end "
             f"dominate. Use enough data for {SHORT_EPOCH_S:g} s and {FEW_BATCHES} batches."
         )
-    workers, cpus = result.config["loader"]["workers"], result.environment.cpus
-    if workers > cpus:
+    each = result.config["loader"]["workers"]
+    crowds = [(each * node.ranks, node.cpus) for node in result.topology]
+    workers, cpus = max(crowds or [(each, result.environment.cpus)], key=lambda c: c[0] / c[1])
+    if workers > cpus and result.ran.get("ray") != "cluster":
         yield (
             f"{workers} workers share {cpus} usable CPU(s). That helps only while they wait for "
             "storage, and stage times include their wait for a CPU."
@@ -46,7 +51,13 @@ def cautions(result: Result) -> Iterator[str]:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
     if result.profile:
         yield "Profiling slows Python code. Quote figures from a run with profile=false."
-    if used[0].audit.level == "none" and result.ran.get("style") == "iterable" and workers > 1:
+    yield from _of_devices(result)
+    if result.ran.get("style") == "iterable" and len(used[0].ranks) > 1:
+        yield (
+            "Nothing checks that the ranks split this iterable dataset. If each reads it all, "
+            "samples are counted several times."
+        )
+    elif used[0].audit.level == "none" and result.ran.get("style") == "iterable" and workers > 1:
         yield (
             "Nothing checks that the workers split this iterable dataset. If each reads it all, "
             "samples are counted several times. Give it a __len__, and run a whole epoch."
@@ -54,6 +65,22 @@ def cautions(result: Result) -> Iterator[str]:
     worst = max(result.epochs, key=lambda e: e.audit.skipped)
     if worst.skipped:
         yield f"{worst.audit.skipped} sample(s) skipped. First: {worst.skipped[0].reason}"
+
+
+def _of_devices(result: Result) -> Iterator[str]:
+    if result.ran.get("xla_runtime") == "CPU":
+        yield "XLA ran on its CPU runtime, on the loader's CPUs. The figures do not describe a TPU."
+    for row in rank_rows(result):
+        if row.straggler:
+            yield f"Rank {row.rank} on {row.host} straggles: {row.lag:.1f}x the others' time."
+    theirs, summary = result.config["step"].get("sample_bytes"), result.summary
+    if theirs and summary.bytes_per_s and summary.samples_per_s:
+        ours = summary.bytes_per_s / summary.samples_per_s
+        if not theirs / UNLIKE <= ours <= theirs * UNLIKE:
+            yield (
+                f"These samples have {ours / 1e6:,.3g} MB, and those of the step's workload "
+                f"{theirs / 1e6:,.3g} MB. The utilization says little about that workload."
+            )
 
 
 def local_server_caution(server: LocalServer) -> str:

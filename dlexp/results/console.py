@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from dlexp.results import tables
-from dlexp.results.schema import Epoch, Result
+from dlexp.results import ranks, tables
+from dlexp.results.schema import Epoch, Node, Result
 from dlexp.results.statistics import UNREPEATED_TIE, ranking
 from dlexp.results.tables import number, plain
 
@@ -69,6 +69,21 @@ class Screen:
             self.say(f"  {activity}...")
         self._activity = activity
 
+    def topology(self, nodes: Sequence[Node]) -> None:
+        self.say(f"  {sum(node.ranks for node in nodes)} rank(s) on {len(nodes)} node(s)")
+        for node in nodes if len(nodes) > 1 else ():
+            self.say(f"    node {node.node}: {node.host}, {node.ranks} rank(s), {node.cpus} CPU(s)")
+
+    def node_done(self, result: Result, node: int) -> None:
+        """What a node shows that does not write the result."""
+        if result.status == "ok":
+            self.say(
+                f"{result.name}: {number(result.summary.samples_per_s)} samples/s in all", "bold"
+            )
+            self.show(ranks.ranks_table(result, node))
+        else:
+            self.say(f"Failed: {result.name}: {result.error}", "red")
+
     def epoch_done(self, epoch: Epoch) -> None:
         if not self._bar:
             self.say(
@@ -81,6 +96,8 @@ class Screen:
             self.say()
             self.say(tables.what_ran(result), "bold")
             self.show(tables.epochs_table(result))
+            if len(result.epochs[0].ranks) > 1:
+                self.show(ranks.ranks_table(result))
             self.show(tables.summary_table(result))
             self.remarks([result])
         else:
@@ -92,6 +109,10 @@ class Screen:
     def sweep_done(self, results: Sequence[Result], folder: str) -> None:
         places = ranking(results)
         self.say()
+        for place in places:
+            if len(place.result.epochs[0].ranks) > 1:
+                self.say(place.result.name, "bold")
+                self.show(ranks.ranks_table(place.result))
         if places:
             self.show(tables.ranked_table(results))
             if any(place.place is None for place in places):

@@ -12,7 +12,7 @@ from dlexp.results.schema import Environment
 
 _LIBRARIES = (
     *("dlexp", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba"),
-    *("fsspec", "boto3", "obstore", "s3fs", "gcsfs", "pyarrow", "ray"),
+    *("fsspec", "boto3", "obstore", "s3fs", "gcsfs", "pyarrow", "ray", "torch_xla"),
 )
 
 

@@ -43,6 +43,19 @@ class Rank(Record):
     bytes_read: int | None
     waits_s: list[float]
     """The wait for each batch, in order."""
+    node: int = 0
+    device: str = "cpu"
+    barrier_s: float | None = None
+    utilization: float | None = None
+    read_latency_s: Percentiles | None = None
+    cache: CacheState = "unknown"
+
+
+class Node(Record):
+    node: int
+    host: str
+    ranks: int
+    cpus: int
 
 
 class Skipped(Record):
@@ -79,13 +92,13 @@ class Epoch(Record):
     requests: int | None = None
     retries: int | None
     samples_per_s: float
-    bytes_per_s: float | None
-    first_batch_s: float | None
-    wait_s: Percentiles | None
+    bytes_per_s: float | None = None
+    first_batch_s: float | None = None
+    wait_s: Percentiles | None = None
     read_latency_s: Percentiles | None = None
     utilization: float | None
-    cpu_s: float | None
-    other_cpu_share: float | None
+    cpu_s: float | None = None
+    other_cpu_share: float | None = None
     cache: CacheState
     cached_share: float | None
     store_hit_rate: float | None = None
@@ -97,6 +110,7 @@ class Epoch(Record):
     stages: dict[str, float | None]
     stages_cpu: dict[str, float]
     counts: dict[str, int]
+    decoded_on: dict[str, int] = {}
 
 
 class Trial(Record):
@@ -116,6 +130,8 @@ class Summary(Record):
     retries: int | None = None
     store_hit_rate: float | None = None
     utilization: float | None = None
+    utilization_floor: float | None = None
+    meets_floor: bool | None = None
     cpu_s_per_sample: float | None = None
     peak_memory_bytes: int | None = None
     stage_s_per_sample: dict[str, float | None] = {}
@@ -162,6 +178,7 @@ class Result(Record):
     config: dict[str, Any]
     ran: dict[str, str] = {}
     environment: Environment
+    topology: list[Node] = []
     data: Data | None = None
     profile: str | None = None
     summary: Summary = Summary()

@@ -54,13 +54,15 @@ def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
-def summarise(epochs: Sequence[Epoch], trials: Sequence[Trial]) -> Summary:
+def summarise(
+    epochs: Sequence[Epoch], trials: Sequence[Trial], floor: float | None = None
+) -> Summary:
     used = steady(epochs)
     seconds, samples = sum(e.seconds for e in used), sum(e.samples for e in used)
     observed = rates(epochs)
     peaks = [t.peak_memory_bytes for t in trials if t.peak_memory_bytes is not None]
     stages = dict.fromkeys(stage for epoch in used for stage in epoch.stages)
-    busy = (None if e.utilization is None else e.utilization * e.seconds for e in used)
+    busy = _per((e.utilization and e.utilization * e.seconds for e in used), seconds)
     size = sum(e.bytes_read or 0 for e in used)
     hits = (
         None if e.store_hit_rate is None else e.store_hit_rate * (e.bytes_read or 0) for e in used
@@ -75,7 +77,9 @@ def summarise(epochs: Sequence[Epoch], trials: Sequence[Trial]) -> Summary:
         requests=_total([e.requests for e in used]),
         retries=_total([e.retries for e in used]),
         store_hit_rate=_per(hits, size) if size else None,
-        utilization=_per(busy, seconds),
+        utilization=busy,
+        utilization_floor=floor,
+        meets_floor=None if busy is None or floor is None else busy >= floor,
         cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
         peak_memory_bytes=max(peaks, default=None),
         stage_s_per_sample={s: _per((e.stages.get(s, 0) for e in used), samples) for s in stages},

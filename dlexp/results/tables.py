@@ -66,6 +66,14 @@ def _spread(result: Result) -> str:
     return UNKNOWN if not rate or deviation is None else f"±{deviation / rate:.1%}"
 
 
+def utilization(result: Result) -> str:
+    summary = result.summary
+    if summary.meets_floor is None:
+        return percent(summary.utilization)
+    verdict = "meets" if summary.meets_floor else "is under"
+    return f"{percent(summary.utilization)}, {verdict} the floor of {summary.utilization_floor:.0%}"
+
+
 def epochs_table(result: Result) -> Table:
     repeated = result.config["repeats"] > 1
     counted = any(e.store_hit_rate is not None for e in result.epochs)
@@ -114,9 +122,11 @@ def summary_table(result: Result) -> Table:
         "requests": summary.requests and f"{summary.requests:,}, with {summary.retries:,} retries",
         "stages, ms per sample": ", ".join(stages),
         "your code, ms per sample": own,
-        "utilization": summary.utilization is not None and percent(summary.utilization),
+        "utilization": summary.utilization is not None and utilization(result),
         "CPU, ms per sample": number(summary.cpu_s_per_sample, 1e3),
         "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),
+        "decoded on": len(nodes := result.epochs[-1].decoded_on) > 1
+        and ", ".join(f"{node}: {count:,}" for node, count in sorted(nodes.items())),
         "files per epoch": ", ".join(_counts(result.epochs)),
         "listing, s": result.data and number(result.data.listing_s),
         "loading the cache, s": result.data and result.data.load_s and number(result.data.load_s),
@@ -142,7 +152,7 @@ def ranked_table(results: Sequence[Result]) -> Table:
             _spread(result),
             number(result.summary.bytes_per_s, 1e-6),
             number(result.summary.peak_memory_bytes, 1e-6),
-            *([percent(result.summary.utilization)] if stepped else []),
+            *([utilization(result)] if stepped else []),
         )
         for place, tied, result in places
     ]

@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
+from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import FILE_NAME, Epoch, LocalServer, Result
 
 if TYPE_CHECKING:
@@ -167,9 +168,14 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
 
 
 def _metrics(result: Result) -> Iterator[tuple[str, float, int]]:
-    """The summary under its own names; epochs under `epoch/`, stepping on through the repeats."""
+    """The summary under its own names; epochs under `epoch/`, stepping on through the repeats.
+
+    Several ranks are the steps of `rank/`.
+    """
     figures = [("", result.summary.model_dump(), 0)]
     figures += [("epoch/", _figures(epoch), step) for step, epoch in enumerate(result.epochs)]
+    if result.status == "ok" and len(result.epochs[0].ranks) > 1:
+        figures += [("rank/", row._asdict(), row.rank) for row in rank_rows(result)]
     for prefix, values, step in figures:
         for key, value in _flatten(values):
             if isinstance(value, int | float):

@@ -18,7 +18,7 @@ class Ledger:
 
     def __init__(self, ids: int) -> None:
         """With 0, rows are only counted."""
-        self.rows = 0
+        self.rows = self._skipped = 0
         self._balance = np.full(ids, 0, np.int16)  # not `zeros`: its page faults would be timed
         self._pending = bytearray()
         self._strangers: list[int] = []
@@ -38,9 +38,18 @@ class Ledger:
                 ids = ids[known]
             np.add.at(self._balance, ids, np.int16(1))
 
-    def audit(self, planned: Ranges, skipped: Sequence[int]) -> tuple[Audit, str | None]:
+    def add_skipped(self, ids: Sequence[int]) -> None:
+        self._skipped += len(ids)
+        self._pending += np.array(ids, np.int64).tobytes()
+
+    def seen(self) -> Ranges:
+        """The ids so far. Ask before `audit`, which strikes out the planned ones."""
+        self._settle()
+        edges = np.flatnonzero(np.diff(self._balance != 0, prepend=False, append=False))
+        return Ranges(edges[::2], edges[1::2])
+
+    def audit(self, planned: Ranges) -> tuple[Audit, str | None]:
         """The counts, and what is wrong if anything is. An unplanned id counts as a duplicate."""
-        self._pending += np.array(skipped, np.int64).tobytes()
         self._settle()
         step, balance = 16 * _AT_ONCE, self._balance
         for first in range(0, planned.rows, step):
@@ -48,14 +57,14 @@ class Ledger:
         wrong = np.flatnonzero(balance)
         short, extra = wrong[balance[wrong] < 0], wrong[balance[wrong] > 0]
         missing = -int(balance[short].sum(dtype=np.int64))
-        duplicated = self.rows + len(skipped) - planned.rows + missing
+        duplicated = self.rows + self._skipped - planned.rows + missing
         counts = Audit(
             level="ids",
             planned=planned.rows,
             delivered=self.rows,
             missing=missing,
             duplicated=duplicated,
-            skipped=len(skipped),
+            skipped=self._skipped,
         )
         faults = [
             f"{count} sample(s) {what} (first ids: {', '.join(map(str, which[:5]))})"

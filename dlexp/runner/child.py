@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import MutableSequence
 from multiprocessing.connection import Connection
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from dlexp.errors import DlexpError, UsageError, describe
+
+_DEFER_S = 6
 
 
 class Activity(NamedTuple):
@@ -24,8 +27,11 @@ class Activity(NamedTuple):
     timed: bool = False
 
 
-class Sync(NamedTuple):
+class Meet(NamedTuple):
     """The child waits for a reply."""
+
+    topic: str
+    value: Any
 
 
 class Returned(NamedTuple):
@@ -61,10 +67,10 @@ class Link:
     def end(self) -> None:
         self.send(Activity(""))
 
-    def sync(self) -> None:
-        """Wait until the supervisor has dealt with all that was sent, so that no clock sees it."""
-        self.send(Sync())
-        self._connection.recv()
+    def meet(self, topic: str = "", value: Any = None) -> Any:
+        """Wait until all ranks are here and their values are dealt with, so no clock sees that."""
+        self.send(Meet(topic, value))
+        return self._connection.recv()
 
 
 def main(folder: str, connection_fd: int, lifeline_fd: int) -> None:
@@ -76,6 +82,8 @@ def main(folder: str, connection_fd: int, lifeline_fd: int) -> None:
         function, arguments = pickle.loads(connection.recv_bytes())
         outcome = Returned(function(link, *arguments))
     except BaseException as error:
+        if "/gloo/" in str(error):  # a peer is gone, and its supervisor is about to say why
+            time.sleep(_DEFER_S)
         unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
         unexpected |= hasattr(error, "__notes__")  # a worker's traceback
         trace = traceback.format_exc() if unexpected else None

@@ -6,7 +6,6 @@ from time import perf_counter
 
 from dlexp.contracts import Batch, Port
 from dlexp.runner.audit import Ledger
-from dlexp.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -14,6 +13,7 @@ class Timing:
     seconds: float
     waits: list[float]
     step_s: float | None
+    barrier_s: float | None
     utilization: float | None
 
 
@@ -21,27 +21,30 @@ def timed_pass(
     batches: Generator[Batch, None, None],
     port: Port,
     step: Callable[[Batch], None] | None,
-    tally: Tally,
     ledger: Ledger,
     progress: MutableSequence[int],
+    barrier: Callable[[], object] | None = None,
 ) -> Timing:
     """Consume an epoch. `batches` has not started, so all of its work is on the clock.
 
     `progress[0]` counts samples, for another process to draw.
     """
     waits: list[float] = []
-    step_s = first_step_s = first_done = 0.0
+    step_s = barrier_s = first_step_s = first_done = 0.0
     start = asked = perf_counter()
     try:
-        for batch in port.feed(batches, tally):
+        for batch in batches:
             arrived = perf_counter()
             waits.append(arrived - asked)
             if step is not None:
                 step(batch)
+                step_s += perf_counter() - arrived
+            if barrier is not None:
                 stepped = perf_counter()
-                step_s += stepped - arrived
-                if not first_done:
-                    first_step_s, first_done = step_s, stepped
+                barrier()
+                barrier_s += perf_counter() - stepped
+            if not first_done:
+                first_step_s, first_done = step_s, perf_counter()
             ledger.add(batch["id"].numpy())
             progress[0] = ledger.rows
             asked = perf_counter()
@@ -51,4 +54,6 @@ def timed_pass(
         batches.close()
     measurable = step is not None and len(waits) > 1
     utilization = (step_s - first_step_s) / (end - first_done) if measurable else None
-    return Timing(end - start, waits, None if step is None else step_s, utilization)
+    return Timing(
+        end - start, waits, step_s if step else None, barrier_s if barrier else None, utilization
+    )

@@ -54,8 +54,11 @@ class Plan:
     is on the clock and the audit stays exact.
     """
 
-    def __init__(self, ranges: Ranges, source: Source, batch_size: int) -> None:
-        self.ranges = ranges
+    def __init__(
+        self, ranges: Ranges, source: Source, batch_size: int, drop_last: bool = False
+    ) -> None:
+        self.dropped = ranges.rows % batch_size if drop_last else 0
+        self.ranges = ranges = ranges.cut(0, ranges.rows - self.dropped) if drop_last else ranges
         self.deadline = math.inf
         self.rows = ranges.rows
         """How many rows are due. The deadline lowers it; a loader that stops asking does not."""

@@ -1,4 +1,4 @@
-"""Run a function in a fresh process, watch it, and leave nothing of it behind."""
+"""Run a function in fresh processes, watch them, and leave nothing of them behind."""
 
 import json
 import os
@@ -8,18 +8,18 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from dlexp.errors import DlexpError, StallError, UsageError
-from dlexp.runner.child import Activity, Raised, Returned, Sync, counter
+from dlexp.runner.child import Activity, Meet, Raised, Returned, counter
 from dlexp.runner.resources import PeakMemory, family
 
 _TICK_S = 0.1
@@ -40,122 +40,168 @@ class ChildError(DlexpError):
         self.traceback = traceback
 
 
+class Call(NamedTuple):
+    """What one of several children gets."""
+
+    arguments: Sequence[Any]
+    env: Mapping[str, str] = {}
+    name: str = ""
+    """For messages, such as "Rank 3"."""
+
+
+@dataclass
+class _Child:
+    name: str
+    process: "subprocess.Popen[bytes]"
+    connection: Connection
+    progress: Sequence[int]
+    activity: Activity = field(default_factory=lambda: Activity(""))
+    count: int = 0
+    moved: float = field(default_factory=time.monotonic)
+    arrived: Meet | Returned | None = None
+
+    def named(self, text: str) -> str:
+        return f"{self.name}: {text}" if self.name else text
+
+    def send(self, message: Any) -> None:
+        try:
+            self.connection.send_bytes(pickle.dumps(message))
+        except ConnectionError:
+            raise self.died() from None
+        self.arrived, self.moved = None, time.monotonic()
+
+    def receive(self) -> None:
+        try:
+            message = self.connection.recv()
+        except (EOFError, ConnectionError):
+            raise self.died() from None
+        self.moved = time.monotonic()
+        match message:
+            case Raised(text, False, str() as trace):
+                raise ChildError(self.named(text), trace)
+            case Raised(text, usage):
+                raise (UsageError if usage else DlexpError)(self.named(text))
+            case Activity():
+                self.activity = message
+            case _:
+                self.arrived = message
+
+    def check(self, limit: float | None) -> None:
+        if self.process.poll() is not None:  # its workers may hold the pipe open
+            raise self.died()
+        now, activity = time.monotonic(), self.activity
+        if self.progress[0] != self.count or self.arrived:
+            self.count, self.moved = self.progress[0], now
+        # Loaders time out first and name the key. This is for those that cannot.
+        if activity.waits_for and limit and now - self.moved > limit + 2 * _GRACE_S:
+            place = f"{self.count} {'samples' if activity.timed else 'files'} into {activity.name}"
+            stall = StallError.after(limit, f"{activity.waits_for}, {place}")
+            raise StallError(self.named(str(stall)))
+
+    def died(self) -> DlexpError:
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_GRACE_S)
+        who, status = self.name or "The measuring process", self.process.returncode
+        if status is None or status >= 0:
+            return DlexpError(f"{who} ended without a result (exit status {status}).")
+        hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+        return DlexpError(f"{who} was killed by {signal.Signals(-status).name}.{hint}")
+
+
 @dataclass
 class Supervisor:
     show: Callable[[str, int, int], None]
     """Draws an activity, its count and its total."""
     check_interrupt: Callable[[], None]
-    receive: Callable[[Any], None] = lambda message: None
+    meet: Callable[[str, list[Any], Callable[[], None]], Any] = lambda topic, values, watch: None
+    """Answers what all children brought. While it waits for something, it calls `watch`."""
     stall_timeout_s: float | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     peak_memory_bytes: int | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(link, *arguments)`, or raise its error."""
-        with (
-            tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True) as folder,
-            _child(folder, self.env) as (process, connection),
-        ):
-            memory = PeakMemory(process.pid)
+        return self.call_each(function, [Call(arguments)])[0]
+
+    def call_each(self, function: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
+        """The same in several processes at once. The first failure ends them all."""
+        children: list[_Child] = []
+        with ExitStack() as stack:
             try:
-                connection.send_bytes(pickle.dumps((function, arguments)))
-                return self._watch(process, connection, Path(folder, "progress"), memory)
-            except (EOFError, ConnectionError):
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_GRACE_S)
-                raise _died(process.returncode) from None
+                for call in calls:
+                    started = _start(stack, {**self.env, **call.env})
+                    children.append(_Child(call.name, *started))
+                for child, call in zip(children, calls, strict=True):
+                    child.send((function, call.arguments))
+                return self._watch(children)
             finally:
-                self.peak_memory_bytes = memory.bytes
+                end_groups([child.process for child in children])
 
-    def _watch(
-        self,
-        process: "subprocess.Popen[bytes]",
-        connection: Connection,
-        file: Path,
-        memory: PeakMemory,
-    ) -> Any:
-        progress = counter(file)
-        activity, count = Activity(""), 0
-        moved = drawn = time.monotonic()
-        while True:
+    def _watch(self, children: list[_Child]) -> list[Any]:
+        memory = PeakMemory(*(child.process.pid for child in children))
+        drawn, shown = 0.0, ""
+
+        def watch() -> None:
             self.check_interrupt()
-            if connection.poll(_TICK_S):
-                message = connection.recv()
-                moved, drawn = time.monotonic(), 0
-                match message:
-                    case Returned(value):
-                        return value
-                    case Raised(text, False, str() as trace):
-                        raise ChildError(text, trace)
-                    case Raised(text, usage):
-                        raise (UsageError if usage else DlexpError)(text)
-                    case Activity():
-                        activity = message
-                    case Sync():
-                        memory.sample()
-                        connection.send(None)
-                        drawn = moved
-                    case _:
-                        self.receive(message)
-            elif process.poll() is not None:  # its workers may hold the pipe open
-                raise _died(process.returncode)
-            elif activity.timed:
-                memory.sample_if_due()
-            now = time.monotonic()
-            if progress[0] != count:
-                count, moved = progress[0], now
-            if activity.name and now - drawn >= _DRAW_S:
-                self.show(activity.name, count, activity.total)
-                drawn = now
-            # Loaders time out first and name the key. This is for those that cannot.
-            limit = self.stall_timeout_s
-            if activity.waits_for and limit and now - moved > limit + 2 * _GRACE_S:
-                place = f"{count} {'samples' if activity.timed else 'files'} into {activity.name}"
-                raise StallError.after(limit, f"{activity.waits_for}, {place}")
+            for child in children:
+                child.check(self.stall_timeout_s)
+
+        while True:
+            readable = wait([child.connection for child in children], _TICK_S)
+            for child in children:
+                if child.connection in readable:
+                    child.receive()
+            watch()
+            active = [child for child in children if child.activity.name]
+            if active and (active[0].activity.name != shown or time.monotonic() > drawn + _DRAW_S):
+                drawn, shown = time.monotonic(), active[0].activity.name
+                total = sum(child.activity.total for child in active)
+                self.show(shown, sum(child.count for child in active), total)
+            if len(arrived := [c.arrived for c in children if c.arrived]) < len(children):
+                if not readable and any(child.activity.timed for child in children):
+                    memory.sample_if_due()
+                continue
+            values = [message.value for message in arrived]
+            if isinstance(arrived[0], Returned):
+                self.peak_memory_bytes = memory.bytes
+                return values
+            memory.sample()
+            reply = self.meet(arrived[0].topic, values, watch)
+            drawn = time.monotonic()
+            for child in children:
+                child.send(reply)
 
 
-def _died(status: int | None) -> DlexpError:
-    if status is None or status >= 0:
-        return DlexpError(f"The measuring process ended without a result (exit status {status}).")
-    hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
-    return DlexpError(f"The measuring process was killed by {signal.Signals(-status).name}.{hint}")
-
-
-@contextmanager
-def _child(
-    folder: str, env: Mapping[str, str]
-) -> Iterator[tuple["subprocess.Popen[bytes]", Connection]]:
+def _start(
+    stack: ExitStack, env: Mapping[str, str]
+) -> tuple["subprocess.Popen[bytes]", Connection, Sequence[int]]:
+    scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
+    folder = stack.enter_context(scratch)
     Path(folder, "progress").write_bytes(bytes(8))
+    progress = counter(Path(folder, "progress"))
     ours, theirs = Pipe()
     their_lifeline, lifeline = Pipe(duplex=False)
+    stack.enter_context(ours)
+    stack.enter_context(lifeline)
     fds = [theirs.fileno(), their_lifeline.fileno()]
-    with ours, lifeline:
-        with theirs, their_lifeline:
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _BOOT,
-                    json.dumps([[*map(str, sys.path)], folder, *fds]),
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                env={**os.environ, "TMPDIR": folder, **env},  # killed workers leave temporary files
-                start_new_session=True,  # Ctrl-C reaches only us, and one signal ends all of them
-            )
-        try:
-            yield process, ours
-        finally:
-            end_group(process)
+    with theirs, their_lifeline:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, json.dumps([[*map(str, sys.path)], folder, *fds])],
+            stdin=subprocess.DEVNULL,
+            pass_fds=fds,
+            env={**os.environ, "TMPDIR": folder, **env},  # killed workers leave temporary files
+            start_new_session=True,  # Ctrl-C reaches only us, and one signal ends all of them
+        )
+    return process, ours, progress
 
 
-def end_group(process: "subprocess.Popen[bytes]") -> None:
-    """End a process that leads its own session, and all its descendants."""
-    members = {member.pid: member for member in family(process.pid)}
+def end_groups(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+    """End processes that each lead their own session, and all their descendants."""
+    leaders = {process.pid for process in processes}
+    members = {member.pid: member for pid in leaders for member in family(pid)}
     for member in psutil.process_iter():  # orphans have left the family, but not the group
         with suppress(OSError):
-            if os.getpgid(member.pid) == process.pid:
+            if os.getpgid(member.pid) in leaders:
                 members[member.pid] = member
     for number in (signal.SIGTERM, signal.SIGKILL):
         for member in members.values():
@@ -164,9 +210,10 @@ def end_group(process: "subprocess.Popen[bytes]") -> None:
         deadline = time.monotonic() + _GRACE_S
         while any(map(_alive, members.values())) and time.monotonic() < deadline:
             time.sleep(0.01)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)  # any that was forked meanwhile
-    process.poll()
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # any that was forked meanwhile
+        process.poll()
     for pid in members:  # torch names a segment for a moment, and a signal can fall into it
         for segment in Path("/dev/shm").glob(f"torch_{pid}_*"):
             segment.unlink(missing_ok=True)

@@ -11,18 +11,18 @@ from dlexp.tally import Tally
 _OURS_WITHIN = 1.5
 
 
+def server(name: str, size: int, histogram: dict[str, int]) -> ServerReads:
+    return ServerReads(
+        name=name,
+        reads=sum(histogram.values()),
+        bytes_read=size,
+        read_latency_s=histogram_percentiles([histogram]),
+        histogram=histogram,
+    )
+
+
 def servers(tally: Tally) -> list[ServerReads]:
-    histograms = {name: tally.histogram(name) for name in sorted(tally.server_bytes)}
-    return [
-        ServerReads(
-            name=name,
-            reads=sum(histogram.values()),
-            bytes_read=tally.server_bytes[name],
-            read_latency_s=histogram_percentiles([histogram]),
-            histogram=histogram,
-        )
-        for name, histogram in histograms.items()
-    ]
+    return [server(n, size, tally.histogram(n)) for n, size in sorted(tally.server_bytes.items())]
 
 
 def cache_servers(

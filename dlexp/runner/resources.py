@@ -58,18 +58,13 @@ class Cpu(NamedTuple):
         gone = sum(seconds for pid, seconds in before.each.items() if pid not in self.each)
         return self.ours - before.ours if self.reaped - before.reaped >= gone - 0.05 else None
 
-    def others_share(self, before: "Cpu") -> float | None:
-        """The share of the CPUs that other programs, or other guests of the host, took."""
-        ours, busy, idle = self.since(before), self.busy - before.busy, self.idle - before.idle
-        return None if ours is None or busy + idle <= 0 else max(0.0, busy - ours) / (busy + idle)
-
 
 class PeakMemory:
-    """The most memory that a tree was seen to hold, shared pages counted once. Linux only."""
+    """The most memory that some trees were seen to hold, shared pages counted once. Linux only."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, *pids: int) -> None:
         self.bytes: int | None = None
-        self._pid = pid
+        self._pids = pids
         self._next = 0.0
 
     def sample_if_due(self) -> None:
@@ -79,7 +74,7 @@ class PeakMemory:
             self._next = time.monotonic() + max(_FASTEST_S, (time.thread_time() - start) / _DUTY)
 
     def sample(self) -> None:
-        pids = [process.pid for process in family(self._pid)]
+        pids = [process.pid for pid in self._pids for process in family(pid)]
         status = [_kilobytes(pid, "status") for pid in pids]
         # The kernel keeps one process's own peak, so that much is exact and needs no luck.
         seen = [fields["VmHWM"] for fields in status if "VmHWM" in fields]

@@ -1,15 +1,19 @@
 """Open an experiment's parts and connect them."""
 
-from dlexp.contracts import Context, Experiment, Opaque, Store, Work
+from collections.abc import Generator
+from contextlib import closing
+
+from dlexp.contracts import Batch, Context, Experiment, Opaque, Port, Store, Work
 from dlexp.errors import UsageError
 from dlexp.index import Index
 from dlexp.runner.plan import Plan, select, shard
+from dlexp.tally import Tally
 
 
 class Rig:
     """One rank's source, device and loader."""
 
-    def __init__(self, experiment: Experiment, store: Store, index: Index) -> None:
+    def __init__(self, experiment: Experiment, store: Store, index: Index, port: Port) -> None:
         dataset, loader = experiment.dataset, experiment.loader
         self.experiment = experiment
         self.store = store
@@ -25,7 +29,8 @@ class Rig:
                 f"loader.drop_last leaves no batch: {self.blocks.rows} samples are fewer than "
                 f"loader.batch_size={loader.batch_size}."
             )
-        self.port = experiment.device.open()
+        self.port = port
+        self._finish = dataset.on_device(self.source, port)
         store.preload()
         skip = experiment.on_error == "skip"
         self.feed = loader.open(
@@ -51,10 +56,18 @@ class Rig:
         if world > 1 and self.feed.audit != "ids":
             raise UsageError("This loader reads the rows in its own order, and cannot shard them.")
         order = sampler.order(self.blocks, self.experiment.seed, epoch)
-        ranges = shard(order, rank, world, auto_tail if sampler.tail == "auto" else sampler.tail)
-        if loader.drop_last:
-            ranges = ranges.cut(0, ranges.rows - ranges.rows % loader.batch_size)
-        return Plan(ranges, self.source, loader.batch_size)
+        tail = auto_tail if sampler.tail == "auto" else sampler.tail
+        most = order.rows // world if tail == "drop" else -(-order.rows // world)
+        if most < (loader.batch_size if loader.drop_last else 1):
+            key = "loader.drop_last" if most else "sampler.tail=drop"
+            raise UsageError(f"{key} leaves no batch of {order.rows} samples for {world} ranks.")
+        ranges = shard(order, rank, world, tail)
+        return Plan(ranges, self.source, loader.batch_size, loader.drop_last)
+
+    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        """The batches on the device. Nothing starts until the first is asked for."""
+        with closing(self.feed.batches(epoch, plan, tally)) as batches:
+            yield from self.port.feed(batches, tally, self._finish)
 
     def close(self) -> None:
         self.feed.close()

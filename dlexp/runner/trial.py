@@ -1,34 +1,36 @@
-"""One repeat's epochs, in a fresh process."""
+"""One rank's epochs of one repeat, in a fresh process."""
 
+import gc
 import platform
 import random
 import sys
 import time
-from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from dlexp.contracts import ENDLESS, Batch, Experiment, Store
-from dlexp.errors import DlexpError
+from dlexp.contracts import ENDLESS, Experiment, Place, Store
 from dlexp.index import Index
 from dlexp.profiling import sampled
-from dlexp.results.schema import Epoch, Rank, Skipped
-from dlexp.results.statistics import histogram_percentiles, percentiles
-from dlexp.runner import pagecache, reads
+from dlexp.results.schema import Audit, Epoch, Rank, Record, Skipped
+from dlexp.results.statistics import histogram_percentiles
+from dlexp.runner import group, pagecache, reads
 from dlexp.runner.audit import Ledger
 from dlexp.runner.child import Link
-from dlexp.runner.loop import timed_pass
+from dlexp.runner.loop import Timing, timed_pass
+from dlexp.runner.merge import SKIPS_NAMED, Share, pack
+from dlexp.runner.plan import Plan
 from dlexp.runner.resources import Cpu
 from dlexp.runner.rig import Rig
 from dlexp.tally import Tally
 
 _STAGES = ("read", "decode", "transfer", "step")
-_SKIPS_NAMED = 100
 
 
-class Ready(NamedTuple):
+class Ready(Record):
     """Start-up is over."""
 
     ran: dict[str, str]
@@ -36,114 +38,153 @@ class Ready(NamedTuple):
     elsewhere: bool
 
 
-def run_trial(link: Link, experiment: Experiment, store: Store, index: Index, repeat: int) -> Tally:
-    """Send `Ready`, then each `Epoch`. What it returns has the profile's stacks."""
+def run_trial(
+    link: Link,
+    experiment: Experiment,
+    store: Store,
+    index: Index,
+    repeat: int,
+    place: Place,
+    meeting: group.Meeting,
+) -> list[Any]:
+    """Bring `Ready` to the meeting "ready", and a `Share` to each "epoch". Return the profile."""
     link.begin("starting")
-    stacks = Tally()
-    with closing(Rig(experiment, store, index)) as rig:
-        step = experiment.step.open()
-        _seed_globals(experiment.seed)
-        ran = {**store.details, **rig.source.details, **rig.feed.details, **rig.port.details}
-        link.send(Ready(ran, rig.blocks.rows, rig.feed.elsewhere))
+    gc.disable()  # imports make millions of objects and no garbage
+    port, barrier = experiment.device.open(place), None
+    if place.world > 1:  # before the user's code is built, which may ask for its rank
+        group.join(place, meeting, port.backend, partial(link.meet, "first"))
+        barrier = group.Barrier()
+    with closing(Rig(experiment, store, index, port)) as rig:
+        trial = _Trial(link, rig, place, repeat, barrier)
+        ran = {**store.details, **rig.source.details, **rig.feed.details, **port.details}
+        ready = Ready(ran=ran, samples=rig.blocks.rows, elsewhere=rig.feed.elsewhere)
+        gc.freeze()
+        gc.enable()
+        link.meet("ready", ready.model_dump())
         for number in range(experiment.epochs):
-            epoch, fault = _run_epoch(link, rig, step, repeat, number, stacks)
-            link.send(epoch)
-            link.sync()
-            if fault:
-                raise DlexpError(f"The audit of epoch {number} failed: {fault}.")
-            if not epoch.samples and not epoch.skipped:
-                raise DlexpError(f"Epoch {number} had no samples. Can the dataset be read again?")
-            if not epoch.samples:
-                raise DlexpError(f"Every sample was skipped. The first: {epoch.skipped[0].reason}")
-    return stacks
+            link.meet("epoch", trial.run_epoch(number).model_dump())
+    return list(trial.stacks.stacks.items())
 
 
 def _seed_globals(seed: int) -> None:
-    """For users' own transforms; dlexp's parts use no global generator."""
+    """For users' own code; dlexp's parts use no global generator."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)
 
 
-def _run_epoch(
-    link: Link,
-    rig: Rig,
-    step: Callable[[Batch], None] | None,
-    repeat: int,
-    number: int,
-    stacks: Tally,
-) -> tuple[Epoch, str | None]:
-    experiment, tally = rig.experiment, Tally()
-    plan = rig.plan(number)
-    if experiment.form == "opaque":
-        residency = pagecache.Residency([])
-    elif experiment.cache == "cold":
-        link.begin("evicting the page cache")
-        residency = pagecache.evict(rig.store, rig.source, plan.ranges)
-    else:
-        residency = pagecache.measure(rig.store, rig.source, plan.ranges)
-    counted = rig.store.cache_counters()
-    batches = rig.feed.batches(number, plan, tally)
-    ledger = Ledger(rig.ids if rig.feed.audit == "ids" else 0)
-    total = 0 if plan.rows == ENDLESS else plan.rows
-    link.begin(f"epoch {number}", total, waits_for="the loader or the step", timed=True)
-    link.sync()
+@dataclass
+class _Trial:
+    link: Link
+    rig: Rig
+    place: Place
+    repeat: int
+    barrier: group.Barrier | None
 
-    before = Cpu.now()
-    if experiment.duration_s:
-        plan.deadline = time.perf_counter() + experiment.duration_s
-    with sampled(experiment.profile, "training loop", stacks):
-        timing = timed_pass(batches, rig.port, step, tally, ledger, link.progress)
-    after = Cpu.now()
-    link.end()
+    def __post_init__(self) -> None:
+        self.stacks = Tally()
+        self.step = self.rig.experiment.step.open(self.rig.port)
+        _seed_globals(self.rig.experiment.seed + self.place.rank)
 
-    caches = reads.cache_servers(counted, rig.store.cache_counters())
-    servers = reads.servers(tally)
-    stacks.add(Tally(stacks=tally.stacks))
-    if rig.feed.audit == "ids":
-        counts, fault = ledger.audit(plan.due(), [sample for sample, _ in tally.skipped])
-    else:
-        countable = rig.feed.audit == "count" and not plan.was_cut
-        counts, fault = ledger.audit_count(plan.rows if countable else None)
-    size = tally.bytes_read if experiment.form == "tasks" else None
-    cached = residency.share(plan.rows)
-    cpu_unseen = rig.feed.elsewhere or rig.feed.passing_processes
-    rank = Rank(
-        rank=0,
-        host=platform.node(),
-        seconds=timing.seconds,
-        samples=ledger.rows,
-        bytes_read=size,
-        waits_s=[round(wait, 7) for wait in timing.waits],
-    )
-    epoch = Epoch(
-        repeat=repeat,
-        epoch=number,
-        seconds=rank.seconds,
-        samples=rank.samples,
-        batches=len(timing.waits),
-        bytes_read=size,
-        requests=tally.requests or None,
-        retries=None if size is None else tally.retries,
-        samples_per_s=rank.samples / rank.seconds,
-        bytes_per_s=None if size is None else size / rank.seconds,
-        first_batch_s=timing.waits[0] if timing.waits else None,
-        wait_s=percentiles(rank.waits_s),
-        read_latency_s=histogram_percentiles(server.histogram for server in servers),
-        utilization=timing.utilization,
-        cpu_s=None if cpu_unseen else after.since(before),
-        other_cpu_share=None if cpu_unseen else after.others_share(before),
-        cache=pagecache.state(cached),
-        cached_share=cached,
-        store_hit_rate=1.0 if rig.store.always_cached else reads.hit_rate(caches, tally.bytes_read),
-        audit=counts,
-        skipped=[Skipped(id=i, reason=why) for i, why in sorted(tally.skipped)[:_SKIPS_NAMED]],
-        ranks=[rank],
-        servers=servers,
-        cache_servers=caches,
-        stages={**dict.fromkeys(_STAGES), **tally.seconds, "step": timing.step_s},
-        stages_cpu=dict(tally.cpu_seconds),
-        counts=dict(tally.counts),
-    )
-    return epoch, fault
+    def run_epoch(self, number: int) -> Share:
+        link, rig, place, experiment = self.link, self.rig, self.place, self.rig.experiment
+        plan, tally = rig.plan(number, place.rank, place.world), Tally()
+        residency = self._page_cache(plan)
+        counters = rig.store.cache_counters if place.rank == 0 else dict  # they cover all ranks
+        counted = counters()
+        ledger = Ledger(rig.ids if rig.feed.audit == "ids" else 0)
+        batches = rig.deliver(number, plan, tally)
+        each_step = self.barrier if experiment.step.barrier else None
+        total = 0 if plan.rows == ENDLESS else plan.rows
+        link.begin(f"epoch {number}", total, waits_for="the loader or the step", timed=True)
+        link.meet()
+
+        before = Cpu.now()
+        if self.barrier:  # supervisors let their ranks go at slightly different times
+            self.barrier()
+        if experiment.duration_s:
+            plan.deadline = time.perf_counter() + experiment.duration_s
+        with sampled(experiment.profile, "training loop", self.stacks):
+            timing = timed_pass(batches, rig.port, self.step, ledger, link.progress, each_step)
+        after = Cpu.now()
+        link.end()
+        if each_step:
+            each_step.finish()
+        link.meet()  # the audit must take no CPU from a rank that is still on the clock
+
+        self.stacks.add(Tally(stacks=tally.stacks))
+        seen = ""
+        if rig.feed.audit == "ids":
+            ledger.add_skipped([sample for sample, _ in tally.skipped])
+            seen = pack(ledger.seen()) if place.world > 1 else ""
+            counts, fault = ledger.audit(plan.due())
+        else:  # an iterable's length may be one rank's, or that of all
+            countable = rig.feed.audit == "count" and not plan.was_cut and place.world == 1
+            counts, fault = ledger.audit_count(plan.rows if countable else None)
+        epoch = self._epoch(number, timing, tally, counts, residency.share(plan.rows))
+        epoch.cache_servers = reads.cache_servers(counted, counters())
+        if not (rig.feed.elsewhere or rig.feed.passing_processes):
+            epoch.cpu_s = after.since(before)
+        return Share(
+            epoch=epoch,
+            fault=fault,
+            seen=seen,
+            left_out=plan.dropped + plan.ranges.rows - plan.rows,
+            cpus_busy_s=after.busy - before.busy,
+            cpus_idle_s=after.idle - before.idle,
+        )
+
+    def _page_cache(self, plan: Plan) -> pagecache.Residency:
+        rig = self.rig
+        if rig.experiment.form == "opaque" or not plan.rows:
+            return pagecache.Residency([])
+        if rig.experiment.cache == "keep":
+            return pagecache.measure(rig.store, rig.source, plan.ranges)
+        self.link.begin("evicting the page cache")
+        return pagecache.evict(rig.store, rig.source, plan.ranges)
+
+    def _epoch(
+        self, number: int, timing: Timing, tally: Tally, audit: Audit, cached: float | None
+    ) -> Epoch:
+        """This rank's raw figures. `merge` derives the rest."""
+        size = tally.bytes_read if self.rig.experiment.form == "tasks" else None
+        servers = reads.servers(tally)
+        rank = Rank(
+            rank=self.place.rank,
+            node=self.place.node,
+            host=platform.node(),
+            device=self.rig.port.name,
+            seconds=timing.seconds,
+            samples=audit.delivered,
+            bytes_read=size,
+            waits_s=[round(wait, 7) for wait in timing.waits],
+            barrier_s=timing.barrier_s,
+            utilization=timing.utilization,
+            read_latency_s=histogram_percentiles(server.histogram for server in servers),
+            cache=pagecache.state(cached),
+        )
+        stages = {**dict.fromkeys(_STAGES), **tally.seconds, "step": timing.step_s}
+        return Epoch(
+            repeat=self.repeat,
+            epoch=number,
+            seconds=rank.seconds,
+            samples=rank.samples,
+            batches=len(timing.waits),
+            bytes_read=size,
+            requests=tally.requests or None,
+            retries=None if size is None else tally.retries,
+            samples_per_s=rank.samples / rank.seconds,
+            utilization=timing.utilization,
+            cache=rank.cache,
+            cached_share=cached,
+            store_hit_rate=1.0 if self.rig.store.always_cached else None,
+            audit=audit,
+            skipped=[Skipped(id=i, reason=why) for i, why in sorted(tally.skipped)[:SKIPS_NAMED]],
+            ranks=[rank],
+            servers=servers,
+            stages=stages | ({} if timing.barrier_s is None else {"barrier": timing.barrier_s}),
+            stages_cpu=dict(tally.cpu_seconds),
+            counts=dict(tally.counts),
+            decoded_on=dict(tally.decoded_on),
+        )

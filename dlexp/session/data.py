@@ -122,14 +122,26 @@ class Timings(NamedTuple):
     load_s: float | None
 
 
-def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Timings:
-    """Do all that comes before a first read, and save the index in `folder`."""
-    store = site.store
+def _place(link: Progress, dataset: Dataset, site: Site) -> None:
     if dataset.path is None and dataset.synthetic is not None:
         ensure_synthetic(link, dataset.synthetic, site.origin)
     if site.backing:
-        copy(site.origin, site.backing, store, site.room, _shown(link, "copying to the server"))
-    store.preload()
+        copy(
+            site.origin, site.backing, site.store, site.room, _shown(link, "copying to the server")
+        )
+    site.store.preload()
+
+
+def stage(link: Progress, dataset: Dataset, site: Site) -> None:
+    """For a node that gets its index from another: its own synthetic data and local server."""
+    _place(link, dataset, site)
+    _Listing(site.store, link).prepare_once()
+
+
+def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Timings:
+    """Do all that comes before a first read, and save the index in `folder`."""
+    _place(link, dataset, site)
+    store = site.store
 
     listing = _Listing(store, link)
     link.begin("listing", waits_for=store.where())

@@ -1,8 +1,8 @@
 """No trainer: batches are taken as fast as they come."""
 
-from dlexp.contracts import Step
+from dlexp.contracts import Port, Step
 
 
 class NoStep(Step):
-    def open(self) -> None:
+    def open(self, port: Port) -> None:
         return None

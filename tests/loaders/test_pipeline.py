@@ -6,7 +6,7 @@ import torch
 
 import dlexp
 from dlexp.errors import StallError
-from dlexp.loaders.buffers import BufferPool
+from dlexp.memory import BufferPool
 from tests import fakes
 from tests.support import SMALL, eventually, whole_epoch
 

@@ -15,7 +15,6 @@ from dlexp.results.schema import Audit
 from dlexp.runner import loop
 from dlexp.runner.audit import Ledger
 from dlexp.runner.resources import Cpu, PeakMemory
-from dlexp.tally import Tally
 from tests.support import QUICK, numbered_path, write_numbered
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives this figure")
@@ -83,7 +82,7 @@ def test_the_loop_on_a_fake_clock(monkeypatch):
     port = HostPort()
     port.wait = lambda: spend(1)
     monkeypatch.setattr(loop, "perf_counter", lambda: now[0])
-    timing = loop.timed_pass(batches(), port, lambda batch: spend(3), Tally(), Ledger(0), [0])
+    timing = loop.timed_pass(batches(), port, lambda batch: spend(3), Ledger(0), [0])
     assert (timing.seconds, timing.waits, timing.step_s) == (23, [10, 1, 2], 9)
     assert timing.utilization == 6 / 10  # the first wait and the first step are left out
 
@@ -118,7 +117,8 @@ def audit(planned, delivered, skipped):
     ledger = Ledger(planned.max() + 1)
     for batch in np.array_split(delivered, 7):
         ledger.add(batch)
-    return ledger.audit(Ranges(planned, planned + 1), skipped)
+    ledger.add_skipped(skipped)
+    return ledger.audit(Ranges(planned, planned + 1))
 
 
 def test_the_audit_knows_padding_skips_and_strangers():

@@ -12,7 +12,7 @@ def test_the_pause_averages_its_setting_on_a_clock_that_oversleeps(ms, monkeypat
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds + next(late))
     monkeypatch.setattr(sleep, "time", clock)
-    pause = sleep.Sleep(ms=ms).open()
+    pause = sleep.Sleep(ms=ms).open(None)
     for _ in range(10_000):
         pause({})
     assert clock.now / 10 == pytest.approx(ms, rel=0.02)

@@ -8,7 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 import numpy as np
 from pydantic import Field
 
-from dlexp.contracts import Bytes, Context, Dataset, EncodedImages, Rows, Scope, Store, Task
+from dlexp.contracts import (
+    Bytes,
+    Context,
+    Dataset,
+    EncodedImages,
+    Finish,
+    Port,
+    Rows,
+    Scope,
+    Source,
+    Store,
+    Task,
+)
 from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.images.folder import index_images
 from dlexp.datasets.images.recipes import Recipe
@@ -30,11 +42,12 @@ _DECODERS = {
 
 class Images(Dataset):
     forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
-    _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "resize", "crop")
+    _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
 
     decoder: Literal["auto", "pillow", "torchvision", "turbo"] = "auto"
     recipe: Literal["eval", "train"] = "eval"
     dtype: Literal["float32", "uint8"] = "float32"
+    normalise: Literal["host", "device"] = "host"
     resize: Annotated[int, Field(ge=1, le=8192)] = 256
     crop: Annotated[int, Field(ge=1, le=8192)] = 224
     transform: dict[str, Any] | None = None
@@ -49,6 +62,8 @@ class Images(Dataset):
                     raise UsageError(
                         f"dataset.transform replaces the recipe: leave dataset.{key} out"
                     )
+        if self.normalise == "device" and self.dtype == "uint8":
+            raise UsageError("dataset.normalise=device gives floats: leave dataset.dtype out")
         if self.recipe == "eval" and self.crop > self.resize:
             raise UsageError(
                 f"dataset.crop={self.crop} is larger than dataset.resize={self.resize}"
@@ -62,16 +77,20 @@ class Images(Dataset):
 
     def open(self, index: Index, context: Context) -> "ImageSource":
         name = context.prefers.get("decoder", "pillow") if self.decoder == "auto" else self.decoder
-        recipe = Recipe(
-            self.recipe == "train", self.resize, self.crop, self.dtype == "float32", context.seed
-        )
+        floats = self.dtype == "float32" and self.normalise == "host"
+        recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
         decoder = resolve_name(_DECODERS[name])(recipe, self.max_pixels)
         if self.transform is None:
-            size = 3 * self.crop**2 * np.dtype(self.dtype).itemsize
+            size = 3 * self.crop**2 * (4 if floats else 1)
             return ImageSource(index, decoder, None, {"decoder": name}, size)
         from dlexp.datasets.images.transform import Transform
 
         return ImageSource(index, decoder, Transform(self.transform), {"decoder": name}, None)
+
+    def on_device(self, source: Source, port: Port) -> Finish | None:
+        from dlexp.datasets.images.normalise import Normalise
+
+        return Normalise(port.name) if self.normalise == "device" else None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""Pillow with torchvision's transforms: what `ImageFolder` scripts do."""
+"""What `ImageFolder` scripts do, operation for operation. Importing torchvision takes seconds."""
 
+import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms import functional
 
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.decoder import Decoder
@@ -10,6 +10,7 @@ from dlexp.datasets.images.recipes import MEAN, STD, View
 
 # A 1 x 60,000 image would be resized to 12 GB before its centre is cropped.
 MAX_RESIZED_PIXELS = 16_000_000
+_MEAN, _STD = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
 
 
 class PillowDecoder(Decoder):
@@ -21,11 +22,9 @@ class PillowDecoder(Decoder):
 
     def finish(self, image: Image.Image, sample: int, epoch: int) -> torch.Tensor:
         image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
-        tensor: torch.Tensor
-        if self.recipe.normalise:
-            tensor = functional.normalize(functional.to_tensor(image), MEAN, STD)
-        else:
-            tensor = functional.pil_to_tensor(image)
+        tensor = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        if self.recipe.normalise:  # `ToTensor` and `Normalize`
+            tensor = tensor.contiguous().to(torch.float32).div(255).clone().sub_(_MEAN).div_(_STD)
         return tensor[None]
 
 

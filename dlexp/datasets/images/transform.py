@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from dlexp.datasets.user_code import build
 from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.user_code import build
 
 
 class Transform:

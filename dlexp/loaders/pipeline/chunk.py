@@ -11,8 +11,8 @@ import torch
 from dlexp.contracts import Rows, Task
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece
-from dlexp.loaders.buffers import BufferPool
 from dlexp.loaders.columns import is_arrow, join
+from dlexp.memory import BufferPool
 from dlexp.tally import Tally
 
 _POOLED_FROM = 64_000  # bytes; malloc reuses smaller blocks by itself

@@ -5,12 +5,13 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 from dlexp.contracts import Batch, Feed, Task, Tasks, Work
+from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
-from dlexp.loaders.buffers import BufferPool
 from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.crew import Crew
-from dlexp.loaders.tasks import group, one_core_each, read_buffer
+from dlexp.loaders.tasks import LARGE_READ, group, one_core_each
+from dlexp.memory import BufferPool, page_aligned
 from dlexp.tally import Tally
 
 
@@ -27,8 +28,11 @@ class PipelineFeed(Feed):
         self.work.store.connect()
         self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
-        self._read_pool = BufferPool(read_buffer, spare=reads)
+        self._read_pool = BufferPool(self._read_buffer, spare=reads)
         self._one_core_each = one_core_each()
+
+    def _read_buffer(self, size: int) -> Array:
+        return self.work.allocate(size) if size >= LARGE_READ else page_aligned(size)
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         readers = self.readers if self.workers or self.prefetch else 0

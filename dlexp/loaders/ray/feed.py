@@ -88,7 +88,7 @@ class RayFeed(Feed):
             with self.context():  # first, since its actors take over idle workers
                 list(ray.data.range(1, override_num_blocks=1).iter_batches())
             self.parcel = _pack(self.work, self.elsewhere)
-            warm_up = ray.remote(_warm_up).options(**ONCE)
+            warm_up = ray.remote(_warm_up).options(scheduling_strategy="SPREAD", **ONCE)
             ray.get(
                 [warm_up.remote(self.parcel) for _ in range(self.options.workers)],
                 timeout=_WARM_UP_S,

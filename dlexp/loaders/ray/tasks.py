@@ -15,10 +15,10 @@ from dlexp.contracts import Batch, Opaque, Rows, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
-from dlexp.loaders.buffers import BufferPool
 from dlexp.loaders.columns import join
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
 from dlexp.loaders.tasks import Outcome, group, run, seed_globals, unpack
+from dlexp.memory import BufferPool
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -61,11 +61,15 @@ def _cells(outcome: Outcome) -> Any:
 
 
 def _read(parcel: Parcel, epoch: int, runs: list[Array]) -> Iterator[Any]:
+    import ray
+
     work = parcel.open()
     for edges in runs:
         tasks = [Task(*pair) for pair in edges.tolist()]
         seed_globals(work, epoch, tasks)
         outcome = run(work, epoch, tasks, _collate)
+        if not isinstance(outcome, DlexpError):
+            outcome[1].decoded_on[ray.util.get_node_ip_address()] += outcome[0].planned
         yield _cells(outcome)
         if isinstance(outcome, DlexpError):
             return

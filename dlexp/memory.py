@@ -1,12 +1,20 @@
 """Memory that is reused: fresh pages cost more than filling them does."""
 
+import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
-from dlexp.contracts import Allocate
 from dlexp.index import Array
+
+
+def page_aligned(size: int) -> Array:
+    """AMD CPUs copy from the page cache three times as slowly to an address just past a page
+    boundary, which is where malloc puts a large block."""
+    memory = np.empty(size + mmap.PAGESIZE, np.uint8)
+    return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
 class BufferPool:
@@ -15,7 +23,7 @@ class BufferPool:
     It has no lock, since a finalizer can run in any thread at any moment. Deques are atomic.
     """
 
-    def __init__(self, allocate: Allocate, spare: int) -> None:
+    def __init__(self, allocate: Callable[[int], Array], spare: int) -> None:
         self._allocate = allocate
         self._spare = spare
         self._free: dict[int, deque[Array]] = {}

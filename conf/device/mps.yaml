@@ -1,0 +1,2 @@
+# The GPU of an Apple machine
+_target_: dlexp.devices.mps.Mps

@@ -1,0 +1,16 @@
+"""The last step of a recipe, for images that travel to the device as uint8."""
+
+import torch
+
+from dlexp.contracts import Batch
+from dlexp.datasets.images.recipes import MEAN, STD
+from dlexp.tally import Tally
+
+
+class Normalise:
+    def __init__(self, device: str) -> None:
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
+        self._gain, self._bias = (1 / 255 / std).to(device), (-mean / std).to(device)
+
+    def __call__(self, batch: Batch, tally: Tally) -> Batch:
+        return batch | {"image": batch["image"].float().mul_(self._gain).add_(self._bias)}

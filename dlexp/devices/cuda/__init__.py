@@ -1,0 +1,44 @@
+"""One NVIDIA GPU for each rank."""
+
+import os
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from dlexp.contracts import Device, Place, Port
+from dlexp.errors import UsageError
+
+
+class Cuda(Device):
+    several: ClassVar[bool] = True
+
+    prefetch: Annotated[int, Field(ge=0, le=64)] = 2
+
+    def count(self) -> int:
+        import torch
+
+        if not torch.cuda.is_available():
+            cause = "it sees no GPU" if torch.version.cuda else "it was built without CUDA"
+            raise UsageError(
+                f"device=cuda cannot run with torch {torch.__version__}: {cause}. "
+                "Use device=cpu, or device=auto for the best that there is."
+            )
+        return torch.cuda.device_count()
+
+    def open(self, place: Place | None = None) -> Port:
+        import torch
+
+        from dlexp.devices.cuda.port import CudaPort
+
+        count = self.count()
+        if place is None:
+            launched = int(os.environ.get("LOCAL_RANK", 0))
+            number = torch.cuda.current_device() or (launched if launched < count else 0)
+        elif place.local_world > count:
+            raise UsageError(
+                f"{place.local_world} ranks need a GPU each, and this machine shows {count}. "
+                "Lower ranks, or check CUDA_VISIBLE_DEVICES."
+            )
+        else:
+            torch.cuda.set_device(number := place.local_rank)
+        return CudaPort(number, self.prefetch)

@@ -1,0 +1,82 @@
+"""Copy from pinned memory on a stream of our own, while the trainer's stream runs the step."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from dlexp.contracts import Allocate, Batch, Finish, Port
+from dlexp.devices.moving import ahead, map_movable
+from dlexp.index import Array
+from dlexp.tally import Tally
+
+
+def pinned(size: int) -> Array:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+
+
+def _on_host(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not value.is_cuda
+
+
+class CudaPort(Port):
+    backend = "cpu:gloo,cuda:nccl"
+
+    def __init__(self, number: int, prefetch: int) -> None:
+        self.name = f"cuda:{number}"
+        self.details = {"device": "cuda", "gpu": torch.cuda.get_device_name(number)}
+        self._prefetch = prefetch
+        self._copies = torch.cuda.Stream(self.name)
+        # Blocking, or a thread that waits for one would spin, and take a core from the loader.
+        self._began, self._ended, self._stepped = (
+            torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(3)
+        )
+
+    @property
+    def allocate(self) -> Allocate:
+        return pinned
+
+    def feed(
+        self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
+    ) -> Iterator[Batch]:
+        copies = (self._copy(batch, tally, finish) for batch in batches)
+        with closing(ahead(copies, self._prefetch)) as arrived:
+            for batch in arrived:
+                yield map_movable(batch, self._hand_over)
+
+    def _copy(self, batch: Batch, tally: Tally, finish: Finish | None) -> Batch:
+        with torch.cuda.stream(self._copies):
+            tally.start()
+            # `pin_memory` copies only what the loader did not put into our pinned buffers.
+            host = map_movable(
+                batch, lambda value: value.pin_memory() if _on_host(value) else value
+            )
+            tally.lap("pin")
+            try:
+                self._began.record(self._copies)
+                copied = map_movable(host, self._start_copy)
+                copied = finish(copied, tally) if finish else copied
+            finally:
+                # `host` keeps the loader's buffers from being reused, until the copy has ended.
+                self._ended.record(self._copies)
+                self._ended.synchronize()
+        tally.seconds["transfer"] += self._began.elapsed_time(self._ended) / 1000
+        return copied
+
+    def _start_copy(self, value: Any) -> Any:
+        return value.to(self.name, non_blocking=True) if _on_host(value) else value
+
+    def _hand_over(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value.to(self.name)  # its tensors are out of reach, so it takes the safe way
+        # Or a later copy could get this memory while the trainer's queued work still reads it.
+        value.record_stream(torch.cuda.current_stream(self.name))
+        return value
+
+    def end_step(self) -> None:
+        self._stepped.record(torch.cuda.current_stream(self.name))
+        self._stepped.synchronize()
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.name)

@@ -1,0 +1,83 @@
+"""PyTorch/XLA: a TPU where there is one, and else its CPU runtime."""
+
+import ctypes
+import os
+import platform
+import sys
+import sysconfig
+from contextlib import suppress
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from dlexp.contracts import Device, Place, Port
+from dlexp.errors import UsageError, require
+
+
+def _import() -> Any:
+    os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
+    # Its extension wants libpython, which not every Python has loaded or on the search path.
+    library = Path(*(sysconfig.get_config_var(name) or "" for name in ("LIBDIR", "INSTSONAME")))
+    with suppress(OSError):
+        ctypes.CDLL(str(library))
+    import torch_xla
+
+    return torch_xla
+
+
+def runtime() -> str:
+    """CPU or TPU. Importing torch_xla takes seconds, so it is asked only if there can be a TPU."""
+    if "PJRT_DEVICE" not in os.environ:
+        if find_spec("libtpu") or "TPU_LIBRARY_PATH" in os.environ:
+            _import()
+        os.environ.setdefault("PJRT_DEVICE", "CPU")
+    return os.environ["PJRT_DEVICE"]
+
+
+class Xla(Device):
+    several: ClassVar[bool] = True
+
+    prefetch: Annotated[int, Field(ge=0, le=64)] = 2
+
+    def check(self) -> None:
+        if (sys.platform, platform.machine()) != ("linux", "x86_64") and not find_spec("torch_xla"):
+            raise UsageError("device=xla cannot run here: torch_xla exists only for x86-64 Linux.")
+        require("xla", "torch_xla")
+        ours, theirs = version("torch"), version("torch_xla")
+        if ours.split(".")[:2] != theirs.split(".")[:2]:
+            raise UsageError(
+                f"torch_xla {theirs} does not work with torch {ours}. Run: pip install 'dlexp[xla]'"
+            )
+
+    def count(self) -> int:
+        if (kind := runtime()) == "CPU":
+            text = os.environ.get("CPU_NUM_DEVICES", "1")
+            if not (text.isascii() and text.isdigit() and int(text)):
+                raise UsageError(f"CPU_NUM_DEVICES={text} is not a number of devices.")
+            return int(text)
+        if kind != "TPU":
+            raise UsageError(f"device=xla knows TPU and CPU, and not PJRT_DEVICE={kind}.")
+        if not (chips := _import()._internal.tpu.num_local_processes()):
+            raise UsageError("PJRT_DEVICE=TPU is set, and this machine has no TPU.")
+        return int(chips)
+
+    def open(self, place: Place | None = None) -> Port:
+        count, kind, number = self.count(), runtime(), None
+        if place and kind == "CPU":
+            os.environ.setdefault("CPU_NUM_DEVICES", str(place.local_world))
+            count, number = self.count(), place.local_rank
+        if place and place.local_world > count:
+            raise UsageError(
+                f"{place.local_world} ranks need an XLA device each, and there are {count}."
+            )
+        torch_xla = _import()
+        if place and kind == "TPU" and place.world > 1:
+            if place.local_world != count:
+                raise UsageError(f"A TPU host takes 1 rank or {count}. Use ranks=auto.")
+            torch_xla._internal.pjrt.initialize_multiprocess(place.local_rank, place.local_world)
+        from dlexp.devices.xla.port import XlaPort
+
+        return XlaPort(kind, number, self.prefetch, timed=place is not None)

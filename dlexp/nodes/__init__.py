@@ -1,0 +1,1 @@
+"""How the supervisors of several machines find each other and stay in step."""

@@ -1,0 +1,121 @@
+"""The supervisors of one command. Node 0 leads, and each of the others talks only to it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.nodes.wire import Message, Peer
+from dlexp.secrets import redact
+
+_TICK_S = 0.1
+_PIECE = 1 << 24
+
+
+@dataclass
+class Team:
+    check_interrupt: Callable[[], None]
+    node: int = 0
+    launched: int = 1
+    """How many processes the launcher started on this node."""
+    peers: Sequence[Peer] = ()
+    """For node 0 the other nodes, and for those node 0."""
+    spares: Sequence[Peer] = ()
+    """Processes that only wait for the results."""
+    address: str | None = None
+    """Of node 0, if there are several nodes."""
+    own_address: str = "127.0.0.1"
+    _turn: int = field(default=0, init=False)
+
+    def check(self) -> None:
+        """Raise if this turn cannot go on."""
+        self.check_interrupt()
+        for peer in self.peers:
+            if failure := peer.failures.get(self._turn):
+                raise (UsageError if failure["usage"] else DlexpError)(failure["error"])
+            if peer.gone:
+                raise DlexpError(peer.gone)
+
+    @contextmanager
+    def turn(self, order: Message) -> Iterator[None]:
+        """One trial. A failure on any node ends it on all, and what is left of it is ignored."""
+        self._turn = order["turn"] if self.node else self._turn + 1
+        try:
+            if self.node == 0:
+                self.check()  # nobody is given work once a node is gone
+                self._send({"kind": "order", **order})
+            yield
+        except Exception as error:
+            text = redact(describe(error))
+            text = f"Node {self.node}: {text}" if self.node else text
+            self._send({"kind": "failed", "error": text, "usage": isinstance(error, UsageError)})
+            raise
+
+    def _send(self, message: Message, data: bytes = b"") -> None:
+        for peer in self.peers:
+            peer.send(message | {"turn": self._turn}, data)
+
+    def _receive(self, peer: Peer, watch: Callable[[], None]) -> Message:
+        while True:
+            try:
+                message = peer.inbox.get(timeout=_TICK_S)
+            except Empty:
+                if peer.inbox.empty():  # a peer's last words come before its goodbye
+                    self.check()
+                watch()
+            else:
+                if message["turn"] == self._turn:
+                    return message
+
+    def meet(
+        self,
+        value: Any,
+        decide: Callable[[list[Any]], Any] = list,
+        watch: Callable[[], None] = lambda: None,
+    ) -> Any:
+        """Node 0 calls `decide` with every node's value, and every node gets the answer."""
+        if self.node:
+            self._send({"kind": "value", "value": value})
+            return self._receive(self.peers[0], watch)["value"]
+        answer = decide([value, *(self._receive(peer, watch)["value"] for peer in self.peers)])
+        self._send({"kind": "value", "value": answer})
+        return answer
+
+    def share(self, folder: Path) -> None:
+        """Copy the files of node 0's folder into the new folders that the others name."""
+        if self.node == 0:
+            for path in folder.iterdir() if self.peers else ():
+                with path.open("rb") as file:
+                    while data := file.read(_PIECE):
+                        self.check()
+                        self._send({"kind": "file", "name": path.name}, data)
+            self._send({"kind": "file", "name": None})
+            return
+        folder.mkdir()
+        while name := (message := self._receive(self.peers[0], lambda: None))["name"]:
+            with (folder / Path(name).name).open("ab") as file:
+                file.write(message["data"])
+
+    def announce(self, message: Message) -> None:
+        """From node 0 to every process, between turns."""
+        for peer in (*self.peers, *self.spares):
+            peer.send(message)
+
+    def instructions(self) -> Iterator[Message]:
+        """Node 0's orders and announcements, until it has no more."""
+        (leader,) = self.peers
+        while True:
+            self.check_interrupt()
+            gone = leader.gone
+            try:
+                message = leader.orders.get(timeout=_TICK_S)
+            except Empty:
+                if gone:
+                    raise DlexpError(gone) from None
+            else:
+                if message["kind"] == "done":
+                    return
+                yield message

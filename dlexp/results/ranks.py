@@ -1,0 +1,87 @@
+"""Each rank's figures over the epochs of the summary, and which ranks hold up the others."""
+
+from statistics import fmean, median
+from typing import NamedTuple
+
+from rich.table import Table
+
+from dlexp.results.schema import Rank, Result
+from dlexp.results.statistics import steady
+from dlexp.results.tables import number, percent, table
+
+STRAGGLER = 1.2
+_NOTICEABLE_S = 0.1
+
+
+class RankRow(NamedTuple):
+    """Means for one epoch."""
+
+    rank: int
+    node: int
+    host: str
+    device: str
+    samples: float
+    seconds: float
+    waiting_s: float
+    barrier_s: float | None
+    read_p50_s: float | None
+    read_p99_s: float | None
+    utilization: float | None
+    lag: float
+    """Its own time, without the barrier, over the median of the other ranks'."""
+    straggler: bool
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def rank_rows(result: Result) -> list[RankRow]:
+    ranks: list[tuple[Rank, ...]] = list(
+        zip(*(epoch.ranks for epoch in steady(result.epochs)), strict=True)
+    )
+    own = [fmean(r.seconds - (r.barrier_s or 0) for r in epochs) for epochs in ranks]
+    rows = []
+    for at, epochs in enumerate(ranks):
+        others = [time for n, time in enumerate(own) if n != at and ranks[n][0].samples]
+        usual, first = median(others or [own[at]]), epochs[0]
+        latencies = [r.read_latency_s for r in epochs if r.read_latency_s]
+        rows.append(
+            RankRow(
+                first.rank,
+                first.node,
+                first.host,
+                first.device,
+                samples=fmean(r.samples for r in epochs),
+                seconds=fmean(r.seconds for r in epochs),
+                waiting_s=fmean(sum(r.waits_s) for r in epochs),
+                barrier_s=_mean([r.barrier_s for r in epochs]),
+                read_p50_s=_mean([latency.p50 for latency in latencies]),
+                read_p99_s=_mean([latency.p99 for latency in latencies]),
+                utilization=_mean([r.utilization for r in epochs]),
+                lag=own[at] / usual,
+                straggler=own[at] > max(usual * STRAGGLER, usual + _NOTICEABLE_S),
+            )
+        )
+    return rows
+
+
+def ranks_table(result: Result, node: int | None = None) -> Table:
+    rows = [row for row in rank_rows(result) if node in (None, row.node)]
+    columns = {
+        "samples": [f"{row.samples:,.0f}" for row in rows],
+        "seconds": [number(row.seconds) for row in rows],
+        "waiting s": [number(row.waiting_s) for row in rows],
+        "barrier s": [number(row.barrier_s) for row in rows],
+        "read p50 ms": [number(row.read_p50_s, 1e3) for row in rows],
+        "p99": [number(row.read_p99_s, 1e3) for row in rows],
+        "utilization": [percent(row.utilization) for row in rows],
+    }
+    columns = {name: cells for name, cells in columns.items() if set(cells) != {number(None)}}
+    left = [
+        (f"{row.rank}{' straggler' * row.straggler}", f"{row.node} {row.host}", row.device)
+        for row in rows
+    ]
+    lines = [(*names, *cells) for names, *cells in zip(left, *columns.values(), strict=True)]
+    return table(("rank", "node", "device"), list(columns), lines)

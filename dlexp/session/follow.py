@@ -1,0 +1,35 @@
+"""Every node but the first: run the trials that node 0 orders, and write nothing."""
+
+from contextlib import suppress
+
+from dlexp.config.jobs import Command
+from dlexp.nodes.wire import Message
+from dlexp.results.console import Screen
+from dlexp.results.schema import Result
+from dlexp.session.station import Setup, Station, open_station
+
+
+def follow(command: Command, screen: Screen) -> list[Result]:
+    """The same results as node 0 has."""
+    results: dict[int, Result] = {}
+    with open_station(command, screen) as station:
+        for message in station.team.instructions():
+            if message["kind"] == "result":
+                result = results[message["number"]] = Result.model_validate(message["result"])
+                screen.node_done(result, station.team.node)
+                continue
+            # Node 0 hears of an error, and it comes back in the result.
+            with suppress(Exception), station.team.turn(message), screen.working():
+                _obey(station, command, message)
+    return [results[number] for number in sorted(results)]
+
+
+def _obey(station: Station, command: Command, order: Message) -> None:
+    job = command.jobs[order["origin"]]
+    for key, value in order["changes"]:
+        job = job.changed(key, value, job.folder)
+    station.screen.say(f"Running {job.name}")
+    job.experiment.check()
+    topology = station.topology(job)
+    job, site = station.fit(job, topology)
+    station.measure(Setup(job, topology, site, station.listing(job, site)), order["repeat"])

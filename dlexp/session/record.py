@@ -1,0 +1,97 @@
+"""Fill a job's result from what its ranks report."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from dlexp.config.jobs import Job
+from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.results.console import Screen
+from dlexp.results.environment import environment
+from dlexp.results.schema import Result, Trial
+from dlexp.runner.merge import Share, merge
+from dlexp.runner.process import ChildError
+from dlexp.runner.trial import Ready
+from dlexp.secrets import redact
+
+
+@dataclass
+class Recorder:
+    """Of one trial. The ranks wait while it works."""
+
+    job: Job
+    result: Result
+    repeat: int
+    screen: Screen
+    settle: Callable[[], None]
+    """Waits for background work, which must not run beside a clock."""
+    elsewhere: bool = False
+    _rows: int = 0
+    _start: float = field(default_factory=time.perf_counter)
+
+    def __call__(self, topic: str, values: list[Any]) -> None:
+        if topic == "ready":
+            self._ready([Ready.model_validate(value) for value in values])
+        elif topic == "epoch":
+            self._epoch([Share.model_validate(value) for value in values])
+
+    def _ready(self, ranks: list[Ready]) -> None:
+        result, limit = self.result, self.job.experiment.dataset.limit
+        result.trials.append(Trial(repeat=self.repeat, startup_s=time.perf_counter() - self._start))
+        self.elsewhere, self._rows = ranks[0].elsewhere, ranks[0].samples
+        for name in dict.fromkeys(name for rank in ranks for name in rank.ran):
+            result.ran[name] = " and ".join(
+                dict.fromkeys(r.ran[name] for r in ranks if name in r.ran)
+            )
+        if len(sizes := sorted({rank.samples for rank in ranks})) > 1 and not self._streams:
+            raise DlexpError(
+                f"The ranks see different datasets: of {sizes[0]} and {sizes[-1]} samples."
+            )
+        if limit and self._rows < limit:
+            result.notes.append(f"dataset.limit is over the {self._rows} samples there are.")
+        self.settle()
+
+    @property
+    def _streams(self) -> bool:
+        return self.result.ran.get("style") == "iterable"
+
+    def _epoch(self, shares: list[Share]) -> None:
+        epoch, fault = merge(shares, self._rows, self.job.experiment.sampler.tail)
+        self.result.epochs.append(epoch)
+        self.screen.epoch_done(epoch)
+        if fault:
+            raise DlexpError(f"The audit of epoch {epoch.epoch} failed: {fault}.")
+        if not epoch.samples and not epoch.skipped:
+            raise DlexpError(f"Epoch {epoch.epoch} had no samples. Can the dataset be read again?")
+        if not epoch.samples:
+            raise DlexpError(f"Every sample was skipped. The first: {epoch.skipped[0].reason}")
+
+
+def blank_result(job: Job) -> Result:
+    return Result(
+        status="failed",
+        name=job.name,
+        folder=str(job.folder),
+        started=datetime.now(UTC).isoformat(),
+        overrides=job.overrides,
+        options=job.options,
+        config=job.config,
+        environment=environment(),
+    )
+
+
+def record_failure(result: Result, error: BaseException) -> None:
+    """The summary stays empty: figures of a run that failed must not be ranked or quoted."""
+    if isinstance(error, KeyboardInterrupt):
+        result.error, result.error_kind = str(error) or "Interrupted.", "interrupted"
+        return
+    result.error = describe(error)
+    result.error_kind = "usage" if isinstance(error, UsageError) else "run"
+    if isinstance(error, ChildError) or not isinstance(error, DlexpError):
+        trace = getattr(error, "traceback", None) or "".join(traceback.format_exception(error))
+        Path(result.folder, "traceback.txt").write_text(redact(trace), errors="backslashreplace")
+        result.error += " (see traceback.txt beside the result)"

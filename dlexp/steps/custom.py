@@ -1,0 +1,37 @@
+"""The user's own training step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dlexp.contracts import Batch, Port, Step
+from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.user_code import build
+
+
+class Custom(Step):
+    factory: dict[str, Any] | None = None
+
+    def check(self) -> None:
+        if not isinstance((self.factory or {}).get("_target_"), str):
+            raise UsageError("step=custom needs step.factory._target_=my_module.make_step")
+
+    def open(self, port: Port) -> Callable[[Batch], None]:
+        assert self.factory is not None
+        advice = (
+            "The target is called once on each rank, and must return the step. For a function "
+            "that itself takes the batch, add step.factory._partial_=true."
+        )
+        theirs = build(self.factory, "step.factory", advice)
+        if not callable(theirs):
+            raise UsageError(f"step.factory gave a {type(theirs).__name__}. {advice}")
+        port.wait()
+
+        def step(batch: Batch) -> None:
+            try:
+                outputs = theirs(dict(batch))  # a copy, since the audit still needs `id`
+            except Exception as error:
+                raise DlexpError(f"Your step failed: {describe(error)}") from error
+            port.end_step()
+            del outputs  # XLA computes only what is still referred to
+
+        return step
