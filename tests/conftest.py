@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from dlexp import forking
 from dlexp.demo.servers import Servers, real
-from tests.support import REPO, needs, write_numbered
+from tests.support import NO_GPU, REPO, needs, write_numbered
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
@@ -69,8 +69,9 @@ def numbered(tmp_path_factory):
 
 
 def pytest_sessionfinish(session):
-    """CI has everything, so a skip there is a check that silently stopped running."""
+    """CI has all but a GPU, so any other skip there is a check that silently stopped running."""
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("DLEXP_NO_SKIPS") and reporter.stats.get("skipped"):
+    skipped = [r for r in reporter.stats.get("skipped", ()) if NO_GPU not in r.longreprtext]
+    if os.environ.get("DLEXP_NO_SKIPS") and skipped:
         reporter.write_line("DLEXP_NO_SKIPS is set, and tests were skipped.")
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -1,12 +1,14 @@
 """Small data, and ways to run dlexp, that tests share."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -19,6 +21,8 @@ REPO = Path(__file__).parents[1]
 PER_CLASS = 10
 SMALL = ["dataset.dtype=uint8", "dataset.resize=8", "dataset.crop=8"]
 QUICK = [*SMALL, "loader.batch_size=8", "loader.workers=2", "epochs=1", "tracking.enabled=false"]
+NO_GPU = "there is no GPU"
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 
 
 def numbered_path(root, sample):
@@ -103,9 +107,9 @@ def upload(folder, store):
     write_all(send, files, lambda done, total: None)
 
 
-def start(*arguments, prefix=(), **options):
+def start(*arguments, prefix=(), through=(), **options):
     return subprocess.Popen(
-        [*prefix, sys.executable, "-m", "dlexp", *map(str, arguments)],
+        [*prefix, sys.executable, *through, "-m", "dlexp", *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -150,3 +154,32 @@ def mlflow_runs(uri=None, name="dlexp"):
 
     client = MlflowClient(uri or f"sqlite:///{Path('mlflow.db').absolute()}")
     return client, client.search_runs([client.get_experiment_by_name(name).experiment_id])
+
+
+def noting(folder, *more):
+    return [
+        "step=custom",
+        "step.factory._target_=tests.user_code.noting",
+        f"step.factory.folder={folder}",
+        *(f"step.factory.{word}" for word in more),
+    ]
+
+
+def noted(folder):
+    return sorted(int(word) for file in folder.glob("*.ids") for word in file.read_text().split())
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE or not process.is_running()
+    except psutil.NoSuchProcess:
+        return True
+
+
+def python(code, **environment):
+    """Run code in a process of its own, which must succeed."""
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

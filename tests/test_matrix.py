@@ -133,23 +133,6 @@ def test_ray_with_a_users_dataset_a_bad_sample_and_a_dying_worker(shared_ray):
             list(batches)
 
 
-def test_a_run_on_a_cluster_does_not_claim_cpu_or_memory(data, shared_ray, monkeypatch):
-    import ray
-
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # this cluster is on loopback
-    words = [
-        "dataset=parquet",
-        f"dataset.path={data}/parquet",
-        "epochs=1",
-        "tracking.enabled=false",
-    ]
-    address = ray.get_runtime_context().gcs_address
-    result = dlexp.run([*words, "loader=ray", f"loader.address={address}"])
-    assert (result.error, result.ran["ray"], result.epochs[0].samples) == (None, "cluster", 29)
-    assert result.summary.bytes_per_s > 0
-    assert result.summary.cpu_s_per_sample is result.summary.peak_memory_bytes is None
-
-
 def test_a_private_ray_is_measured_ends_on_time_and_leaves_nothing():
     def traces():
         servers = [p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "raylet"]

@@ -6,22 +6,19 @@ import sys
 import pytest
 
 import dlexp
-from tests.support import SMALL
 
 
-def test_torch_distributed_shards_and_pads(numbered, tmp_path):
-    words = [
-        f"dataset.path={numbered}",
-        *SMALL,
-        "dataset.limit=49",
-        "loader=pipeline",
-        "sampler=shuffle",
-    ]
+def test_a_ddp_loop_gets_equal_shares_and_does_not_hang(tmp_path):
+    words = ["dataset=custom", "dataset.factory._target_=tests.user_code.Squares"]
+    words += ["dataset.factory.count=10001", "sampler=shuffle", "loader.batch_size=100"]
     code = f"""
-import json, sys, dlexp, torch.distributed as dist
-with dlexp.batches({words} + ["loader.batch_size=8"]) as batches:  # before the group exists
+import json, sys, dlexp, torch, torch.distributed as dist
+with dlexp.batches({words}) as batches:  # before the group exists
     dist.init_process_group("gloo", "file://{tmp_path}/group", rank=int(sys.argv[1]), world_size=2)
-    ids = [i for batch in batches for i in batch["id"].tolist()]
+    model, ids = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)), []
+    for batch in batches:
+        model(batch["data"]["noise"][:, None]).sum().backward()
+        ids += batch["id"].tolist()
     print(json.dumps([len(batches), ids]))
 dist.barrier()"""
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
@@ -34,8 +31,8 @@ dist.barrier()"""
     (count, ids), (other_count, other_ids) = (
         json.loads(r.communicate()[0].splitlines()[-1]) for r in ranks
     )
-    assert (count, other_count, len(ids), len(other_ids)) == (4, 4, 25, 25)
-    assert set(ids + other_ids) == set(range(49))
+    assert (count, other_count, len(ids), len(other_ids)) == (51, 51, 5001, 5001)
+    assert set(ids + other_ids) == set(range(10001))
 
 
 def test_misuse_is_named(numbered):

@@ -42,3 +42,16 @@ class Stream(IterableDataset):
 class SizedStream(Stream):
     def __len__(self):
         return self.count
+
+
+def noting(folder, failing_node=None, slow_rank=None):
+    """A step that writes down the ids that it was given, apart from dlexp's own audit."""
+    rank = int(os.environ.get("RANK", 0))
+    assert os.environ.get("GROUP_RANK") != str(failing_node), "this node is unwell"
+
+    def step(batch):
+        time.sleep(0.3 * (rank == slow_rank))
+        with open(f"{folder}/{rank}.ids", "a") as file:
+            print(*batch["id"].tolist(), file=file)
+
+    return step

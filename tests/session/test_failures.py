@@ -8,14 +8,7 @@ import psutil
 import pytest
 
 import dlexp
-from tests.support import QUICK, cli, eventually, mlflow_runs, read_until, results_here, start
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE or not process.is_running()
-    except psutil.NoSuchProcess:
-        return True
+from tests.support import QUICK, cli, eventually, gone, mlflow_runs, read_until, results_here, start
 
 
 @pytest.mark.parametrize(
