@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from dlexp import forking
 from dlexp.demo.servers import Servers, real
+from dlexp.runner import forkserver
 from tests.support import NO_GPU, REPO, needs, write_numbered
 
 settings.register_profile(
@@ -30,6 +31,8 @@ def _isolated(tmp_path_factory, pytestconfig):
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
     os.environ["PYTHONPATH"] = str(REPO)  # commands that tests start find tests.fakes
+    with forkserver.kept():  # so that torch is imported once, and not for each test's run
+        yield
 
 
 @pytest.fixture(autouse=True)

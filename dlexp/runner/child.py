@@ -73,9 +73,9 @@ class Link:
         return self._connection.recv()
 
 
-def main(folder: str, connection_fd: int, lifeline_fd: int) -> None:
+def main(connection: Connection, lifeline_fd: int) -> None:
+    folder = connection.recv()
     threading.Thread(target=_die_with_supervisor, args=(lifeline_fd, folder), daemon=True).start()
-    connection = Connection(connection_fd)
     link = Link(connection, counter(Path(folder, "progress")))
     outcome: Returned | Raised
     try:

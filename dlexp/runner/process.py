@@ -1,11 +1,9 @@
 """Run a function in fresh processes, watch them, and leave nothing of them behind."""
 
-import json
 import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,17 +17,13 @@ from typing import Any, NamedTuple
 import psutil
 
 from dlexp.errors import DlexpError, StallError, UsageError
+from dlexp.runner import forkserver
 from dlexp.runner.child import Activity, Meet, Raised, Returned, counter
 from dlexp.runner.resources import PeakMemory, family
 
 _TICK_S = 0.1
 _DRAW_S = 0.5
 _GRACE_S = 2.0
-# Not multiprocessing's spawn, which would run the user's script again.
-_BOOT = (
-    "import json, sys; sys.path[:], *args = json.loads(sys.argv.pop()); "
-    "from dlexp.runner.child import main; main(*args)"
-)
 
 
 class ChildError(DlexpError):
@@ -52,7 +46,7 @@ class Call(NamedTuple):
 @dataclass
 class _Child:
     name: str
-    process: "subprocess.Popen[bytes]"
+    process: forkserver.Forked
     connection: Connection
     progress: Sequence[int]
     activity: Activity = field(default_factory=lambda: Activity(""))
@@ -99,9 +93,7 @@ class _Child:
             raise StallError(self.named(str(stall)))
 
     def died(self) -> DlexpError:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_GRACE_S)
-        who, status = self.name or "The measuring process", self.process.returncode
+        who, status = self.name or "The measuring process", self.process.poll(_GRACE_S)
         if status is None or status >= 0:
             return DlexpError(f"{who} ended without a result (exit status {status}).")
         hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
@@ -121,16 +113,17 @@ class Supervisor:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(link, *arguments)`, or raise its error."""
-        return self.call_each(function, [Call(arguments)])[0]
+        return self.call_each(function, [Call(arguments)], ["dlexp.contracts"])[0]
 
-    def call_each(self, function: Callable[..., Any], calls: Sequence[Call]) -> list[Any]:
+    def call_each(
+        self, function: Callable[..., Any], calls: Sequence[Call], preload: Sequence[str] = ()
+    ) -> list[Any]:
         """The same in several processes at once. The first failure ends them all."""
         children: list[_Child] = []
-        with ExitStack() as stack:
+        with forkserver.kept(), ExitStack() as stack:
             try:
                 for call in calls:
-                    started = _start(stack, {**self.env, **call.env})
-                    children.append(_Child(call.name, *started))
+                    children.append(self._start(stack, preload, call))
                 for child, call in zip(children, calls, strict=True):
                     child.send((function, call.arguments))
                 return self._watch(children)
@@ -138,7 +131,7 @@ class Supervisor:
                 end_groups([child.process for child in children])
 
     def _watch(self, children: list[_Child]) -> list[Any]:
-        memory = PeakMemory(*(child.process.pid for child in children))
+        memory = PeakMemory([child.process.pid for child in children], children[0].process.server)
         drawn, shown = 0.0, ""
 
         def watch() -> None:
@@ -171,31 +164,24 @@ class Supervisor:
             for child in children:
                 child.send(reply)
 
-
-def _start(
-    stack: ExitStack, env: Mapping[str, str]
-) -> tuple["subprocess.Popen[bytes]", Connection, Sequence[int]]:
-    scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
-    folder = stack.enter_context(scratch)
-    Path(folder, "progress").write_bytes(bytes(8))
-    progress = counter(Path(folder, "progress"))
-    ours, theirs = Pipe()
-    their_lifeline, lifeline = Pipe(duplex=False)
-    stack.enter_context(ours)
-    stack.enter_context(lifeline)
-    fds = [theirs.fileno(), their_lifeline.fileno()]
-    with theirs, their_lifeline:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOT, json.dumps([[*map(str, sys.path)], folder, *fds])],
-            stdin=subprocess.DEVNULL,
-            pass_fds=fds,
-            env={**os.environ, "TMPDIR": folder, **env},  # killed workers leave temporary files
-            start_new_session=True,  # Ctrl-C reaches only us, and one signal ends all of them
-        )
-    return process, ours, progress
+    def _start(self, stack: ExitStack, modules: Sequence[str], call: Call) -> _Child:
+        scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
+        folder = stack.enter_context(scratch)
+        Path(folder, "progress").write_bytes(bytes(8))
+        ours, theirs = Pipe()
+        their_lifeline, lifeline = Pipe(duplex=False)
+        stack.enter_context(ours)
+        stack.enter_context(lifeline)
+        # TMPDIR, because killed workers leave temporary files.
+        env = {**os.environ, "TMPDIR": folder, **self.env, **call.env}
+        with theirs, their_lifeline:
+            fds = [theirs.fileno(), their_lifeline.fileno()]
+            process = forkserver.fork(modules, env, ours, fds, self.check_interrupt)
+        ours.send(folder)
+        return _Child(call.name, process, ours, counter(Path(folder, "progress")))
 
 
-def end_groups(processes: Sequence["subprocess.Popen[bytes]"]) -> None:
+def end_groups(processes: Sequence["subprocess.Popen[bytes] | forkserver.Forked"]) -> None:
     """End processes that each lead their own session, and all their descendants."""
     leaders = {process.pid for process in processes}
     members = {member.pid: member for pid in leaders for member in family(pid)}

@@ -62,9 +62,10 @@ class Cpu(NamedTuple):
 class PeakMemory:
     """The most memory that some trees were seen to hold, shared pages counted once. Linux only."""
 
-    def __init__(self, *pids: int) -> None:
+    def __init__(self, pids: list[int], forked_from: int) -> None:
         self.bytes: int | None = None
         self._pids = pids
+        self._server = forked_from
         self._next = 0.0
 
     def sample_if_due(self) -> None:
@@ -78,17 +79,19 @@ class PeakMemory:
         status = [_kilobytes(pid, "status") for pid in pids]
         # The kernel keeps one process's own peak, so that much is exact and needs no luck.
         seen = [fields["VmHWM"] for fields in status if "VmHWM" in fields]
-        if len(seen) > 1:
+        if seen:
             maps = [_kilobytes(pid, "smaps_rollup") for pid in pids]
             private = sum(fields.get("Pss_Anon", fields.get("Pss", 0)) for fields in maps)
+            # What they still share with their fork server is theirs. What they copied is counted.
+            server = _kilobytes(self._server, "smaps_rollup")
+            private += max(server.get("Pss_Anon", 0) - server.get("Private_Dirty", 0), 0)
             shared = max(sum(fields.get("Pss_Shmem", 0) for fields in maps), _open_segments(pids))
             # The processes map the same libraries. Their proportional share would shrink whenever
             # some other program has torch loaded too.
             split = any("Pss_Anon" in fields for fields in maps)
+            status.append(_kilobytes(self._server, "status"))
             libraries = max(fields.get("RssFile", 0) for fields in status) if split else 0
-            seen.append(private + shared + libraries)
-        if seen:
-            self.bytes = max(self.bytes or 0, *seen)
+            self.bytes = max(self.bytes or 0, *seen, private + shared + libraries)
 
 
 def _kilobytes(pid: int, name: str) -> dict[str, int]:

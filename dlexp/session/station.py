@@ -21,6 +21,7 @@ from dlexp.nodes.launch import Launch
 from dlexp.nodes.team import Team
 from dlexp.results.console import Screen
 from dlexp.results.schema import Node
+from dlexp.runner import forkserver
 from dlexp.runner.group import Meeting
 from dlexp.runner.process import Call, Supervisor
 from dlexp.runner.trial import run_trial
@@ -60,6 +61,7 @@ def open_station(command: Command, screen: Screen) -> Iterator["Station"]:
         screen.say(f"Joining as RANK={launch.rank} of {launch.world}, at {launch.address}")
     with (
         deferred_signals() as check,
+        forkserver.kept(),
         joined(launch, work, timeout, check) as team,
         tempfile.TemporaryDirectory(prefix="dlexp-") as scratch,
         Servers(screen.say, check) as servers,
@@ -164,7 +166,7 @@ class Station:
         ]
         supervisor = self._supervisor(job)
         supervisor.meet = meet
-        profiles = supervisor.call_each(run_trial, calls)
+        profiles = supervisor.call_each(run_trial, calls, [run_trial.__module__, "torch"])
         ours = [supervisor.peak_memory_bytes, [entry for stacks in profiles for entry in stacks]]
         peaks, stacks = zip(*team.meet(ours), strict=True)
         return Measured(None if None in peaks else max(peaks), [e for node in stacks for e in node])

@@ -40,9 +40,8 @@ def network():
     try:
         for name in network.names:
             subprocess.run(["ip", "netns", "add", name], check=True)
-        network.ip(
-            0, *["link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns"], network.names[1]
-        )
+        peer = ["peer", "name", "cable", "netns", network.names[1]]
+        network.ip(0, "link", "add", "cable", "type", "veth", *peer)
         for node, address in enumerate(network.addresses):
             network.ip(node, "address", "add", f"{address}/24", "dev", "cable")
             for link in ("lo", "cable"):

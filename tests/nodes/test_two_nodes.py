@@ -90,7 +90,8 @@ def test_a_mishap_ends_every_node_with_its_cause(network, numbered, mishap, caus
     words += ["epochs=10000", "step=sleep", "step.ms=20", "step.barrier=true"]
     nodes = [network.launch(node, *words) for node in (0, 1)]
     read_until(nodes[0], "epoch 1...")
-    ranks = [rank for node in nodes for rank in psutil.Process(node.pid).children()]
+    servers = [server for node in nodes for server in psutil.Process(node.pid).children()]
+    ranks = [rank for server in servers for rank in server.children()]
     if mishap == "link":
         network.ip(1, "link", "set", "cable", "down")
     else:
@@ -99,7 +100,7 @@ def test_a_mishap_ends_every_node_with_its_cause(network, numbered, mishap, caus
     for status, output, cause in zip(statuses, outputs, causes, strict=True):
         assert cause is None or (status == 1 and cause in output), output
         assert "Traceback" not in output
-    assert len(ranks) == 2 and eventually(lambda: all(map(gone, ranks)))
+    assert len(ranks) == 2 and eventually(lambda: all(map(gone, ranks + servers)))
     assert causes[0] is None or causes[0] in results_here()[0]["error"]
 
 

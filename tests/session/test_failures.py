@@ -35,14 +35,15 @@ def test_a_killed_run_leaves_its_cause_and_nothing_else(
     ]
     process = start(f"dataset.path={numbered}", *words)
     read_until(process, "epoch 0:")
-    (trial,) = psutil.Process(process.pid).children()
+    servers = psutil.Process(process.pid).children()
+    (trial,) = [child for server in servers for child in server.children()]
     workers = trial.children()
     assert len(workers) == 2
     os.kill({"supervisor": process, "trial": trial, "worker": workers[0]}[victim].pid, number)
     output = process.communicate(timeout=60)[0]
 
     assert process.returncode == status
-    eventually(lambda: all(map(gone, [trial, *workers])))
+    eventually(lambda: all(map(gone, [trial, *workers, *servers])))
     if cause:
         assert set(Path("/dev/shm").glob("*")) <= segments
         assert "Traceback" not in output
