@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV := $(shell command -v uv 2>/dev/null || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 
-.PHONY: setup services run test lint portability constraints
+.PHONY: setup services peers run test test-peers lint portability constraints
 
 setup: .venv/.installed
 	@echo "To use dlexp from your shell: source .venv/bin/activate"
@@ -11,11 +11,17 @@ setup: .venv/.installed
 # Real servers, in place of the emulators: MinIO, etcd and Alluxio 2.9.
 services: .services/alluxio
 
+# A second environment, for sampler=pyg and sampler=quiver: .peers/bin/python -m dlexp
+peers: .peers/.installed
+
 run: setup
 	$(BIN)/python -m dlexp $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-peers: peers
+	.peers/bin/python -m pytest tests/peers $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -46,6 +52,9 @@ constraints: | $(UV)
 
 .services/alluxio: scripts/install_services.sh scripts/alluxio/pom.xml
 	bash scripts/install_services.sh .services
+
+.peers/.installed: scripts/install_peers.sh pyproject.toml | $(UV)
+	UV=$(abspath $(UV)) bash scripts/install_peers.sh .peers
 
 .tools/uv/bin/uv:
 	$(PYTHON) scripts/get_uv.py .tools/uv

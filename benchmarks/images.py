@@ -30,7 +30,7 @@ def bare(path: str, args: argparse.Namespace) -> tuple[float, int]:
     with subprocess.Popen(
         [sys.executable, script, path, *options], stdout=subprocess.PIPE
     ) as child:
-        memory = PeakMemory(child.pid)  # the sampler that dlexp uses on its own runs
+        memory = PeakMemory([child.pid])  # the sampler that dlexp uses on its own runs
         while child.poll() is None:
             memory.sample_if_due()
             time.sleep(0.1)

@@ -32,6 +32,14 @@ def require(extra: str, *modules: str) -> None:
         raise UsageError(f"{absent[0]} is not installed. Run: pip install 'dlexp[{extra}]'")
 
 
+def require_quiver(option: str, instead: str) -> None:
+    if find_spec("quiver") is None:
+        raise UsageError(
+            f"{option} needs torch-quiver. `make peers` builds it for the CPU; for a GPU it needs "
+            f"a CUDA toolkit before 13. Or use {instead}."
+        )
+
+
 def describe(error: BaseException) -> str:
     """Our errors speak for themselves; any other needs its type to make sense."""
     if isinstance(error, DlexpError):

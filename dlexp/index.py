@@ -22,7 +22,10 @@ class Index:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         for name, array in self.arrays.items():
-            np.save(folder / f"{name}.npy", array, allow_pickle=False)
+            if self.folder:  # it is on disk already
+                (folder / f"{name}.npy").symlink_to(self.folder / f"{name}.npy")
+            else:
+                np.save(folder / f"{name}.npy", array, allow_pickle=False)
         (folder / "notes.json").write_text(json.dumps(self.notes))
 
     @classmethod

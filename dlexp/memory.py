@@ -1,9 +1,13 @@
 """Memory that is reused: fresh pages cost more than filling them does."""
 
+import math
 import mmap
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +19,16 @@ def page_aligned(size: int) -> Array:
     boundary, which is where malloc puts a large block."""
     memory = np.empty(size + mmap.PAGESIZE, np.uint8)
     return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
+
+
+def typed(allocate: Callable[[int], Array], shape: tuple[int, ...], dtype: Any) -> Array:
+    return np.ndarray(shape, dtype, allocate(math.prod(shape) * np.dtype(dtype).itemsize))
+
+
+def shared_tensor(array: Array) -> Any:
+    """A tensor over an index's read-only memory. Never hand it to a user."""
+    with warnings.catch_warnings(action="ignore"):
+        return import_module("torch").from_numpy(array)
 
 
 class BufferPool:

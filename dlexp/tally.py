@@ -29,19 +29,36 @@ class Tally:
     """Each skipped id, with the reason."""
     stacks: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
     """With `profile=true`, the seconds spent in each."""
+    amounts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    """A graph's `edges`, `nodes`, `gather_bytes` and `cache_hits`."""
+    spans: defaultdict[str, list[tuple[float, float]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """When a stage was active, by a clock that a machine's processes share."""
+    began: float = 0.0
     _wall: float = 0.0
     _cpu: float = 0.0
 
     def start(self) -> None:
         """Start the stopwatch."""
         self._wall, self._cpu = perf_counter(), thread_time()
+        self.began = self._wall
 
-    def lap(self, stage: str) -> None:
+    def lap(self, stage: str, keep_span: bool = False) -> None:
         """Charge the time since `start`, or since the last lap, to `stage`."""
         wall, cpu = perf_counter(), thread_time()
         self.seconds[stage] += wall - self._wall
         self.cpu_seconds[stage] += cpu - self._cpu
+        if keep_span:
+            self.spans[stage].append((self._wall, wall))
         self._wall, self._cpu = wall, cpu
+
+    def active_s(self, stage: str) -> float | None:
+        """How long at least one thread was in the stage."""
+        total, reached = 0.0, -math.inf
+        for start, stop in sorted(self.spans.get(stage, ())):
+            total, reached = total + max(stop - max(start, reached), 0), max(reached, stop)
+        return total or None
 
     def count_read(self, size: int, seconds: float) -> None:
         self.bytes_read += size
@@ -68,6 +85,10 @@ class Tally:
             self.latencies[place] += count
         for stack, seconds in other.stacks.items():
             self.stacks[stack] += seconds
+        for name, amount in other.amounts.items():
+            self.amounts[name] += amount
+        for stage, spans in other.spans.items():
+            self.spans[stage] += spans
         self.bytes_read += other.bytes_read
         self.requests += other.requests
         self.retries += other.retries

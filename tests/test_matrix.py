@@ -15,6 +15,7 @@ from torchvision import transforms
 import dlexp
 from dlexp.loaders.ray.instance import Instance
 from tests.datasets.test_custom import custom
+from tests.graphs import CORA, check_epoch
 from tests.support import SMALL, keys_of, noise, table_rows, upload, whole_epoch
 
 
@@ -97,6 +98,10 @@ def test_parquet(data, words):
     assert table_rows(*words, "dataset.path=parquet") == [
         {"#": n, **r} for n, r in enumerate(expected)
     ]
+
+
+def test_a_graph_comes_through_ray(shared_ray):
+    check_epoch(CORA, [3, 3], "new", "loader=ray", "loader.batch_size=64")
 
 
 def test_large_arrays_come_through_ray_writable(data, shared_ray):

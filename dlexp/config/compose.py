@@ -47,6 +47,12 @@ def _explained() -> Iterator[None]:
         raise UsageError(text) from None
 
 
+def _scaled(size: float, path: str | None, scale: Any) -> str:
+    """A size that was chosen for the real data set, in proportion for a synthetic one."""
+    factor = scale if path is None and isinstance(scale, int | float) and scale > 0 else 1
+    return f"{size * factor:f}".rstrip("0").rstrip(".")
+
+
 class Composer:
     def __init__(self, config_dir: str | os.PathLike[str] | None, config_name: str) -> None:
         setup_globals()
@@ -54,6 +60,7 @@ class Composer:
         OmegaConf.register_new_resolver(
             "dlexp.suffix", lambda: secrets.token_hex(3), use_cache=True, replace=True
         )
+        OmegaConf.register_new_resolver("dlexp.scaled", _scaled, replace=True)
         path = ConfigSearchPathImpl()
         path.append("hydra", "pkg://hydra.conf")
         path.append("main", f"file://{CONF}")

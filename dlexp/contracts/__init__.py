@@ -15,6 +15,7 @@ from dlexp.contracts.base import (
     Bytes,
     Context,
     Part,
+    Picked,
     Ranges,
     Read,
     Rows,
@@ -28,11 +29,13 @@ from dlexp.contracts.dataset import (
     Scope,
     Source,
     Synthetic,
+    Whole,
 )
 from dlexp.contracts.device import Device, Finish, Place, Port, Step
 from dlexp.contracts.experiment import Experiment, Payoff, Tracking
+from dlexp.contracts.graph import Adj, Csr, Expander, GraphSampler, Subgraph
 from dlexp.contracts.loader import Feed, Loader, Tasks, Work
-from dlexp.contracts.sampler import Sampler
+from dlexp.contracts.sampler import Sampler, permuted
 from dlexp.contracts.storage import CacheBytes, Served, Storage, Store
 
 __all__ = [
@@ -40,22 +43,27 @@ __all__ = [
     "ENDLESS",
     "STALL_TIMEOUT_S",
     "WHOLE",
+    "Adj",
     "Allocate",
     "Batch",
     "Bytes",
     "CacheBytes",
     "Context",
+    "Csr",
     "Dataset",
     "Device",
     "EncodedImages",
     "EncodedTable",
+    "Expander",
     "Experiment",
     "Feed",
     "Finish",
+    "GraphSampler",
     "Loader",
     "Opaque",
     "Part",
     "Payoff",
+    "Picked",
     "Place",
     "Port",
     "Ranges",
@@ -68,9 +76,12 @@ __all__ = [
     "Step",
     "Storage",
     "Store",
+    "Subgraph",
     "Synthetic",
     "Task",
     "Tasks",
     "Tracking",
+    "Whole",
     "Work",
+    "permuted",
 ]

@@ -31,6 +31,12 @@ class Task(NamedTuple):
     stop: int
 
 
+class Picked(Task):
+    """A whole batch of any `ids`. `start` and `stop` count rows of the rank's epoch."""
+
+    ids: Array
+
+
 class Read(NamedTuple):
     key: str
     offset: int
@@ -87,3 +93,6 @@ class Context:
     seed: int
     prefers: Mapping[str, str]
     """The loader's choice for settings that the user left at `auto`."""
+    sampler: Part | None = None
+    device: str = "cpu"
+    """As torch knows it."""

@@ -38,6 +38,9 @@ class Scope(Protocol):
         Where it can be, this is the batch's own memory, and returning it saves a copy.
         """
 
+    def buffer(self, size: int) -> Array:
+        """Bytes for what is not a column. Where it can be, this memory is reused."""
+
 
 class Source(Protocol):
     """An indexed dataset. It does no I/O. Picklable and thread-safe."""
@@ -62,14 +65,28 @@ class Source(Protocol):
         """The task's rows, from the bytes of its reads. Bad data raises `SampleError`."""
 
 
+class Whole:
+    """Part of a `Source` that reads nothing, and makes a batch at a time from a `Picked` task.
+
+    Loaders do not cut or join its batches.
+    """
+
+    sample_bytes = None
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        return (Task(start, stop),)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return ()
+
+
 @dataclass(frozen=True)
-class Opaque(ABC):
+class Opaque(Whole, ABC):
     """The `Source` of a dataset that reads and collates for itself."""
 
     length: int | None
     iterable: bool
     thread_safe: bool
-    sample_bytes = None
 
     @abstractmethod
     def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
@@ -92,12 +109,6 @@ class Opaque(ABC):
             return Ranges(np.array([0]), np.array([self.length or ENDLESS]))
         ids = np.arange(self.length or 0)
         return Ranges(ids, ids + 1)
-
-    def split(self, start: int, stop: int) -> Iterable[Task]:
-        return (Task(start, stop),)
-
-    def reads(self, task: Task) -> Sequence[Read]:
-        return ()
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         raise TypeError("An opaque source loads whole batches.")
@@ -139,6 +150,7 @@ class Dataset(Part):
     """Any of `tasks`, `encoded` (its source has `encoded()`) and `opaque` (it is an `Opaque`)."""
     batch_size: ClassVar[int] = 64
     """What `loader.batch_size=auto` stands for."""
+    is_graph: ClassVar[bool] = False
 
     path: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=1)] | None = None

@@ -63,6 +63,16 @@ class Experiment(Part):
                 f"This loader takes the form {' or '.join(self.loader.forms)}, and this "
                 f"dataset offers {' or '.join(self.dataset.forms)}. Use loader=torch."
             )
+        if self.dataset.is_graph != self.sampler.expands:
+            remedy = (
+                "sampler=neighbor, pyg or quiver" if self.dataset.is_graph else "sampler=shuffle"
+            )
+            raise UsageError(f"Graphs and graph samplers only go with each other. Use {remedy}.")
+        if self.dataset.is_graph and (self.storage.delay_ms or self.cache == "cold"):
+            raise UsageError(
+                "A graph is in memory during the epochs, so storage.delay_ms and cache=cold would "
+                "change nothing. To time the storage, use dataset.rebuild=true."
+            )
         if self.form != "tasks" and self.storage.delay_ms:
             raise UsageError("storage.delay_ms cannot delay reads that dlexp does not make itself.")
         if self.form == "opaque" and self.cache == "cold":

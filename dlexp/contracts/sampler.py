@@ -3,12 +3,22 @@
 from abc import abstractmethod
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from dlexp.contracts.base import Part, Ranges
+
+
+def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
+    rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,)))
+    order = rng.permutation(len(blocks.starts))
+    return Ranges(blocks.starts[order], blocks.stops[order])
 
 
 class Sampler(Part):
     tail: Literal["auto", "keep", "drop", "pad"] = "auto"
     shuffles: ClassVar[bool] = True
+    expands: ClassVar[bool] = False
+    """Whether it is a `GraphSampler`."""
 
     def mixing(self, blocks: Ranges) -> int:
         """Among how many decoded samples the loader is to shuffle."""

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlexp.contracts import COLUMN, Batch, Opaque, Rows, Work
-from dlexp.loaders.columns import Columns, join, take, tensor
+from dlexp.contracts import COLUMN, Batch, Rows, Whole, Work
+from dlexp.loaders.columns import Columns, join, take, tensor, whole_batch
 from dlexp.tally import Tally
 
 
@@ -20,8 +20,8 @@ class Piece(NamedTuple):
 def deliver(
     pieces: Iterable[Piece], work: Work, epoch: int, batch_size: int, tally: Tally
 ) -> Iterator[Batch]:
-    if isinstance(work.source, Opaque):  # each piece is a batch that the user's code has collated
-        return ({**rows, "id": tensor(rows["id"])} for rows, _ in pieces if rows)
+    if isinstance(work.source, Whole):
+        return (whole_batch(rows) for rows, _ in pieces if rows)
     if work.window > 1:
         pieces = mix(pieces, work.window, work.seed, epoch, tally)
     return rebatch(pieces, batch_size)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp.contracts import Rows
+from dlexp.contracts import Adj, Rows
 from dlexp.errors import UsageError
 from dlexp.index import Array
 
@@ -18,6 +18,16 @@ def is_arrow(column: Any) -> bool:
 def tensor(column: Any) -> Any:
     """An Arrow array stays one."""
     return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+
+
+def whole_batch(rows: Rows) -> Rows:
+    """The rows of a `Whole` source with tensors. What a user's code made stays as it is."""
+    batch = {name: value if name == "data" else tensor(value) for name, value in rows.items()}
+    if "adjs" in rows:
+        batch["adjs"] = [
+            Adj(tensor(edges), tensor(e_id), size) for edges, e_id, size in rows["adjs"]
+        ]
+    return batch
 
 
 class Columns(MutableMapping[str, Any]):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from dlexp.contracts import WHOLE, Allocate, Bytes, Opaque, Rows, Scope, Task, Work
+from dlexp.contracts import WHOLE, Allocate, Bytes, Opaque, Picked, Rows, Scope, Task, Work
 from dlexp.errors import DlexpError, SampleError
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece
@@ -38,6 +38,10 @@ def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
             run, rows = [], rows % batch_size
     if run:
         yield run
+
+
+def ids_in(task: Task) -> Sequence[int]:
+    return task.ids.tolist() if isinstance(task, Picked) else range(*task)
 
 
 def fetch(
@@ -84,7 +88,7 @@ def _skip(work: Work, task: Task, tally: Tally, error: SampleError) -> None:
     if not work.skip_bad:
         raise SampleError(f"{error} To pass over such samples, set on_error=skip.") from None
     reason = str(error)
-    tally.skipped += [(sample, reason) for sample in range(*task)]
+    tally.skipped += [(sample, reason) for sample in ids_in(task)]
 
 
 @dataclass(slots=True)
@@ -96,6 +100,9 @@ class _Scope:
     def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.empty((self.rows, *shape), dtype)
 
+    def buffer(self, size: int) -> Array:
+        return page_aligned(size)
+
 
 def run(
     work: Work, epoch: int, tasks: Sequence[Task], collate: Callable[[list[Rows]], Rows] = join
@@ -105,7 +112,7 @@ def run(
     try:
         with sampled(work.profile, "workers", tally):
             if isinstance(work.source, Opaque):
-                ids = [sample for task in tasks for sample in range(*task)]
+                ids = [sample for task in tasks for sample in ids_in(task)]
                 return Piece(work.source.load(ids, tally, work.skip_bad), planned), tally
             parts = []
             for task in tasks:
@@ -122,7 +129,7 @@ def run(
 
 def seed_globals(work: Work, epoch: int, tasks: Sequence[Task]) -> None:
     """For the user's code in a worker process: seeded, whichever worker gets the tasks."""
-    seed = int(np.random.SeedSequence([work.seed, epoch, tasks[0].start]).generate_state(1)[0])
+    seed = int(np.random.SeedSequence([work.seed, epoch, ids_in(tasks[0])[0]]).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -159,4 +166,4 @@ def one_core_each() -> Callable[[], None]:
 def where(work: Work, task: Task) -> str:
     """The task as a user knows it, for messages."""
     reads = work.source.reads(task)
-    return work.store.where(reads[0].key) if reads else f"sample {task.start}"
+    return work.store.where(reads[0].key) if reads else f"sample {ids_in(task)[0]}"

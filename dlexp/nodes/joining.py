@@ -153,7 +153,7 @@ class _Joining:
                         connection, {"error": str(error), "usage": type(error) is UsageError}
                     )
             raise error
-        nodes = [0, *itertools.accumulate(not hello["spare"] for hello, _ in found)]
+        nodes = list(itertools.accumulate((not hello["spare"] for hello, _ in found), initial=0))
         peers: list[wire.Peer] = []
         spares: list[wire.Peer] = []
         own = "127.0.0.1"

@@ -29,6 +29,7 @@ class Team:
     """Of node 0, if there are several nodes."""
     own_address: str = "127.0.0.1"
     _turn: int = field(default=0, init=False)
+    _early: dict[Peer, Message] = field(default_factory=dict, init=False)
 
     def check(self) -> None:
         """Raise if this turn cannot go on."""
@@ -61,7 +62,7 @@ class Team:
     def _receive(self, peer: Peer, watch: Callable[[], None]) -> Message:
         while True:
             try:
-                message = peer.inbox.get(timeout=_TICK_S)
+                message = self._early.pop(peer, None) or peer.inbox.get(timeout=_TICK_S)
             except Empty:
                 if peer.inbox.empty():  # a peer's last words come before its goodbye
                     self.check()
@@ -69,6 +70,9 @@ class Team:
             else:
                 if message["turn"] == self._turn:
                     return message
+                if message["turn"] > self._turn:  # ours has failed, and node 0 has moved on
+                    self._early[peer] = message
+                    self.check()
 
     def meet(
         self,

@@ -82,6 +82,15 @@ class CacheServer(Record):
     fetched_bytes: int
 
 
+class GraphWork(Record):
+    edges: int
+    nodes: int
+    gather_bytes: int
+    cache_hits: int | None
+    sample_active_s: float | None
+    gather_active_s: float | None
+
+
 class Epoch(Record):
     repeat: int
     epoch: int
@@ -111,6 +120,7 @@ class Epoch(Record):
     stages_cpu: dict[str, float]
     counts: dict[str, int]
     decoded_on: dict[str, int] = {}
+    graph: GraphWork | None = None
 
 
 class Trial(Record):
@@ -134,6 +144,9 @@ class Summary(Record):
     meets_floor: bool | None = None
     cpu_s_per_sample: float | None = None
     peak_memory_bytes: int | None = None
+    edges_per_s: float | None = None
+    gather_bytes_per_s: float | None = None
+    cache_hit_rate: float | None = None
     stage_s_per_sample: dict[str, float | None] = {}
     stage_cpu_s_per_sample: dict[str, float | None] = {}
 

@@ -54,6 +54,11 @@ def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
 
+def _graph_ratio(epochs: Sequence[Epoch], amount: str, per: str) -> float | None:
+    total = _per((getattr(e.graph, per, None) for e in epochs), 1)
+    return _per((getattr(e.graph, amount) for e in epochs), total) if total else None
+
+
 def summarise(
     epochs: Sequence[Epoch], trials: Sequence[Trial], floor: float | None = None
 ) -> Summary:
@@ -82,6 +87,9 @@ def summarise(
         meets_floor=None if busy is None or floor is None else busy >= floor,
         cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
         peak_memory_bytes=max(peaks, default=None),
+        edges_per_s=_graph_ratio(used, "edges", "sample_active_s"),
+        gather_bytes_per_s=_graph_ratio(used, "gather_bytes", "gather_active_s"),
+        cache_hit_rate=_graph_ratio(used, "cache_hits", "nodes"),
         stage_s_per_sample={s: _per((e.stages.get(s, 0) for e in used), samples) for s in stages},
         stage_cpu_s_per_sample={
             stage: _per((e.stages_cpu.get(stage, 0) for e in used), samples)

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dlexp.results.schema import Epoch, Percentiles, Result
-from dlexp.results.statistics import ranking, steady
+from dlexp.results.statistics import Place, ranking, steady
 from dlexp.secrets import redact
 
 UNKNOWN = "-"
@@ -101,6 +101,14 @@ def _milliseconds(times: Percentiles | None) -> str | None:
     return ", ".join(f"{p} {number(t, 1e3)}" for p, t in times) if times else None
 
 
+def _graph_cells(result: Result) -> dict[str, str]:
+    return {
+        "M edges/s": number(result.summary.edges_per_s, 1e-6),
+        "gather GB/s": number(result.summary.gather_bytes_per_s, 1e-9),
+        "cache hits": percent(result.summary.cache_hit_rate),
+    }
+
+
 def summary_table(result: Result) -> Table:
     summary = result.summary
     spread = _spread(result)
@@ -116,6 +124,7 @@ def summary_table(result: Result) -> Table:
     rows = {
         "samples/s": number(summary.samples_per_s) + ("" if spread == UNKNOWN else f" {spread}"),
         "MB/s": number(summary.bytes_per_s, 1e-6),
+        **{name: cell for name, cell in _graph_cells(result).items() if cell != UNKNOWN},
         "first batch, ms": number(summary.first_batch_s, 1e3),
         "wait per batch, ms": _milliseconds(summary.wait_s),
         "read latency, ms": _milliseconds(summary.read_latency_s),
@@ -140,21 +149,31 @@ def summary_table(result: Result) -> Table:
     )
 
 
-def ranked_table(results: Sequence[Result]) -> Table:
-    places = ranking(results)
-    stepped = any(place.result.summary.utilization is not None for place in places)
+def ranked_cells(places: Sequence[Place]) -> list[dict[str, str]]:
+    """A row for each place, without the columns that no job has."""
     rows = [
-        (
-            f"{'=' if tied else ''}{place or UNKNOWN}",
-            result.name + (f" ({s.label})" if (s := result.environment.local_server) else ""),
-            ", ".join([*filter(None, [result.ran.get("decoder")]), *_counts(result.epochs)]),
-            number(result.summary.samples_per_s),
-            _spread(result),
-            number(result.summary.bytes_per_s, 1e-6),
-            number(result.summary.peak_memory_bytes, 1e-6),
-            *([utilization(result)] if stepped else []),
-        )
+        {
+            "rank": f"{'=' if tied else ''}{place or UNKNOWN}",
+            "job": result.name
+            + (f" ({s.label})" if (s := result.environment.local_server) else ""),
+            "decoder": ", ".join(
+                [*filter(None, [result.ran.get("decoder")]), *_counts(result.epochs)]
+            ),
+            "samples/s": number(result.summary.samples_per_s),
+            "spread": _spread(result),
+            "MB/s": number(result.summary.bytes_per_s or None, 1e-6),
+            **_graph_cells(result),
+            "peak MB": number(result.summary.peak_memory_bytes, 1e-6),
+            "utilization": utilization(result),
+        }
         for place, tied, result in places
     ]
-    right = ("samples/s", "spread", "MB/s", "peak MB", *(["utilization"] if stepped else []))
-    return table(("rank", "job", "decoder"), right, rows)
+    shown = {name for row in rows for name, cell in row.items() if cell not in ("", UNKNOWN)}
+    return [{n: cell for n, cell in row.items() if n in shown or n == "rank"} for row in rows]
+
+
+def ranked_table(results: Sequence[Result]) -> Table:
+    rows = ranked_cells(ranking(results))
+    names = list(rows[0])
+    left = names.index("samples/s")
+    return table(names[:left], names[left:], [list(row.values()) for row in rows])

@@ -29,7 +29,7 @@ _SQLITE = "sqlite:///"
 _EPOCH_FIGURES = {
     *("samples_per_s", "bytes_per_s", "first_batch_s", "wait_s", "utilization", "seconds"),
     *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
-    *("requests", "read_latency_s", "stages", "counts", "audit"),
+    *("requests", "read_latency_s", "stages", "counts", "audit", "graph"),
 }
 # MLflow's table hides every metric and parameter, unless the link names a saved view.
 _VIEW_TAG = "mlflow.sharedViewState.dlexp"

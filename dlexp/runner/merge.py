@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlexp.contracts import Ranges
-from dlexp.results.schema import Audit, Epoch, Record, ServerReads
+from dlexp.results.schema import Audit, Epoch, GraphWork, Record, ServerReads
 from dlexp.results.statistics import histogram_percentiles, percentiles
 from dlexp.runner import reads
 
@@ -102,6 +102,17 @@ def _servers(epochs: Sequence[Epoch]) -> list[ServerReads]:
     ]
 
 
+def _graph(epochs: Sequence[Epoch]) -> GraphWork | None:
+    """All ranks' work, in the time of the slowest."""
+    if not (parts := [epoch.graph.model_dump() for epoch in epochs if epoch.graph]):
+        return None
+    whole = {}
+    for name in parts[0]:
+        values = [part[name] for part in parts]
+        whole[name] = None if None in values else (max if name.endswith("_s") else sum)(values)
+    return GraphWork.model_validate(whole)
+
+
 def _others_share(shares: Sequence[Share]) -> float | None:
     """Of the worst node: what its CPUs did while its slowest rank ran, less its ranks' part."""
     found = []
@@ -152,6 +163,7 @@ def merge(shares: Sequence[Share], rows: int, tail: str) -> tuple[Epoch, str | N
         "stages": _by_name(e.stages for e in epochs),
         "stages_cpu": _by_name(e.stages_cpu for e in epochs),
         "counts": _by_name(e.counts for e in epochs),
+        "graph": _graph(epochs),
         "decoded_on": _by_name(e.decoded_on for e in epochs),
     }
     return first.model_copy(update=whole), fault

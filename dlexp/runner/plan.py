@@ -6,7 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
-from dlexp.contracts import Ranges, Source, Task
+from dlexp.contracts import Picked, Ranges, Source, Task, Whole
 from dlexp.index import Array
 
 _SLICE = 4096  # ranges turned into Python ints at a time
@@ -77,13 +77,23 @@ class Plan:
 
     def __iter__(self) -> Iterator[Task]:
         issued = 0
+        for task in self._picked() if isinstance(self._source, Whole) else self._split():
+            yield task
+            rows = task.stop - task.start
+            issued += rows
+            if issued % self._batch_size < rows and self.overdue():
+                self.cut_short(issued)
+                return
+
+    def _split(self) -> Iterator[Task]:
         for at in range(0, len(self.ranges.starts), _SLICE):
             starts, stops = (edge[at : at + _SLICE].tolist() for edge in self.ranges)
             for start, stop in zip(starts, stops, strict=True):
-                for task in self._source.split(start, stop):
-                    yield task
-                    rows = task.stop - task.start
-                    issued += rows
-                    if issued % self._batch_size < rows and self.overdue():
-                        self.cut_short(issued)
-                        return
+                yield from self._source.split(start, stop)
+
+    def _picked(self) -> Iterator[Task]:
+        ids = ids_of(self.ranges)
+        for at in range(0, len(ids), self._batch_size):
+            task = Picked(at, min(at + self._batch_size, len(ids)))
+            task.ids = ids[task.start : task.stop].copy()
+            yield task

@@ -62,7 +62,7 @@ class Cpu(NamedTuple):
 class PeakMemory:
     """The most memory that some trees were seen to hold, shared pages counted once. Linux only."""
 
-    def __init__(self, pids: list[int], forked_from: int) -> None:
+    def __init__(self, pids: list[int], forked_from: int = 0) -> None:
         self.bytes: int | None = None
         self._pids = pids
         self._server = forked_from

@@ -17,7 +17,9 @@ class Rig:
         dataset, loader = experiment.dataset, experiment.loader
         self.experiment = experiment
         self.store = store
-        self.source = dataset.open(index, Context(experiment.seed, loader.prefers))
+        self.source = dataset.open(
+            index, Context(experiment.seed, loader.prefers, experiment.sampler, port.name)
+        )
         every = self.source.blocks()
         self.ids = int(every.stops.max())
         self.blocks = select(every, dataset.limit, dataset.subset, experiment.seed)

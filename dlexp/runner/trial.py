@@ -15,7 +15,7 @@ import numpy as np
 from dlexp.contracts import ENDLESS, Experiment, Place, Store
 from dlexp.index import Index
 from dlexp.profiling import sampled
-from dlexp.results.schema import Audit, Epoch, Rank, Record, Skipped
+from dlexp.results.schema import Audit, Epoch, GraphWork, Rank, Record, Skipped
 from dlexp.results.statistics import histogram_percentiles
 from dlexp.runner import group, pagecache, reads
 from dlexp.runner.audit import Ledger
@@ -187,4 +187,14 @@ class _Trial:
             stages_cpu=dict(tally.cpu_seconds),
             counts=dict(tally.counts),
             decoded_on=dict(tally.decoded_on),
+            graph=self._graph(tally) if "edges" in tally.amounts else None,
+        )
+
+    def _graph(self, tally: Tally) -> GraphWork:
+        one_clock = len(tally.decoded_on) < 2
+        return GraphWork(
+            cache_hits=tally.amounts.get("cache_hits"),
+            sample_active_s=tally.active_s("sample") if one_clock else None,
+            gather_active_s=tally.active_s("gather") if one_clock else None,
+            **{name: tally.amounts[name] for name in ("edges", "nodes", "gather_bytes")},
         )

@@ -2,10 +2,9 @@
 
 from typing import Annotated, Literal
 
-import numpy as np
 from pydantic import Field
 
-from dlexp.contracts import Ranges, Sampler
+from dlexp.contracts import Ranges, Sampler, permuted
 
 _AUTO_WINDOW = 65_536
 
@@ -19,6 +18,4 @@ class Shuffle(Sampler):
         return _AUTO_WINDOW if blocks.rows > len(blocks.starts) else 0
 
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
-        rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,)))
-        order = rng.permutation(len(blocks.starts))
-        return Ranges(blocks.starts[order], blocks.stops[order])
+        return permuted(blocks, seed, epoch)

@@ -29,8 +29,8 @@ class CudaPort(Port):
         self._prefetch = prefetch
         self._copies = torch.cuda.Stream(self.name)
         # Blocking, or a thread that waits for one would spin, and take a core from the loader.
-        self._began, self._ended, self._stepped = (
-            torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(3)
+        self._began, self._ended = (
+            torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2)
         )
 
     @property
@@ -46,13 +46,14 @@ class CudaPort(Port):
                 yield map_movable(batch, self._hand_over)
 
     def _copy(self, batch: Batch, tally: Tally, finish: Finish | None) -> Batch:
-        with torch.cuda.stream(self._copies):
+        with torch.cuda.stream(self._copies):  # it also makes our GPU this thread's own
             tally.start()
             # `pin_memory` copies only what the loader did not put into our pinned buffers.
             host = map_movable(
                 batch, lambda value: value.pin_memory() if _on_host(value) else value
             )
             tally.lap("pin")
+            charged = sum(tally.seconds.values())
             try:
                 self._began.record(self._copies)
                 copied = map_movable(host, self._start_copy)
@@ -61,7 +62,9 @@ class CudaPort(Port):
                 # `host` keeps the loader's buffers from being reused, until the copy has ended.
                 self._ended.record(self._copies)
                 self._ended.synchronize()
-        tally.seconds["transfer"] += self._began.elapsed_time(self._ended) / 1000
+        elsewhere = sum(tally.seconds.values()) - charged  # by `finish`, to its own stages
+        seconds = self._began.elapsed_time(self._ended) / 1000
+        tally.seconds["transfer"] += max(seconds - elsewhere, 0)
         return copied
 
     def _start_copy(self, value: Any) -> Any:
@@ -75,8 +78,9 @@ class CudaPort(Port):
         return value
 
     def end_step(self) -> None:
-        self._stepped.record(torch.cuda.current_stream(self.name))
-        self._stepped.synchronize()
+        done = torch.cuda.Event(blocking=True)  # the copying thread may be waiting too
+        done.record(torch.cuda.current_stream(self.name))
+        done.synchronize()
 
     def wait(self) -> None:
         torch.cuda.synchronize(self.name)

@@ -1,6 +1,5 @@
 """A run of tasks, and the memory that their rows are decoded into side by side."""
 
-import math
 import threading
 from itertools import accumulate
 from typing import Any
@@ -12,7 +11,7 @@ from dlexp.contracts import Rows, Task
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece
 from dlexp.loaders.columns import is_arrow, join
-from dlexp.memory import BufferPool
+from dlexp.memory import BufferPool, typed
 from dlexp.tally import Tally
 
 _POOLED_FROM = 64_000  # bytes; malloc reuses smaller blocks by itself
@@ -40,17 +39,14 @@ class Chunk:
         if column is None:
             with self._lock:
                 if name not in self._columns:
-                    self._columns[name] = self._allocate((self._offsets[-1], *shape), dtype)
+                    self._columns[name] = typed(self.buffer, (self._offsets[-1], *shape), dtype)
                 column = self._columns[name]
         if column.shape[1:] != shape or column.dtype != dtype:
             return None
         return column[self._offsets[position] : self._offsets[position + 1]]
 
-    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Array:
-        size = math.prod(shape) * np.dtype(dtype).itemsize
-        if size < _POOLED_FROM:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self._pool.take(size))
+    def buffer(self, size: int) -> Array:
+        return np.empty(size, np.uint8) if size < _POOLED_FROM else self._pool.take(size)
 
     def put(self, position: int, rows: Rows, lent: dict[str, Array]) -> None:
         """Take a task's rows, copying in those columns that were not decoded in place."""
@@ -111,3 +107,6 @@ class ChunkScope:
             return np.empty((stop - start, *shape), dtype)
         self.lent[name] = slot
         return slot
+
+    def buffer(self, size: int) -> Array:
+        return self._chunk.buffer(size)

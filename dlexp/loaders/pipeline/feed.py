@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
-from dlexp.contracts import Batch, Feed, Task, Tasks, Work
+from dlexp.contracts import Batch, Feed, Task, Tasks, Whole, Work
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
 from dlexp.loaders.pipeline.assembler import assembled
@@ -26,7 +26,7 @@ class PipelineFeed(Feed):
 
     def __post_init__(self) -> None:
         self.work.store.connect()
-        self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + 2))
+        self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + self.workers + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
         self._read_pool = BufferPool(self._read_buffer, spare=reads)
         self._one_core_each = one_core_each()
@@ -82,6 +82,8 @@ class PipelineFeed(Feed):
             return True
         if not self.prefetch:
             return False
+        if isinstance(self.work.source, Whole):  # a batch for each worker, of a size unknown
+            return len(window) < self.workers + self.prefetch - 1
         count = sum(len(chunk.tasks) for chunk in window)
         if count >= self.readers + self.workers:
             return False

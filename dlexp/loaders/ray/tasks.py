@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dlexp.contracts import Batch, Opaque, Rows, Task, Tasks, Work
+from dlexp.contracts import Batch, Opaque, Picked, Rows, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
@@ -24,6 +24,8 @@ from dlexp.tally import Tally
 if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
 
+Run = Array | list[Task]
+"""All of an epoch's are held at once, so plain tasks are packed."""
 # A CPU idles for about 0.1 s between Ray tasks, so each gets enough runs to outweigh that.
 _TASK_BYTES = 256e6
 _MOST_RUNS = 16  # unless that makes too many tasks; small results wait for their task's end
@@ -60,12 +62,20 @@ def _cells(outcome: Outcome) -> Any:
     return pa.table({"bytes": pa.chunked_array(cells)})
 
 
-def _read(parcel: Parcel, epoch: int, runs: list[Array]) -> Iterator[Any]:
+def _packed(tasks: list[Task]) -> Run:
+    return tasks if isinstance(tasks[0], Picked) else np.array(tasks, np.int64)
+
+
+def _tasks(packed: Run) -> list[Task]:
+    return packed if isinstance(packed, list) else [Task(*pair) for pair in packed.tolist()]
+
+
+def _read(parcel: Parcel, epoch: int, runs: list[Run]) -> Iterator[Any]:
     import ray
 
     work = parcel.open()
     for edges in runs:
-        tasks = [Task(*pair) for pair in edges.tolist()]
+        tasks = _tasks(edges)
         seed_globals(work, epoch, tasks)
         outcome = run(work, epoch, tasks, _collate)
         if not isinstance(outcome, DlexpError):
@@ -82,8 +92,8 @@ class TaskFeed(RayFeed):
         self._pool = BufferPool(work.allocate, spare=64)
         super().__init__(options, work)
 
-    def _runs_per_task(self, runs: list[Array]) -> int:
-        source, tasks = self.work.source, [Task(*pair) for pair in runs[0].tolist()]
+    def _runs_per_task(self, runs: list[Run]) -> int:
+        source, tasks = self.work.source, _tasks(runs[0])
         size = sum(max(read.length, 0) for task in tasks for read in source.reads(task))
         size += sum(stop - start for start, stop in tasks) * (source.sample_bytes or 0)
         wanted = min(
@@ -91,7 +101,7 @@ class TaskFeed(RayFeed):
         )
         return max(wanted, -(-len(runs) // _MOST_TASKS), 1)
 
-    def _dataset(self, epoch: int, runs: list[Array]) -> Any:
+    def _dataset(self, epoch: int, runs: list[Run]) -> Any:
         import ray.data
         from ray.data.block import BlockMetadata
 
@@ -120,7 +130,7 @@ class TaskFeed(RayFeed):
             )
 
     def _pieces(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
-        runs = [np.array(run, np.int64) for run in group(tasks, self.options.batch_size)]
+        runs = [_packed(run) for run in group(tasks, self.options.batch_size)]
         if not runs:
             return
         blocks = self._dataset(epoch, runs).iter_batches(

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
 
-from dlexp.contracts import COLUMN, Opaque, Rows, Task, Work
+from dlexp.contracts import COLUMN, Opaque, Rows, Task, Whole, Work
 from dlexp.errors import DlexpError
 from dlexp.loaders.batcher import Piece
-from dlexp.loaders.columns import check_alike, join, tensor
+from dlexp.loaders.columns import check_alike, join, tensor, whole_batch
 from dlexp.loaders.tasks import Outcome, portable, run
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
@@ -34,7 +34,8 @@ class TaskDataset(Dataset[Outcome]):
         self.work = work
 
     def __getitem__(self, order: Order) -> Outcome:
-        return run(self.work, order.epoch, order.tasks, _collate)
+        whole = isinstance(self.work.source, Whole)  # as tensors, it travels in shared memory
+        return run(self.work, *order, (lambda parts: whole_batch(parts[0])) if whole else _collate)
 
 
 def _collate(parts: list[Rows]) -> Rows:

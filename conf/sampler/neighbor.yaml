@@ -1,0 +1,7 @@
+# For graphs: dlexp's own neighbour sampler
+_target_: dlexp.samplers.neighbor.Neighbor
+fanout: [15, 10] # neighbours in each hop, from the seeds outward; -1: all
+frontier: all # each hop draws for all nodes so far; new: only for the new ones
+shuffle: true
+csr: host # device or pinned: sample on the GPU, from a CSR there or in pinned memory
+tail: auto # keep, drop or pad; auto is keep, and pad for dlexp.batches on several ranks

@@ -1,0 +1,7 @@
+# For graphs: PyTorch Geometric's sampler
+_target_: dlexp.samplers.pyg.Pyg
+fanout: [15, 10] # neighbours in each hop, from the seeds outward; -1: all
+frontier: all # each hop draws for all nodes so far; new: only for the new ones
+shuffle: true
+api: loader # NeighborLoader's, on pyg-lib; legacy: the older NeighborSampler, on torch-sparse
+tail: auto # keep, drop or pad; auto is keep, and pad for dlexp.batches on several ranks

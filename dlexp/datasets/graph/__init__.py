@@ -1,0 +1,60 @@
+"""One graph with node features. A sample is a seed node, and a batch their neighbourhood."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, cast
+
+from pydantic import Field, field_validator
+
+from dlexp.contracts import Context, Dataset, Finish, Port, Source, Store
+from dlexp.errors import require_quiver
+from dlexp.index import Index
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMG]?)(?:i?B)?|(%))", re.IGNORECASE | re.ASCII)
+
+
+class Graph(Dataset):
+    batch_size: ClassVar[int] = 1024
+    is_graph: ClassVar[bool] = True
+
+    seeds: Annotated[str, Field(min_length=1)] = "train_mask"
+    features: Literal["index", "host", "cached", "quiver", "none"] = "host"
+    cache_size: str = "20%"
+    devices: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
+    cache_policy: Literal["device_replicate", "p2p_clique_replicate"] = "device_replicate"
+    rebuild: bool = False
+
+    @field_validator("cache_size", mode="before")
+    @classmethod
+    def _size(cls, value: Any) -> str:
+        if not _SIZE.fullmatch(str(value)):
+            raise ValueError("give bytes, a size such as 200M or 1.5G, or a share such as 20%")
+        return str(value)
+
+    def cache_bytes(self, table_bytes: int) -> int:
+        """Units are binary, as Quiver's are."""
+        number, unit, share = cast(re.Match[str], _SIZE.fullmatch(self.cache_size)).groups("")
+        factor = table_bytes / 100 if share else 1024 ** " KMG".index(unit.upper() or " ")
+        return int(min(float(number) * factor, table_bytes))
+
+    def check(self) -> None:
+        if self.features == "quiver":
+            require_quiver("dataset.features=quiver", "dataset.features=cached")
+
+    def index_options(self) -> str:
+        return str(self.rebuild)
+
+    def index(self, store: Store) -> Index:
+        from dlexp.datasets.graph.listing import index_graph
+
+        return index_graph(store, self.rebuild)
+
+    def open(self, index: Index, context: Context) -> Source:
+        from dlexp.datasets.graph.source import GraphSource
+
+        return GraphSource(index, self, context)
+
+    def on_device(self, source: Source, port: Port) -> Finish | None:
+        from dlexp.datasets.graph.source import Arrival, GraphSource
+
+        assert isinstance(source, GraphSource)
+        return Arrival(source, port) if port.name != "cpu" and source.timed else None

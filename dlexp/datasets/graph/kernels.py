@@ -1,0 +1,62 @@
+"""Loops over edges and feature rows. Nothing here checks bounds: the listing has."""
+
+import numpy as np
+
+from dlexp.index import Array
+from dlexp.native import LINE, compiled, copy_bytes, fence, prefetch, stream_line
+
+_LINES_AHEAD = 64
+_STAGE = 4096  # bytes that are collected in the first-level cache, and then written out
+
+
+@compiled
+def sort_edges(sources: Array, targets: Array, nodes: int, edges: Array) -> tuple[Array, Array]:
+    """A counting sort by target into `edges`. Return `indptr` and the out-degrees."""
+    indptr, out_degrees = np.zeros(nodes + 2, np.int64), np.zeros(nodes, np.int64)
+    for e in range(len(sources)):
+        indptr[targets[e] + 2] += 1
+        out_degrees[sources[e]] += 1
+    indptr = indptr.cumsum()
+    for e in range(len(sources)):
+        at = indptr[targets[e] + 1]
+        indptr[targets[e] + 1] = at + 1
+        edges[at, 0], edges[at, 1] = sources[e], e
+    return indptr[:-1].copy(), out_degrees
+
+
+@compiled
+def locate(n_id: Array, table: Array, cache: Array, slots: Array) -> tuple[Array, int]:
+    """The address of each row, in the cache if `slots` has it there, and how many it has."""
+    size, addresses, hits = table.shape[1], np.empty(len(n_id), np.int64), 0
+    cold, hot = np.int64(table.ctypes.data), np.int64(cache.ctypes.data)
+    for i in range(len(n_id)):
+        slot = slots[n_id[i]] if len(slots) else -1
+        addresses[i] = hot + slot * size if slot >= 0 else cold + n_id[i] * size
+        hits += slot >= 0
+    return addresses, hits
+
+
+@compiled
+def collect(addresses: Array, out: Array) -> None:
+    """Copy a row of bytes from each address."""
+    size, last = out.shape[1], len(addresses) - 1
+    ahead = max(_LINES_AHEAD * LINE // size, 1)
+    buffer = np.empty(_STAGE + size + LINE, np.uint8)
+    stage, target, held = np.int64(buffer.ctypes.data), np.int64(out.ctypes.data), 0
+    for i in range(len(addresses)):
+        coming = addresses[min(i + ahead, last)]
+        for address in range(coming & -LINE, coming + size, LINE):
+            prefetch(address)
+        copy_bytes(stage + held, addresses[i], size)
+        held += size
+        if held >= _STAGE:
+            done = -target % LINE
+            copy_bytes(target, stage, done)
+            while done + LINE <= held:
+                stream_line(target + done, stage + done)
+                done += LINE
+            target, held = target + done, held - done
+            copy_bytes(stage, stage + done, held)
+    copy_bytes(target, stage, held)
+    buffer[0] = 0  # or numba would free it once its address is taken
+    fence()

@@ -1,0 +1,123 @@
+"""Check a graph, build its CSR, and keep that for later runs."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+from filelock import FileLock
+
+from dlexp.contracts import Read, Store
+from dlexp.datasets.graph import files
+from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.host import cache_dir
+from dlexp.index import Array, Index
+
+_FORMAT = 1
+_TAIL = 1 << 16  # zip and gzip files end in the checksums of all that they hold
+_NOTE = "A graph is loaded before the epochs, so the storage affects only the listing time."
+
+
+def index_graph(store: Store, rebuild: bool) -> Index:
+    layout = files.find(store)
+    if rebuild:
+        return Index(_build(layout), [_NOTE])
+    digest = hashlib.sha256(bytes([_FORMAT]))
+    for role, (key, size) in sorted(layout.files.items()):
+        digest.update(f"{role} {size}".encode())
+        digest.update(
+            store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))) if size else b""
+        )
+    folder, note = cache_dir().absolute() / "graphs" / digest.hexdigest()[:24], _NOTE
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if folder.exists():
+                note += " This one was kept from an earlier run; dataset.rebuild=true times it."
+            else:
+                shutil.rmtree(partial, ignore_errors=True)
+                Index(_build(layout)).save(partial)
+                partial.rename(folder)
+    except OSError as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise UsageError(
+            f"Cannot keep the graph in {folder}: {error}. Set DLEXP_CACHE_DIR."
+        ) from None
+    return replace(Index.load(folder), notes=[note])
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except DlexpError:
+        raise
+    except Exception as error:  # zipfile, NumPy, torch and Arrow each have kinds of their own
+        reason = describe(error).splitlines()[0][:200]
+        if "Weights only" in reason:
+            reason = "it holds other objects than a PyG Data, and dlexp runs no code from files"
+        raise UsageError(f"Cannot read the graph in {where}: {reason}") from None
+
+
+def _build(layout: files.Layout) -> dict[str, Array]:
+    where = layout.store.where()
+    with _reading(where):
+        theirs = layout.read(layout)
+        if absent := [name for name in ("edge_index", "x") if name not in theirs]:
+            raise UsageError(f"{where} has no {absent[0]}. It holds: {', '.join(theirs)}.")
+        arrays = {name: _per_node(theirs[name](), name, where) for name in "xy" if name in theirs}
+        nodes = len(arrays["x"])
+        if arrays["x"].ndim != 2 or not arrays["x"].size or nodes >= 2**31 - 2**24:
+            shape = list(arrays["x"].shape)
+            raise UsageError(f"x of {where} is {shape}. It must be nodes x features.")
+        counts = {"y": len(arrays["y"])} if "y" in arrays else {}
+        counts |= {"num_nodes": int(theirs["num_nodes"]().sum())} if "num_nodes" in theirs else {}
+        for name, count in counts.items():
+            if count != nodes:
+                raise UsageError(
+                    f"x of {where} has {nodes:,} rows, and {name} has {count:,} nodes."
+                )
+        for name in filter(re.compile(r"\w+_mask", re.ASCII).fullmatch, theirs):
+            if (mask := theirs[name]()).ndim == 1:
+                arrays[name] = _seeds(mask, nodes, f"{name} of {where}")
+        return arrays | _csr(theirs["edge_index"](), nodes, f"edge_index of {where}")
+
+
+def _per_node(array: Array, name: str, where: str) -> Array:
+    if array.dtype.kind not in "biuf" or array.dtype.char == "g" or not array.ndim:
+        raise UsageError(f"{name} of {where} must have numbers for each node, not {array.dtype}.")
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+
+
+def _ids(ids: Array, nodes: int, what: str) -> Array:
+    if ids.size and ids.dtype.kind not in "iu":
+        raise UsageError(f"{what} holds {ids.dtype}, and node ids are integers.")
+    for extreme in (ids.min(), ids.max()) if ids.size else ():
+        if not 0 <= extreme < nodes:
+            raise UsageError(f"{what} names node {extreme}, and x has rows 0 to {nodes - 1}.")
+    return np.ascontiguousarray(ids, np.int32)
+
+
+def _seeds(mask: Array, nodes: int, what: str) -> Array:
+    """A flag for each node, or a list of ids."""
+    if len(mask) == nodes and np.isin(mask, (0, 1)).all():
+        return np.flatnonzero(mask)
+    if mask.dtype.kind == "b":
+        raise UsageError(f"{what} has {len(mask):,} flags, and x has {nodes:,} rows.")
+    return _ids(mask, nodes, what).astype(np.int64)
+
+
+def _csr(edge_index: Array, nodes: int, what: str) -> dict[str, Array]:
+    from dlexp.datasets.graph.kernels import sort_edges
+
+    if edge_index.ndim != 2 or len(edge_index) != 2:
+        raise UsageError(f"{what} is {list(edge_index.shape)}. It must be 2 x edges.")
+    sources, targets = _ids(edge_index, nodes, what)
+    edges = np.empty((len(sources), 2), np.int32 if len(sources) < 2**31 else np.int64)
+    indptr, out_degrees = sort_edges(sources, targets, nodes, edges)
+    # A node is gathered when it is drawn as a source.
+    return {"indptr": indptr, "edges": edges, "hottest": np.argsort(-out_degrees, kind="stable")}

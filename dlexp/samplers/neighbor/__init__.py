@@ -1,0 +1,25 @@
+"""Our neighbour sampler: uniform over in-neighbours, without replacement."""
+
+from typing import Literal
+
+from dlexp.contracts import Csr, Expander, GraphSampler
+from dlexp.errors import UsageError
+
+
+class Neighbor(GraphSampler):
+    csr: Literal["host", "device", "pinned"] = "host"
+
+    @property
+    def on_device(self) -> bool:
+        return self.csr != "host"
+
+    def open(self, csr: Csr, device: str) -> Expander:
+        if not self.on_device:
+            from dlexp.samplers.neighbor.host import HostExpander
+
+            return HostExpander(csr, self.fanout, self.frontier)
+        if not device.startswith("cuda"):
+            raise UsageError(f"sampler.csr={self.csr} samples on a GPU. Use device=cuda.")
+        from dlexp.samplers.neighbor.device import DeviceExpander
+
+        return DeviceExpander(csr, self.fanout, self.frontier, device, self.csr == "pinned")

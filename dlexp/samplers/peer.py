@@ -1,0 +1,44 @@
+"""What the adapters of other libraries' samplers share."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlexp.contracts import Adj, Allocate, Expander, Subgraph
+
+
+class Peer(Expander):
+    """Theirs take each seed once, so a repeated seed gets a copy of its first one's edges."""
+
+    @abstractmethod
+    def distinct(self, seeds: torch.Tensor) -> Subgraph: ...
+
+    def expand(self, seeds: Any, stream: int, memory: Allocate) -> Subgraph:
+        seeds = torch.as_tensor(seeds)
+        found = np.unique(seeds.cpu().numpy(), return_index=True, return_inverse=True)
+        if not (extra := len(seeds) - len(found[0])):
+            return self.distinct(seeds)
+        once, firsts, which = (torch.from_numpy(part).to(seeds.device) for part in found)
+        n_id, adjs, edges = self.distinct(once)
+        moved = torch.cat([firsts, torch.arange(len(once), len(n_id)).to(firsts) + extra])
+        repeats = [place for place in range(len(seeds)) if firsts[which[place]] != place]
+
+        def widened(adj: Adj) -> Adj:
+            edge_index, e_id = [moved[adj.edge_index]], [adj.e_id]
+            for place in repeats:
+                own = adj.edge_index[1] == which[place]
+                edge_index.append(edge_index[0][:, own])
+                edge_index[-1][1] = place
+                e_id.append(adj.e_id[own] if len(adj.e_id) else adj.e_id)
+            size = (adj.size[0] + extra, adj.size[1] + extra)
+            return Adj(torch.cat(edge_index, 1), torch.cat(e_id), size)
+
+        return Subgraph(torch.cat([seeds, n_id[len(once) :]]), [*map(widened, adjs)], edges)
+
+
+def resampled(n_id: torch.Tensor, hops: list[Any]) -> Subgraph:
+    """From `(edge_index, e_id, size)` of hops that each drew for every node so far."""
+    adjs = [Adj(edges, e_id.long(), (int(size[0]), int(size[1]))) for edges, e_id, size in hops]
+    return Subgraph(n_id, adjs, sum(adj.edge_index.shape[1] for adj in adjs))

@@ -1,0 +1,26 @@
+"""Quiver's GraphSageSampler."""
+
+from typing import Literal
+
+from dlexp.contracts import Csr, Expander, GraphSampler
+from dlexp.errors import UsageError, require_quiver
+
+
+class Quiver(GraphSampler):
+    mode: Literal["UVA", "GPU", "CPU"] = "CPU"
+
+    def check(self) -> None:
+        if self.frontier == "new":
+            raise UsageError("Quiver only has sampler.frontier=all.")
+        require_quiver("sampler=quiver", "sampler=neighbor")
+
+    @property
+    def on_device(self) -> bool:
+        return self.mode != "CPU"
+
+    def open(self, csr: Csr, device: str) -> Expander:
+        if self.on_device and not device.startswith("cuda"):
+            raise UsageError(f"sampler.mode={self.mode} samples on a GPU. Use device=cuda.")
+        from dlexp.samplers.quiver.adapter import Sage
+
+        return Sage(csr, self.fanout, self.mode, device)
