@@ -44,7 +44,10 @@ def check_epoch(path, fanout, frontier, *words, e_id=True):
         assert len(set(n_id)) == len(n_id) - count + len(set(own))
         assert np.array_equal(batch["x"].cpu(), graph["x"][n_id])
         assert np.array_equal(batch["y"].cpu(), graph["y"][own])
-        assert [adj.size[1] for adj in batch["adjs"]] == [*(a.size[0] for a in batch["adjs"][1:]), count]
+        assert [adj.size[1] for adj in batch["adjs"]] == [
+            *(a.size[0] for a in batch["adjs"][1:]),
+            count,
+        ]
         _check_hops(graph, n_id, batch["adjs"], fanout, frontier, e_id)
     return batches
 

@@ -11,12 +11,10 @@ from dlexp.user_code import build
 class Custom(Step):
     factory: dict[str, Any] | None = None
 
-    def check(self) -> None:
-        if not isinstance((self.factory or {}).get("_target_"), str):
-            raise UsageError("step=custom needs step.factory._target_=my_module.make_step")
-
     def open(self, port: Port) -> Callable[[Batch], None]:
-        assert self.factory is not None
+        # Checked only now, so that --cfg shows the keys.
+        if self.factory is None or not isinstance(self.factory.get("_target_"), str):
+            raise UsageError("step=custom needs step.factory._target_=my_module.make_step")
         advice = (
             "The target is called once on each rank, and must return the step. For a function "
             "that itself takes the batch, add step.factory._partial_=true."

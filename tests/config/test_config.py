@@ -19,24 +19,27 @@ from dlexp.secrets import redact
 from tests.support import experiment
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
+PEERS = ("sampler=pyg", "sampler=quiver")  # see tests/peers
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-def test_every_option_composes_and_is_in_the_help(option, capsys):
-    assert not any(job.refusal for job in expand([option]).jobs)
+def test_every_option_is_in_the_help(capsys):
     assert main(["--help"]) == 0
-    assert option in capsys.readouterr().out
+    assert set(OPTIONS) <= set(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("option", [o for o in OPTIONS if o.split("=")[0] in AXES])
+@pytest.mark.parametrize(
+    "option", [o for o in OPTIONS if o.split("=")[0] in AXES and o not in PEERS]
+)
 def test_a_file_shows_its_class_defaults(option):
     group, name = option.split("=")
     written = yaml.safe_load((CONF / group / f"{name}.yaml").read_text())
-    part = getattr(experiment(option), group)
+    part = getattr(experiment(option, *["dataset=graph"] * (name == "neighbor")), group)
+    written = written.get(group, written)
     if "_target_" in written and "defaults" not in written:
         assert written.keys() - {"_target_"} == type(part).model_fields.keys()
         plain = {"synthetic"}
-        assert part.model_dump(exclude=plain) == type(part)().model_dump(exclude=plain)
+        preset = any(field.is_required() for field in type(part).model_fields.values())
+        assert preset or part.model_dump(exclude=plain) == type(part)().model_dump(exclude=plain)
 
 
 def test_the_top_level_shows_its_defaults():
@@ -167,11 +170,12 @@ def test_it_works_inside_another_hydra_program(tmp_path):
     assert not GlobalHydra.instance().is_initialized()
 
 
-def test_validating_every_option_imports_nothing_heavy():
+def test_every_option_composes_and_imports_nothing_heavy():
     code = f"""
 import sys, dlexp.cli
-for option in {OPTIONS}:
-    dlexp.cli.expand([option])
+for option in {[option for option in OPTIONS if option not in PEERS]}:
+    words = [option, *["dataset=graph"] * (option == "sampler=neighbor")]
+    assert not any(job.refusal for job in dlexp.cli.expand(words).jobs), option
 print(sorted({{"torch", "mlflow", "numba", "obstore", "boto3", "fsspec"}} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

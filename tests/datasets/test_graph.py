@@ -79,7 +79,12 @@ def test_raw_reddit_ogb_and_a_remote_file_give_the_same_graph(tmp_path, minio):
     assert contents("reddit", "dataset=reddit") == expected
     assert contents("ogb", "dataset=ogbn_products") == expected
     minio.backing.open("graphs").write("g.npz", Path("g.npz").read_bytes())
-    remote = ["storage=s3", "storage.client=boto3", *keys_of(minio.settings), "dataset.rebuild=true"]
+    remote = [
+        "storage=s3",
+        "storage.client=boto3",
+        *keys_of(minio.settings),
+        "dataset.rebuild=true",
+    ]
     assert contents("s3://bench/graphs/g.npz", *remote) == expected
     Path("ogb/raw/num-node-list.csv.gz").write_bytes(gzip.compress(b"21\n"))
     with pytest.raises(dlexp.UsageError, match="20 rows, and num_nodes has 21"):
@@ -99,7 +104,10 @@ def test_the_csr_is_kept_until_the_file_changes(tmp_path):
 
 def test_arrays_in_any_layout_and_a_graph_without_edges(tmp_path):
     odd = dict(np.load(save_odd_graph("odd.npz")))
-    odd |= {"x": np.asfortranarray(odd["x"]).astype(">f4"), "edge_index": odd["edge_index"].astype(">u2")}
+    odd |= {
+        "x": np.asfortranarray(odd["x"]).astype(">f4"),
+        "edge_index": odd["edge_index"].astype(">u2"),
+    }
     np.savez_compressed("other.npz", **odd)
     assert contents("other.npz") == contents("odd.npz")
     check_epoch(save_graph("bare.npz", np.zeros((2, 0), int), 3), [2], "all", "loader=pipeline")
@@ -141,6 +149,8 @@ def test_synthetic_products_has_its_skew_and_a_cache_in_proportion():
     Path("g.npz").write_bytes(dataset.synthetic.content(0))
     degrees = np.bincount(np.load("g.npz")["edge_index"][1], minlength=24_490)
     high = degrees > degrees.mean()
-    assert (high.mean(), degrees[high].sum() / degrees.sum()) == pytest.approx((0.31, 0.77), abs=0.04)
+    assert (high.mean(), degrees[high].sum() / degrees.sum()) == pytest.approx(
+        (0.31, 0.77), abs=0.04
+    )
     real = experiment("dataset=ogbn_products", "dataset.path=.").dataset
     assert (dataset.cache_bytes(2**40), real.cache_bytes(2**40)) == (2 * 2**20, 200 * 2**20)

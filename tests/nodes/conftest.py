@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from dlexp.runner.process import end_groups
 from tests.support import start
 
 
@@ -48,9 +49,6 @@ def network():
                 network.ip(node, "link", "set", link, "up")
         yield network
     finally:
-        for process in network.processes:
-            process.terminate()
-        for process in network.processes:
-            process.wait()
+        end_groups([process for process in network.processes if process.poll() is None])
         for name in network.names:
             subprocess.run(["ip", "netns", "delete", name], check=False)

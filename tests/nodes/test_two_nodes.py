@@ -132,8 +132,9 @@ def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tm
         read_until(server, "Ray runtime started")
     words = [f"dataset.path={numbered}", *QUICK, "loader=ray", f"loader.address={head}"]
     words += ["loader.batch_size=2", *noting(tmp_path)]
-    statuses, outputs = finish([network.launch(node, *words, **quiet) for node in (0, 1)])
-    assert statuses == [0, 0], outputs
+    # On the head only: Ray finds its node by looking at processes, which namespaces here share.
+    statuses, outputs = finish([network.launch(0, *words, "ranks=2", WORLD_SIZE="1", **quiet)])
+    assert statuses == [0], outputs
     (result,) = results_here()
     decoded = result["epochs"][0]["decoded_on"]
     assert set(decoded) == set(network.addresses) and sum(decoded.values()) == 50

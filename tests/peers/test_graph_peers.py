@@ -41,5 +41,7 @@ def test_a_saved_data_and_a_processed_dataset_are_read():
     data = Data(**{name: torch.from_numpy(array) for name, array in np.load(CORA).items()})
     torch.save(data, "data.pt")
     InMemoryDataset.save([data], "processed.pt")
-    ours, *theirs = (graph_batches(p, "loader=pipeline")[0] for p in (CORA, "data.pt", "processed.pt"))
+    ours, *theirs = (
+        graph_batches(p, "loader=pipeline")[0] for p in (CORA, "data.pt", "processed.pt")
+    )
     assert all(batch[name].equal(ours[name]) for batch in theirs for name in ("n_id", "x", "y"))

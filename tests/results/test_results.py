@@ -18,6 +18,7 @@ def made_up(name, *repeats):
     result = dlexp.load(STORED)
     epoch, trial = result.epochs[0], result.trials[0]
     result.name, result.warnings = name, []
+    epoch.ranks[0].waits_s = [0.01] * 20
     result.epochs = [
         epoch.model_copy(
             update={

@@ -193,7 +193,7 @@ sys.stdin.read()"""
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as tree:
         tree.stdout.readline()
-        memory = PeakMemory(tree.pid)
+        memory = PeakMemory([tree.pid])
         memory.sample()
     assert 300e6 < memory.bytes < 350e6
 

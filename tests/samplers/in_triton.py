@@ -24,14 +24,18 @@ def compare():
         csr, seeds = Csr(index.arrays["indptr"], index.arrays["edges"]), index.arrays["train_mask"]
         for options in itertools.product(([5, 3], [1, -1, 0]), ("all", "new")):
             ours = HostExpander(csr, *options).expand(seeds, 2**32 - 5, page_aligned)
-            theirs = DeviceExpander(csr, *options, "cpu").expand(torch.tensor(seeds), 2**32 - 5, None)
+            theirs = DeviceExpander(csr, *options, "cpu").expand(
+                torch.tensor(seeds), 2**32 - 5, None
+            )
             assert np.array_equal(ours.n_id, theirs.n_id) and ours.edges == theirs.edges
             for a, b in zip(ours.adjs, theirs.adjs, strict=True):
                 assert all(map(np.array_equal, a, b))
     rng = np.random.default_rng(0)
     for dtype, width, cached in (("f4", 602, 20), ("f2", 7, 0), ("u1", 1, 50)):
         x, n_id = rng.integers(0, 200, (50, width)).astype(dtype), rng.integers(0, 50, 77)
-        rows, hits = HotCold(x, hot := rng.permutation(50)[:cached], "cpu")(torch.tensor(n_id), None)
+        rows, hits = HotCold(x, hot := rng.permutation(50)[:cached], "cpu")(
+            torch.tensor(n_id), None
+        )
         assert np.array_equal(rows, x[n_id]) and hits == np.isin(n_id, hot).sum()
     check_arrival(index)
 

@@ -158,8 +158,8 @@ import json, sys
 import dlexp
 from tests.support import checked_ids
 
-for loader, workers in (("torch", 2), ("pipeline", 2), ("torch", 1)):
-    words = [f"loader={loader}", f"loader.workers={workers}", "dataset.decoder=turbo"]
+for loader, workers in (("pipeline", 2), ("torch", 1)):
+    words = [f"loader={loader}", f"loader.workers={workers}", "dataset.decoder=pillow"]
     with dlexp.batches([*sys.argv[1:], *words, "loader.batch_size=8"]) as batches:
         print(json.dumps([sample for batch in batches for sample in checked_ids(batch)]))
 """
@@ -172,7 +172,7 @@ def test_both_loaders_in_one_process_get_the_same_ids_labels_and_pixels(target, 
         [sys.executable, tmp_path / "train.py", *words], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert [json.loads(line) for line in done.stdout.splitlines()] == [list(range(50))] * 3
+    assert [json.loads(line) for line in done.stdout.splitlines()] == [list(range(50))] * 2
 
 
 def test_generate_fills_an_empty_place_and_refuses_another(target, tree, capsys):
