@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dlexp.errors import DlexpError, SampleError, UsageError
 
 if TYPE_CHECKING:
-    from dlexp.api import run, sweep
+    from dlexp.api import explain, run, sweep, tune
     from dlexp.results.schema import Result, load
     from dlexp.training import Batches, batches
     from dlexp.watching import watch
@@ -18,15 +18,19 @@ __all__ = [
     "SampleError",
     "UsageError",
     "batches",
+    "explain",
     "load",
     "run",
     "sweep",
+    "tune",
     "watch",
 ]
 
 # Imported on first use: every measuring process imports this package, and needs none of them.
 _HOMES = {
     "run": "api",
+    "explain": "api",
+    "tune": "api",
     "sweep": "api",
     "Result": "results.schema",
     "load": "results.schema",

@@ -23,6 +23,28 @@ def run(
     return perform(single(overrides, config_dir, config_name), Screen(quiet))[0]
 
 
+def explain(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+    quiet: bool = True,
+) -> Result:
+    """Do what `python -m dlexp explain` does. The answer is the result's `verdict`."""
+    return perform(single(overrides, config_dir, config_name), Screen(quiet), "explain")[0]
+
+
+def tune(
+    overrides: Sequence[str] = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+    quiet: bool = True,
+) -> Result:
+    """Do what `python -m dlexp tune` does. The answer is the result's `tuning`."""
+    return perform(single(overrides, config_dir, config_name), Screen(quiet), "tune")[0]
+
+
 def sweep(
     overrides: Sequence[str] = (),
     *,

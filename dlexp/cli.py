@@ -8,28 +8,38 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
 import yaml
 
 from dlexp.analysis import perform
+from dlexp.analysis.compare import THRESHOLD, compare
 from dlexp.config.compose import GROUPS, Composer
 from dlexp.config.jobs import Command, expand
+from dlexp.contracts import Tracking
 from dlexp.errors import DlexpError, UsageError
 from dlexp.nodes.launch import Launch
-from dlexp.results import ui
+from dlexp.results import finding, report, ui
 from dlexp.results.console import Screen
 from dlexp.runner.process import Supervisor
 from dlexp.secrets import redact
 from dlexp.session.data import ensure_synthetic, open_origin
+from dlexp.session.resume import resumed
 from dlexp.session.signals import deferred_signals
 
+_VERBS = ("explain", "tune", "compare", "report", "ui", "generate")
 _HELP = """\
 dlexp measures how fast data gets to a training step.
 
 Usage:
   python -m dlexp [KEY=VALUE ...]             one run
   python -m dlexp --multirun KEY=A,B ...      a sweep, ranked
+  python -m dlexp --resume DIR                finish an interrupted sweep
+  python -m dlexp explain [KEY=VALUE ...]     name the bottleneck, and what lifts it
+  python -m dlexp tune [KEY=VALUE ...]        search for faster settings, and write a config
+  python -m dlexp compare A B                 two jobs, sweeps or MLflow runs
+  python -m dlexp report DIR                  a sweep as an HTML page and as CSV
   python -m dlexp ui [--port N]               open the runs in MLflow
   python -m dlexp generate [KEY=VALUE ...]    write synthetic data
 
@@ -45,21 +55,30 @@ Groups (GROUP=OPTION; * is the default):
 {groups}
 
 Other keys: epochs, repeats, seed, duration_s, cache, on_error, stall_timeout_s, ranks,
-  profile, tracking.enabled, tracking.uri, tracking.experiment
+  profile, tracking.enabled, tracking.uri, tracking.experiment, explain.budget_s,
+  tune.budget_s, tune.memory_gb, tune.accelerators
 
 Flags:
   -m, --multirun          run every combination of the listed values
   -c, --cfg job           print the config with every key, and run nothing
   -cd, --config-dir DIR   also look for options in DIR/GROUP/NAME.yaml
   -cn, --config-name NAME start from DIR/NAME.yaml
+  --threshold SHARE       the slow-down at which compare fails (0.05)
   --version
 
-Exit status: 0 fine, 1 a run failed, 2 bad usage, 128 + N interrupted by signal N."""
+Exit status: 0 fine, 1 a run failed or compare found a regression, 2 bad usage, 128 + N signal N."""
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) < 1:
+            return share
+    raise argparse.ArgumentTypeError(f"give a share such as 0.05 or 5%, not {text}")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -72,6 +91,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("-cd", "--config-dir")
     parser.add_argument("-cn", "--config-name", default="config")
     parser.add_argument("--port", type=int)
+    parser.add_argument("--resume")
+    parser.add_argument("--threshold", type=_share)
     parser.add_argument("--version", action="store_true")
     return parser.parse_intermixed_args(argv)
 
@@ -95,10 +116,20 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
     if args.help or args.version:
         screen.say(_help(args) if args.help else f"dlexp {version('dlexp')}")
         return 0
-    verb = args.words.pop(0) if args.words[:1] in (["ui"], ["generate"]) else None
-    if args.port is not None and verb != "ui":
-        raise UsageError("--port goes with `dlexp ui`.")
-    command = expand(args.words, args.multirun, args.config_dir, args.config_name)
+    verb = args.words.pop(0) if args.words and args.words[0] in _VERBS else None
+    for flag, its_verb in (("port", "ui"), ("threshold", "compare"), ("resume", None)):
+        if getattr(args, flag) is not None and verb != its_verb:
+            raise UsageError(
+                f"--{flag} goes with {f'`dlexp {its_verb}`' if its_verb else 'a sweep'}."
+            )
+    if verb == "compare":
+        return _compare(args.words, args.threshold, screen)
+    if verb == "report":
+        return _report(args.words, screen)
+    if args.resume is None:
+        command = expand(args.words, args.multirun, args.config_dir, args.config_name)
+    else:
+        command = resumed(Path(args.resume), args.words, args.config_dir, args.config_name)
     if args.cfg:
         configs = [redact(job.config) for job in command.jobs]
         screen.say(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True).rstrip())
@@ -108,9 +139,30 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
     elif verb == "generate":
         _generate(command, screen)
     else:
-        failures = [result for result in perform(command, screen) if result.status != "ok"]
+        results = perform(command, screen, verb)
+        failures = [result for result in results if result.error_kind not in (None, "skipped")]
         if failures and not Launch.find().spare:  # or torchrun would cut its node's output short
             return 2 if not command.sweep and failures[0].error_kind == "usage" else 1
+    return 0
+
+
+def _compare(words: list[str], threshold: float | None, screen: Screen) -> int:
+    uris = [word.partition("=")[2] for word in words if word.startswith("tracking.uri=")]
+    if len(names := [word for word in words if not word.startswith("tracking.uri=")]) != 2:
+        raise UsageError("compare takes two job folders, sweep folders or MLflow run ids.")
+    (a, _), (b, absent) = (finding.find(name, [Tracking().uri, *uris][-1]) for name in names)
+    if absent:
+        raise UsageError(
+            f"{len(absent)} job(s) of {names[1]} have not run. Finish it with --resume."
+        )
+    return compare(a, b, THRESHOLD if threshold is None else threshold, screen) * 1
+
+
+def _report(words: list[str], screen: Screen) -> int:
+    if len(words) != 1 or not (folder := Path(words[0]).expanduser()).is_dir():
+        raise UsageError("report takes the folder of one sweep or job.")
+    results, absent = finding.in_folder(folder)
+    screen.say("Wrote {} and {}".format(*report.write(results, folder, absent)))
     return 0
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from dlexp.tally import Tally
 
 FILE_NAME = "profile.html"
 _INTERVAL_S = 0.002
+_CALLERS = ("dlexp/datasets/custom.py", "dlexp/datasets/images/transform.py")
 _thread = threading.local()
 
 
@@ -42,6 +44,21 @@ def sampled(enabled: bool, role: str, tally: Tally) -> Iterator[None]:
         outer = len(session.start_call_stack) - 3
         for stack, seconds in session.frame_records:
             tally.stacks[(f"{role}\0<thread>\0{0}", *stack[outer:])] += seconds
+
+
+def costliest(stacks: Iterable[tuple[Sequence[str], float]]) -> dict[str, float]:
+    """The five functions under the user's dataset or transform with most time of their own."""
+    times: Counter[str] = Counter()
+    for stack, seconds in stacks:
+        frames = [frame.partition("\1")[0].split("\0") for frame in stack]
+        frames = [frame for frame in frames if len(frame) == 3]
+        ours = [n for n, frame in enumerate(frames) if frame[1].endswith(_CALLERS)]
+        theirs = frames[ours[-1] + 1 :] if ours else []
+        if written := [frame for frame in theirs if not frame[1].startswith("<")]:
+            name, file, line = written[-1]
+            inner = "" if theirs[-1] is written[-1] else f", in {theirs[-1][0]}"
+            times[f"{name} ({os.path.basename(file)}:{line}){inner}"] += round(seconds * 1e6)
+    return {name: spent / times.total() for name, spent in times.most_common(5)}
 
 
 def write(stacks: Iterable[tuple[Sequence[str], float]], folder: Path, title: str) -> Path:

@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from dlexp.contracts import Context, Dataset, Feed, Ranges, Read, Task
+from dlexp.contracts import Context, Dataset, Device, Feed, Ranges, Read, Task
+from dlexp.devices.cpu import HostPort
 from dlexp.index import Index, pack_keys
 from dlexp.loaders.pipeline import Pipeline
 from dlexp.storage.posix import Folder, Posix
@@ -145,3 +146,19 @@ def greedy(image):
     while time.thread_time() < end:
         pass
     return corner(image)
+
+
+class SlowLink(Device):
+    """A stand-in for a device behind a link of 50 MB/s."""
+
+    def open(self, place=None):
+        return _SlowPort()
+
+
+class _SlowPort(HostPort):
+    def feed(self, batches, tally, finish=None):
+        def moved(batch, tally):
+            time.sleep(sum(value.nbytes for value in batch.values()) / 50e6)
+            return finish(batch, tally) if finish else batch
+
+        return super().feed(batches, tally, moved)

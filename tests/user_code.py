@@ -55,3 +55,20 @@ def noting(folder, failing_node=None, slow_rank=None):
             print(*batch["id"].tolist(), file=file)
 
     return step
+
+
+def augment(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        sum(range(1000))
+
+
+class Augmented(Squares):
+    def __getitem__(self, n):
+        augment(self.pause)
+        return n
+
+
+def heavy_transform(image):
+    augment(0.008)
+    return torch.zeros(3, 8, 8)

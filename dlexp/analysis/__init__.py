@@ -1,5 +1,7 @@
 """Questions that take several jobs to answer, each chosen by the results so far."""
 
+from pkgutil import resolve_name
+
 from dlexp.config.jobs import Command
 from dlexp.nodes.launch import Launch
 from dlexp.results.console import Screen
@@ -7,13 +9,20 @@ from dlexp.results.schema import Result
 from dlexp.session.follow import follow
 from dlexp.session.run import execute
 
+_STUDIES = {
+    "explain": "dlexp.analysis.explain:explain",
+    "tune": "dlexp.analysis.tune:tune",
+    "optimise": "dlexp.analysis.optimise:optimise",
+    "payoff": "dlexp.analysis.payoff:study",
+}
 
-def perform(command: Command, screen: Screen) -> list[Result]:
-    """Run the command's jobs, or the study that its config asks for."""
+
+def perform(command: Command, screen: Screen, study: str | None = None) -> list[Result]:
+    """Run the command's jobs, or the study that the verb or the config asks for."""
     if (launch := Launch.find()).rank:
-        return follow(command, Screen(quiet=True) if launch.spare else screen)
-    if all(job.experiment.payoff is None for job in command.jobs):
-        return execute(command, screen)
-    from dlexp.analysis.payoff import study
-
-    return study(command, screen)
+        return follow(command, Screen(quiet=True) if launch.spare else screen, brief=bool(study))
+    if study is None and command.optimiser:
+        study = "optimise"
+    elif study is None and any(job.experiment.payoff for job in command.jobs):
+        study = "payoff"
+    return list((resolve_name(_STUDIES[study]) if study else execute)(command, screen))

@@ -20,10 +20,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from dlexp.errors import UsageError
+from dlexp.errors import UsageError, require
 
 AXES = ("dataset", "storage", "loader", "device", "sampler", "step")
 GROUPS = (*AXES, "experiment")
+_SWEEPERS = ("basic", "optuna")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -99,9 +100,10 @@ class Composer:
             config = self._loader.load_configuration(self._name, overrides, RunMode.RUN, False)
         hydra = config.hydra
         choices = hydra.runtime.choices
-        if (choices["hydra/launcher"], choices["hydra/sweeper"]) != ("basic", "basic"):
+        if choices["hydra/launcher"] != "basic" or choices["hydra/sweeper"] not in _SWEEPERS:
             raise UsageError(
-                "dlexp runs jobs itself, one at a time. Leave out Hydra's launcher and sweeper."
+                "dlexp runs jobs itself, one at a time. Leave out Hydra's launcher, and any "
+                "sweeper but Optuna."
             )
         if hydra.job.chdir or hydra.callbacks:
             raise UsageError("dlexp does not support hydra.job.chdir or hydra.callbacks.")
@@ -110,6 +112,8 @@ class Composer:
     def _checked(self, override: str) -> str:
         name, _, option = override.partition("=")
         group = name.lstrip("+")
+        if override == "hydra/sweeper=optuna":
+            require("optuna", "optuna")
         if group not in GROUPS:
             return override
         options = self.options(group)

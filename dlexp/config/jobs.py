@@ -3,17 +3,17 @@
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, read_write
 
 from dlexp.config.build import build, dump, nested_base, part_class
 from dlexp.config.compose import AXES, Composer, resolve
-from dlexp.config.overrides import Setting, parse
+from dlexp.config.overrides import Setting, offers_choice, parse
 from dlexp.contracts import Dataset, Experiment, Step
 from dlexp.errors import UsageError
 from dlexp.host import auto_workers
@@ -35,8 +35,9 @@ class Job:
     asked: dict[str, Any]
     """The config before this machine filled in any `auto`."""
     origin: int = 0
+    extra: tuple[str, ...] = ()
     changes: tuple[tuple[str, Any], ...] = ()
-    """What makes this job of the command's job number `origin`. Other nodes are told only that."""
+    """More overrides and new values make this job of job `origin`. Other nodes get only those."""
 
     def sharing(self, ranks: int, cpus: int | None = None) -> "Job":
         """With `loader.workers=auto` as one rank's share of the CPUs."""
@@ -74,13 +75,33 @@ class Command:
     jobs: list[Job]
     sweep: bool
     folder: Path
-    overrides: list[str]
+    words: Sequence[str] = field(repr=False)
+    """As typed, secrets included."""
+    config_dir: str | os.PathLike[str] | None
+    config_name: str
+    resume: bool = False
+    optimiser: tuple[DictConfig, list[str]] | None = None
+    """With Optuna: Hydra's config, and the overrides that it is to choose from."""
+
+    def variant(self, words: Sequence[str], folder: Path) -> Job:
+        """The one job with more overrides, just as if they were typed."""
+        job = (
+            single([*self.words, *words], self.config_dir, self.config_name).jobs[0]
+            if words
+            else self.jobs[0]
+        )
+        return replace(job, folder=folder, extra=tuple(words))
 
     def save_config(self, jobs: Sequence[Job]) -> None:
         """`jobs` are those that run, which a study chooses as it goes."""
         if self.sweep:
             each = {os.path.relpath(job.folder, self.folder): job.overrides for job in jobs}
-            _write_yaml(self.folder / "multirun.yaml", {"overrides": self.overrides, "jobs": each})
+            typed = {
+                "overrides": [*map(redact_override, self.words)],
+                "config_name": self.config_name,
+            }
+            typed["config_dir"] = self.config_dir and os.path.abspath(self.config_dir)  # type: ignore[assignment]
+            _write_yaml(self.folder / "multirun.yaml", typed | {"jobs": each})
 
 
 def _write_yaml(path: Path, value: Any) -> None:
@@ -103,6 +124,8 @@ def expand(
     if isinstance(words, str):
         raise UsageError(f"Give the overrides as a list: {words.split()}.")
     composer = Composer(config_dir, config_name)
+    if "hydra/sweeper=optuna" in words:
+        return _optimised(words, composer, config_dir, config_name)
 
     def axes_of(words: Sequence[str], sweep: bool) -> dict[str, list[Setting]]:
         parsed = (parse(word, sweep, composer.is_group) for word in words)
@@ -138,7 +161,33 @@ def expand(
             )
             job = _job(config, kept, sorted(lacks - nowhere), varied, place)
             jobs[kept] = replace(job, origin=len(jobs))
-    return _checked(Command(list(jobs.values()), sweep, folder, [*map(redact_override, words)]))
+    return _checked(Command(list(jobs.values()), sweep, folder, words, config_dir, config_name))
+
+
+def _optimised(
+    words: Sequence[str],
+    composer: Composer,
+    config_dir: str | os.PathLike[str] | None,
+    config_name: str,
+) -> Command:
+    """Its one job is without the overrides that offer a choice."""
+    theirs = [
+        word for word in words if word.lstrip("+").startswith(("hydra/sweeper", "hydra.sweeper"))
+    ]
+    space = [word for word in words if word not in theirs and offers_choice(word)]
+    fixed = [word for word in words if word not in (*theirs, *space)]
+    places = [
+        parse(w, False, composer.is_group)[0].override for w in fixed if w.startswith("hydra.")
+    ]
+    ours = ["hydra.sweeper.direction=maximize", "hydra.sweeper.max_failure_rate=1.0"]
+    settings = composer.compose([*ours, *theirs, *places])
+    if not space and not settings.hydra.sweeper.params:
+        raise UsageError("Optuna needs a choice, such as 'loader.workers=range(1,16)'.")
+    folder = _folder(resolve(settings, "hydra.sweep.dir"))
+    with read_write(settings.hydra):
+        settings.hydra.sweep.dir = str(folder)
+    command = single(fixed, config_dir, config_name)
+    return replace(command, sweep=True, folder=folder, optimiser=(settings, space))
 
 
 def _folder(path: str) -> Path:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -54,6 +55,12 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
         Setting(key, f"{prefix}{key}={hydra}", redact_override(f"{key}={label}"))
         for hydra, label in values
     ]
+
+
+def offers_choice(word: str) -> bool:
+    with suppress(HydraException):
+        return bool(OverridesParser.create().parse_overrides([word])[0].is_sweep_override())
+    return False
 
 
 def _quoted(text: str) -> str:

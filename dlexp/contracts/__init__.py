@@ -32,7 +32,7 @@ from dlexp.contracts.dataset import (
     Whole,
 )
 from dlexp.contracts.device import Device, Finish, Place, Port, Step
-from dlexp.contracts.experiment import Experiment, Payoff, Tracking
+from dlexp.contracts.experiment import Experiment, Explain, Payoff, Probe, Tracking, Tune
 from dlexp.contracts.graph import Adj, Csr, Expander, GraphSampler, Subgraph
 from dlexp.contracts.loader import Feed, Loader, Tasks, Work
 from dlexp.contracts.sampler import Sampler, permuted
@@ -56,6 +56,7 @@ __all__ = [
     "EncodedTable",
     "Expander",
     "Experiment",
+    "Explain",
     "Feed",
     "Finish",
     "GraphSampler",
@@ -66,6 +67,7 @@ __all__ = [
     "Picked",
     "Place",
     "Port",
+    "Probe",
     "Ranges",
     "Read",
     "Rows",
@@ -81,6 +83,7 @@ __all__ = [
     "Task",
     "Tasks",
     "Tracking",
+    "Tune",
     "Whole",
     "Work",
     "permuted",

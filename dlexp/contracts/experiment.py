@@ -26,6 +26,29 @@ class Payoff(Part):
     min_gain: Annotated[float, Field(ge=0)] = 0.05
 
 
+class Explain(Part):
+    trial_s: Annotated[float, Field(gt=0)] = 1.5
+    budget_s: Annotated[float, Field(gt=0)] = 32
+
+
+class Tune(Part):
+    trial_s: Annotated[float, Field(gt=0)] = 1.5
+    budget_s: Annotated[float, Field(gt=0)] = 120
+    memory_gb: Annotated[float, Field(gt=0)] | None = None
+    accelerators: bool = False
+    max_accelerators: Annotated[int, Field(ge=1, le=256)] = 16
+
+
+class Probe(Part):
+    """Makes a job a short trial of one stage. `explain` and `tune` set it."""
+
+    stage: Literal["whole", "load", "read", "decode", "transfer", "step"]
+    first: Annotated[int, Field(ge=0)]
+    """How far into its share of the data a rank starts."""
+    rows: Annotated[int, Field(ge=1)]
+    warm_up_rows: Annotated[int, Field(ge=1)]
+
+
 class Experiment(Part):
     """One job's config: a part for each axis, and the top-level keys."""
 
@@ -46,6 +69,9 @@ class Experiment(Part):
     tracking: Tracking = Field(default_factory=Tracking)
     profile: bool = False
     payoff: Payoff | None = None
+    explain: Explain | None = None
+    tune: Tune | None = None
+    probe: Probe | None = None
 
     @property
     def form(self) -> str | None:

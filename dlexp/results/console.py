@@ -24,6 +24,12 @@ class Screen:
         self._err = Console(stderr=True, highlight=False)
         self._bar: Progress | None = None
         self._activity = ""
+        self.brief = False
+        """Whether to leave out each job's lines, as a study of many short trials does."""
+
+    def detail(self, text: str) -> None:
+        if not self.brief:
+            self.say(text)
 
     def say(self, text: str = "", style: str = "") -> None:
         self._out.print(plain(text, style), soft_wrap=True)
@@ -66,11 +72,12 @@ class Screen:
                 task.id, description=activity, completed=done, visible=True, refresh=True
             )
         elif activity != self._activity:
-            self.say(f"  {activity}...")
+            of_a_job = activity.startswith(("starting", "epoch", "evicting"))
+            (self.detail if of_a_job else self.say)(f"  {activity}...")
         self._activity = activity
 
     def topology(self, nodes: Sequence[Node]) -> None:
-        self.say(f"  {sum(node.ranks for node in nodes)} rank(s) on {len(nodes)} node(s)")
+        self.detail(f"  {sum(node.ranks for node in nodes)} rank(s) on {len(nodes)} node(s)")
         for node in nodes if len(nodes) > 1 else ():
             self.say(f"    node {node.node}: {node.host}, {node.ranks} rank(s), {node.cpus} CPU(s)")
 
@@ -82,11 +89,15 @@ class Screen:
             )
             self.show(ranks.ranks_table(result, node))
         else:
-            self.say(f"Failed: {result.name}: {result.error}", "red")
+            self._without_figures(result)
+
+    def _without_figures(self, result: Result) -> None:
+        word, style = ("Skipped", "") if result.error_kind == "skipped" else ("Failed", "red")
+        self.say(f"{word}: {result.name}: {result.error}", style)
 
     def epoch_done(self, epoch: Epoch) -> None:
         if not self._bar:
-            self.say(
+            self.detail(
                 f"  epoch {epoch.epoch}: {epoch.samples:,} samples in {epoch.seconds:.2f} s, "
                 f"{number(epoch.samples_per_s)} samples/s"
             )
@@ -127,7 +138,7 @@ class Screen:
             self.remarks([place.result for place in places])
         for result in results:
             if result.status != "ok":
-                self.say(f"Failed: {result.name}: {result.error}", "red")
+                self._without_figures(result)
         self.say(f"Results: {folder}")
 
     def remarks(self, results: Sequence[Result]) -> None:

@@ -12,6 +12,7 @@ from dlexp.errors import UsageError
 FORMAT = 1
 FILE_NAME = "result.json"
 CacheState = Literal["cold", "warm", "mixed", "unknown"]
+Bottleneck = Literal["storage", "decode", "transfer", "step"]
 
 
 class Record(BaseModel):
@@ -132,6 +133,7 @@ class Trial(Record):
 class Summary(Record):
     samples_per_s: float | None = None
     samples_per_s_stdev: float | None = None
+    samples_per_s_interval: list[float] | None = None
     bytes_per_s: float | None = None
     first_batch_s: float | None = None
     wait_s: Percentiles | None = None
@@ -176,13 +178,53 @@ class Data(Record):
     synthetic: bool
     listing_s: float
     load_s: float | None = None
+    samples: int | None = None
+
+
+class Ratio(Record):
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x" + (f" ({self.low:.2f} to {self.high:.2f})" if self.high else "")
+
+
+class Suggestion(Record):
+    overrides: list[str]
+    gain: float
+    samples_per_s: float
+
+
+class OwnCode(Record):
+    cpu_s_per_sample: float
+    blocked_s_per_sample: float
+    scaling: dict[str, float] = {}
+    """Samples a second by the number of workers."""
+    costliest: dict[str, float] | None = None
+
+
+class Verdict(Record):
+    bottleneck: Bottleneck
+    samples_per_s: float
+    ceilings: dict[Bottleneck, float]
+    suggestions: list[Suggestion]
+    own_code: OwnCode | None = None
+
+
+class Tuning(Record):
+    overrides: list[str]
+    tried: dict[str, float | None]
+    gain: Ratio | None = None
+    accelerators: int | None = None
+    accelerators_exact: bool | None = None
 
 
 class Result(Record):
     format: int = FORMAT
     status: Literal["ok", "failed"]
     error: str | None = None
-    error_kind: Literal["usage", "interrupted", "run"] | None = None
+    error_kind: Literal["usage", "interrupted", "skipped", "run"] | None = None
     name: str
     folder: str
     started: str
@@ -194,6 +236,9 @@ class Result(Record):
     topology: list[Node] = []
     data: Data | None = None
     profile: str | None = None
+    costliest: dict[str, float] | None = None
+    verdict: Verdict | None = None
+    tuning: Tuning | None = None
     summary: Summary = Summary()
     trials: list[Trial] = []
     epochs: list[Epoch] = []

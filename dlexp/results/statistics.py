@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, stdev, variance
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 import numpy as np
 
+from dlexp.results.intervals import interval, ratio
 from dlexp.results.schema import Epoch, Percentiles, Result, Summary, Trial
 
 # Epochs of one process agree better than processes do, so without repeats this gap is a tie.
@@ -75,6 +76,7 @@ def summarise(
     return Summary(
         samples_per_s=samples / seconds,
         samples_per_s_stdev=stdev(observed) if len(observed) > 1 else None,
+        samples_per_s_interval=interval(samples / seconds, observed) if min(observed) else None,
         bytes_per_s=_per((e.bytes_read for e in used), seconds),
         first_batch_s=_per((e.first_batch_s for e in used), len(used)),
         wait_s=percentiles([wait for e in used for rank in e.ranks for wait in rank.waits_s]),
@@ -98,15 +100,15 @@ def summarise(
     )
 
 
-def significant(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Welch's t-test, two-sided, at 5%. Each side needs two values."""
-    from scipy.special import stdtr
+def cores_used(result: Result) -> float | None:
+    cpu, speed = result.summary.cpu_s_per_sample, result.summary.samples_per_s
+    return None if cpu is None or speed is None else cpu * speed
 
-    va, vb = variance(a) / len(a), variance(b) / len(b)
-    if va + vb == 0:
-        return fmean(a) != fmean(b)
-    freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1))
-    return bool(2 * stdtr(freedom, -abs(fmean(a) - fmean(b)) / math.sqrt(va + vb)) < 0.05)
+
+def significant(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Whether the interval of their ratio leaves out 1. Each side needs two values."""
+    found = ratio(a, b)
+    return not (found.low or 0) <= 1 <= (found.high or math.inf)
 
 
 def apart(first: Result, second: Result) -> bool:

@@ -30,7 +30,7 @@ def number(value: float | None, scale: float = 1) -> str:
     if value is None:
         return UNKNOWN
     value *= scale
-    decimals = sum(value < bound for bound in (1, 10, 100)) if value else 0
+    decimals = sum(value < bound * 0.9995 for bound in (1, 10, 100)) if value else 0
     if 0 < value < 0.1:  # such as the milliseconds for one row of a table
         decimals = 2 - math.floor(math.log10(value))
     return f"{value:,.{decimals}f}"
@@ -161,6 +161,7 @@ def ranked_cells(places: Sequence[Place]) -> list[dict[str, str]]:
             ),
             "samples/s": number(result.summary.samples_per_s),
             "spread": _spread(result),
+            "95% interval": " to ".join(map(number, result.summary.samples_per_s_interval or ())),
             "MB/s": number(result.summary.bytes_per_s or None, 1e-6),
             **_graph_cells(result),
             "peak MB": number(result.summary.peak_memory_bytes, 1e-6),

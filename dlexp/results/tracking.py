@@ -1,11 +1,12 @@
 """Copy a finished result to MLflow."""
 
+import hashlib
 import json
 import logging
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
@@ -100,8 +101,20 @@ class Tracker:
         self.settle()
         return self._opened or self._open(*self._open_arguments)
 
-    def log(self, result: Result) -> None:
-        _log(*self._ready(), result)
+    def log(self, result: Result, once: bool = False) -> str:
+        """Return the run's id. With `once`, the job's unfinished runs make way for this one."""
+        client, experiment_id = self._ready()
+        query = f"tags.`dlexp.job` = '{_job_tag(result)}'"
+        for run in client.search_runs([experiment_id], query) if once else ():
+            if run.info.status != "FINISHED":
+                client.delete_run(run.info.run_id)
+            elif run.info.start_time == _started(result):
+                return str(run.info.run_id)
+        return _log(client, experiment_id, result)
+
+    def attach(self, run: str, files: Sequence[Path]) -> None:
+        for file in files:
+            self._ready()[0].log_artifact(run, str(file))
 
     def log_report(self, name: str, note: str, figures: Mapping[str, Any], file: Path) -> None:
         """A run that sums up several others."""
@@ -110,7 +123,7 @@ class Tracker:
         run = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
         status = "FAILED"
         try:
-            for key, value in _flatten(figures):
+            for key, value in flatten(figures):
                 if isinstance(value, int | float):
                     client.log_metric(run, _name(key), float(value))
             client.log_artifact(run, str(file))
@@ -137,22 +150,32 @@ def _experiment_id(client: "MlflowClient", name: str, artifacts: str | None) -> 
         raise
 
 
-def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
+def _job_tag(result: Result) -> str:
+    return hashlib.sha256(ascii(result.folder).encode()).hexdigest()[:16]
+
+
+def _started(result: Result) -> int:
+    return int(datetime.fromisoformat(result.started).timestamp() * 1000)
+
+
+def _log(client: "MlflowClient", experiment_id: str, result: Result) -> str:
     from mlflow.entities import Metric, Param
 
-    started = int(datetime.fromisoformat(result.started).timestamp() * 1000)
+    started = _started(result)
     facts = {
         "env": result.environment.model_dump(),
         "ran": result.ran,
         "dlexp": {"folder": result.folder, "error": result.error, "format": result.format},
+        "dlexp.job": _job_tag(result),
+        "dlexp.bottleneck": result.verdict and result.verdict.bottleneck,
         "mlflow.note.content": "\n\n".join(filter(None, [result.error, *result.warnings])) or None,
     }
-    tags = {_name(key): _text(value) for key, value in _flatten(facts) if value is not None}
+    tags = {_name(key): _text(value) for key, value in flatten(facts) if value is not None}
     name = run_name(result.name, result.environment.local_server)
     run = client.create_run(experiment_id, started, tags, name).info.run_id
     status = {"ok": "FINISHED", "failed": "FAILED"}[result.status]
     try:
-        params = [*result.options.items(), *_flatten(result.config)]
+        params = [*result.options.items(), *flatten(result.config)]
         client.log_batch(
             run,
             metrics=[Metric(key, value, started, step) for key, value, step in _metrics(result)],
@@ -165,6 +188,7 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> None:
         raise
     finally:
         client.set_terminated(run, "KILLED" if result.error_kind == "interrupted" else status)
+    return str(run)
 
 
 def _metrics(result: Result) -> Iterator[tuple[str, float, int]]:
@@ -177,7 +201,7 @@ def _metrics(result: Result) -> Iterator[tuple[str, float, int]]:
     if result.status == "ok" and len(result.epochs[0].ranks) > 1:
         figures += [("rank/", row._asdict(), row.rank) for row in rank_rows(result)]
     for prefix, values, step in figures:
-        for key, value in _flatten(values):
+        for key, value in flatten(values):
             if isinstance(value, int | float):
                 yield prefix + _name(key), float(value), step
 
@@ -186,10 +210,10 @@ def _figures(epoch: Epoch) -> dict[str, Any]:
     return epoch.model_dump(include=_EPOCH_FIGURES)
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

@@ -63,7 +63,7 @@ def _by_name(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return total
 
 
-def _audit(shares: Sequence[Share], rows: int, tail: str) -> tuple[Audit, str | None]:
+def _audit(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Audit, str | None]:
     """Each rank was held to its own plan. The plans together are held to the dataset here."""
     audits, world = [share.epoch.audit for share in shares], len(shares)
     if world == 1:
@@ -76,7 +76,7 @@ def _audit(shares: Sequence[Share], rows: int, tail: str) -> tuple[Audit, str | 
         },  # type: ignore[arg-type]
     )
     faults = [f"on rank {rank}, {share.fault}" for rank, share in enumerate(shares) if share.fault]
-    if faults or counts.level != "ids":
+    if faults or counts.level != "ids" or rows is None:
         return counts, "; ".join(faults[:3]) or None
     seen = distinct([_unpack(share.seen) for share in shares])
     padded = -rows % world if tail == "pad" else 0
@@ -126,8 +126,8 @@ def _others_share(shares: Sequence[Share]) -> float | None:
     return max(found)
 
 
-def merge(shares: Sequence[Share], rows: int, tail: str) -> tuple[Epoch, str | None]:
-    """The epoch, and what its audit found wrong. `rows` is the size of the dataset."""
+def merge(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Epoch, str | None]:
+    """The epoch, and what its audit found wrong. `rows` is the dataset's size, if all is due."""
     epochs = [share.epoch for share in shares]
     first, working = epochs[0], [epoch for epoch in epochs if epoch.samples] or epochs
     ranks = [rank for epoch in epochs for rank in epoch.ranks]

@@ -32,30 +32,34 @@ class Rig:
                 f"loader.batch_size={loader.batch_size}."
             )
         self.port = port
-        self._finish = dataset.on_device(self.source, port)
+        self.finish = dataset.on_device(self.source, port)
         store.preload()
         skip = experiment.on_error == "skip"
-        self.feed = loader.open(
-            Work(
-                self.source,
-                store,
-                self.port.allocate,
-                skip,
-                experiment.stall_timeout_s,
-                self.blocks.rows,
-                experiment.storage.delay_ms / 1000,
-                self.blocks.rows > len(self.blocks.starts),
-                experiment.sampler.mixing(self.blocks),
-                experiment.seed,
-                experiment.profile,
-            )
+        self.audit = "ids"
+        work = Work(
+            self.source,
+            store,
+            self.port.allocate,
+            skip,
+            experiment.stall_timeout_s,
+            self.blocks.rows,
+            experiment.storage.delay_ms / 1000,
+            self.blocks.rows > len(self.blocks.starts),
+            experiment.sampler.mixing(self.blocks),
+            experiment.seed,
+            experiment.profile,
         )
+        self.feed = loader.open(self.adapt(work))
+        self.audit = self.feed.audit
+
+    def adapt(self, work: Work) -> Work:
+        return work
 
     def plan(self, epoch: int, rank: int = 0, world: int = 1, auto_tail: str = "keep") -> Plan:
         sampler, loader = self.experiment.sampler, self.experiment.loader
         if self.streams:  # it shards itself
             return Plan(self.blocks, self.source, loader.batch_size)
-        if world > 1 and self.feed.audit != "ids":
+        if world > 1 and self.audit != "ids":
             raise UsageError("This loader reads the rows in its own order, and cannot shard them.")
         order = sampler.order(self.blocks, self.experiment.seed, epoch)
         tail = auto_tail if sampler.tail == "auto" else sampler.tail
@@ -69,7 +73,7 @@ class Rig:
     def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the device. Nothing starts until the first is asked for."""
         with closing(self.feed.batches(epoch, plan, tally)) as batches:
-            yield from self.port.feed(batches, tally, self._finish)
+            yield from self.port.feed(batches, tally, self.finish)
 
     def close(self) -> None:
         self.feed.close()

@@ -23,10 +23,13 @@ from dlexp.runner.child import Link
 from dlexp.runner.loop import Timing, timed_pass
 from dlexp.runner.merge import SKIPS_NAMED, Share, pack
 from dlexp.runner.plan import Plan
+from dlexp.runner.probes import ProbeRig
 from dlexp.runner.resources import Cpu
 from dlexp.runner.rig import Rig
 from dlexp.tally import Tally
 
+ENOUGH = "enough"
+"""The answer to an epoch that ends a probe."""
 _STAGES = ("read", "decode", "transfer", "step")
 
 
@@ -54,7 +57,8 @@ def run_trial(
     if place.world > 1:  # before the user's code is built, which may ask for its rank
         group.join(place, meeting, port.backend, partial(link.meet, "first"))
         barrier = group.Barrier()
-    with closing(Rig(experiment, store, index, port)) as rig:
+    parts = (experiment, store, index, port)
+    with closing(ProbeRig(*parts, place) if experiment.probe else Rig(*parts)) as rig:
         trial = _Trial(link, rig, place, repeat, barrier)
         ran = {**store.details, **rig.source.details, **rig.feed.details, **port.details}
         ready = Ready(ran=ran, samples=rig.blocks.rows, elsewhere=rig.feed.elsewhere)
@@ -62,7 +66,8 @@ def run_trial(
         gc.enable()
         link.meet("ready", ready.model_dump())
         for number in range(experiment.epochs):
-            link.meet("epoch", trial.run_epoch(number).model_dump())
+            if link.meet("epoch", trial.run_epoch(number).model_dump()) == ENOUGH:
+                break
     return list(trial.stacks.stacks.items())
 
 
@@ -84,7 +89,10 @@ class _Trial:
 
     def __post_init__(self) -> None:
         self.stacks = Tally()
-        self.step = self.rig.experiment.step.open(self.rig.port)
+        step, probe = self.rig.experiment.step, self.rig.experiment.probe
+        stepping = probe is None or probe.stage in ("whole", "step")
+        self.step = step.open(self.rig.port) if stepping else None
+        self.each_step = self.barrier if stepping and step.barrier else None
         _seed_globals(self.rig.experiment.seed + self.place.rank)
 
     def run_epoch(self, number: int) -> Share:
@@ -93,9 +101,9 @@ class _Trial:
         residency = self._page_cache(plan)
         counters = rig.store.cache_counters if place.rank == 0 else dict  # they cover all ranks
         counted = counters()
-        ledger = Ledger(rig.ids if rig.feed.audit == "ids" else 0)
+        ledger = Ledger(rig.ids if rig.audit == "ids" else 0)
         batches = rig.deliver(number, plan, tally)
-        each_step = self.barrier if experiment.step.barrier else None
+        each_step = self.each_step
         total = 0 if plan.rows == ENDLESS else plan.rows
         link.begin(f"epoch {number}", total, waits_for="the loader or the step", timed=True)
         link.meet()
@@ -104,7 +112,8 @@ class _Trial:
         if self.barrier:  # supervisors let their ranks go at slightly different times
             self.barrier()
         if experiment.duration_s:
-            plan.deadline = time.perf_counter() + experiment.duration_s
+            warming = experiment.probe and not number
+            plan.deadline = time.perf_counter() + experiment.duration_s / (4 if warming else 1)
         with sampled(experiment.profile, "training loop", self.stacks):
             timing = timed_pass(batches, rig.port, self.step, ledger, link.progress, each_step)
         after = Cpu.now()
@@ -115,12 +124,12 @@ class _Trial:
 
         self.stacks.add(Tally(stacks=tally.stacks))
         seen = ""
-        if rig.feed.audit == "ids":
+        if rig.audit == "ids":
             ledger.add_skipped([sample for sample, _ in tally.skipped])
             seen = pack(ledger.seen()) if place.world > 1 else ""
             counts, fault = ledger.audit(plan.due())
         else:  # an iterable's length may be one rank's, or that of all
-            countable = rig.feed.audit == "count" and not plan.was_cut and place.world == 1
+            countable = rig.audit == "count" and not plan.was_cut and place.world == 1
             counts, fault = ledger.audit_count(plan.rows if countable else None)
         epoch = self._epoch(number, timing, tally, counts, residency.share(plan.rows))
         epoch.cache_servers = reads.cache_servers(counted, counters())

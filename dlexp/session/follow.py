@@ -9,14 +9,17 @@ from dlexp.results.schema import Result
 from dlexp.session.station import Setup, Station, open_station
 
 
-def follow(command: Command, screen: Screen) -> list[Result]:
+def follow(command: Command, screen: Screen, brief: bool) -> list[Result]:
     """The same results as node 0 has."""
     results: dict[int, Result] = {}
+    screen.brief = brief
     with open_station(command, screen) as station:
         for message in station.team.instructions():
             if message["kind"] == "result":
-                result = results[message["number"]] = Result.model_validate(message["result"])
-                screen.node_done(result, station.team.node)
+                result = Result.model_validate(message["result"])
+                if not result.config.get("probe"):
+                    results[message["number"]] = result
+                    screen.node_done(result, station.team.node)
                 continue
             # Node 0 hears of an error, and it comes back in the result.
             with suppress(Exception), station.team.turn(message), screen.working():
@@ -26,10 +29,14 @@ def follow(command: Command, screen: Screen) -> list[Result]:
 
 def _obey(station: Station, command: Command, order: Message) -> None:
     job = command.jobs[order["origin"]]
+    if order["extra"]:
+        job = command.variant(order["extra"], job.folder)
     for key, value in order["changes"]:
         job = job.changed(key, value, job.folder)
-    station.screen.say(f"Running {job.name}")
+    station.screen.detail(f"Running {job.name}")
     job.experiment.check()
     topology = station.topology(job)
     job, site = station.fit(job, topology)
-    station.measure(Setup(job, topology, site, station.listing(job, site)), order["repeat"])
+    listing = station.listing(job, site)
+    if order["repeat"] is not None:
+        station.measure(Setup(job, topology, site, listing), order["repeat"])

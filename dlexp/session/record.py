@@ -9,14 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from dlexp.config.jobs import Job
+from dlexp.contracts import ENDLESS
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.results.console import Screen
 from dlexp.results.environment import environment
 from dlexp.results.schema import Result, Trial
 from dlexp.runner.merge import Share, merge
 from dlexp.runner.process import ChildError
-from dlexp.runner.trial import Ready
+from dlexp.runner.trial import ENOUGH, Ready
 from dlexp.secrets import redact
+
+_NEARLY = 0.7
+
+
+class Impossible(UsageError):
+    """A job of a sweep whose options do not go together."""
 
 
 @dataclass
@@ -33,11 +40,16 @@ class Recorder:
     _rows: int = 0
     _start: float = field(default_factory=time.perf_counter)
 
-    def __call__(self, topic: str, values: list[Any]) -> None:
+    def __call__(self, topic: str, values: list[Any]) -> str | None:
+        experiment = self.job.experiment
         if topic == "ready":
             self._ready([Ready.model_validate(value) for value in values])
         elif topic == "epoch":
             self._epoch([Share.model_validate(value) for value in values])
+            timed = sum(epoch.seconds for epoch in self.result.epochs[1:])
+            if experiment.probe and timed > _NEARLY * (experiment.duration_s or 0):
+                return ENOUGH
+        return None
 
     def _ready(self, ranks: list[Ready]) -> None:
         result, limit = self.result, self.job.experiment.dataset.limit
@@ -51,6 +63,8 @@ class Recorder:
             raise DlexpError(
                 f"The ranks see different datasets: of {sizes[0]} and {sizes[-1]} samples."
             )
+        if result.data and self._rows != ENDLESS:
+            result.data.samples = self._rows
         if limit and self._rows < limit:
             result.notes.append(f"dataset.limit is over the {self._rows} samples there are.")
         self.settle()
@@ -60,11 +74,16 @@ class Recorder:
         return self.result.ran.get("style") == "iterable"
 
     def _epoch(self, shares: list[Share]) -> None:
-        epoch, fault = merge(shares, self._rows, self.job.experiment.sampler.tail)
+        experiment = self.job.experiment
+        epoch, fault = merge(
+            shares, None if experiment.probe else self._rows, experiment.sampler.tail
+        )
         self.result.epochs.append(epoch)
         self.screen.epoch_done(epoch)
         if fault:
             raise DlexpError(f"The audit of epoch {epoch.epoch} failed: {fault}.")
+        if experiment.probe and not epoch.epoch:
+            return  # its few samples may all be bad ones
         if not epoch.samples and not epoch.skipped:
             raise DlexpError(f"Epoch {epoch.epoch} had no samples. Can the dataset be read again?")
         if not epoch.samples:
@@ -91,6 +110,8 @@ def record_failure(result: Result, error: BaseException) -> None:
         return
     result.error = describe(error)
     result.error_kind = "usage" if isinstance(error, UsageError) else "run"
+    if isinstance(error, Impossible):
+        result.error_kind = "skipped"
     if isinstance(error, ChildError) or not isinstance(error, DlexpError):
         trace = getattr(error, "traceback", None) or "".join(traceback.format_exception(error))
         Path(result.folder, "traceback.txt").write_text(redact(trace), errors="backslashreplace")

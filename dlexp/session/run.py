@@ -1,21 +1,24 @@
 """Run a command's jobs: each trial in a fresh process, each result on disk before MLflow."""
 
+import shlex
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 
 from dlexp import profiling
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Tracking
 from dlexp.errors import UsageError, describe
-from dlexp.results import ui
+from dlexp.results import report, ui
 from dlexp.results.cautions import cautions, local_server_caution, remarks
 from dlexp.results.console import Screen
-from dlexp.results.schema import Data, Result
+from dlexp.results.schema import FILE_NAME, Data, Result, write_json
 from dlexp.results.statistics import summarise
 from dlexp.results.tracking import Tracker, database_file
 from dlexp.secrets import redact
 from dlexp.session.data import open_origin, refuse_writing_into
-from dlexp.session.record import Recorder, blank_result, record_failure
+from dlexp.session.record import Impossible, Recorder, blank_result, record_failure
+from dlexp.session.resume import CHECKPOINT, earlier
 from dlexp.session.station import Setup, Station, open_station
 
 
@@ -28,15 +31,16 @@ def execute(command: Command, screen: Screen) -> list[Result]:
             return session.run(command.jobs)
         finally:
             if command.sweep:
-                screen.sweep_done(session.results, str(command.folder))
+                session.wrap_up()
             elif session.results:
                 screen.run_done(session.results[0])
 
 
 @contextmanager
-def open_session(command: Command, screen: Screen) -> Iterator["Session"]:
+def open_session(command: Command, screen: Screen, brief: bool = False) -> Iterator["Session"]:
     """Its jobs share listings, local servers and MLflow clients."""
     _check_places(command)
+    screen.brief = brief
     with open_station(command, screen) as station:
         session = Session(command, station)
         try:
@@ -69,6 +73,7 @@ class Session:
         self._begun: dict[int, Result] = {}
         self._trackers: dict[Tracking, Tracker] = {}
         self._finished: dict[int, Result] = {}
+        self._runs: list[tuple[Job, str]] = []
         self.ui_commands: list[str] = []
 
     @property
@@ -79,11 +84,14 @@ class Session:
         """Repeats take turns across jobs, so that a slow minute of the machine hits all alike."""
         first = len(self._jobs)
         self._jobs += jobs
+        if self._command.resume:
+            self._take_over(jobs, first)
         self._command.save_config(self._jobs)
         try:
             for repeat in range(max(job.experiment.repeats for job in jobs)):
                 for number, job in enumerate(jobs, first):
-                    if number not in self._finished:
+                    done = len(self._begun[number].trials) if number in self._begun else 0
+                    if number not in self._finished and repeat >= done:
                         self._team.check_interrupt()
                         count = f"[{number + 1}/{len(self._jobs)}] " if len(jobs) > 1 else ""
                         self._take_turn(number, job, repeat, count)
@@ -93,24 +101,48 @@ class Session:
             raise
         return self.results[first:]
 
+    def _take_over(self, jobs: Sequence[Job], first: int) -> None:
+        for number, (job, result) in enumerate([(job, earlier(job)) for job in jobs], first):
+            if result and result.status == "ok":
+                self._screen.say(f"Keeping {job.name}")
+                self._finished[number] = result
+                self._share(number, job, result)
+            elif result:
+                self._begun[number] = result
+
+    def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
+        order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
+        return self._team.turn(order | {"repeat": repeat})
+
+    def prepare(self, job: Job) -> None:
+        """Generate and list now, and open MLflow, so that none of that slows a later trial."""
+        tracker = self._tracker(job)
+        with self._order(job, None), self._screen.working():
+            self._station.listing(*self._station.fit(job, self._station.topology(job)))
+        if tracker:
+            tracker.settle()
+
     def _take_turn(self, number: int, job: Job, repeat: int, count: str) -> None:
         repeats = job.experiment.repeats
         turn = f" (repeat {repeat + 1} of {repeats})" if repeats > 1 else ""
-        self._screen.say(f"{count}Running {job.name}{turn}")
+        self._screen.detail(f"{count}Running {job.name}{turn}")
         if number not in self._begun:
             job.save_config()
+            for stale in (FILE_NAME, CHECKPOINT):
+                (job.folder / stale).unlink(missing_ok=True)
             self._begun[number] = blank_result(job)
         try:
             if job.refusal:
-                raise UsageError(job.refusal)
-            order = {"origin": job.origin, "changes": job.changes, "repeat": repeat}
-            with self._team.turn(order), self._screen.working():
+                raise Impossible(job.refusal)
+            with self._order(job, repeat), self._screen.working():
                 self._trial(job, self._begun[number], repeat)
         except Exception as error:
             self._finish(number, error)
         else:
             if repeat + 1 == repeats:
                 self._finish(number, None)
+            else:
+                write_json(job.folder / CHECKPOINT, redact(self._begun[number].model_dump()))
 
     def _tracker(self, job: Job) -> Tracker | None:
         settings = job.experiment.tracking
@@ -141,6 +173,7 @@ class Session:
         result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
         if job.experiment.profile:  # of the last repeat
             result.profile = profiling.write(stacks, job.folder, job.name).name
+            result.costliest = profiling.costliest(stacks)
 
     def _finish(self, number: int, error: BaseException | None) -> None:
         job, result = self._jobs[number], self._begun[number]
@@ -155,8 +188,41 @@ class Session:
             record_failure(result, error)
         result = self._finished[number] = Result.model_validate(redact(result.model_dump()))
         result.save()
+        if error is None:
+            (job.folder / CHECKPOINT).unlink(missing_ok=True)
+        self._share(number, job, result)
+
+    def _share(self, number: int, job: Job, result: Result) -> None:
+        def log(tracker: Tracker) -> None:
+            self._runs.append((job, tracker.log(result, once=self._command.resume)))
+
         self._team.announce({"kind": "result", "number": number, "result": result.model_dump()})
-        self.track(job, lambda tracker: tracker.log(result), result.folder)
+        if result.error_kind != "skipped":
+            self.track(job, log, result.folder)
+
+    def publish(self, job: Job, trial: Result) -> None:
+        """Make one trial's result that of the whole study."""
+        trial.folder = str(self._command.folder)
+        trial.config |= {"probe": None, "tracking": redact(job.config["tracking"])}
+        trial.overrides = job.overrides
+        job.save_config()
+        trial.save()
+        self._share(len(self._jobs), job, trial)
+
+    def wrap_up(self) -> None:
+        """The ranking of a sweep, and its report, which each of its MLflow runs gets too."""
+        folder = self._command.folder
+        self._screen.sweep_done(self.results, str(folder))
+        if self.results:
+            absent = [
+                job.folder.name for n, job in enumerate(self._jobs) if n not in self._finished
+            ]
+            files = report.write(self.results, folder, absent)
+            self._screen.say(f"Report: {files[0]}")
+            if absent or any(result.error_kind == "interrupted" for result in self.results):
+                self._screen.say(f"To go on: python -m dlexp --resume {shlex.quote(str(folder))}")
+            for job, run in self._runs:
+                self.track(job, partial(Tracker.attach, run=run, files=files), str(folder))
 
     def track(self, job: Job, log: Callable[[Tracker], None], folder: str) -> None:
         settings = job.experiment.tracking

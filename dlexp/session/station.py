@@ -141,7 +141,7 @@ class Station:
         self,
         setup: Setup,
         repeat: int,
-        record: Callable[[str, list[Any]], None] = lambda topic, values: None,
+        record: Callable[[str, list[Any]], Any] = lambda topic, values: None,
     ) -> Measured:
         """On node 0, `record` gets what every rank brings to each meeting."""
         job, topology, site, listing = setup
@@ -149,8 +149,8 @@ class Station:
 
         def meet(topic: str, values: list[Any], watch: Callable[[], None]) -> Any:
             def decide(nodes: list[list[Any]]) -> Any:
-                record(topic, [value for node in nodes for value in node])
-                return values[0] if topic == "first" else None
+                answer = record(topic, [value for node in nodes for value in node])
+                return values[0] if topic == "first" else answer
 
             return team.meet(values, decide, watch)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import dlexp
 from tests.support import (
     QUICK,
     eventually,
@@ -141,3 +142,22 @@ def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tm
     assert noted(tmp_path) == list(range(50))
     assert result["ran"]["ray"] == "cluster"
     assert result["summary"]["cpu_s_per_sample"] is result["summary"]["peak_memory_bytes"] is None
+
+
+def test_a_killed_sweep_resumes_and_explain_answers(network, listed, tmp_path):
+    words = [*listed, "dataset.limit=4", *noting(tmp_path, "slow_rank=0"), "seed=1,2,3"]
+    nodes = [network.launch(node, "-m", *words, "hydra.sweep.dir=s") for node in (0, 1)]
+    read_until(nodes[0], "[2/3]")
+    nodes[0].kill()
+    finish(nodes)
+    statuses, outputs = finish([network.launch(node, "--resume", "s", *words) for node in (0, 1)])
+    assert statuses == [0, 0] and [output.count("Running") for output in outputs] == [2, 2]
+    assert noted(tmp_path) == sorted([0, 1, 2, 3] * 3)
+
+    words = [*listed, "loader.batch_size=4", "loader.readers=1", "storage.delay_ms=40"]
+    words += ["explain.trial_s=0.3", "explain.budget_s=0.1", "hydra.run.dir=e"]
+    statuses, outputs = finish([network.launch(node, "explain", *words) for node in (0, 1)])
+    assert statuses == [0, 0], outputs
+    verdict = dlexp.load("node0/e").verdict
+    assert verdict.bottleneck == "storage" and 25 < verdict.ceilings["storage"] <= 50
+    assert verdict.suggestions[0].gain > 4

@@ -73,7 +73,7 @@ def test_significance_is_welchs():
     rng = np.random.default_rng(0)
     for _ in range(200):
         a, b = rng.normal(0, 1, rng.integers(2, 6)), rng.normal(2, 2, rng.integers(2, 6))
-        assert significant(a.tolist(), b.tolist()) == (
+        assert significant(np.exp(a / 9), np.exp(b / 9)) == (
             ttest_ind(a, b, equal_var=False).pvalue < 0.05
         )
 

@@ -1,0 +1,109 @@
+"""Is B slower than A, and what differs between them?"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dlexp.errors import UsageError
+from dlexp.results.console import Screen
+from dlexp.results.intervals import ratio
+from dlexp.results.schema import Ratio, Result
+from dlexp.results.statistics import UNREPEATED_TIE, rates
+from dlexp.results.tables import UNKNOWN, number, table
+from dlexp.results.tracking import flatten
+
+THRESHOLD = 0.05
+
+
+class Pair(NamedTuple):
+    name: str
+    a: Result | None
+    b: Result | None
+
+
+class Finding(NamedTuple):
+    ratio: Ratio | None
+    words: str
+    regression: bool = False
+
+
+def pairs(a: list[Result], b: list[Result]) -> list[Pair]:
+    """One job is held against each of the other side. Sweeps are matched by their jobs' names."""
+    if len(a) == 1 or len(b) == 1:
+        return [Pair((x if len(a) > 1 else y).name, x, y) for x in a for y in b]
+    left, right = ({_key(result): result for result in side} for side in (a, b))
+    if not left.keys() & right.keys():
+        raise UsageError("These sweeps have no job in common. Compare two job folders.")
+    return [Pair(result.name, left.get(k), right.get(k)) for k, result in (left | right).items()]
+
+
+def _key(result: Result) -> tuple[str, ...]:
+    return tuple(sorted(result.name.split(" ")))
+
+
+def judge(pair: Pair, threshold: float, among: int) -> Finding:
+    """With `among` pairs each interval is wider, so that all of them together hold at 95%."""
+    _, a, b = pair
+    if a is None or b is None:
+        return Finding(None, f"only in {'A' if a else 'B'}")
+    if a.status != "ok" or b.status != "ok":
+        who = " and ".join(side for side, r in (("A", a), ("B", b)) if r.status != "ok")
+        return Finding(None, f"no figures in {who}", a.status == "ok")
+    found = ratio(rates(a.epochs), rates(b.epochs), 0.05 / among)
+    if found.low is None or found.high is None:
+        return Finding(found, "too few runs to tell")
+    repeated = min(len(a.trials), len(b.trials)) > 1
+    if found.low <= 1 <= found.high or (not repeated and abs(found.value - 1) < UNREPEATED_TIE):
+        return Finding(found, "not significant")
+    if found.value > 1:
+        return Finding(found, "faster")
+    past = found.value < 1 - threshold
+    return Finding(found, "slower" if past else "slower, within the threshold", past)
+
+
+def _facts(result: Result) -> dict[str, Any]:
+    config = {k: v for k, v in flatten(result.config) if not k.startswith("tracking.")}
+    more = {"ran": result.ran, "environment": result.environment.model_dump()}
+    state = {"page cache": result.epochs[-1].cache} if result.epochs else {}
+    return {**result.options, **config, **dict(flatten(more)), **state}
+
+
+def differences(a: Result, b: Result) -> Iterator[tuple[str, str, str]]:
+    left, right = _facts(a), _facts(b)
+    for key in left | right:
+        same_option = key.endswith("._target_") and left.get(key[:-9]) != right.get(key[:-9])
+        if left.get(key) != right.get(key) and not same_option:
+            yield key, str(left.get(key, UNKNOWN)), str(right.get(key, UNKNOWN))
+
+
+def compare(a: list[Result], b: list[Result], threshold: float, screen: Screen) -> bool:
+    """Return whether B has a regression."""
+    found = pairs(a, b)
+    both = [(x, y) for _, x, y in found if x and y]
+    measured = [(x, y) for x, y in both if x.status == y.status == "ok"]
+    findings = [judge(pair, threshold, max(len(measured), 1)) for pair in found]
+    rows = [
+        (
+            pair.name,
+            finding.words,
+            *(number(side.summary.samples_per_s) if side else UNKNOWN for side in pair[1:]),
+            str(finding.ratio or UNKNOWN),
+        )
+        for pair, finding in zip(found, findings, strict=True)
+    ]
+    screen.show(table(("job", "B is"), ("A samples/s", "B samples/s", "B / A (95%)"), rows))
+    if differing := list(dict.fromkeys(row for x, y in both for row in differences(x, y))):
+        screen.show(table(("what differs", "A", "B"), (), differing))
+    else:
+        screen.say("Config and environment are the same.")
+    if any(len(result.trials) < 2 for pair in measured for result in pair):
+        screen.say(
+            "Warning: epochs of one process agree too well. Use repeats=5 to gate on.", "yellow"
+        )
+    screen.remarks([r.model_copy(update={"notes": []}) for r in (*a, *b)])
+    if regressions := sum(finding.regression for finding in findings):
+        screen.say(
+            f"{regressions} job(s) failed in B, or are over {threshold * 100:g}% slower.", "red"
+        )
+    elif not any(finding.ratio and finding.ratio.low for finding in findings):
+        raise UsageError("No job has two finished repeats or later epochs on both sides.")
+    return bool(regressions)

@@ -1,0 +1,170 @@
+"""Which stage holds a run back, and what lifts it? Each answer comes from a trial."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from statistics import fmean
+
+from dlexp.analysis import verdict as wording
+from dlexp.analysis.remedies import cpus_of_a_rank, remedies
+from dlexp.analysis.trials import Trials, only_job, rate, succeeded
+from dlexp.config.jobs import Command, Job
+from dlexp.contracts import Explain
+from dlexp.results.console import Screen
+from dlexp.results.schema import Bottleneck, OwnCode, Result, Suggestion, Verdict
+from dlexp.results.statistics import cores_used
+from dlexp.session.run import open_session
+
+WORTHWHILE = 1.1
+_FED, _NEARLY_FED = 0.95, 0.85
+
+
+def explain(command: Command, screen: Screen) -> list[Result]:
+    job = only_job(command, "explain")
+    options = job.experiment.explain or Explain()
+    with open_session(command, screen, brief=True) as session:
+        screen.say(f"Explaining {job.name}", "bold")
+        trials = Trials(session, command, options.trial_s)
+        result = _Inquiry(trials, job, screen, options.budget_s).result()
+        session.publish(job, result)
+        wording.show(result, screen)
+    return [result]
+
+
+class _Inquiry:
+    def __init__(self, trials: Trials, job: Job, screen: Screen, budget_s: float) -> None:
+        self._trials, self._job, self._screen, self._budget_s = trials, job, screen, budget_s
+        self._tried: dict[tuple[str, ...], list[float]] = {}
+        self._pilot = trials.pilot()
+        self._whole = succeeded(self._try([]))
+
+    def _try(self, words: list[str]) -> Result:
+        self._screen.say(f"  trying {' '.join(words) or 'it as it is'}")
+        result = self._trials.run(words)
+        self._tried.setdefault(tuple(words), []).append(rate(result))
+        return result
+
+    def _alone(self, stage: str, share: float = 1) -> Result:
+        self._screen.say(f"  timing the stage '{stage}' alone")
+        return succeeded(self._trials.run((), stage, share * self._trials.seconds))
+
+    def _has_time(self, trials: int) -> bool:
+        return self._trials.spent_s + trials * self._trials.usual_s < self._budget_s
+
+    def result(self) -> Result:
+        whole, experiment = self._whole, self._job.experiment
+        own = None
+        if experiment.form == "opaque" or whole.config["dataset"].get("transform"):
+            own = self._own_code()
+        ceilings = self._input_ceilings(own)
+        if whole.summary.stage_s_per_sample.get("transfer") != 0:
+            ceilings["transfer"] = rate(self._alone("transfer", 0.5))
+        if whole.summary.stage_s_per_sample.get("step") is not None:
+            ceilings["step"] = rate(self._alone("step", 0.5))
+        bottleneck = _bottleneck(ceilings, whole.summary.utilization or 0)
+        suggestions = self._suggestions(bottleneck)
+        if own:
+            self._scale(own)
+        whole.verdict = Verdict(
+            bottleneck=bottleneck,
+            samples_per_s=fmean(self._tried[()]),
+            ceilings=ceilings,
+            suggestions=suggestions,
+            own_code=own,
+        )
+        whole.name = f"explain {self._job.name}"
+        # The trials' warnings of short epochs go without saying.
+        kept = [text for text in whole.warnings if not text.startswith(("An epoch", "Throughput"))]
+        whole.warnings = [*kept, *self._cautions()]
+        return whole
+
+    def _input_ceilings(self, own: OwnCode | None) -> dict[Bottleneck, float]:
+        experiment = self._job.experiment
+        if experiment.form == "tasks" and not experiment.dataset.is_graph:
+            return {"storage": rate(self._alone("read")), "decode": rate(self._alone("decode"))}
+        # Reading cannot be taken apart from decoding here, so idle CPUs tell which one it is.
+        load = self._alone("load") if self._has_later_stages() else self._whole
+        if own:
+            waiting = own.blocked_s_per_sample > own.cpu_s_per_sample
+        else:
+            could = min(experiment.loader.workers or 1, cpus_of_a_rank(load))
+            used = cores_used(load) or could
+            waiting = (
+                not experiment.dataset.is_graph and used < could * len(load.epochs[0].ranks) / 2
+            )
+        return {"storage" if waiting else "decode": rate(load)}
+
+    def _has_later_stages(self) -> bool:
+        stages = self._whole.summary.stage_s_per_sample
+        return stages.get("transfer") != 0 or stages.get("step") is not None
+
+    def _own_code(self) -> OwnCode:
+        """With one worker, whose time then includes no wait for a CPU or the GIL."""
+        self._screen.say("  timing your code with one worker")
+        words = [
+            "loader.workers=1",
+            f"loader.batch_size={min(self._job.experiment.loader.batch_size, 8)}",
+        ]
+        summary = succeeded(self._trials.run(words, "load", self._trials.seconds / 2)).summary
+        stage = "dataset" if self._job.experiment.form == "opaque" else "transform"
+        wall, cpu = summary.stage_s_per_sample.get(stage), summary.stage_cpu_s_per_sample.get(stage)
+        own = OwnCode(
+            cpu_s_per_sample=cpu or 0, blocked_s_per_sample=max((wall or 0) - (cpu or 0), 0)
+        )
+        if find_spec("pyinstrument"):
+            profiled = self._trials.run([*words, "profile=true"], "load", self._trials.seconds / 2)
+            own.costliest = profiled.costliest
+        return own
+
+    def _suggestions(self, bottleneck: Bottleneck) -> list[Suggestion]:
+        def gain(words: list[str]) -> float:
+            return fmean(self._tried[tuple(words)]) / fmean(self._tried[()])
+
+        tried: list[list[str]] = []
+        for words in remedies(bottleneck, self._whole, self._job.experiment.form):
+            if (not tried or self._has_time(3)) and self._trials.job(words):
+                self._try(words)
+                tried.append(words)
+        # The best of several noisy trials flatters itself, so it is measured again.
+        for _ in range(2):
+            best = max(tried, key=gain, default=None)
+            if best and gain(best) >= WORTHWHILE and self._has_time(2):
+                self._try([])
+                self._try(best)
+        return [
+            Suggestion(
+                overrides=words, gain=gain(words), samples_per_s=fmean(self._tried[tuple(words)])
+            )
+            for words in sorted(tried, key=gain, reverse=True)
+            if gain(words) >= WORTHWHILE
+        ]
+
+    def _scale(self, own: OwnCode) -> None:
+        workers = self._whole.config["loader"]["workers"]
+        other = ["loader.workers=1" if workers > 1 else "loader.workers=2"]
+        if tuple(other) not in self._tried and self._trials.job(other):
+            self._try(other)
+        for words, rates in self._tried.items():
+            if all(word.startswith("loader.workers=") for word in words) and all(rates):
+                own.scaling[words[0].partition("=")[2] if words else str(workers)] = fmean(rates)
+
+    def _cautions(self) -> Iterator[str]:
+        whole, trials, experiment = self._whole, self._trials, self._job.experiment
+        samples, ranks = (whole.data and whole.data.samples) or 0, len(whole.epochs[0].ranks)
+        size = samples * (whole.summary.bytes_per_s or 0) / rate(whole)
+        local = whole.epochs[0].cache != "unknown"
+        if local and experiment.cache == "keep" and size < whole.environment.memory_bytes:
+            fits = f"The data ({size / 1e6:,.0f} MB) fits in the page cache"
+            if trials.evicting:
+                yield f"{fits}. These trials found it cold and kept it so; later epochs will not."
+            else:
+                yield f"{fits}, so this run says nothing about the storage. Add cache=cold."
+        elif size and not local and trials.read_rows * ranks > samples:
+            yield "The trials had to read the same files, so a store's cache may have helped them."
+
+
+def _bottleneck(ceilings: dict[Bottleneck, float], utilization: float) -> Bottleneck:
+    """The lowest ceiling. But a step that has to wait for data is not what holds a run back."""
+    lowest = min(ceilings, key=ceilings.__getitem__)
+    if "step" in ceilings and utilization >= (_NEARLY_FED if lowest == "step" else _FED):
+        return "step"
+    return min((stage for stage in ceilings if stage != "step"), key=ceilings.__getitem__)

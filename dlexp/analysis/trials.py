@@ -1,0 +1,104 @@
+"""Run short trials of a command with more overrides, each on data that no earlier one has read."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from dlexp.config.jobs import Command, Job
+from dlexp.errors import DlexpError, UsageError
+from dlexp.results.schema import Result
+from dlexp.session.run import Session
+
+_MOST_EPOCHS = 16
+_HEADROOM = 8  # a trial may be this much faster than the start before it needs another epoch
+
+
+def rate(result: Result) -> float:
+    return result.summary.samples_per_s or 0
+
+
+def only_job(command: Command, verb: str) -> Job:
+    if command.sweep:
+        raise UsageError(f"`dlexp {verb}` takes one config, and this is a sweep.")
+    return command.jobs[0]
+
+
+def succeeded(result: Result) -> Result:
+    if result.status != "ok":
+        raise (UsageError if result.error_kind == "usage" else DlexpError)(result.error)
+    return result
+
+
+@dataclass
+class Trials:
+    session: Session
+    command: Command
+    seconds: float
+    began: float = field(default_factory=time.monotonic)
+    read_rows: int = 0
+    """By one rank."""
+    evicting: bool = False
+    _rate: float = 0
+    _durations: list[float] = field(default_factory=list)
+
+    @property
+    def usual_s(self) -> float:
+        """What a trial takes, start-up included. The first also imports torch."""
+        return fmean(self._durations[1:] or self._durations)
+
+    def pilot(self) -> Result:
+        """Find the pace, and the state of the page cache, which all trials must then find too."""
+        self.session.prepare(self.command.jobs[0])
+        self.began = time.monotonic()  # generating and listing count toward no budget
+        pilot = succeeded(self.run(seconds=self.seconds / 3))
+        self._rate = rate(pilot) / len(pilot.epochs[0].ranks)
+        self.evicting = (
+            pilot.epochs[0].cache == "cold" and self.command.jobs[0].config["cache"] == "keep"
+        )
+        return pilot
+
+    @property
+    def spent_s(self) -> float:
+        return time.monotonic() - self.began
+
+    def job(self, words: Sequence[str]) -> Job | None:
+        """None if the overrides do not go with the user's."""
+        try:
+            return self.command.variant(words, self.command.folder)
+        except UsageError:
+            return None
+
+    def run(
+        self, words: Sequence[str] = (), stage: str = "whole", seconds: float | None = None
+    ) -> Result:
+        seconds, start = seconds or self.seconds, time.monotonic()
+        folder = self.command.folder / "trials" / str(len(self.session.results))
+        job = self.command.variant(words, folder)
+        loader = job.experiment.loader
+        wave = loader.batch_size * max(loader.workers, 1)
+        probe = {
+            "stage": stage,
+            "first": self.read_rows,
+            "rows": max(round(self._rate * seconds * _HEADROOM), 8 * wave)
+            if self._rate
+            else 2 * wave,
+            "warm_up_rows": max(round(self._rate * seconds / 6), 2),
+        }
+        changes = {"probe": probe, "duration_s": seconds, "epochs": _MOST_EPOCHS, "repeats": 1}
+        changes |= {"tracking.enabled": False}
+        if self.evicting and stage in ("whole", "read", "load"):
+            changes["cache"] = "cold"
+        elif stage in ("decode", "transfer", "step"):
+            changes["cache"] = "keep"
+        for key, value in changes.items():
+            job = job.changed(key, value, folder)
+        (result,) = self.session.run([job])
+        read = sum(max(rank.samples for rank in epoch.ranks) for epoch in result.epochs)
+        self.read_rows += (
+            min(read, 256 * loader.batch_size)
+            if stage == "decode"
+            else read * (stage not in ("transfer", "step"))
+        )
+        self._durations.append(time.monotonic() - start)
+        return result

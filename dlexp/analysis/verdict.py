@@ -1,0 +1,65 @@
+"""What `explain` prints."""
+
+from dlexp.results.console import Screen
+from dlexp.results.schema import OwnCode, Result, Verdict
+from dlexp.results.tables import number, percent, table
+
+_TRIALS = {
+    "storage": "reading, with no decoding",
+    "decode": "decoding from memory",
+    "transfer": "moving a ready batch",
+    "step": "the step on a ready batch",
+}
+_UNTRIED = {
+    "storage": "Try a cache, larger files, or a faster store.",
+    "decode": "It needs more CPUs, or less work for each sample.",
+    "transfer": "Send fewer bytes for each sample.",
+}
+
+
+def show(result: Result, screen: Screen) -> None:
+    verdict = result.verdict
+    assert verdict is not None
+    screen.say()
+    screen.show(table(("stage", "trial"), ("samples/s",), _rows(verdict)))
+    if verdict.own_code:
+        _own_code(verdict.own_code, screen)
+    if verdict.bottleneck == "step":
+        busy = percent(result.summary.utilization)
+        screen.say(
+            f"Bottleneck: step. Input is not the problem: the step runs {busy} of the time.", "bold"
+        )
+    else:
+        screen.say(f"Bottleneck: {verdict.bottleneck}", "bold")
+        if not verdict.suggestions:
+            screen.say(f"No setting that was tried gains 10%. {_UNTRIED[verdict.bottleneck]}")
+    for idea in verdict.suggestions:
+        gain = f"{idea.gain:.2f}x, {number(idea.samples_per_s)} samples/s"
+        screen.say(f"  Add {' '.join(idea.overrides)}   ({gain})")
+    screen.remarks([result])
+    screen.say(f"Result: {result.folder}/result.json")
+
+
+def _rows(verdict: Verdict) -> list[tuple[str, str, str]]:
+    apart = {"storage", "decode"} <= verdict.ceilings.keys()
+    rows = [
+        (
+            stage,
+            _TRIALS[stage] if apart or stage not in ("storage", "decode") else "all of loading",
+            number(rate),
+        )
+        for stage, rate in verdict.ceilings.items()
+    ]
+    return [*rows, ("whole", "everything together", number(verdict.samples_per_s))]
+
+
+def _own_code(own: OwnCode, screen: Screen) -> None:
+    cpu, blocked = (number(s, 1e3) for s in (own.cpu_s_per_sample, own.blocked_s_per_sample))
+    screen.say(f"Your code takes {cpu} ms of CPU for each sample, and is blocked for {blocked} ms.")
+    scaling = [(workers, number(own.scaling[workers])) for workers in sorted(own.scaling, key=int)]
+    screen.show(table((), ("workers", "samples/s"), scaling))
+    if own.costliest:
+        rows = [(name, percent(share)) for name, share in own.costliest.items()]
+        screen.show(table(("costliest functions",), ("share",), rows))
+    elif own.costliest is None:
+        screen.say("To see its costliest functions: pip install 'dlexp[profile]'")

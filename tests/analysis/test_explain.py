@@ -1,0 +1,89 @@
+"""Planted bottlenecks are sleeps, or far apart, so that a busy machine does not move them."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dlexp
+from dlexp.analysis.explain import _bottleneck
+from dlexp.cli import main
+from dlexp.contracts import Ranges
+from dlexp.runner.probes import _window
+from tests.support import SMALL, mlflow_runs, noted, noting, results_here
+
+BRIEF = ["explain.trial_s=0.3", "explain.budget_s=0.1", "tracking.enabled=false"]
+FILES = ["dataset=files", "dataset.synthetic.size_kb=1", "loader=pipeline", "loader.batch_size=4"]
+
+
+def test_slow_storage_is_named_and_no_trial_reads_anothers_files(tmp_path, capsys):
+    words = [*FILES, "storage.delay_ms=40", "loader.readers=1", *noting(tmp_path)]
+    assert main(["explain", *words, *BRIEF, "tracking.enabled=true"]) == 0
+    *trials, result = sorted(results_here(), key=lambda result: result["verdict"] is not None)
+    verdict, output = result["verdict"], capsys.readouterr().out
+    assert verdict["bottleneck"] == "storage" and 10 < verdict["ceilings"]["storage"] <= 25
+    assert verdict["ceilings"]["decode"] > 4 * verdict["ceilings"]["storage"]
+    (idea,) = verdict["suggestions"]
+    assert idea["overrides"] == ["loader.readers=32"] and idea["gain"] > 4
+    assert "Add loader.readers=32" in output and "says nothing about the storage" in output
+    end = 0
+    for trial in sorted(trials, key=lambda trial: trial["started"]):
+        if (probe := trial["config"]["probe"])["stage"] in ("whole", "read"):
+            assert probe["first"] >= end
+            end = probe["first"] + sum(epoch["samples"] for epoch in trial["epochs"])
+    assert max(noted(tmp_path)) == min(end, 2000) - 1 or end > 2000
+    assert [run.data.tags["dlexp.bottleneck"] for run in mlflow_runs()[1]] == ["storage"]
+
+
+def test_cold_files_stay_cold_for_every_trial_and_input_may_not_be_the_problem(tmp_path):
+    for n in range(12):
+        with (tmp_path / f"{n}").open("wb") as file:
+            file.write(bytes(9000))
+            file.flush()
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    words = [*FILES, f"dataset.path={tmp_path}", "step=sleep", "step.ms=100"]
+    result = dlexp.explain([*words, *BRIEF])
+    assert (result.verdict.bottleneck, result.verdict.suggestions) == ("step", [])
+    assert result.verdict.ceilings["step"] == pytest.approx(40, rel=0.25)
+    assert {epoch.cache for epoch in result.epochs} == {"cold"}
+    assert any("found it cold" in warning for warning in result.warnings)
+
+
+def test_a_slow_link_gets_fewer_bytes(numbered):
+    words = [f"dataset.path={numbered}", "device._target_=tests.fakes.SlowLink", "loader=pipeline"]
+    verdict = dlexp.explain([*words, "loader.batch_size=8", *BRIEF]).verdict
+    assert verdict.bottleneck == "transfer" and verdict.ceilings["transfer"] < 84
+    assert verdict.suggestions[0].overrides == ["dataset.normalise=device"]
+
+
+@pytest.mark.parametrize(
+    ("name", "bottleneck", "function"),
+    [("Squares", "storage", "__getitem__ (user_code.py"), ("Augmented", "decode", "augment (user")],
+)
+def test_own_code_that_waits_or_computes(name, bottleneck, function):
+    words = ["dataset=custom", f"dataset.factory._target_=tests.user_code.{name}"]
+    words += ["dataset.factory.count=900", "dataset.factory.pause=0.01", "loader.batch_size=4"]
+    verdict = dlexp.explain([*words, "loader.workers=1", *BRIEF]).verdict
+    assert verdict.bottleneck == bottleneck and len(verdict.own_code.scaling) > 1
+    assert next(iter(verdict.own_code.costliest)).startswith(function)
+
+
+def test_a_step_that_waits_for_data_is_not_the_bottleneck():
+    ceilings = {"storage": 900, "decode": 300, "step": 200}
+    assert [_bottleneck(ceilings, busy) for busy in (0.6, 0.9)] == ["decode", "step"]
+
+
+def test_a_window_starts_at_a_block_and_goes_round():
+    window = _window(Ranges(np.array([0, 20, 10]), np.array([10, 30, 20])), 50, 15)
+    assert (window.starts.tolist(), window.stops.tolist()) == ([10, 0], [20, 5])
+
+
+def test_a_sweep_and_a_wrong_path_are_refused(capsys):
+    assert (
+        main(["explain", "experiment=decoders"]) == main(["tune", "dataset.path=no", *SMALL]) == 2
+    )
+    error = capsys.readouterr().err
+    assert "takes one config" in error and "No images in" in error
+    assert not list(Path().rglob("tuned.yaml"))
