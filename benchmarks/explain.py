@@ -44,7 +44,8 @@ if __name__ == "__main__":
         planted, words = SCENARIOS[number][0], SCENARIOS[number][1].split()
         start = time.perf_counter()
         verdict = call(dlexp.explain, words).verdict
-        line = f"{number}: {planted}: named {verdict.bottleneck} in {time.perf_counter() - start:.0f} s"
+        seconds = time.perf_counter() - start
+        line = f"{number}: {planted}: named {verdict.bottleneck} in {seconds:.0f} s"
         for idea in verdict.suggestions[:1]:
             gain = real_rate([*words, *idea.overrides]) / real_rate(words)
             line += f"; {' '.join(idea.overrides)} claimed {idea.gain:.2f}x, "

@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,19 +15,18 @@ import yaml
 from dlexp.analysis import perform
 from dlexp.analysis.compare import THRESHOLD, compare
 from dlexp.config.compose import GROUPS, Composer
-from dlexp.config.jobs import Command, expand
+from dlexp.config.jobs import expand, single
 from dlexp.contracts import Tracking
 from dlexp.errors import DlexpError, UsageError
 from dlexp.nodes.launch import Launch
 from dlexp.results import finding, report, ui
 from dlexp.results.console import Screen
-from dlexp.runner.process import Supervisor
 from dlexp.secrets import redact
-from dlexp.session.data import ensure_synthetic, open_origin
+from dlexp.session import writing
 from dlexp.session.resume import resumed
 from dlexp.session.signals import deferred_signals
 
-_VERBS = ("explain", "tune", "compare", "report", "ui", "generate")
+_VERBS = ("explain", "tune", "compare", "report", "ui", "generate", "pack")
 _HELP = """\
 dlexp measures how fast data gets to a training step.
 
@@ -42,6 +40,7 @@ Usage:
   python -m dlexp report DIR                  a sweep as an HTML page and as CSV
   python -m dlexp ui [--port N]               open the runs in MLflow
   python -m dlexp generate [KEY=VALUE ...]    write synthetic data
+  python -m dlexp pack FOLDER TARGET          write an image folder as tar shards
 
 Examples:
   python -m dlexp dataset.path=/data/val loader=pipeline loader.workers=8
@@ -64,6 +63,7 @@ Flags:
   -cd, --config-dir DIR   also look for options in DIR/GROUP/NAME.yaml
   -cn, --config-name NAME start from DIR/NAME.yaml
   --threshold SHARE       the slow-down at which compare fails (0.05)
+  --shard-mb MB           the size of pack's shards (256)
   --version
 
 Exit status: 0 fine, 1 a run failed or compare found a regression, 2 bad usage, 128 + N signal N."""
@@ -91,6 +91,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("-cd", "--config-dir")
     parser.add_argument("-cn", "--config-name", default="config")
     parser.add_argument("--port", type=int)
+    parser.add_argument("--shard-mb", type=float)
     parser.add_argument("--resume")
     parser.add_argument("--threshold", type=_share)
     parser.add_argument("--version", action="store_true")
@@ -117,13 +118,19 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
         screen.say(_help(args) if args.help else f"dlexp {version('dlexp')}")
         return 0
     verb = args.words.pop(0) if args.words and args.words[0] in _VERBS else None
-    for flag, its_verb in (("port", "ui"), ("threshold", "compare"), ("resume", None)):
+    for flag, its_verb in (
+        ("port", "ui"),
+        ("threshold", "compare"),
+        ("shard_mb", "pack"),
+        ("resume", None),
+    ):
         if getattr(args, flag) is not None and verb != its_verb:
-            raise UsageError(
-                f"--{flag} goes with {f'`dlexp {its_verb}`' if its_verb else 'a sweep'}."
-            )
+            home = f"`dlexp {its_verb}`" if its_verb else "a sweep"
+            raise UsageError(f"--{flag.replace('_', '-')} goes with {home}.")
     if verb == "compare":
         return _compare(args.words, args.threshold, screen)
+    if verb == "pack":
+        return _pack(args, screen)
     if verb == "report":
         return _report(args.words, screen)
     if args.resume is None:
@@ -137,7 +144,7 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
         with suppress(KeyboardInterrupt), deferred_signals(at_once=True):
             ui.serve(command.jobs[0].experiment.tracking, args.port, screen.say)
     elif verb == "generate":
-        _generate(command, screen)
+        writing.generate(command, screen)
     else:
         results = perform(command, screen, verb)
         failures = [result for result in results if result.error_kind not in (None, "skipped")]
@@ -178,20 +185,18 @@ def _help(args: argparse.Namespace) -> str:
     return _HELP.format(groups="\n".join(line.rstrip() for line in lines))
 
 
-def _generate(command: Command, screen: Screen) -> None:
-    for job in command.jobs:
-        dataset = job.experiment.dataset
-        if dataset.synthetic is None:
-            raise UsageError("This dataset has no synthetic data.")
-        if dataset.limit is not None:
-            raise UsageError(
-                f"To choose how much is written, set dataset.synthetic.count={dataset.limit}."
-            )
-        store = open_origin(job.experiment)
-        with deferred_signals() as check, screen.working():
-            supervisor = Supervisor(screen.progress, check, env=job.env)
-            written = supervisor.call(ensure_synthetic, dataset.synthetic, store)
-        screen.say(
-            f"{store.where()} holds {len(dataset.synthetic.keys()):,} files; {written:,} are new."
-        )
-        screen.say(f"Measure them with: {shlex.join(['python', '-m', 'dlexp', *job.overrides])}")
+def _pack(args: argparse.Namespace, screen: Screen) -> int:
+    """The storage applies to each side that is a URL, or to the target if neither is."""
+    if len(args.words) < 2 or not (args.shard_mb is None or 0 < args.shard_mb <= 4000):
+        raise UsageError("pack takes an image folder, an empty place, and --shard-mb up to 4000.")
+    source, target, *words = args.words
+    local = [word for word in words if not word.lstrip("+").startswith("storage")]
+    remote = ["://" in source, "://" in target or "://" not in source]
+    jobs = [
+        single(
+            [*(words if far else local), f"dataset.path={path}"], args.config_dir, args.config_name
+        ).jobs[0]
+        for path, far in zip((source, target), remote, strict=True)
+    ]
+    writing.pack(jobs[0], jobs[1], args.shard_mb or 256, screen)
+    return 0

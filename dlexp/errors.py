@@ -28,8 +28,8 @@ class StallError(DlexpError):
 
 def require(extra: str, *modules: str) -> None:
     """Refuse an option whose extra is not installed, without importing anything."""
-    if absent := [name for name in modules if find_spec(name) is None]:
-        raise UsageError(f"{absent[0]} is not installed. Run: pip install 'dlexp[{extra}]'")
+    if absent := next((name for name in modules if find_spec(name) is None), None):
+        raise UsageError(f"{absent} is not installed. Run: pip install 'dlexp[{extra}]'")
 
 
 def require_quiver(option: str, instead: str) -> None:

@@ -1,5 +1,9 @@
 """Machine instructions that numba has no words for."""
 
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -8,8 +12,21 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
+inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 LINE = 64
 _BYTES, _I32 = ir.IntType(8).as_pointer(), ir.IntType(32)
+
+
+def compiled_with(*used: Any) -> Callable[[Any], Any]:
+    """numba's cache would not notice a change to these functions, which are in other files."""
+    files = [__file__, *(sys.modules[function.__module__].__file__ or "" for function in used)]
+    stamp = zlib.crc32(b"".join(Path(file).read_bytes() for file in files))
+
+    def decorate(function: Any) -> Any:
+        function.__qualname__ += f"_{stamp:08x}"
+        return compiled(function)
+
+    return decorate
 
 
 @intrinsic
@@ -50,9 +67,43 @@ def stream_line(_: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def load_big_endian(_: Any, address: Any) -> Any:
+    """Eight bytes, on a little-endian machine."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = args[0].type
+        return builder.bswap(
+            builder.load(builder.inttoptr(args[0], word.as_pointer()), align=1, typ=word)
+        )
+
+    return numba.int64(numba.int64), generate
+
+
+@intrinsic
+def shift_in_zeros(_: Any, word: Any, count: Any) -> Any:
+    """A logical shift to the right, by 0 to 63."""
+    return numba.int64(
+        numba.int64, numba.int64
+    ), lambda context, builder, signature, args: builder.lshr(*args)
+
+
+@intrinsic
 def fence(_: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.fence("seq_cst")
         return context.get_dummy_value()
 
     return numba.void(), generate
+
+
+@inlined
+def stream_bytes(target: int, source: int, size: int) -> None:
+    """Copy past the caches, which is faster for what nobody reads soon. `fence` must follow."""
+    done = min(-target % LINE, size)
+    if done:
+        copy_bytes(target, source, done)
+    while done + LINE <= size:
+        stream_line(target + done, source + done)
+        done += LINE
+    if done < size:
+        copy_bytes(target + done, source + done, size - done)

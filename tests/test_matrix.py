@@ -13,6 +13,7 @@ from PIL import Image
 from torchvision import transforms
 
 import dlexp
+from dlexp.cli import main
 from dlexp.loaders.ray.instance import Instance
 from tests.datasets.test_custom import custom
 from tests.graphs import CORA, check_epoch
@@ -43,6 +44,7 @@ def data(tmp_path_factory):
         pq.write_table(table, root / f"parquet/{n}.parquet", row_group_size=10)
     names = [str(path.relative_to(root / "images")) for path in root.rglob("*.jpg")]
     (root / "list.csv").write_text("\n".join(sorted(names, reverse=True)))
+    assert main(["pack", f"{root}/images", f"{root}/shards", "--shard-mb", "0.005"]) == 0
     return root
 
 
@@ -75,6 +77,11 @@ def check_images(data, found):
 
 def test_images(data, words):
     more = ["dataset.path=images", "dataset.decoder=pillow", "sampler=shuffle"]
+    check_images(data, whole_epoch(*words, *SMALL, *more))
+
+
+def test_shards(data, words):
+    more = ["dataset=shards", "dataset.path=shards", "dataset.decoder=pillow", "sampler=shuffle"]
     check_images(data, whole_epoch(*words, *SMALL, *more))
 
 
@@ -118,7 +125,7 @@ def test_rays_own_readers(data, shared_ray):
     assert table_rows(*words, "dataset.path=parquet") == expected
     assert table_rows(*words, "dataset.path=parquet", "dataset.limit=5") == expected[:5]
     for more, message in (
-        ("dataset.decoder=turbo", "with Pillow"),
+        ("dataset.decoder=turbo", "decodes for itself"),
         ("on_error=skip", "cannot skip"),
     ):
         with pytest.raises(dlexp.UsageError, match=message):

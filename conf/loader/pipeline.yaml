@@ -6,3 +6,6 @@ prefetch: 2 # batches in flight; with workers=0, 0 is fully synchronous
 drop_last: false
 readers: 32 # reads at once
 read_ahead_mb: 256 # how far small batches may run past `prefetch` to keep the threads busy
+processes: 0 # share the threads out among this many processes, if the GIL is the limit
+decoded_cache: none # or memory: keep the deterministic part of the work for later epochs
+decoded_cache_mb: 4000 # for each rank

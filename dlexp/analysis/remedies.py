@@ -14,9 +14,11 @@ def cpus_of_a_rank(result: Result) -> int:
 
 
 def waits(result: Result) -> bool:
-    """Whether the workers leave CPUs idle, so that more of them may help."""
+    """Whether the workers are often idle, so that more of them than CPUs may help."""
     used = cores_used(result)
-    return used is None or used < _BUSY * sum(node.cpus for node in result.topology)
+    workers = max(result.config["loader"]["workers"], 1)
+    could = sum(min(node.cpus, workers * node.ranks) for node in result.topology)
+    return used is None or used < _BUSY * could
 
 
 def remedies(bottleneck: str, whole: Result, form: str | None) -> list[list[str]]:
@@ -66,7 +68,7 @@ def _decode(whole: Result, form: str | None) -> Iterator[str]:
     yield from _ours(whole)
     yield from _more_workers(whole)
     if "readers" in whole.config["loader"] and dataset.get("transform") and waits(whole):
-        yield "loader=torch dataset.decoder=turbo"  # the transform may hold the GIL
+        yield f"loader.processes={whole.config['loader']['workers']}"  # it may hold the GIL
     elif whole.ran.get("decoder", "turbo") != "turbo":
         yield "dataset.decoder=turbo"
 

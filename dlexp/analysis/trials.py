@@ -87,6 +87,8 @@ class Trials:
         }
         changes = {"probe": probe, "duration_s": seconds, "epochs": _MOST_EPOCHS, "repeats": 1}
         changes |= {"tracking.enabled": False}
+        if getattr(loader, "decoded_cache", "none") != "none":
+            changes["loader.decoded_cache"] = "none"
         if self.evicting and stage in ("whole", "read", "load"):
             changes["cache"] = "cold"
         elif stage in ("decode", "transfer", "step"):
@@ -94,6 +96,10 @@ class Trials:
         for key, value in changes.items():
             job = job.changed(key, value, folder)
         (result,) = self.session.run([job])
+        if "loader.decoded_cache" in changes:
+            result.warnings.append(
+                "Trials are first passes, so they ran without the decoded cache."
+            )
         read = sum(max(rank.samples for rank in epoch.ranks) for epoch in result.epochs)
         self.read_rows += (
             min(read, 256 * loader.batch_size)

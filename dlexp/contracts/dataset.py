@@ -43,7 +43,15 @@ class Scope(Protocol):
 
 
 class Source(Protocol):
-    """An indexed dataset. It does no I/O. Picklable and thread-safe."""
+    """An indexed dataset. It does no I/O. Picklable and thread-safe.
+
+    It may also have, to go faster:
+
+    - `divisible = True`, if a part of a task costs only its share. Tasks then end where batches do.
+    - `decode_all(tasks, data, scope)`: several tasks' rows at once, or None.
+    - `keep(task, data, scope)`, which returns the deterministic part of the work and its size, and
+      `finish(task, kept, scope)`, which makes rows of that and leaves it as it is.
+    """
 
     @property
     def details(self) -> dict[str, str]:
@@ -114,6 +122,24 @@ class Opaque(Whole, ABC):
         raise TypeError("An opaque source loads whole batches.")
 
 
+class ImageRecipe(Protocol):
+    @property
+    def train(self) -> bool: ...
+    @property
+    def resize(self) -> int: ...
+    @property
+    def crop(self) -> int: ...
+    @property
+    def affine(self) -> Array:
+        """From a grey level to the output: each channel's factor, and then its offset."""
+
+    @property
+    def normalise(self) -> bool: ...
+
+    def view(self, width: int, height: int, epoch: int, sample: int) -> Any:
+        """`across` and `down`, each (start, length, resized, origin), and `flip`."""
+
+
 @dataclass(frozen=True)
 class EncodedImages:
     """What `encoded()` of a source gives to a loader that reads for itself."""
@@ -122,6 +148,10 @@ class EncodedImages:
     """A key and a `label` for each id."""
     render: Callable[[Any, int, int], Array]
     """From an RGB Pillow image, its id and the epoch to the sample."""
+    recipe: ImageRecipe | None
+    """None with a user's transform."""
+    shards: tuple[str, ...] = ()
+    """The keys of tar files. The index then has each id's `shard`, and its key is the member's."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +180,10 @@ class Dataset(Part):
     """Any of `tasks`, `encoded` (its source has `encoded()`) and `opaque` (it is an `Opaque`)."""
     batch_size: ClassVar[int] = 64
     """What `loader.batch_size=auto` stands for."""
+    window: ClassVar[int] = 65_536
+    """What `sampler.window=auto` stands for, if blocks have several rows."""
+    encoding: ClassVar[str] = ""
+    """In the form `encoded`: `images`, `shards` or `table`."""
     is_graph: ClassVar[bool] = False
 
     path: Annotated[str, Field(min_length=1)] | None = None

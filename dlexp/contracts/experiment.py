@@ -76,7 +76,9 @@ class Experiment(Part):
     @property
     def form(self) -> str | None:
         """The form in which the loader takes the dataset."""
-        return next((form for form in self.dataset.forms if form in self.loader.forms), None)
+        forms = [form for form in self.dataset.forms if form in self.loader.forms]
+        readable = self.dataset.encoding in self.loader.encodings
+        return next((form for form in forms if form != "encoded" or readable), None)
 
     def check(self) -> None:
         for _, part in self:
@@ -84,6 +86,16 @@ class Experiment(Part):
                 part.check()
         if self.profile:
             require("profile", "pyinstrument")
+        if self.form is None and "encoded" in self.loader.forms:
+            raise UsageError(
+                f"This loader reads for itself, and only {' or '.join(self.loader.encodings)}. "
+                "Use loader=torch or pipeline."
+            )
+        if self.form == "encoded" and getattr(self.dataset, "decoder", "auto") not in (
+            "auto",
+            "pillow",
+        ):
+            raise UsageError("This loader decodes for itself. Leave dataset.decoder out.")
         if self.form is None:
             raise UsageError(
                 f"This loader takes the form {' or '.join(self.loader.forms)}, and this "

@@ -39,6 +39,11 @@ class Work:
     window: int = 0
     seed: int = 0
     profile: bool = False
+    device: str = "cpu"
+
+    @property
+    def divisible(self) -> bool:
+        return getattr(self.source, "divisible", False)
 
 
 class Tasks(Protocol):
@@ -62,6 +67,8 @@ class Feed(ABC):
     """What can be checked of its batches. Below `ids`, every id is -1."""
     details: Mapping[str, str] = {}
     """What actually runs, for the result."""
+    ordered = True
+    """Whether its first rows are the plan's first, so that an epoch cut short can be audited."""
     elsewhere = False
     """Whether it works in processes whose CPU time and memory are out of sight."""
     passing_processes = False
@@ -80,6 +87,8 @@ class Feed(ABC):
 
 class Loader(Part):
     prefers: ClassVar[Mapping[str, str]] = {}
+    encodings: ClassVar[tuple[str, ...]] = ()
+    """Those that it takes in the form `encoded`."""
 
     workers: Annotated[int, Field(ge=0, le=1024)] = "auto"  # type: ignore[assignment]
     batch_size: Annotated[int, Field(ge=1)] = 64

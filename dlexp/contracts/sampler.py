@@ -20,7 +20,7 @@ class Sampler(Part):
     expands: ClassVar[bool] = False
     """Whether it is a `GraphSampler`."""
 
-    def mixing(self, blocks: Ranges) -> int:
+    def mixing(self, blocks: Ranges, usual: int = 65_536) -> int:
         """Among how many decoded samples the loader is to shuffle."""
         return 0
 

@@ -64,6 +64,10 @@ class Store(ABC):
         """The file through which this machine's page cache holds the key, if there is one."""
         return None
 
+    def link(self, key: str) -> str | None:
+        """A path or URL at which another library can read the key with no login."""
+        return self.local_path(key)
+
     @property
     def details(self) -> dict[str, str]:
         """What actually runs, for the result."""

@@ -72,12 +72,17 @@ def fetch(
     return data
 
 
-def decode(work: Work, task: Task, data: list[Bytes], scope: Scope) -> Rows | None:
-    """The task's rows, or None if the task is skipped."""
+def decode(
+    work: Work, task: Task, data: list[Bytes], scope: Scope, how: Callable[..., Rows] | None = None
+) -> Rows | None:
+    """The task's rows, less those that are skipped. `how` stands in for the source's own way."""
     scope.tally.start()
     try:
-        return work.source.decode(task, data, scope)
+        return (how or work.source.decode)(task, data, scope)
     except SampleError as error:
+        if work.skip_bad and work.divisible and task.stop - task.start > 1:
+            rows = _each(work, scope.epoch, [Task(n, n + 1) for n in range(*task)], scope.tally)
+            return join(rows) if rows else None
         _skip(work, task, scope.tally, error)
         return None
     finally:
@@ -104,6 +109,16 @@ class _Scope:
         return page_aligned(size)
 
 
+def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[Rows]:
+    parts = []
+    for task in tasks:
+        data = fetch(work, task, tally)
+        scope = _Scope(epoch, tally, task.stop - task.start)
+        if data is not None and (rows := decode(work, task, data, scope)):
+            parts.append(rows)
+    return parts
+
+
 def run(
     work: Work, epoch: int, tasks: Sequence[Task], collate: Callable[[list[Rows]], Rows] = join
 ) -> Outcome:
@@ -114,12 +129,7 @@ def run(
             if isinstance(work.source, Opaque):
                 ids = [sample for task in tasks for sample in ids_in(task)]
                 return Piece(work.source.load(ids, tally, work.skip_bad), planned), tally
-            parts = []
-            for task in tasks:
-                data = fetch(work, task, tally)
-                scope = _Scope(epoch, tally, task.stop - task.start)
-                if data is not None and (rows := decode(work, task, data, scope)):
-                    parts.append(rows)
+            parts = _each(work, epoch, tasks, tally)
             collated = collate(parts) if parts else None
             tally.lap("collate")
     except DlexpError as error:

@@ -49,6 +49,9 @@ def cautions(result: Result) -> Iterator[str]:
     other = max(e.other_cpu_share or 0 for e in used)
     if other > BUSY_MACHINE and seconds >= SHORT_EPOCH_S and not result.environment.local_server:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
+    if served := sum(e.counts.get("from_the_decoded_cache", 0) for e in used):
+        share = served / sum(e.samples for e in used)
+        yield f"The decoded cache served {share:.0%} of the samples, which were not read again."
     if result.profile:
         yield "Profiling slows Python code. Quote figures from a run with profile=false."
     yield from _of_devices(result)

@@ -136,7 +136,7 @@ def summary_table(result: Result) -> Table:
         "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),
         "decoded on": len(nodes := result.epochs[-1].decoded_on) > 1
         and ", ".join(f"{node}: {count:,}" for node, count in sorted(nodes.items())),
-        "files per epoch": ", ".join(_counts(result.epochs)),
+        "samples per epoch": ", ".join(_counts(result.epochs)),
         "listing, s": result.data and number(result.data.listing_s),
         "loading the cache, s": result.data and result.data.load_s and number(result.data.load_s),
         "start-up, s": number(max(trial.startup_s for trial in result.trials)),

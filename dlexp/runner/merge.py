@@ -69,7 +69,7 @@ def _audit(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Audit,
     if world == 1:
         return audits[0], shares[0].fault
     counts = Audit(
-        level=audits[0].level,
+        level="none" if len({audit.level for audit in audits}) > 1 else audits[0].level,
         **{
             name: _sum(getattr(audit, name) for audit in audits)
             for name in ("planned", "delivered", "missing", "duplicated", "skipped")

@@ -86,9 +86,16 @@ class Plan:
                 return
 
     def _split(self) -> Iterator[Task]:
+        divisible, room = getattr(self._source, "divisible", False), self._batch_size
         for at in range(0, len(self.ranges.starts), _SLICE):
             starts, stops = (edge[at : at + _SLICE].tolist() for edge in self.ranges)
             for start, stop in zip(starts, stops, strict=True):
+                while divisible and stop - start >= room:
+                    yield from self._source.split(start, start + room)
+                    start, room = start + room, self._batch_size
+                if start == stop:
+                    continue
+                room -= stop - start
                 yield from self._source.split(start, stop)
 
     def _picked(self) -> Iterator[Task]:

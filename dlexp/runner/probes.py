@@ -45,6 +45,10 @@ class _Undecoded:
     source: Source
     sample_bytes: int | None = 8
 
+    @property
+    def divisible(self) -> bool:
+        return getattr(self.source, "divisible", False)
+
     def reads(self, task: Task) -> Sequence[Read]:
         return self.source.reads(task)
 

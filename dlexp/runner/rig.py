@@ -45,9 +45,10 @@ class Rig:
             self.blocks.rows,
             experiment.storage.delay_ms / 1000,
             self.blocks.rows > len(self.blocks.starts),
-            experiment.sampler.mixing(self.blocks),
+            experiment.sampler.mixing(self.blocks, dataset.window),
             experiment.seed,
             experiment.profile,
+            port.name,
         )
         self.feed = loader.open(self.adapt(work))
         self.audit = self.feed.audit

@@ -124,7 +124,9 @@ class _Trial:
 
         self.stacks.add(Tally(stacks=tally.stacks))
         seen = ""
-        if rig.audit == "ids":
+        if rig.audit == "ids" and not rig.feed.ordered and plan.was_cut:
+            counts, fault = ledger.audit_count(None)
+        elif rig.audit == "ids":
             ledger.add_skipped([sample for sample, _ in tally.skipped])
             seen = pack(ledger.seen()) if place.world > 1 else ""
             counts, fault = ledger.audit(plan.due())

@@ -6,16 +6,14 @@ from pydantic import Field
 
 from dlexp.contracts import Ranges, Sampler, permuted
 
-_AUTO_WINDOW = 65_536
-
 
 class Shuffle(Sampler):
     window: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
 
-    def mixing(self, blocks: Ranges) -> int:
+    def mixing(self, blocks: Ranges, usual: int = 65_536) -> int:
         if self.window != "auto":
             return self.window
-        return _AUTO_WINDOW if blocks.rows > len(blocks.starts) else 0
+        return usual if blocks.rows > len(blocks.starts) else 0
 
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
         return permuted(blocks, seed, epoch)

@@ -94,7 +94,7 @@ class Progress(Protocol):
     def begin(self, name: str, total: int = 0, waits_for: str = "") -> None: ...
 
 
-def _shown(link: Progress, name: str) -> Callable[[int, int], None]:
+def shown(link: Progress, name: str) -> Callable[[int, int], None]:
     def progress(done: int, total: int) -> None:
         if not done:
             link.begin(name, total)
@@ -114,7 +114,7 @@ def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:
             f"Cannot use {lock.parent}: {error.strerror}. Set DLEXP_CACHE_DIR."
         ) from None
     with held:
-        return generate(synthetic, store, _shown(link, "generating synthetic data"))
+        return generate(synthetic, store, shown(link, "generating synthetic data"))
 
 
 class Timings(NamedTuple):
@@ -126,9 +126,7 @@ def _place(link: Progress, dataset: Dataset, site: Site) -> None:
     if dataset.path is None and dataset.synthetic is not None:
         ensure_synthetic(link, dataset.synthetic, site.origin)
     if site.backing:
-        copy(
-            site.origin, site.backing, site.store, site.room, _shown(link, "copying to the server")
-        )
+        copy(site.origin, site.backing, site.store, site.room, shown(link, "copying to the server"))
     site.store.preload()
 
 
@@ -180,7 +178,7 @@ class _Listing:
     def prepare_once(self) -> None:
         with self._lock:
             if not self._prepared:
-                show, start = _shown(self.link, "loading the store's cache"), time.perf_counter()
+                show, start = shown(self.link, "loading the store's cache"), time.perf_counter()
                 if self.store.prepare(lambda done: show(done, self._files)):
                     self.load_s = time.perf_counter() - start
                 self._prepared = True

@@ -19,6 +19,7 @@ from dlexp.secrets import redact
 from tests.support import experiment
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
+NEEDS = {"sampler=neighbor": ["dataset=graph"], "loader=webdataset": ["dataset=shards"]}
 PEERS = ("sampler=pyg", "sampler=quiver")  # see tests/peers
 
 
@@ -33,7 +34,7 @@ def test_every_option_is_in_the_help(capsys):
 def test_a_file_shows_its_class_defaults(option):
     group, name = option.split("=")
     written = yaml.safe_load((CONF / group / f"{name}.yaml").read_text())
-    part = getattr(experiment(option, *["dataset=graph"] * (name == "neighbor")), group)
+    part = getattr(experiment(option, *NEEDS.get(option, [])), group)
     written = written.get(group, written)
     if "_target_" in written and "defaults" not in written:
         assert written.keys() - {"_target_"} == type(part).model_fields.keys()
@@ -174,7 +175,7 @@ def test_every_option_composes_and_imports_nothing_heavy():
     code = f"""
 import sys, dlexp.cli
 for option in {[option for option in OPTIONS if option not in PEERS]}:
-    words = [option, *["dataset=graph"] * (option == "sampler=neighbor")]
+    words = [option, *{NEEDS}.get(option, [])]
     assert not any(job.refusal for job in dlexp.cli.expand(words).jobs), option
 print(sorted({{"torch", "mlflow", "numba", "obstore", "boto3", "fsspec"}} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -3,11 +3,9 @@ import os
 import struct
 import warnings
 import zlib
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import simplejpeg
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,15 +15,10 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import dlexp
-from dlexp.datasets.images.decoder import BadImage
 from dlexp.datasets.images.folder import index_images
-from dlexp.datasets.images.jpeg import decode_top
-from dlexp.datasets.images.pillow import PillowDecoder
 from dlexp.datasets.images.recipes import MEAN, STD, Recipe
-from dlexp.datasets.images.resample import resample
-from dlexp.datasets.images.turbo import TurboDecoder
+from dlexp.datasets.images.resample import reach, resample
 from dlexp.storage.posix import Folder
-from dlexp.tally import Tally
 from tests.support import SMALL, experiment, noise, whole_epoch
 
 DECODERS = ["pillow", "torchvision", "turbo"]
@@ -189,51 +182,17 @@ def test_the_kernel_matches_pillow_at_any_size(width, height, crop, margin, trai
     image = noise(width, height)
     x, y, flip = Recipe(train, crop + margin, crop, False, 0).view(width, height, 0, margin)
     guarded = np.full((5, crop, crop), 7, np.uint8)
-    ones, zeros = np.ones(3, np.float32), np.zeros(3, np.float32)
-    resample(
-        np.array(image)[: y.reach(crop)].copy(), tuple(x), tuple(y), flip, ones, zeros, guarded[1:4]
+    window, given = (
+        tuple(slice(*reach(tuple(span), crop)) for span in (y, x)),
+        np.array(noise(width, height, 1)),
     )
+    given[window] = np.array(image)[window]  # what lies outside its reach must not matter
+    resample(given, tuple(x), tuple(y), flip, np.float32([[1] * 3, [0] * 3]), guarded[1:4])
     image = image.crop((x.start, y.start, x.start + x.length, y.start + y.length))
     image = image.resize((x.resized, y.resized), Image.Resampling.BILINEAR)
     expected = np.array(image)[y.origin : y.origin + crop, x.origin : x.origin + crop].astype(int)
     assert np.abs(guarded[1:4].transpose(1, 2, 0)[:, :: -1 if flip else 1] - expected).max() <= 1
     assert (guarded[[0, 4]] == 7).all()
-
-
-@given(
-    st.integers(1, 150),
-    st.integers(1, 150),
-    st.sampled_from([0, 1, 2]),
-    st.sampled_from(["plain", "progressive", "restart_marker_rows", "grey"]),
-)
-def test_decoding_the_top_gives_the_rows_of_a_full_decode(height, rows, subsampling, kind):
-    image = noise(37, height).convert("L" if kind == "grey" else "RGB")
-    data = encoded(image, format="JPEG", subsampling=subsampling, **{kind: 1})
-    top = decode_top(data, height, 37, rows, np.zeros(height * 37 * 3, np.uint8))
-    assert np.array_equal(top[:rows], simplejpeg.decode_jpeg(data)[:rows])
-    if kind in ("plain", "grey"):
-        assert len(top) < rows + 18
-
-
-@given(st.integers(0, 9999), st.binary(min_size=1, max_size=4), st.integers(0, 300))
-def test_turbo_agrees_with_pillow_on_damaged_files(at, junk, cut):
-    data = encoded(noise(40, 120), format="JPEG")
-    at %= len(data)
-    data = data[:at] + junk + data[at + cut :]
-    recipe = Recipe(train=False, resize=16, crop=16, normalise=False, seed=0)
-    scope = SimpleNamespace(
-        epoch=0, tally=Tally(), empty=lambda _, shape, dtype: np.empty((1, *shape), dtype)
-    )
-
-    def outcome(decoder):
-        try:
-            return np.asarray(decoder(recipe, 10**6).sample(data, 0, scope), int)
-        except BadImage:
-            return None
-
-    ours, theirs = outcome(TurboDecoder), outcome(PillowDecoder)
-    assert (ours is None) == (theirs is None)
-    assert ours is None or np.abs(ours - theirs).max() <= 2
 
 
 def test_order_and_labels_are_imagefolders_despite_clutter(tmp_path):

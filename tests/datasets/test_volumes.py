@@ -108,7 +108,7 @@ def test_crops_pad_short_sides_and_keep_image_and_label_together(tmp_path):
 
 
 def test_the_tensor_is_the_buffer_that_was_read_into(tmp_path, monkeypatch):
-    pair(tmp_path, "a")
+    np.save(tmp_path / "a_x.npy", np.ones((4, 64, 64, 16), np.float32))
     read, buffers = Folder.read, []
 
     def watched(self, what, into, tally):

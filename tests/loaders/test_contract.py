@@ -19,6 +19,8 @@ MODES = [
     "loader=pipeline loader.workers=3 loader.prefetch=0",
     "loader=pipeline loader.workers=3",
     "loader=pipeline loader.workers=3 dataset.decoder=pillow",
+    "loader=pipeline loader.workers=3 loader.processes=2",
+    "loader=pipeline loader.workers=2 loader.decoded_cache=memory loader.decoded_cache_mb=0.015",
 ]
 
 

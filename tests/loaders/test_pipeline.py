@@ -1,4 +1,7 @@
+import multiprocessing
 import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import torch
 import dlexp
 from dlexp.errors import StallError
 from dlexp.memory import BufferPool
+from dlexp.storage.posix import Folder
 from tests import fakes
 from tests.support import SMALL, eventually, whole_epoch
 
@@ -41,14 +45,46 @@ def test_no_workers_and_no_prefetch_is_synchronous(watched):
     ],
 )
 def test_reads_run_ahead_by_a_bounded_amount(watched, overrides, ahead):
-    with dlexp.batches([*watched, "loader.workers=2", *overrides.split()]) as batches:
+    large = ["dataset.resize=160", "dataset.crop=160"]
+    with dlexp.batches([*watched, *large, "loader.workers=2", *overrides.split()]) as batches:
         assert not fakes.READS
         epoch = iter(batches)
         expected = len(next(epoch)["id"]) + ahead
         eventually(lambda: len(fakes.READS) >= expected)
         threading.Event().wait(0.2)
         assert len(fakes.READS) == expected
-        assert {thread.name for thread in fakes.READS} == {"dlexp-read"}
+        assert threading.current_thread() not in fakes.READS
+
+
+def test_reads_that_wait_move_to_the_readers(watched, monkeypatch):
+    read = Folder.read
+    monkeypatch.setattr(Folder, "read", lambda *given: time.sleep(0.005) or read(*given))
+    assert whole_epoch(*watched, "loader.workers=2")["id"].tolist() == list(range(50))
+    names = [thread.name for thread in fakes.READS]
+    assert names[0] == "dlexp-decode" and names.count("dlexp-read") > 30
+
+
+def test_processes_fill_shared_batches_and_reuse_them(numbered):
+    words = [
+        f"dataset.path={numbered}",
+        "loader=pipeline",
+        "loader.batch_size=5",
+        "loader.workers=2",
+    ]
+    with dlexp.batches([*words, "loader.processes=2"]) as batches:
+        addresses = {batch["image"].data_ptr() for _ in range(6) for batch in batches}
+        kept = list(batches)
+        assert len(list(batches)) == 10 and len(addresses) < 20
+        lines = [
+            line
+            for line in Path("/proc/self/maps").read_text().splitlines()
+            if "memfd:dlexp" in line
+        ]
+        assert addresses <= {int(line.split("-")[0], 16) for line in lines}
+        multiprocessing.active_children()[0].kill()
+        with pytest.raises(dlexp.DlexpError, match="A worker died"):
+            list(batches)
+    assert torch.cat([batch["image"] for batch in kept]).equal(whole_epoch(*words)["image"])
 
 
 def test_batches_reuse_a_few_buffers(numbered, monkeypatch):

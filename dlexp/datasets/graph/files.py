@@ -1,45 +1,22 @@
 """Read a graph's arrays from the layouts that people have: .npz, .pt, Reddit's and OGB's."""
 
 import gzip
-import io
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlexp.contracts import Read, Store
+from dlexp.contracts import Store
 from dlexp.datasets.per_file import is_clutter
+from dlexp.datasets.stream import open_key
 from dlexp.errors import UsageError, require
 from dlexp.index import Array
 
 Arrays = Mapping[str, Callable[[], Any]]
 """Each is read when it is called, so that the edges can be gone before the features come."""
-_PIECE = 1 << 24
 _PYG_CLASSES = ("data.Data", "data.DataEdgeAttr", "data.DataTensorAttr", "storage.GlobalStorage")
 _OGB_SPLITS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
-
-
-class _Remote(io.RawIOBase):
-    def __init__(self, store: Store, key: str, size: int) -> None:
-        self._store, self._key, self._size, self._at = store, key, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(offset + (0, self._at, self._size)[whence], 0)
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        if (size := min(len(buffer), self._size - self._at, _PIECE)) <= 0:
-            return 0
-        buffer[:size] = self._store.read(Read(self._key, self._at, size))
-        self._at += size
-        return size
 
 
 class Layout(NamedTuple):
@@ -48,8 +25,8 @@ class Layout(NamedTuple):
     """The key and size of the file in each role."""
     read: Callable[["Layout"], Arrays]
 
-    def open(self, role: str) -> "io.BufferedReader[_Remote]":
-        return io.BufferedReader(_Remote(self.store, *self.files[role]), _PIECE)
+    def open(self, role: str) -> Any:
+        return open_key(self.store, *self.files[role])
 
 
 def find(store: Store) -> Layout:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dlexp.index import Array
-from dlexp.native import LINE, compiled, copy_bytes, fence, prefetch, stream_line
+from dlexp.native import LINE, compiled, copy_bytes, fence, prefetch, stream_bytes
 
 _LINES_AHEAD = 64
 _STAGE = 4096  # bytes that are collected in the first-level cache, and then written out
@@ -50,11 +50,8 @@ def collect(addresses: Array, out: Array) -> None:
         copy_bytes(stage + held, addresses[i], size)
         held += size
         if held >= _STAGE:
-            done = -target % LINE
-            copy_bytes(target, stage, done)
-            while done + LINE <= held:
-                stream_line(target + done, stage + done)
-                done += LINE
+            done = held - (target + held) % LINE
+            stream_bytes(target, stage, done)
             target, held = target + done, held - done
             copy_bytes(stage, stage + done, held)
     copy_bytes(target, stage, held)

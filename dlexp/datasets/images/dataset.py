@@ -1,37 +1,23 @@
 """The options of `dataset=images`, and its tasks: one file each."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
-import numpy as np
 from pydantic import Field
 
 from dlexp.contracts import (
-    Bytes,
     Context,
     Dataset,
-    EncodedImages,
     Finish,
     Port,
-    Rows,
-    Scope,
     Source,
     Store,
-    Task,
 )
-from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.images.folder import index_images
 from dlexp.datasets.images.recipes import Recipe
-from dlexp.datasets.per_file import PerFile
-from dlexp.errors import SampleError, UsageError
-from dlexp.index import Array, Index
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-    from dlexp.datasets.images.pillow import PillowDecoder
+from dlexp.datasets.images.source import ImageSource
+from dlexp.errors import UsageError
+from dlexp.index import Index
 
 _DECODERS = {
     "pillow": "dlexp.datasets.images.pillow:PillowDecoder",
@@ -42,6 +28,8 @@ _DECODERS = {
 
 class Images(Dataset):
     forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
+    encoding: ClassVar[str] = "images"
+    source: ClassVar[type[ImageSource]] = ImageSource
     _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
 
     decoder: Literal["auto", "pillow", "torchvision", "turbo"] = "auto"
@@ -75,55 +63,19 @@ class Images(Dataset):
     def index(self, store: Store) -> Index:
         return index_images(store)
 
-    def open(self, index: Index, context: Context) -> "ImageSource":
+    def open(self, index: Index, context: Context) -> ImageSource:
         name = context.prefers.get("decoder", "pillow") if self.decoder == "auto" else self.decoder
         floats = self.dtype == "float32" and self.normalise == "host"
         recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
         decoder = resolve_name(_DECODERS[name])(recipe, self.max_pixels)
         if self.transform is None:
             size = 3 * self.crop**2 * (4 if floats else 1)
-            return ImageSource(index, decoder, None, {"decoder": name}, size)
+            return self.source(index, decoder, None, {"decoder": name}, size)
         from dlexp.datasets.images.transform import Transform
 
-        return ImageSource(index, decoder, Transform(self.transform), {"decoder": name}, None)
+        return self.source(index, decoder, Transform(self.transform), {"decoder": name}, None)
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
         from dlexp.datasets.images.normalise import Normalise
 
         return Normalise(port.name) if self.normalise == "device" else None
-
-
-@dataclass(frozen=True)
-class ImageSource(PerFile):
-    decoder: Decoder
-    transform: "Callable[[Image, str], Any] | None"
-    details: dict[str, str]
-    sample_bytes: int | None
-
-    def encoded(self) -> EncodedImages:
-        if self.details["decoder"] != "pillow":
-            raise UsageError(
-                "This loader decodes for itself, with Pillow. Leave dataset.decoder out."
-            )
-        return EncodedImages(self.index, self._render)
-
-    def _render(self, picture: "Image", sample: int, epoch: int) -> Array:
-        if self.transform is None:
-            row = cast("PillowDecoder", self.decoder).finish(picture, sample, epoch)
-        else:
-            row = self.transform(picture, self.index.key(sample))
-        return row[0].numpy()
-
-    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        try:
-            if self.transform is None:
-                image = self.decoder.sample(data[0], task.start, scope)
-            else:
-                picture = self.decoder.image(data[0], scope)
-                scope.tally.lap("decode")
-                image = self.transform(picture, self.index.key(task.start))
-                scope.tally.lap("transform")
-        except BadImage as reason:
-            raise SampleError(f"Cannot decode {self.index.key(task.start)}: {reason}.") from None
-        label = self.index.arrays["label"][task.start]
-        return {"id": np.array([task.start], np.int64), "image": image, "label": np.array([label])}

@@ -3,12 +3,15 @@
 import io
 import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.recipes import Recipe
+from dlexp.index import Array
 
 PASSED_TO_PILLOW = "passed_to_pillow"
 
@@ -39,6 +42,21 @@ class Decoder(ABC):
     @abstractmethod
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Any:
         """The picture after the recipe, as 1 x 3 x crop x crop."""
+
+    def samples(self, files: Sequence[Bytes], ids: Array, scope: Scope) -> Any:
+        rows = [self.sample(data, n, scope) for data, n in zip(files, ids.tolist(), strict=True)]
+        if len(rows) == 1:
+            return rows[0]
+        out = scope.empty("image", tuple(rows[0].shape[1:]), rows[0].numpy().dtype)
+        return np.concatenate([row.numpy() for row in rows], out=out)
+
+    @abstractmethod
+    def from_pixels(self, pixels: Array, sample: int, scope: Scope) -> Any:
+        """`sample`, from the whole decoded picture."""
+
+    @abstractmethod
+    def from_crop(self, crop: Array, scope: Scope) -> Any:
+        """`sample`, from what it gives with no normalising. The result is a copy."""
 
     def header(self, data: Bytes) -> Image.Image:
         """Find the format by content and check the size, without decoding."""

@@ -7,6 +7,7 @@ from PIL import Image
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.decoder import Decoder
 from dlexp.datasets.images.recipes import MEAN, STD, View
+from dlexp.index import Array
 
 # A 1 x 60,000 image would be resized to 12 GB before its centre is cropped.
 MAX_RESIZED_PIXELS = 16_000_000
@@ -22,7 +23,15 @@ class PillowDecoder(Decoder):
 
     def finish(self, image: Image.Image, sample: int, epoch: int) -> torch.Tensor:
         image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
-        tensor = torch.from_numpy(np.array(image)).permute(2, 0, 1)
+        return self._normalised(torch.from_numpy(np.array(image)).permute(2, 0, 1))
+
+    def from_pixels(self, pixels: Array, sample: int, scope: Scope) -> torch.Tensor:
+        return self.finish(Image.fromarray(pixels), sample, scope.epoch)
+
+    def from_crop(self, crop: Array, scope: Scope) -> torch.Tensor:
+        return self._normalised(torch.tensor(crop[0]))
+
+    def _normalised(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.recipe.normalise:  # `ToTensor` and `Normalize`
             tensor = tensor.contiguous().to(torch.float32).div(255).clone().sub_(_MEAN).div_(_STD)
         return tensor[None]

@@ -1,12 +1,16 @@
 """The geometry of the eval and train recipes, as plain data that every decoder follows."""
 
 import math
-import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from dlexp.index import Array
+
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
+Axis = tuple[int, int, int, int]
 
 
 class Span(NamedTuple):
@@ -17,17 +21,46 @@ class Span(NamedTuple):
     resized: int
     origin: int
 
-    def reach(self, size: int) -> int:
-        """The input position before which lie all the pixels that `size` outputs are made from."""
-        scale = self.length / self.resized
-        end = math.ceil((self.origin + size) * scale + 2 * max(scale, 1)) + 1
-        return self.start + min(end, self.length)
-
 
 class View(NamedTuple):
     across: Span
     down: Span
     flip: bool
+
+
+def geometry(
+    recipe: tuple[int, int, int, int, int], sample: int, width: int, height: int
+) -> tuple[Axis, Axis, bool]:
+    """A `View` as plain tuples. This runs both as Python and compiled."""
+    train, resize, crop, seed, epoch = recipe
+    if not train:  # `Resize` and `CenterCrop`, rounded as torchvision rounds
+        w = resize if width <= height else int(resize * width / height)
+        h = resize if height <= width else int(resize * height / width)
+        return (0, width, w, round((w - crop) / 2)), (0, height, h, round((h - crop) / 2)), False
+
+    def scramble(x: int) -> int:
+        x &= 0xFFFFFFFF
+        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+        x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+        return x ^ (x >> 15)
+
+    key = scramble(scramble(scramble(scramble(seed >> 32) ^ seed) + epoch) ^ scramble(sample))
+
+    def uniform(draw: int) -> float:
+        return scramble(key + (draw + 1) * 0x61C88647) / 2**32
+
+    # The distribution of `RandomResizedCrop` and `RandomHorizontalFlip` at their defaults.
+    widest, flip = 4 / 3, uniform(0) < 0.5
+    for attempt in range(10):
+        area = width * height * (0.08 + 0.92 * uniform(3 + 2 * attempt))
+        aspect = widest ** (2 * uniform(4 + 2 * attempt) - 1)
+        w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < w <= width and 0 < h <= height:
+            x, y = int(uniform(1) * (width - w + 1)), int(uniform(2) * (height - h + 1))
+            return (x, w, crop, 0), (y, h, crop, 0), flip
+    # Too thin for any draw: the largest central piece of an allowed shape.
+    w, h = min(width, round(height * widest)), min(height, round(width * widest))
+    return ((width - w) // 2, w, crop, 0), ((height - h) // 2, h, crop, 0), flip
 
 
 @dataclass(frozen=True)
@@ -38,27 +71,14 @@ class Recipe:
     normalise: bool
     seed: int
 
+    @property
+    def affine(self) -> Array:
+        mean, std = (MEAN, STD) if self.normalise else ((0.0,) * 3, (1 / 255,) * 3)
+        return np.array([1 / 255 / np.array(std), -np.array(mean) / std], np.float32)
+
+    def numbers(self, epoch: int) -> tuple[int, int, int, int, int]:
+        return int(self.train), self.resize, self.crop, self.seed, epoch
+
     def view(self, width: int, height: int, epoch: int, sample: int) -> View:
-        if self.train:
-            return self._random(width, height, random.Random(f"{self.seed}/{epoch}/{sample}"))
-        return View(self._centre(width, height), self._centre(height, width), False)
-
-    def _centre(self, side: int, other: int) -> Span:
-        """`Resize` and `CenterCrop`, rounded as torchvision rounds."""
-        resized = self.resize if side <= other else int(self.resize * side / other)
-        return Span(0, side, resized, round((resized - self.crop) / 2))
-
-    def _random(self, width: int, height: int, rng: random.Random) -> View:
-        """The distribution of `RandomResizedCrop` and `RandomHorizontalFlip` at their defaults."""
-        widest = 4 / 3
-        for _ in range(10):
-            area = width * height * rng.uniform(0.08, 1)
-            aspect = widest ** rng.uniform(-1, 1)
-            w, h = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-            if 0 < w <= width and 0 < h <= height:
-                x, y = int(rng.random() * (width - w + 1)), int(rng.random() * (height - h + 1))
-                break
-        else:  # too thin for any draw: the largest central piece of an allowed shape
-            w, h = min(width, round(height * widest)), min(height, round(width * widest))
-            x, y = (width - w) // 2, (height - h) // 2
-        return View(Span(x, w, self.crop, 0), Span(y, h, self.crop, 0), rng.random() < 0.5)
+        across, down, flip = geometry(self.numbers(epoch), sample, width, height)
+        return View(Span(*across), Span(*down), flip)

@@ -12,6 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from dlexp.native import fence, stream_bytes
+
 Array = np.ndarray[Any, Any]
 _compiled = numba.njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy")
 
@@ -100,6 +102,33 @@ def _filter(start: int, length: int, resized: int, origin: int, size: int) -> tu
 
 
 @_compiled
+def reach(span: tuple[int, int, int, int], size: int) -> tuple[int, int]:
+    """The input positions, along one axis, that `size` outputs are made from."""
+    start, length, resized, origin = span
+    scale = length / resized
+    support = max(scale, 1.0)
+    low = int((origin + 0.5) * scale - support) - 1
+    high = int((origin + size - 0.5) * scale + support) + 2
+    return start + max(low, 0), start + min(high, length)
+
+
+@_compiled
+def normalise(crop: Array, affine: Array, out: Array) -> None:
+    """The last step of `resample`, for a channel in each row."""
+    stage = np.empty(256, out.dtype)
+    for c in range(3):
+        g, b = affine[0, c], affine[1, c]
+        for at in range(0, crop.shape[1], len(stage)):
+            line = crop[c, at : at + len(stage)]
+            for x in range(len(line)):
+                stage[x] = np.float32(line[x]) * g + b
+            target = np.int64(out.ctypes.data) + c * out.strides[0] + at * out.itemsize
+            stream_bytes(target, np.int64(stage.ctypes.data), len(line) * out.itemsize)
+    stage[0] = 0  # or numba would free it once its address is taken
+    fence()
+
+
+@_compiled
 def _blend_rows(rows: Array, top: int, left: int, weights: Array, out: Array) -> None:
     """The vertical filter for one output row, up to three input rows at a time."""
     n, last = len(out), len(weights) - 1
@@ -125,14 +154,13 @@ def resample(
     across: tuple[int, int, int, int],
     down: tuple[int, int, int, int],
     flip: bool,
-    gain: Array,
-    bias: Array,
+    affine: Array,
     out: Array,
 ) -> None:
-    """Write `round(view of pixels) * gain + bias` to `out`.
+    """Write `round(view of pixels) * affine[0] + affine[1]` to `out`.
 
-    `pixels` is contiguous uint8, H x W x 3, and `out` is 3 x size x size. `across` and `down`
-    are the recipe's `Span`s, and `pixels` must hold their `reach`: nothing here checks bounds.
+    Both are contiguous: `pixels` uint8, H x W x 3, and `out` 3 x size x size. `across` and `down`
+    are the recipe's `Span`s, and only their `reach` of `pixels` matters. Bounds are not checked.
     """
     size = out.shape[1]
     columns, column_weights = _filter(across[0], across[1], across[2], across[3], size)
@@ -148,6 +176,7 @@ def resample(
     turned = np.empty(wide * LANES, np.float32)  # [x, channel, row]
     narrow = np.empty(padded * 3 * LANES, np.float32)  # [output x, channel, row]
     planes = np.empty(LANES * padded, np.float32)  # [row, output x] of one channel
+    stage = np.empty(size, out.dtype)
 
     for y in range(0, size, LANES):
         count = min(LANES, size - y)
@@ -164,8 +193,12 @@ def resample(
         for c in range(3):
             for x in range(0, padded, LANES):
                 _transpose(narrow, (3 * x + c) * LANES, 3 * LANES, planes, x, padded)
-            g, b = gain[c], bias[c]
+            g, b = affine[0, c], affine[1, c]
             for r in range(count):
-                line, target = planes[r * padded : r * padded + size], out[c, y + r]
+                line = planes[r * padded : r * padded + size]
                 for x in range(size):
-                    target[x] = np.floor(line[x] + np.float32(0.5)) * g + b
+                    stage[x] = np.floor(line[x] + np.float32(0.5)) * g + b
+                target = np.int64(out.ctypes.data) + c * out.strides[0] + (y + r) * out.strides[1]
+                stream_bytes(target, np.int64(stage.ctypes.data), size * out.itemsize)
+    stage[0] = 0  # or numba would free it once its address is taken
+    fence()

@@ -11,6 +11,7 @@ from dlexp.index import Index
 
 class Parquet(Dataset):
     forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
+    encoding: ClassVar[str] = "table"
     batch_size: ClassVar[int] = 1024
 
     columns: Annotated[list[str], Field(min_length=1)] | None = None

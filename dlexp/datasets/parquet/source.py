@@ -14,6 +14,7 @@ from dlexp.contracts import COLUMN, Bytes, EncodedTable, Ranges, Read, Rows, Sco
 from dlexp.datasets.parquet.footer import parse
 from dlexp.errors import SampleError
 from dlexp.index import Index
+from dlexp.memory import typed
 
 _PARSED_FOOTERS = 256
 
@@ -78,6 +79,22 @@ class ParquetSource:
             place = f"row group {number} of {self.index.key(file) or 'the file'}"
             raise SampleError(f"Cannot decode {place}: {str(error).strip()}.") from None
         return {"id": np.arange(*task), **rows}
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Rows, int]:
+        rows = self.decode(task, data, scope)  # copied, since a slice holds its whole row group
+        kept = {
+            n: c.copy() if isinstance(c, np.ndarray) else pa.concat_arrays([c])
+            for n, c in rows.items()
+        }
+        return kept, sum(column.nbytes for column in kept.values())
+
+    def finish(self, task: Task, kept: Rows, scope: Scope) -> Rows:
+        rows = dict(kept)  # Arrow's arrays cannot be changed
+        for name, column in kept.items():
+            if isinstance(column, np.ndarray):
+                rows[name] = typed(scope.buffer, column.shape, column.dtype)
+                rows[name][...] = column
+        return rows
 
     def _rows(self, table: Any, folders: dict[str, Any] | None = None) -> Rows:
         found = dict(zip(table.column_names, table.columns, strict=True))

@@ -2,61 +2,63 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from dlexp.contracts import Allocate, Bytes, Work
-from dlexp.errors import DlexpError, StallError
+from dlexp.errors import DlexpError, SampleError, StallError
 from dlexp.loaders import tasks
+from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
+from dlexp.loaders.pipeline.pace import Pace
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
 _JOIN_S = 2.0  # a thread that is stuck in a read is a daemon, and is left behind
+Data = list[Bytes] | None
 
 
+@dataclass
 class Crew:
     """With no readers or no decoders, the thread that calls `wait` does their work."""
 
-    def __init__(
-        self,
-        work: Work,
-        epoch: int,
-        readers: int,
-        decoders: int,
-        memory: Allocate,
-        set_up: Callable[[], None],
-    ) -> None:
-        self._work = work
-        self._epoch = epoch
-        self._memory = memory
-        self._readers = readers
-        self._decoders = decoders
+    work: Work
+    epoch: int
+    readers: int
+    decoders: int
+    memory: Allocate
+    set_up: Callable[[], None]
+    cache: DecodedCache | None
+
+    def __post_init__(self) -> None:
         self._to_read: SimpleQueue[Any] = SimpleQueue()
         self._to_decode: SimpleQueue[Any] = SimpleQueue()
+        self._unclaimed: deque[tuple[Chunk, int]] = deque()
+        self._lock = threading.Lock()
+        self._pace = Pace(self.work)
+        self._pace.direct &= self.decoders > 0
         self._stopped = False
         self._awaited = threading.Event()
         self._threads: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
         self._tallies = [Tally()]
-        self._set_up = set_up
         self._started_readers = 0
-        for _ in range(decoders):
-            self._start("decode", self._to_decode, self._decode)
+        self._decode_all = getattr(self.work.source, "decode_all", None)
+        for _ in range(self.decoders):
+            self._start("decode", self._to_decode)
 
-    def _start(self, name: str, queue: SimpleQueue[Any], handle: Callable[..., None]) -> None:
+    def _start(self, name: str, queue: SimpleQueue[Any]) -> None:
         tally = Tally()
 
         def serve() -> None:
             if queue is self._to_decode:
-                self._set_up()
-            with sampled(self._work.profile, f"{name} threads", tally):
+                self.set_up()
+            with sampled(self.work.profile, f"{name} threads", tally):
                 while (item := queue.get()) is not None and not self._stopped:
-                    try:
-                        handle(tally, *item)
-                    except BaseException as error:
-                        item[0].errors[item[1]] = error
-                        item[0].finish(item[1])
+                    item[0](tally, *item[1:])
                     del item
 
         thread = threading.Thread(target=serve, name=f"dlexp-{name}", daemon=True)
@@ -65,57 +67,138 @@ class Crew:
         self._tallies.append(tally)
 
     def submit(self, chunk: Chunk) -> None:
-        for position in range(len(chunk.tasks)):
-            self._to_read.put((chunk, position))
-        for _ in range(min(len(chunk.tasks), self._readers - self._started_readers)):
-            self._started_readers += 1
-            self._start("read", self._to_read, self._read)
+        if self._pace.direct:
+            self._pace.before_reading(self.work.source.reads(chunk.tasks[0]))
+        if not self._pace.direct:
+            self._to_readers(chunk, range(len(chunk.tasks)))
+            return
+        self._unclaimed.append((chunk, 0))
+        for _ in range(min(len(chunk.tasks), self.decoders)):
+            self._to_decode.put((self._work_directly,))
+
+    def _is_kept(self, chunk: Chunk, position: int) -> bool:
+        return self.cache is not None and chunk.tasks[position] in self.cache.kept
+
+    def _to_readers(self, chunk: Chunk, span: range) -> None:
+        for position in span:
+            if self.readers and self._is_kept(chunk, position):
+                self._read(self._tallies[0], chunk, position)
+                continue
+            self._to_read.put((self._read, chunk, position))
+            with self._lock:
+                if self._started_readers < self.readers and not self._stopped:
+                    self._started_readers += 1
+                    self._start("read", self._to_read)
+
+    def _claim(self) -> tuple[Chunk, range] | None:
+        with self._lock:
+            if not self._unclaimed or self._stopped:
+                return None
+            chunk, start = self._unclaimed.popleft()
+            count = left = len(chunk.tasks) - start
+            if self._pace.direct:  # ever fewer toward the end, so that all threads end together
+                count = min(self._pace.span, left if self._unclaimed else -(-left // self.decoders))
+            if count < left:
+                self._unclaimed.appendleft((chunk, start + count))
+        return chunk, range(start, start + count)
+
+    def _work_directly(self, tally: Tally) -> None:
+        while claim := self._claim():
+            chunk, span = claim
+            if not self._pace.direct:
+                self._to_readers(chunk, span)
+                continue
+            began, cpu, size = time.perf_counter(), time.thread_time(), tally.bytes_read
+            data = [self._fetch(tally, chunk, position, None) for position in span]
+            waited = time.perf_counter() - began - (time.thread_time() - cpu)
+            self._pace.after_reading(len(span), tally.bytes_read - size, waited)
+            self._decode(tally, chunk, span, data)
+            self._pace.after_working(len(span), time.perf_counter() - began)
+            del claim, chunk, data
+
+    def _fetch(self, tally: Tally, chunk: Chunk, position: int, memory: Allocate | None) -> Data:
+        try:
+            if self.cache and self._is_kept(chunk, position):
+                return []
+            return tasks.fetch(self.work, chunk.tasks[position], tally, memory)
+        except BaseException as error:  # raised when its batch is due, as it would be in order
+            chunk.errors[position] = error
+            return None
+        finally:
+            chunk.unread.discard(position)
 
     def _read(self, tally: Tally, chunk: Chunk, position: int) -> None:
-        try:
-            data = tasks.fetch(self._work, chunk.tasks[position], tally, self._memory)
-        except Exception as error:
-            chunk.errors[position], data = error, None
-        chunk.unread.discard(position)
-        self._to_decode.put((chunk, position, data))
+        data = self._fetch(tally, chunk, position, self.memory)
+        self._to_decode.put((self._decode, chunk, range(position, position + 1), [data]))
 
-    def _decode(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes] | None) -> None:
-        if data is not None:
-            scope = ChunkScope(chunk, position, self._epoch, tally)
-            try:
-                rows = tasks.decode(self._work, chunk.tasks[position], data, scope)
-                if rows is not None:
-                    chunk.put(position, rows, scope.lent)
-                    tally.lap("collate")
-            except Exception as error:  # raised when its batch is due, as it would be in order
-                chunk.errors[position] = error
-        chunk.finish(position)
+    def _decode(self, tally: Tally, chunk: Chunk, span: range, data: list[Data]) -> None:
+        try:
+            if not self._decode_together(tally, chunk, span, data):
+                for position, own in zip(span, data, strict=True):
+                    if own is not None:
+                        self._decode_one(tally, chunk, position, own)
+        except BaseException as error:
+            chunk.errors.setdefault(span.start, error)
+        chunk.finish(span)
+
+    def _decode_together(self, tally: Tally, chunk: Chunk, span: range, data: list[Data]) -> bool:
+        if len(span) < 2 or self._decode_all is None or self.cache or None in data:
+            return False
+        scope, counts = ChunkScope(chunk, span, self.epoch, tally), tally.counts.copy()
+        tally.start()
+        rows = None
+        with suppress(SampleError):  # one at a time then finds which it is
+            rows = self._decode_all(chunk.tasks[span.start : span.stop], data, scope)
+        tally.lap("decode")
+        if rows is None:
+            tally.counts = counts
+            return False
+        chunk.put(span, rows, scope.lent)
+        tally.lap("collate")
+        return True
+
+    def _decode_one(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes]) -> None:
+        span, task, cache = range(position, position + 1), chunk.tasks[position], self.cache
+        scope = ChunkScope(chunk, span, self.epoch, tally)
+        if cache and task in cache.kept:
+            tally.start()
+            rows = cache.serve(task, scope)
+            tally.lap("decode")
+        else:
+            keeping = cache.decode if cache and not cache.full else None
+            if (found := tasks.decode(self.work, task, data, scope, keeping)) is None:
+                return
+            rows = found
+        chunk.put(span, rows, scope.lent)
+        tally.lap("collate")
 
     def wait(self, chunk: Chunk) -> None:
-        timeout = self._work.stall_timeout_s
-        if self._decoders:
+        timeout = self.work.stall_timeout_s
+        if self.decoders:
             self._awaited = chunk.done
-            if not self._stopped and not chunk.done.wait(timeout):
+            if not self._stopped and not chunk.done.is_set() and not chunk.done.wait(timeout):
                 raise self._stall(chunk)
             if self._stopped:
                 raise DlexpError("The epoch was ended.")
             return
         while chunk.unfinished:
-            if not self._readers:
-                self._read(self._tallies[0], *self._to_read.get())
-            try:
-                item = self._to_decode.get(timeout=timeout)
-            except Empty:
-                raise self._stall(chunk) from None
-            self._decode(self._tallies[0], *item)
+            for queue in (self._to_decode,) if self.readers else (self._to_read, self._to_decode):
+                try:
+                    handle, *arguments = queue.get(timeout=timeout)
+                except Empty:
+                    raise self._stall(chunk) from None
+                handle(self._tallies[0], *arguments)
+            for error in chunk.errors.copy().values():
+                if isinstance(error, KeyboardInterrupt):
+                    raise error
 
     def _stall(self, chunk: Chunk) -> BaseException:
         if chunk.errors:
             return chunk.errors[min(chunk.errors)]
         unread = chunk.unread.copy()
         task = chunk.tasks[min(unread or chunk.unfinished.copy(), default=0)]
-        what = f"the {'read' if unread else 'decoding'} of {tasks.where(self._work, task)}"
-        return StallError.after(self._work.stall_timeout_s, what)
+        what = f"the {'read' if unread else 'decoding'} of {tasks.where(self.work, task)}"
+        return StallError.after(self.work.stall_timeout_s, what)
 
     def interrupt(self) -> None:
         """Make `wait` fail, in whichever thread it is."""
@@ -125,6 +208,8 @@ class Crew:
     def stop(self, total: Tally) -> None:
         """End the threads, dropping queued tasks, and add what they counted to `total`."""
         self._stopped = True
+        if self._lock.acquire(timeout=_JOIN_S):  # after this no reader starts
+            self._lock.release()
         for _, queue in self._threads:
             queue.put(None)
         deadline = time.monotonic() + _JOIN_S
@@ -134,3 +219,8 @@ class Crew:
                 thread.join(max(0, deadline - time.monotonic()))
             if not thread.is_alive():
                 total.add(tally)
+        self._unclaimed.clear()
+        for queue in (self._to_read, self._to_decode):  # their items refer back to us
+            with suppress(Empty):
+                while queue.qsize() > sum(t.is_alive() and q is queue for t, q in self._threads):
+                    queue.get_nowait()

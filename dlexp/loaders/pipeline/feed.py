@@ -2,50 +2,65 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dlexp.contracts import Batch, Feed, Task, Tasks, Whole, Work
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
 from dlexp.loaders.pipeline.assembler import assembled
-from dlexp.loaders.pipeline.chunk import Chunk
+from dlexp.loaders.pipeline.cache import DecodedCache
+from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk
 from dlexp.loaders.pipeline.crew import Crew
 from dlexp.loaders.tasks import LARGE_READ, group, one_core_each
 from dlexp.memory import BufferPool, page_aligned
 from dlexp.tally import Tally
 
+if TYPE_CHECKING:
+    from dlexp.loaders.pipeline import Pipeline
 
-@dataclass
+
 class PipelineFeed(Feed):
-    work: Work
-    workers: int
-    readers: int
-    batch_size: int
-    prefetch: int
-    read_ahead_bytes: float
-
-    def __post_init__(self) -> None:
-        self.work.store.connect()
-        self._pool = BufferPool(self.work.allocate, spare=2 * (self.prefetch + self.workers + 2))
+    def __init__(self, options: "Pipeline", work: Work, spare: int = 0) -> None:
+        self.work, self.batch_size = work, options.batch_size
+        self.workers, self.readers, self.prefetch = (
+            options.workers,
+            options.readers,
+            options.prefetch,
+        )
+        self.read_ahead_bytes = options.read_ahead_mb * 1e6
+        work.store.connect()
+        self._pool = BufferPool(work.allocate, spare or 2 * (self.prefetch + self.workers + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
-        self._read_pool = BufferPool(self._read_buffer, spare=reads)
+        self._read_pool = BufferPool(self._read_buffer, spare or reads)
         self._one_core_each = one_core_each()
+        self._cache = None
+        if options.decoded_cache == "memory":
+            self._cache = DecodedCache(work.source, options.decoded_cache_mb * 1e6)
+            self.details = self._cache.details
 
     def _read_buffer(self, size: int) -> Array:
         return self.work.allocate(size) if size >= LARGE_READ else page_aligned(size)
 
-    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+    def crew(self, epoch: int) -> Crew:
         readers = self.readers if self.workers or self.prefetch else 0
-        crew = Crew(
-            self.work, epoch, readers, self.workers, self._read_pool.take, self._one_core_each
-        )
+        tools = (self._read_pool.take, self._one_core_each, self._cache)
+        return Crew(self.work, epoch, readers, self.workers, *tools)
+
+    def chunk(self, run: list[Task]) -> Chunk:
+        return Chunk(run, self._pool)
+
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        crew = self.crew(epoch)
 
         def cut(pieces: Iterator[Piece], tally: Tally) -> Iterator[Batch]:
             return deliver(pieces, self.work, epoch, self.batch_size, tally)
 
         try:
             pieces = self._pieces(group(tasks, self.batch_size), crew)
-            if self.workers and self.prefetch and (self.work.grouped or self.work.window):
+            cutting = self.work.grouped and not self.work.divisible
+            # Handing out work takes the trainer's thread 0.1 ms, which small batches would feel.
+            small = (self.work.source.sample_bytes or POOLED_FROM) * self.batch_size < POOLED_FROM
+            if self.workers and self.prefetch and (cutting or small or self.work.window):
                 yield from assembled(
                     pieces, cut, self.prefetch, crew.interrupt, self.work.profile, tally
                 )
@@ -57,40 +72,42 @@ class PipelineFeed(Feed):
     def _pieces(self, runs: Iterator[list[Task]], crew: Crew) -> Iterator[Piece]:
         window: deque[Chunk] = deque()
 
+        most = self.prefetch
+
         def admit() -> bool:
+            nonlocal most
             run = next(runs, None)
             if run is not None:
-                window.append(Chunk(run, self._pool))
+                if not window or self.work.grouped or not self.work.source.sample_bytes:
+                    most = self._most_chunks(run)
+                window.append(self.chunk(run))
                 crew.submit(window[-1])
             return run is not None
 
         while window or admit():
-            while self._has_room(window) and admit():
+            while len(window) < most and admit():
                 pass
             crew.wait(window[0])
             chunk = window.popleft()
-            while not chunk.errors and self._has_room(window) and admit():
+            while not chunk.errors and len(window) < most and admit():
                 pass
             yield chunk.piece()
 
-    def _has_room(self, window: deque[Chunk]) -> bool:
-        """`prefetch` chunks, and more while so few tasks would leave threads idle.
+    def _most_chunks(self, run: list[Task]) -> int:
+        """`prefetch`, and more while so few tasks would leave threads idle.
 
         That happens with small batches, and `read_ahead_bytes` bounds it.
         """
-        if len(window) < self.prefetch:
-            return True
+        source, task = self.work.source, run[0]
         if not self.prefetch:
-            return False
-        if isinstance(self.work.source, Whole):  # a batch for each worker, of a size unknown
-            return len(window) < self.workers + self.prefetch - 1
-        count = sum(len(chunk.tasks) for chunk in window)
-        if count >= self.readers + self.workers:
-            return False
-        source, task = self.work.source, window[-1].tasks[0]
+            return 0
+        if isinstance(source, Whole):  # a batch for each worker, of a size that is not known
+            return max(self.prefetch, self.workers + self.prefetch - 1)
         encoded = sum(max(read.length, 0) for read in source.reads(task))
-        decoded = (task.stop - task.start) * (source.sample_bytes or encoded)
-        return (count + len(window[-1].tasks)) * (encoded + decoded) <= self.read_ahead_bytes
+        size = len(run) * (encoded + (task.stop - task.start) * (source.sample_bytes or encoded))
+        busy = -(-(self.readers + self.workers) // len(run))
+        return max(self.prefetch, min(busy, int(self.read_ahead_bytes // max(size, 1))))
 
     def close(self) -> None:
         self._pool = self._read_pool = BufferPool(self.work.allocate, spare=0)
+        self._cache = None

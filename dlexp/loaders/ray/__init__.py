@@ -11,6 +11,7 @@ from dlexp.errors import UsageError, require
 
 class Ray(Loader):
     prefers: ClassVar[Mapping[str, str]] = {"decoder": "pillow"}
+    encodings: ClassVar[tuple[str, ...]] = ("images", "table")
 
     address: Annotated[str, Field(min_length=1)] | None = None
     native: bool = False

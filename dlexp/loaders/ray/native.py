@@ -8,8 +8,8 @@ import numpy as np
 from pyarrow.fs import LocalFileSystem
 
 from dlexp.contracts import Batch, EncodedImages, EncodedTable, Tasks, Work
-from dlexp.errors import UsageError
 from dlexp.loaders.batcher import as_batch
+from dlexp.loaders.peers import check, encoded
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
 from dlexp.tally import Tally
 
@@ -17,16 +17,9 @@ if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
 
 
-def _encoded(work: Work) -> Any:
-    return work.source.encoded()  # type: ignore[attr-defined]
-
-
 def native_feed(options: "Ray", work: Work) -> RayFeed:
-    if work.store.local_path("") is None:
-        raise UsageError("loader.native=true reads only file systems. Use loader.native=false.")
-    if work.skip_bad:
-        raise UsageError("Ray's own readers cannot skip one sample. Use on_error=fail.")
-    kind = ImageFeed if isinstance(_encoded(work), EncodedImages) else TableFeed
+    check(work, "loader.native=true")
+    kind = ImageFeed if isinstance(encoded(work), EncodedImages) else TableFeed
     return kind(options, work)
 
 
@@ -54,7 +47,7 @@ class _NativeFeed(RayFeed):
 def _finish(parcel: Parcel, ids: dict[str, int], epoch: int, row: dict[str, Any]) -> dict[str, Any]:
     from PIL import Image
 
-    images: EncodedImages = _encoded(parcel.open())
+    images: EncodedImages = encoded(parcel.open())
     sample = ids[row["path"]]
     image = images.render(Image.fromarray(row["image"]), sample, epoch)
     return {"id": sample, "image": image, "label": images.index.arrays["label"][sample]}
@@ -64,7 +57,7 @@ class ImageFeed(_NativeFeed):
     def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         import ray.data
 
-        index, order = _encoded(self.work).index, [task.start for task in tasks]
+        index, order = encoded(self.work).index, [task.start for task in tasks]
         paths = [self.work.store.local_path(index.key(sample)) or "" for sample in order]
         if not paths:
             return
@@ -89,7 +82,7 @@ class TableFeed(_NativeFeed):
     def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         import ray.data
 
-        table: EncodedTable = _encoded(self.work)
+        table: EncodedTable = encoded(self.work)
         paths = [self.work.store.local_path(key) for key in table.keys]
         if self.work.window:
             paths = (

@@ -39,11 +39,15 @@ class TaskDataset(Dataset[Outcome]):
 
 
 def _collate(parts: list[Rows]) -> Rows:
-    if any(len(part["id"]) != 1 for part in parts) or any(n.startswith(COLUMN) for n in parts[0]):
+    if any(name.startswith(COLUMN) for name in parts[0]):
         return join(parts)  # as tensors, a table's columns would each take a file descriptor
     check_alike(parts)
     # In a worker, `default_collate` stacks straight into shared memory.
-    rows = {n: default_collate([tensor(p[n])[0] for p in parts]) for n in parts[0] if n != "id"}
+    rows = {
+        n: default_collate([row for p in parts for row in tensor(p[n])])
+        for n in parts[0]
+        if n != "id"
+    }
     # Ids are only for the audit, and as an array they spare the batch a shared-memory segment.
     return {"id": np.concatenate([part["id"] for part in parts]), **rows}
 

@@ -54,7 +54,7 @@ class Session:
         self.core = botocore.session.get_session()
         # Parsing each key's date takes most of a listing's time, and nothing here needs dates.
         self.core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        unsigned = {"signature_version": botocore.UNSIGNED} if account.anonymous else {}
+        signing = {"signature_version": botocore.UNSIGNED if account.anonymous else "s3v4"}
         with boto_faults():
             self.client = boto3.Session(
                 account.access_key,
@@ -66,7 +66,7 @@ class Session:
                 "s3",
                 endpoint_url=account.endpoint,
                 verify=account.boto_verify,
-                config=botocore.config.Config(**account.client_config(), **unsigned),
+                config=botocore.config.Config(**account.client_config(), **signing),
             )
 
     @property

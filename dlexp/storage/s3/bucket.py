@@ -13,6 +13,8 @@ from dlexp.storage.s3.account import Account, Session, boto_faults
 from dlexp.storage.s3.readers import READERS, Reader
 from dlexp.tally import Tally
 
+_LINK_S = 24 * 3600
+
 
 class Bucket(RemoteStore):
     def __init__(self, url: str, bucket: str, prefix: str, account: Account, client: str) -> None:
@@ -46,6 +48,12 @@ class Bucket(RemoteStore):
     def own_size(self) -> int | None:
         key = joined(self.prefix, "")
         return int(self.call("head_object", Key=key)["ContentLength"]) if key else None
+
+    def link(self, key: str) -> str:
+        place = {"Bucket": self.bucket, "Key": joined(self.prefix, key)}
+        sign = partial(self._session().client.generate_presigned_url, "get_object", place, _LINK_S)
+        with boto_faults():
+            return str(sign())
 
     def call(self, operation: str, **arguments: Any) -> Any:
         with boto_faults():

@@ -1,0 +1,19 @@
+# Images in WebDataset's tar shards
+_target_: dlexp.datasets.shards.Shards
+path: null # null: synthetic data, generated once and kept
+limit: null
+subset: first # which `limit` samples: first or random
+decoder: auto # pillow, torchvision or turbo; auto is the loader's preference
+recipe: eval # eval: resize and centre crop; train: random resized crop and flip
+dtype: float32 # normalised with ImageNet's mean and std; or uint8
+normalise: host # or device: images travel as uint8, a quarter of the bytes
+resize: 256
+crop: 224
+transform: null # your own, in place of the recipe: dataset.transform._target_=my_module.make
+max_pixels: 178956970 # a header that claims more is refused
+synthetic:
+  _target_: dlexp.demo.shards.SyntheticShards
+  count: 8 # shards
+  images: 250 # in each
+  classes: 20
+  seed: 0

@@ -1,0 +1,10 @@
+# @package _global_
+# Every loader on the same images, with both recipes
+repeats: 3
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      loader: torch,ray,dali,spdl,pipeline
+      dataset.recipe: eval,train

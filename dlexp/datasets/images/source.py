@@ -1,0 +1,149 @@
+"""The tasks of an image folder: one file each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from PIL import Image
+
+from dlexp.contracts import Bytes, EncodedImages, Rows, Scope, Task
+from dlexp.datasets.images.decoder import BadImage, Decoder
+from dlexp.datasets.per_file import PerFile
+from dlexp.errors import SampleError, UsageError
+from dlexp.index import Array
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.datasets.images.pillow import PillowDecoder
+
+
+@dataclass
+class _Apart:
+    """A scope for one image, whose memory is not the batch's."""
+
+    epoch: int
+    tally: Tally
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.empty((1, *shape), dtype)
+
+    def buffer(self, size: int) -> Array:
+        return np.empty(size, np.uint8)
+
+
+@dataclass(frozen=True)
+class ImageSource(PerFile):
+    decoder: Decoder
+    transform: Callable[[Image.Image, str], Any] | None
+    details: dict[str, str]
+    sample_bytes: int | None
+
+    def files(self, task: Task, data: Sequence[Bytes]) -> Sequence[Bytes]:
+        """The bytes of each of the task's images."""
+        return data
+
+    def name(self, sample: int) -> str:
+        return self.index.key(sample)
+
+    def encoded(self) -> EncodedImages:
+        return EncodedImages(
+            self.index, self._render, None if self.transform else self.decoder.recipe
+        )
+
+    def _render(self, picture: Image.Image, sample: int, epoch: int) -> Array:
+        if self.transform is None:
+            row = cast("PillowDecoder", self.decoder).finish(picture, sample, epoch)
+        else:
+            row = self.transform(picture, self.name(sample))
+        return row[0].numpy()
+
+    def _rows(self, ids: Array, image: Any) -> Rows:
+        return {"id": ids, "image": image, "label": self.index.arrays["label"][ids]}
+
+    @contextmanager
+    def _named(self, sample: int) -> Iterator[None]:
+        try:
+            yield
+        except BadImage as reason:
+            raise SampleError(f"Cannot decode {self.name(sample)}: {reason}.") from None
+
+    def decode_all(
+        self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope
+    ) -> Rows | None:
+        if self.transform is not None:
+            return None
+        ids = np.array([sample for task in tasks for sample in range(*task)])
+        files = [file for pair in zip(tasks, data, strict=True) for file in self.files(*pair)]
+        try:
+            return self._rows(ids, self.decoder.samples(files, ids, scope))
+        except BadImage:
+            return None
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        if task.stop - task.start > 1 and (rows := self.decode_all([task], [data], scope)):
+            return rows
+        return self._each(task, self.files(task, data), self._whole, scope)
+
+    def _each(
+        self, task: Task, inputs: Sequence[Any], make: Callable[..., Any], scope: Scope
+    ) -> Rows:
+        own, images = scope if len(inputs) == 1 else _Apart(scope.epoch, scope.tally), []
+        for sample, given in enumerate(inputs, task.start):
+            with self._named(sample):
+                images.append(make(given, sample, own))
+        if len(images) > 1:
+            first = np.asarray(images[0])
+            if any(image.shape != first.shape for image in images):
+                raise UsageError(
+                    f"dataset.transform gives several shapes, from {self.name(task.start)} on."
+                )
+            images = [
+                np.concatenate(images, out=scope.empty("image", first.shape[1:], first.dtype))
+            ]
+        return self._rows(np.arange(*task), images[0])
+
+    def _whole(self, file: Bytes, sample: int, scope: Scope) -> Any:
+        if self.transform is None:
+            return self.decoder.sample(file, sample, scope)
+        return self._transformed(self.decoder.image(file, scope), sample, scope)
+
+    def _transformed(self, picture: Image.Image, sample: int, scope: Scope) -> Any:
+        assert self.transform is not None
+        scope.tally.lap("decode")
+        image = self.transform(picture, self.name(sample))
+        scope.tally.lap("transform")
+        return image
+
+    @cached_property
+    def _cropper(self) -> Decoder | None:
+        """If the crop is the same in every epoch: the decoder without its last step."""
+        if self.details["decoder"] == "torchvision":
+            raise UsageError("The decoded cache needs dataset.decoder=turbo or pillow.")
+        if self.transform or (recipe := self.decoder.recipe).train:
+            return None
+        return type(self.decoder)(replace(recipe, normalise=False), self.decoder.max_pixels)
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[Array], int]:
+        cropper, apart, kept = self._cropper, _Apart(scope.epoch, scope.tally), []
+        for sample, file in enumerate(self.files(task, data), task.start):
+            with self._named(sample):
+                made = (
+                    cropper.sample(file, sample, apart)
+                    if cropper
+                    else self.decoder.image(file, apart)
+                )
+            kept.append(np.require(made, requirements=["C", "W"]))
+        return kept, sum(array.nbytes for array in kept)
+
+    def finish(self, task: Task, kept: list[Array], scope: Scope) -> Rows:
+        return self._each(task, kept, self._rest, scope)
+
+    def _rest(self, kept: Array, sample: int, scope: Scope) -> Any:
+        if self._cropper:
+            return self.decoder.from_crop(kept, scope)
+        if self.transform is None:
+            return self.decoder.from_pixels(kept, sample, scope)
+        return self._transformed(Image.fromarray(kept), sample, scope)  # which copies RGB

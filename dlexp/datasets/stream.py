@@ -1,0 +1,33 @@
+"""A key as a file, for formats that are indexed by a library that seeks."""
+
+import io
+from typing import Any
+
+from dlexp.contracts import Read, Store
+
+
+class _Raw(io.RawIOBase):
+    def __init__(self, store: Store, key: str, size: int, piece: int) -> None:
+        self._store, self._key, self._size, self._piece, self._at = store, key, size, piece, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(offset + (0, self._at, self._size)[whence], 0)
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        if (size := min(len(buffer), self._size - self._at, self._piece)) <= 0:
+            return 0
+        buffer[:size] = self._store.read(Read(self._key, self._at, size))
+        self._at += size
+        return size
+
+
+def open_key(store: Store, key: str, size: int, piece: int = 1 << 24) -> "io.BufferedReader[_Raw]":
+    """It reads `piece` bytes at a time."""
+    return io.BufferedReader(_Raw(store, key, size, piece), piece)

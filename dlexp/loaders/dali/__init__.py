@@ -1,0 +1,29 @@
+"""NVIDIA DALI, with its own reader and operators"""
+
+import sys
+from typing import ClassVar, Literal
+
+from dlexp.contracts import Feed, Loader, Work
+from dlexp.errors import UsageError, require
+
+
+class Dali(Loader):
+    encodings: ClassVar[tuple[str, ...]] = ("images",)
+
+    backend: Literal["cpu", "mixed"] = "cpu"
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        return ("encoded",)
+
+    def check(self) -> None:
+        if sys.platform != "linux":
+            raise UsageError("loader=dali cannot run here: DALI exists only for Linux.")
+        require("dali", "nvidia", "nvidia.dali")
+        if not (self.workers and self.prefetch):
+            raise UsageError("loader=dali always works ahead. Raise loader.workers and prefetch.")
+
+    def open(self, work: Work) -> Feed:
+        from dlexp.loaders.dali.feed import DaliFeed
+
+        return DaliFeed(self, work)

@@ -1,0 +1,49 @@
+"""What loaders that read and decode for themselves share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from dlexp.contracts import Batch, EncodedImages, ImageRecipe, Work
+from dlexp.errors import DlexpError, SampleError, UsageError
+from dlexp.secrets import redact
+
+
+def encoded(work: Work) -> Any:
+    return work.source.encoded()  # type: ignore[attr-defined]
+
+
+def check(work: Work, name: str) -> None:
+    if work.store.local_path("") is None:
+        raise UsageError(f"{name} reads only file systems. Use loader=pipeline or torch.")
+    check_no_skipping(work, name)
+
+
+def check_no_skipping(work: Work, name: str) -> None:
+    if work.skip_bad:
+        raise UsageError(f"{name} cannot skip one sample. Use on_error=fail.")
+
+
+def recipe_of(images: EncodedImages, name: str) -> ImageRecipe:
+    if images.recipe is None:
+        raise UsageError(f"{name} has its own operators, and cannot run dataset.transform.")
+    return images.recipe
+
+
+def labelled(images: EncodedImages, ids: torch.Tensor, image: torch.Tensor) -> Batch:
+    labels = torch.from_numpy(images.index.arrays["label"][ids.numpy()])
+    return {"id": ids, "image": image, "label": labels}
+
+
+@contextmanager
+def explained(who: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except DlexpError:
+        raise
+    except Exception as error:
+        lines = [line for line in redact(str(error)).splitlines() if line.strip()]
+        text = " ".join(line for line in lines if not line.startswith((" ", "[frame")))
+        raise SampleError(f"{who()} failed: {text[:600]}") from error

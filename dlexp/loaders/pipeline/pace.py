@@ -1,0 +1,36 @@
+"""Who reads, and how many tasks a thread takes at once.
+
+Handing a task from a reader to a decoder costs more than reading a small file from the page cache.
+So decoders read for themselves, several tasks at a time, until reads are seen to wait.
+"""
+
+from collections.abc import Sequence
+
+from dlexp.contracts import Read, Work
+from dlexp.loaders.tasks import LARGE_READ
+
+_MOST = 16
+_SPAN_S = 0.012
+_WAIT_S = 60e-6  # for each read; a flash drive takes longer
+_STRIKES = 3
+
+
+class Pace:
+    def __init__(self, work: Work) -> None:
+        self.direct = work.store.local_path("") is not None and not work.delay_s
+        self.span = 1
+        self._strikes = 0
+
+    def before_reading(self, reads: Sequence[Read]) -> None:
+        """Readers fill reused buffers, which matters for a large read."""
+        if any(read.length >= LARGE_READ for read in reads):
+            self.direct = False
+
+    def after_reading(self, tasks: int, size: int, waited_s: float) -> None:
+        """One wait may be for a CPU or for the GIL. Several in a row are the storage's."""
+        self._strikes = self._strikes + 1 if waited_s > tasks * _WAIT_S else 0
+        if self._strikes >= _STRIKES or size > tasks * LARGE_READ:
+            self.direct = False
+
+    def after_working(self, tasks: int, seconds: float) -> None:
+        self.span = max(min(int(_SPAN_S * tasks / seconds), 2 * self.span, _MOST), 1)

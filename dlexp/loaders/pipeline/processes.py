@@ -1,0 +1,154 @@
+"""The pipeline in several processes, which take batches in turn. Batches are not copied."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from itertools import cycle, islice
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from dlexp.contracts import Batch, Feed, Task, Tasks, Work
+from dlexp.errors import DlexpError, StallError, describe
+from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.pipeline.chunk import Chunk
+from dlexp.loaders.pipeline.crew import Crew
+from dlexp.loaders.pipeline.feed import PipelineFeed
+from dlexp.loaders.pipeline.shared import Borrower, Lender
+from dlexp.loaders.starting import main_hider, start_method
+from dlexp.loaders.tasks import group, portable, seed_globals
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.loaders.pipeline import Pipeline
+
+_PATIENCE_S = 30  # past the timeout, at which a process itself names what stalled
+
+
+def _serve(connection: Connection, options: "Pipeline", work: Work, parent: int) -> None:
+    """Take runs of tasks, and None at the end of an epoch. Another thread sends the answers."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    torch.set_num_threads(1)
+    lender = Lender(connection)
+    feed = PipelineFeed(options, replace(work, allocate=lender.allocate), spare=1 << 20)
+    due: SimpleQueue[tuple[Crew, Chunk | None]] = SimpleQueue()
+
+    def answer(crew: Crew, chunk: Chunk | None) -> Any:
+        if chunk is None:
+            crew.stop(tally := Tally())
+            return tally
+        crew.wait(chunk)
+        return chunk.piece()
+
+    def answer_all() -> None:
+        while True:
+            try:
+                lender.send(answer(*due.get()))
+            except BaseException as error:
+                failure = error if isinstance(error, DlexpError) else DlexpError(describe(error))
+                lender.send(portable(failure))
+
+    threading.Thread(target=answer_all, daemon=True).start()
+    crew = None
+    while os.getppid() == parent:
+        if connection.poll(1):
+            epoch, run, unused = connection.recv()
+            lender.take_back(unused)
+            if crew is None:
+                crew = feed.crew(epoch)
+                if run:
+                    seed_globals(work, epoch, run)
+            if run:
+                crew.submit(chunk := feed.chunk(run))
+            due.put((crew, chunk if run else None))
+            crew = crew if run else None
+
+
+class _Worker:
+    def __init__(self, options: "Pipeline", work: Work) -> None:
+        context: Any = multiprocessing.get_context(method := start_method("auto") or None)
+        self._connection, theirs = context.Pipe()
+        self._borrower, self._timeout_s = Borrower(self._connection), work.stall_timeout_s
+        arguments = (theirs, options, work, os.getpid())
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
+        with main_hider(work if method else None)(), theirs:
+            self.process.start()
+
+    def ask(self, epoch: int, run: list[Task] | None) -> "_Worker":
+        try:
+            self._connection.send((epoch, run, self._borrower.unused()))
+        except OSError:
+            raise self._died() from None
+        return self
+
+    def answer(self) -> Any:
+        try:
+            if not self._connection.poll(self._timeout_s + _PATIENCE_S):
+                raise StallError.after(self._timeout_s, "a process of the loader")
+            value = self._borrower.receive()
+        except (EOFError, OSError):
+            raise self._died() from None
+        if isinstance(value, DlexpError):
+            raise value
+        return value
+
+    def _died(self) -> DlexpError:
+        self.process.join(2)
+        return DlexpError(f"A worker died, with exit code {self.process.exitcode}.")
+
+    def end(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self._connection.close()
+
+
+class ProcessFeed(Feed):
+    def __init__(self, options: "Pipeline", work: Work) -> None:
+        self._options, self._work = options, work
+        self._workers: list[_Worker] = []
+        self.details = {"processes": str(options.processes)}
+
+    def _start(self) -> None:
+        """`workers` and `readers` are those of all processes together."""
+        options, count = self._options, self._options.processes
+        for n in range(count):
+            own = {
+                "workers": (options.workers + n) // count,
+                "readers": -(-options.readers // count),
+            }
+            self._workers.append(_Worker(options.model_copy(update=own), self._work))
+
+    def _pieces(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
+        runs = group(tasks, self._options.batch_size)
+        asked = (
+            worker.ask(epoch, run) for worker, run in zip(cycle(self._workers), runs, strict=False)
+        )
+        threads = -(-self._options.workers // len(self._workers))
+        each = max(self._options.prefetch, -(-threads // self._options.batch_size))
+        window = deque(islice(asked, each * len(self._workers)))
+        while window:
+            pieces = [window.popleft().answer()]
+            window.extend(islice(asked, 1))
+            yield pieces.pop()
+        for worker in [worker.ask(epoch, None) for worker in self._workers]:
+            tally.add(worker.answer())
+
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        try:
+            if not self._workers:
+                self._start()
+            pieces = self._pieces(epoch, tasks, tally)
+            yield from deliver(pieces, self._work, epoch, self._options.batch_size, tally)
+        except BaseException:
+            self.close()  # or they would go on with an epoch that nobody wants
+            raise
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().end()

@@ -1,0 +1,24 @@
+"""SPDL: a pipeline of threads over FFmpeg"""
+
+from typing import ClassVar
+
+from dlexp.contracts import Feed, Loader, Work
+from dlexp.errors import UsageError, require
+
+
+class Spdl(Loader):
+    encodings: ClassVar[tuple[str, ...]] = ("images",)
+
+    @property
+    def forms(self) -> tuple[str, ...]:
+        return ("encoded",)
+
+    def check(self) -> None:
+        require("spdl", "spdl")
+        if not (self.workers and self.prefetch):
+            raise UsageError("loader=spdl always works ahead. Raise loader.workers and prefetch.")
+
+    def open(self, work: Work) -> Feed:
+        from dlexp.loaders.spdl.feed import SpdlFeed
+
+        return SpdlFeed(self, work)
