@@ -20,7 +20,9 @@ def state() -> str:
     family = [psutil.Process(), *psutil.Process().children()]
     family = [process for process in family if "keeper.py" not in " ".join(process.cmdline())]
     memory = sum(process.memory_full_info().pss for process in family)
-    threads, files = (sum(getattr(p, name)() for p in family) for name in ("num_threads", "num_fds"))
+    threads, files = (
+        sum(getattr(p, name)() for p in family) for name in ("num_threads", "num_fds")
+    )
     return f"{memory / 1e6:.0f} MB, {threads} threads, {files} files"
 
 

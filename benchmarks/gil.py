@@ -22,7 +22,10 @@ with dlexp.batches(["loader=pipeline", "loader.workers=2", *sys.argv[1:]]) as ba
 
 if __name__ == "__main__":
     command = [sys.executable, "-c", LOOP, *sys.argv[1:]]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as child, tempfile.NamedTemporaryFile("r") as file:
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE) as child,
+        tempfile.NamedTemporaryFile("r") as file,
+    ):
         child.stdout.readline()
         process, start = psutil.Process(child.pid), time.perf_counter()
         before = sum(process.cpu_times()[:2])
@@ -31,5 +34,9 @@ if __name__ == "__main__":
         cores = (sum(process.cpu_times()[:2]) - before) / (time.perf_counter() - start)
         child.kill()
         # A sample that py-spy could not read is one in which Python was running.
-        held = sum(int(line.split()[-1]) for line in file) + int(re.search(r"Errors: (\d+)", said)[1])
-    print(f"held in {held} of {SECONDS * RATE} looks, on {cores:.2f} cores: {held / SECONDS / RATE / cores:.1%}")
+        held = sum(int(line.split()[-1]) for line in file) + int(
+            re.search(r"Errors: (\d+)", said)[1]
+        )
+    print(
+        f"held in {held} of {SECONDS * RATE} looks, on {cores:.2f} cores: {held / SECONDS / RATE / cores:.1%}"
+    )

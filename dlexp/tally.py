@@ -44,14 +44,16 @@ class Tally:
         self._wall, self._cpu = perf_counter(), thread_time()
         self.began = self._wall
 
-    def lap(self, stage: str, keep_span: bool = False) -> None:
-        """Charge the time since `start`, or since the last lap, to `stage`."""
+    def lap(self, stage: str, keep_span: bool = False) -> float:
+        """Charge the time since `start` or the last lap to `stage`. Return its part off the CPU."""
         wall, cpu = perf_counter(), thread_time()
         self.seconds[stage] += wall - self._wall
         self.cpu_seconds[stage] += cpu - self._cpu
         if keep_span:
             self.spans[stage].append((self._wall, wall))
+        waited = wall - self._wall - (cpu - self._cpu)
         self._wall, self._cpu = wall, cpu
+        return waited
 
     def active_s(self, stage: str) -> float | None:
         """How long at least one thread was in the stage."""

@@ -47,8 +47,10 @@ def ids_in(task: Task) -> Sequence[int]:
 def fetch(
     work: Work, task: Task, tally: Tally, memory: Allocate | None = None
 ) -> list[Bytes] | None:
-    """The bytes of the task's reads, in `memory` if the store can use it. None if skipped."""
-    tally.start()
+    """The bytes of the task's reads, in `memory` if the store can use it. None if skipped.
+
+    The caller times it, since the CPU clock is a system call that several tasks can share.
+    """
     data, origin = [], ""
     try:
         for read in work.source.reads(task):
@@ -67,8 +69,6 @@ def fetch(
     except SampleError as error:
         _skip(work, task, tally, SampleError(f"{error} It is {origin}.") if origin else error)
         return None
-    finally:
-        tally.lap("read")
     return data
 
 
@@ -112,7 +112,9 @@ class _Scope:
 def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[Rows]:
     parts = []
     for task in tasks:
+        tally.start()
         data = fetch(work, task, tally)
+        tally.lap("read")
         scope = _Scope(epoch, tally, task.stop - task.start)
         if data is not None and (rows := decode(work, task, data, scope)):
             parts.append(rows)

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from dlexp.contracts import Allocate, Bytes, Work
-from dlexp.errors import DlexpError, SampleError, StallError
+from dlexp.errors import DlexpError, StallError
 from dlexp.loaders import tasks
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
@@ -82,7 +82,8 @@ class Crew:
     def _to_readers(self, chunk: Chunk, span: range) -> None:
         for position in span:
             if self.readers and self._is_kept(chunk, position):
-                self._read(self._tallies[0], chunk, position)
+                chunk.unread.discard(position)
+                self._to_decode.put((self._decode, chunk, range(position, position + 1), [[]]))
                 continue
             self._to_read.put((self._read, chunk, position))
             with self._lock:
@@ -108,9 +109,10 @@ class Crew:
             if not self._pace.direct:
                 self._to_readers(chunk, span)
                 continue
-            began, cpu, size = time.perf_counter(), time.thread_time(), tally.bytes_read
+            tally.start()
+            began, size = tally.began, tally.bytes_read
             data = [self._fetch(tally, chunk, position, None) for position in span]
-            waited = time.perf_counter() - began - (time.thread_time() - cpu)
+            waited = tally.lap("read")
             self._pace.after_reading(len(span), tally.bytes_read - size, waited)
             self._decode(tally, chunk, span, data)
             self._pace.after_working(len(span), time.perf_counter() - began)
@@ -128,7 +130,9 @@ class Crew:
             chunk.unread.discard(position)
 
     def _read(self, tally: Tally, chunk: Chunk, position: int) -> None:
+        tally.start()
         data = self._fetch(tally, chunk, position, self.memory)
+        tally.lap("read")
         self._to_decode.put((self._decode, chunk, range(position, position + 1), [data]))
 
     def _decode(self, tally: Tally, chunk: Chunk, span: range, data: list[Data]) -> None:
@@ -145,17 +149,13 @@ class Crew:
         if len(span) < 2 or self._decode_all is None or self.cache or None in data:
             return False
         scope, counts = ChunkScope(chunk, span, self.epoch, tally), tally.counts.copy()
-        tally.start()
-        rows = None
-        with suppress(SampleError):  # one at a time then finds which it is
-            rows = self._decode_all(chunk.tasks[span.start : span.stop], data, scope)
-        tally.lap("decode")
-        if rows is None:
+        rows = self._decode_all(chunk.tasks[span.start : span.stop], data, scope)
+        if rows is None:  # one at a time then finds what is wrong
             tally.counts = counts
-            return False
-        chunk.put(span, rows, scope.lent)
-        tally.lap("collate")
-        return True
+        else:
+            chunk.put(span, rows, scope.lent)
+        tally.lap("decode")  # the stopwatch has run since this thread read them
+        return rows is not None
 
     def _decode_one(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes]) -> None:
         span, task, cache = range(position, position + 1), chunk.tasks[position], self.cache

@@ -10,7 +10,7 @@ from dlexp.contracts import Read, Work
 from dlexp.loaders.tasks import LARGE_READ
 
 _MOST = 16
-_SPAN_S = 0.012
+_SPAN_S = 0.025
 _WAIT_S = 60e-6  # for each read; a flash drive takes longer
 _STRIKES = 3
 
