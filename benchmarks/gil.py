@@ -1,7 +1,7 @@
 """For what share of a sample's time is the GIL held?
 
 py-spy looks 100 times a second whether a thread of it holds the GIL. That
-share of the wall time is set against the CPU time of all its threads. It needs `pip install py-spy`.
+share of the wall time is divided by the cores that it used. It needs `pip install py-spy`.
 """
 
 import re
@@ -12,7 +12,7 @@ import time
 
 import psutil
 
-SECONDS, RATE = 20, 100
+SECONDS, RATE = 30, 100
 LOOP = """
 import dlexp, sys
 with dlexp.batches(["loader=pipeline", "loader.workers=2", *sys.argv[1:]]) as batches:
@@ -29,7 +29,8 @@ if __name__ == "__main__":
         child.stdout.readline()
         process, start = psutil.Process(child.pid), time.perf_counter()
         before = sum(process.cpu_times()[:2])
-        spy = f"py-spy record --gil --nonblocking -f raw -d {SECONDS} -r {RATE} -p {child.pid} -o {file.name}"
+        spy = f"py-spy record --gil --nonblocking -f raw -d {SECONDS} -r {RATE}"
+        spy += f" -p {child.pid} -o {file.name}"
         said = subprocess.run(spy.split(), capture_output=True, text=True, check=True).stdout
         cores = (sum(process.cpu_times()[:2]) - before) / (time.perf_counter() - start)
         child.kill()
@@ -37,6 +38,4 @@ if __name__ == "__main__":
         held = sum(int(line.split()[-1]) for line in file) + int(
             re.search(r"Errors: (\d+)", said)[1]
         )
-    print(
-        f"held in {held} of {SECONDS * RATE} looks, on {cores:.2f} cores: {held / SECONDS / RATE / cores:.1%}"
-    )
+    print(f"{held} of {SECONDS * RATE} on {cores:.2f} cores: {held / SECONDS / RATE / cores:.1%}")

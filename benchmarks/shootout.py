@@ -17,10 +17,10 @@ import dlexp
 from dlexp.runner import forkserver
 
 PEERS = {
-    "Pillow DataLoader": "loader=torch",
-    "torchvision decoder": "loader=torch dataset.decoder=torchvision",
+    "Pillow DataLoader": "loader=torch duration_s=3",
+    "torchvision decoder": "loader=torch duration_s=3 dataset.decoder=torchvision",
     "DALI": "loader=dali",
-    "SPDL": "loader=spdl",
+    "SPDL": "loader=spdl duration_s=3",
     "Ray Data": "loader=ray dataset.decoder=torchvision",
 }
 RACES = {

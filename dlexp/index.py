@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,13 @@ class Index:
 
     def key(self, position: int) -> str:
         """The key that `pack_keys` was given at this position."""
-        offsets = self.arrays["key_offsets"]
-        raw = self.arrays["key_bytes"][offsets[position] : offsets[position + 1]]
-        return raw.tobytes().decode(errors="surrogateescape")
+        offsets, text = self._keys
+        return str(text[offsets[position] : offsets[position + 1]], "utf-8", "surrogateescape")
+
+    @cached_property
+    def _keys(self) -> tuple[memoryview, memoryview]:
+        """This runs for every sample with the GIL held, and NumPy's indexing is slow."""
+        return self.arrays["key_offsets"].data, self.arrays["key_bytes"].data
 
 
 def pack_keys(keys: Iterable[str]) -> dict[str, Array]:

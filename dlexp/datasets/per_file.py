@@ -29,4 +29,4 @@ class PerFile:
         return (Task(start, stop),)
 
     def reads(self, task: Task) -> Sequence[Read]:
-        return (Read(self.index.key(task.start), 0, int(self.index.arrays["size"][task.start])),)
+        return (Read(self.index.key(task.start), 0, self.index.arrays["size"].item(task.start)),)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -75,8 +76,8 @@ class ImageSource(PerFile):
     ) -> Rows | None:
         if self.transform is not None:
             return None
-        ids = np.array([sample for task in tasks for sample in range(*task)])
-        files = [file for pair in zip(tasks, data, strict=True) for file in self.files(*pair)]
+        ids = np.array([sample for start, stop in tasks for sample in range(start, stop)])
+        files = list(chain.from_iterable(map(self.files, tasks, data)))
         try:
             return self._rows(ids, self.decoder.samples(files, ids, scope))
         except BadImage:

@@ -72,7 +72,8 @@ class Crew:
         if not self._pace.direct:
             self._to_readers(chunk, range(len(chunk.tasks)))
             return
-        self._unclaimed.append((chunk, 0))
+        with self._lock:
+            self._unclaimed.append((chunk, 0))
         for _ in range(min(len(chunk.tasks), self.decoders)):
             self._to_decode.put((self._work_directly,))
 
@@ -98,7 +99,8 @@ class Crew:
             chunk, start = self._unclaimed.popleft()
             count = left = len(chunk.tasks) - start
             if self._pace.direct:  # ever fewer toward the end, so that all threads end together
-                count = min(self._pace.span, left if self._unclaimed else -(-left // self.decoders))
+                share = -(-(left + len(self._unclaimed) * len(chunk.tasks)) // self.decoders)
+                count = min(self._pace.span, left, share)
             if count < left:
                 self._unclaimed.appendleft((chunk, start + count))
         return chunk, range(start, start + count)

@@ -105,7 +105,7 @@ class PipelineFeed(Feed):
             return max(self.prefetch, self.workers + self.prefetch - 1)
         encoded = sum(max(read.length, 0) for read in source.reads(task))
         size = len(run) * (encoded + (task.stop - task.start) * (source.sample_bytes or encoded))
-        busy = -(-(self.readers + self.workers) // len(run))
+        busy = -(-max(self.readers + self.workers, 8 * self.workers) // len(run))
         return max(self.prefetch, min(busy, int(self.read_ahead_bytes // max(size, 1))))
 
     def close(self) -> None:

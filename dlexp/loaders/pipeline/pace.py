@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dlexp.contracts import Read, Work
 from dlexp.loaders.tasks import LARGE_READ
 
-_MOST = 16
-_SPAN_S = 0.025
+_MOST = 32
+_SPAN_S = 0.05
 _WAIT_S = 60e-6  # for each read; a flash drive takes longer
 _STRIKES = 3
 
@@ -33,4 +33,4 @@ class Pace:
             self.direct = False
 
     def after_working(self, tasks: int, seconds: float) -> None:
-        self.span = max(min(int(_SPAN_S * tasks / seconds), 2 * self.span, _MOST), 1)
+        self.span = max(min(int(_SPAN_S * tasks / seconds), 4 * self.span, _MOST), 1)

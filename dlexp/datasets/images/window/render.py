@@ -10,7 +10,7 @@ from dlexp.datasets.images.window.vectors import to_rgb
 from dlexp.index import Array
 from dlexp.native import compiled, compiled_with
 
-AT_ONCE = 8
+AT_ONCE = 32
 """numba compiles anew for each length of a tuple, so there is one."""
 _geometry = compiled(recipes.geometry)
 
