@@ -1,4 +1,4 @@
 # A new seeded order in each epoch
 _target_: dlexp.samplers.shuffle.Shuffle
-window: auto # also shuffle this many decoded samples; auto is 65536 for row groups, else 0
+window: auto # also shuffle this many decoded samples; auto is 65536 for row groups, 256 for shards, else 0
 tail: auto # keep, drop or pad; auto is keep, and pad for dlexp.batches on several ranks

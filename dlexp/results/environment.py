@@ -13,6 +13,7 @@ from dlexp.results.schema import Environment
 _LIBRARIES = (
     *("dlexp", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba"),
     *("fsspec", "boto3", "obstore", "s3fs", "gcsfs", "pyarrow", "ray", "torch_xla"),
+    *("nvidia-dali-cuda130", "spdl", "webdataset", "torch_geometric", "pyg_lib", "torch_quiver"),
 )
 
 

@@ -1,0 +1,52 @@
+"""Every dlexp command in the manual's shell blocks, on a little data."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dlexp.cli import main
+from tests.graphs import CORA
+from tests.support import REPO
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
+COMMANDS = sorted({c for b in BLOCKS for c in re.findall(r"^ *python -m dlexp (.*?)(?: +#.*)?$", b, re.M)})
+# Only validated. They need hardware, an account or a server, or other tests run their like.
+NOT_RUN = re.compile(
+    r"cuda|xla|s3|alluxio|\bray\b|my_|blobs|^ui|ranks=|^explain|^tune|optuna|"
+    r"experiment=(?!decoders)|generate"
+)
+NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare")  # see their own tests
+
+
+@pytest.mark.parametrize("command", [c for c in COMMANDS if not NEED_FILES.search(c)])
+def test_a_command(command, numbered):
+    if NOT_RUN.search(command):
+        assert main([*shlex.split(command), "--cfg", "job"]) == 0
+        return
+    Path("train.csv").write_text("class00/000.jpg,0\n")
+    shutil.copy(CORA, "graph.npz")
+    for theirs, ours in {
+        "/data/graph.npz": "graph.npz", "/data/shards": "shards", "/data/val": numbered,
+        "/data/train": numbered, "/mnt/data": numbered, "repeats=3": "",
+    }.items():  # fmt: skip
+        command = command.replace(theirs, str(ours))
+    small = ["epochs=1", "explain.trial_s=0.1", "explain.budget_s=0.1", "dataset.limit=8", "tracking.enabled=false"]
+    if "dataset.path" not in command and not command.startswith("pack"):
+        graph, shards = "ogbn" in command, "shards" in command
+        small += [f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"]
+    assert main([*shlex.split(command), *small]) == 0
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, file)
