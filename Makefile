@@ -18,6 +18,7 @@ run: setup
 	$(BIN)/python -m dlexp $(ARGS)
 
 test: setup
+	$(BIN)/python -m compileall -q dlexp # the tests start hundreds of processes
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-peers: peers

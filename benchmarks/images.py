@@ -17,10 +17,7 @@ from dlexp.runner.resources import PeakMemory
 
 CONFIGS = (
     "loader=torch",
-    "loader=pipeline",
     "loader=torch dataset.decoder=turbo",
-    "loader=torch dataset.decoder=torchvision",
-    "loader=pipeline dataset.decoder=pillow",
 )
 
 

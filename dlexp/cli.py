@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -103,6 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())  # `dlexp` finds a user's modules as `python -m dlexp` does
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack a path's letters
+    gc.set_threshold(50_000)  # imports make millions of objects and no garbage
     screen = Screen()
     try:
         return _dispatch(_parse(argv), screen)

@@ -83,14 +83,14 @@ class Command:
     optimiser: tuple[DictConfig, list[str]] | None = None
     """With Optuna: Hydra's config, and the overrides that it is to choose from."""
 
+    _variants: dict[tuple[str, ...], Job] = field(default_factory=dict, repr=False)
+
     def variant(self, words: Sequence[str], folder: Path) -> Job:
         """The one job with more overrides, just as if they were typed."""
-        job = (
-            single([*self.words, *words], self.config_dir, self.config_name).jobs[0]
-            if words
-            else self.jobs[0]
-        )
-        return replace(job, folder=folder, extra=tuple(words))
+        if (extra := tuple(words)) and extra not in self._variants:
+            command = single([*self.words, *extra], self.config_dir, self.config_name)
+            self._variants[extra] = command.jobs[0]
+        return replace(self._variants.get(extra, self.jobs[0]), folder=folder, extra=extra)
 
     def save_config(self, jobs: Sequence[Job]) -> None:
         """`jobs` are those that run, which a study chooses as it goes."""

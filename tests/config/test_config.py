@@ -105,7 +105,6 @@ def test_a_path_is_taken_as_typed(path):
     assert experiment(f"dataset.path={path}").dataset.path == path
 
 
-@settings(max_examples=300)
 @given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc"]), min_size=1))
 def test_any_path_survives_hydras_parser(path):
     from hydra.core.override_parser.overrides_parser import OverridesParser

@@ -39,7 +39,7 @@ def test_no_workers_and_no_prefetch_is_synchronous(watched):
 @pytest.mark.parametrize(
     ("overrides", "ahead"),
     [
-        ("loader.batch_size=5 loader.readers=2 loader.prefetch=3", 15),
+        ("loader.batch_size=5 loader.readers=2 loader.prefetch=4", 20),
         ("loader.batch_size=1 loader.readers=20", 22),  # enough for every thread
         ("loader.batch_size=1 loader.readers=10 loader.read_ahead_mb=0", 2),
     ],

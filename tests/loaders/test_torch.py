@@ -23,7 +23,7 @@ def test_pinning_without_a_gpu_is_refused(numbered, monkeypatch):
 
 def test_a_low_limit_on_open_files(numbered):
     limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
-    words = [f"dataset.path={numbered}", *QUICK, "dataset.decoder=turbo"]
+    words = [f"dataset.path={numbered}", *QUICK]
     assert cli(*words, "loader.workers=16", prefix=limited)[0] == 0
     status, output = cli(*words, "loader.workers=200", prefix=limited)
     assert status == 2
@@ -36,7 +36,7 @@ def test_a_small_dev_shm(numbered):
     if not shutil.which("unshare") or subprocess.run([*small, "true"], check=False).returncode:
         pytest.skip("needs a mount namespace")
     words = [f"dataset.path={numbered}", "epochs=1", "tracking.enabled=false", "loader.workers=2"]
-    status, output = cli(*words, "dataset.decoder=turbo", prefix=small)
+    status, output = cli(*words, prefix=small)
     assert status == 2
     assert "17 MB free. Lower loader.workers" in output
     assert cli(*words, "loader=pipeline", prefix=small)[0] == 0

@@ -17,12 +17,12 @@ FEW = [
 ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_a_killed_sweep_ends_with_every_job_once(number, tmp_path, capsys):
+def test_an_interrupted_sweep_ends_with_every_job_once(tmp_path, capsys):
+    """tests/nodes kills one outright."""
     words = [*FEW, *noting(tmp_path, "slow_rank=0"), "seed=1,2,3", "repeats=2", "hydra.sweep.dir=s"]
     with start("-m", *words) as sweep:
         read_until(sweep, "[2/3] Running seed=2 (repeat 2")
-        sweep.send_signal(number)
+        sweep.send_signal(signal.SIGINT)
         sweep.communicate()
     first = Path("s/0/result.json").read_bytes()
     assert main(["--resume", "s", *words, "epochs=2"]) == 2
