@@ -13,7 +13,9 @@ from tests.support import REPO
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
-COMMANDS = sorted({c for b in BLOCKS for c in re.findall(r"^ *python -m dlexp (.*?)(?: +#.*)?$", b, re.M)})
+COMMANDS = sorted(
+    {c for b in BLOCKS for c in re.findall(r"^ *python -m dlexp (.*?)(?: +#.*)?$", b, re.M)}
+)
 # Only validated. They need hardware, an account or a server, or other tests run their like.
 NOT_RUN = re.compile(
     r"cuda|xla|s3|alluxio|\bray\b|my_|blobs|^ui|ranks=|^explain|^tune|optuna|"
@@ -34,10 +36,18 @@ def test_a_command(command, numbered):
         "/data/train": numbered, "/mnt/data": numbered, "repeats=3": "",
     }.items():  # fmt: skip
         command = command.replace(theirs, str(ours))
-    small = ["epochs=1", "explain.trial_s=0.1", "explain.budget_s=0.1", "dataset.limit=8", "tracking.enabled=false"]
+    small = [
+        "epochs=1",
+        "explain.trial_s=0.1",
+        "explain.budget_s=0.1",
+        "dataset.limit=8",
+        "tracking.enabled=false",
+    ]
     if "dataset.path" not in command and not command.startswith("pack"):
         graph, shards = "ogbn" in command, "shards" in command
-        small += [f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"]
+        small += [
+            f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"
+        ]
     assert main([*shlex.split(command), *small]) == 0
 
 

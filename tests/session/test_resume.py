@@ -1,7 +1,6 @@
 import signal
 from pathlib import Path
 
-import pytest
 import yaml
 
 import dlexp

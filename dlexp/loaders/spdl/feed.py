@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -72,16 +73,18 @@ class SpdlFeed(Feed):
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         options, timeout = self._options, self._work.stall_timeout_s
+        # Its own pool, since an ordered stage runs more tasks at once than its concurrency.
+        decode, decoders = partial(self._decode, epoch), ThreadPoolExecutor(options.workers)
         pipeline = (
             PipelineBuilder()
             .add_source(tasks)
-            .pipe(partial(self._decode, epoch), concurrency=options.workers, output_order="input")
+            .pipe(decode, concurrency=options.workers, executor=decoders, output_order="input")
             .aggregate(options.batch_size)
             .pipe(self._collate)
             .add_sink(options.prefetch)
-            .build(num_threads=options.workers + 1)
+            .build(num_threads=2)
         )
-        with pipeline.auto_stop(timeout=timeout):
+        with decoders, pipeline.auto_stop(timeout=timeout):
             try:
                 for batch in pipeline.get_iterator(timeout=timeout):
                     if isinstance(batch, DlexpError):

@@ -1,5 +1,6 @@
 """WebDataset streams whole shards, decodes with Pillow, and batches in a DataLoader's workers."""
 
+import warnings
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -56,6 +57,7 @@ class WebDatasetFeed(Feed):
 
     def __init__(self, options: "WebDataset", work: Work) -> None:
         peers.check_no_skipping(work, "loader=webdataset")
+        warnings.filterwarnings("ignore", "This DataLoader will create", module="torch")
         self._options, self._work = options, work
         self._images: EncodedImages = peers.encoded(work)
         if work.store.link(self._images.shards[0]) is None:
