@@ -103,7 +103,7 @@ def test_batches_reuse_a_few_buffers(numbered, monkeypatch):
     ]
     with dlexp.batches([*words, "loader.workers=2"]) as batches:
         assert sum(1 for _ in range(5) for _batch in batches) == 50
-    assert 2 <= len(sizes) <= 5
+    assert 2 <= len(sizes) <= 7  # four in flight, and those on their way to the trainer
 
 
 def test_a_buffer_returns_only_when_its_last_view_is_gone():
