@@ -77,13 +77,15 @@ class Trials:
         job = self.command.variant(words, folder)
         loader = job.experiment.loader
         wave = loader.batch_size * max(loader.workers, 1)
+        # A setting that is much faster would feel the page faults of its first batches.
+        buffers = min(4 * loader.batch_size, 2 * self._rate * seconds) if words else 0
         probe = {
             "stage": stage,
             "first": self.read_rows,
             "rows": max(round(self._rate * seconds * _HEADROOM), 8 * wave)
             if self._rate
             else 2 * wave,
-            "warm_up_rows": max(round(self._rate * seconds / 6), 2),
+            "warm_up_rows": max(round(max(self._rate * seconds / 6, buffers)), 2),
         }
         changes = {"probe": probe, "duration_s": seconds, "epochs": _MOST_EPOCHS, "repeats": 1}
         changes |= {"tracking.enabled": False}
