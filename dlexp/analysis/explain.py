@@ -34,7 +34,7 @@ class _Inquiry:
     def __init__(self, trials: Trials, job: Job, screen: Screen, budget_s: float) -> None:
         self._trials, self._job, self._screen, self._budget_s = trials, job, screen, budget_s
         self._tried: dict[tuple[str, ...], list[float]] = {}
-        self._pilot = trials.pilot()
+        trials.pilot()
         self._whole = succeeded(self._try([]))
 
     def _try(self, words: list[str]) -> Result:

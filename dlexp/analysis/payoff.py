@@ -1,6 +1,7 @@
 """Is a cache in front of a store worth it? Saturate each, and compare."""
 
 from dlexp.analysis.payoff_report import Report, compare, fastest, show
+from dlexp.analysis.trials import rate
 from dlexp.config.jobs import Command, Job
 from dlexp.errors import UsageError
 from dlexp.results.console import Screen
@@ -58,21 +59,17 @@ def _sides(command: Command) -> tuple[Job, Job]:
     return store, cache
 
 
-def _rate(result: Result) -> float:
-    return result.summary.samples_per_s or 0
-
-
 def _climb(session: Session, command: Command, job: Job, readers: int) -> list[Result]:
     """Double the readers until that gains too little, or a job fails."""
     limits = job.experiment.payoff
     assert limits is not None
     results: list[Result] = []
     while True:
-        best = max(map(_rate, results), default=0)
+        best = max(map(rate, results), default=0)
         folder = command.folder / str(len(session.results))
         results += session.run([job.changed("loader.readers", readers, folder)])
         readers *= 2
-        if _rate(results[-1]) <= best * (1 + limits.min_gain) or readers > limits.max_readers:
+        if rate(results[-1]) <= best * (1 + limits.min_gain) or readers > limits.max_readers:
             return results
 
 

@@ -47,7 +47,7 @@ class Trials:
         """What a trial takes, start-up included. The first also imports torch."""
         return fmean(self._durations[1:] or self._durations)
 
-    def pilot(self) -> Result:
+    def pilot(self) -> None:
         """Find the pace, and the state of the page cache, which all trials must then find too."""
         self.session.prepare(self.command.jobs[0])
         self.began = time.monotonic()  # generating and listing count toward no budget
@@ -56,7 +56,6 @@ class Trials:
         self.evicting = (
             pilot.epochs[0].cache == "cold" and self.command.jobs[0].config["cache"] == "keep"
         )
-        return pilot
 
     @property
     def spent_s(self) -> float:

@@ -19,8 +19,11 @@ class DecodedCache:
         self._room = budget
         self._lock = threading.Lock()
         self.kept: dict[Task, Any] = {}
-        self.full = False
         self.details = {"decoded_cache": "decoded" if self._decodes else "bytes"}
+
+    @property
+    def full(self) -> bool:
+        return self._room < 0
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         """As the source does, but keeping what can be kept."""
@@ -33,8 +36,6 @@ class DecodedCache:
             self._room -= size + _ENTRY_BYTES
             if self._room >= 0:
                 self.kept[task] = kept
-            else:
-                self.full = True
         return rows
 
     def serve(self, task: Task, scope: Scope) -> Rows:
