@@ -1,11 +1,28 @@
 """What a loader counts while it works."""
 
 import math
+import os
+import resource
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
 
 _STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
+
+
+def _scheduling() -> tuple[int, float] | None:
+    """How often this thread has gone to sleep, and how long it has queued for a CPU. Linux only."""
+    try:
+        fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        queued_ns = int(os.read(fd, 100).split()[1])
+    finally:
+        os.close(fd)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued_ns / 1e9
 
 
 @dataclass(slots=True)
@@ -14,6 +31,8 @@ class Tally:
 
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     cpu_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    blocked_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Of the stages that run a user's code."""
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     decoded_on: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     """Samples by node, where a loader spreads its work over a cluster."""
@@ -55,6 +74,20 @@ class Tally:
         self._wall, self._cpu = wall, cpu
         return waited
 
+    @contextmanager
+    def own_code(self, stage: str) -> Iterator[None]:
+        """Charge a user's code to `stage`, and find how long it was blocked.
+
+        On a busy machine, code that only computes is off the CPU for much of its time too.
+        """
+        before = _scheduling()
+        self.start()
+        yield
+        blocked = self.lap(stage)
+        if before and (after := _scheduling()):
+            blocked = blocked - (after[1] - before[1]) if after[0] > before[0] else 0
+        self.blocked_seconds[stage] += max(blocked, 0)
+
     def active_s(self, stage: str) -> float | None:
         """How long at least one thread was in the stage."""
         total, reached = 0.0, -math.inf
@@ -77,6 +110,8 @@ class Tally:
             self.seconds[stage] += seconds
         for stage, seconds in other.cpu_seconds.items():
             self.cpu_seconds[stage] += seconds
+        for stage, seconds in other.blocked_seconds.items():
+            self.blocked_seconds[stage] += seconds
         for name, count in other.counts.items():
             self.counts[name] += count
         for name, count in other.decoded_on.items():

@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from statistics import fmean
 
 from dlexp.analysis import verdict as wording
-from dlexp.analysis.remedies import cpus_of_a_rank, remedies
+from dlexp.analysis.remedies import busy_share, remedies
 from dlexp.analysis.trials import Trials, only_job, rate, succeeded
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Explain
 from dlexp.results.console import Screen
 from dlexp.results.schema import Bottleneck, OwnCode, Result, Suggestion, Verdict
-from dlexp.results.statistics import cores_used
+from dlexp.results.statistics import own_code
 from dlexp.session.run import open_session
 
 WORTHWHILE = 1.1
@@ -51,10 +51,8 @@ class _Inquiry:
         return self._trials.spent_s + trials * self._trials.usual_s < self._budget_s
 
     def result(self) -> Result:
-        whole, experiment = self._whole, self._job.experiment
-        own = None
-        if experiment.form == "opaque" or whole.config["dataset"].get("transform"):
-            own = self._own_code()
+        whole = self._whole
+        own = own_code(whole.summary) and self._own_code()
         ceilings = self._input_ceilings(own)
         if whole.summary.stage_s_per_sample.get("transfer") != 0:
             ceilings["transfer"] = rate(self._alone("transfer", 0.5))
@@ -72,9 +70,7 @@ class _Inquiry:
             own_code=own,
         )
         whole.name = f"explain {self._job.name}"
-        # The trials' warnings of short epochs go without saying.
-        kept = [text for text in whole.warnings if not text.startswith(("An epoch", "Throughput"))]
-        whole.warnings = [*kept, *self._cautions()]
+        whole.warnings += self._cautions()
         return whole
 
     def _input_ceilings(self, own: OwnCode | None) -> dict[Bottleneck, float]:
@@ -86,31 +82,23 @@ class _Inquiry:
         if own:
             waiting = own.blocked_s_per_sample > own.cpu_s_per_sample
         else:
-            could = min(experiment.loader.workers or 1, cpus_of_a_rank(load))
-            used = cores_used(load) or could
-            waiting = (
-                not experiment.dataset.is_graph and used < could * len(load.epochs[0].ranks) / 2
-            )
+            waiting = not experiment.dataset.is_graph and (busy_share(load) or 1) < 0.5
         return {"storage" if waiting else "decode": rate(load)}
 
     def _has_later_stages(self) -> bool:
         stages = self._whole.summary.stage_s_per_sample
         return stages.get("transfer") != 0 or stages.get("step") is not None
 
-    def _own_code(self) -> OwnCode:
-        """With one worker, whose time then includes no wait for a CPU or the GIL."""
+    def _own_code(self) -> OwnCode | None:
+        """With one worker, which then does not wait for another's hold on the GIL."""
         self._screen.say("  timing your code with one worker")
         words = [
             "loader.workers=1",
+            *["loader.processes=0"] * bool(self._whole.config["loader"].get("processes")),
             f"loader.batch_size={min(self._job.experiment.loader.batch_size, 8)}",
         ]
-        summary = succeeded(self._trials.run(words, "load", self._trials.seconds / 2)).summary
-        stage = "dataset" if self._job.experiment.form == "opaque" else "transform"
-        wall, cpu = summary.stage_s_per_sample.get(stage), summary.stage_cpu_s_per_sample.get(stage)
-        own = OwnCode(
-            cpu_s_per_sample=cpu or 0, blocked_s_per_sample=max((wall or 0) - (cpu or 0), 0)
-        )
-        if find_spec("pyinstrument"):
+        own = own_code(succeeded(self._trials.run(words, "load", self._trials.seconds / 2)).summary)
+        if own and find_spec("pyinstrument"):
             profiled = self._trials.run([*words, "profile=true"], "load", self._trials.seconds / 2)
             own.costliest = profiled.costliest
         return own

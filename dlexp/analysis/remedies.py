@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dlexp.results.schema import Result
-from dlexp.results.statistics import cores_used
+from dlexp.results.statistics import others_share, steady
 
 MOST_WORKERS = 64
 _BUSY = 0.7
@@ -13,12 +13,21 @@ def cpus_of_a_rank(result: Result) -> int:
     return max(min(node.cpus // node.ranks for node in result.topology), 1)
 
 
+def busy_share(result: Result) -> float | None:
+    """How much the workers used of the CPUs that they could have had, beside other programs."""
+    if (cpu := result.summary.cpu_s_per_sample) is None:
+        return None
+    workers, free = (
+        max(result.config["loader"]["workers"], 1),
+        1 - others_share(steady(result.epochs)),
+    )
+    could = sum(min(free * node.cpus, workers * node.ranks) for node in result.topology)
+    return cpu * (result.summary.samples_per_s or 0) / could if could else None
+
+
 def waits(result: Result) -> bool:
     """Whether the workers are often idle, so that more of them than CPUs may help."""
-    used = cores_used(result)
-    workers = max(result.config["loader"]["workers"], 1)
-    could = sum(min(node.cpus, workers * node.ranks) for node in result.topology)
-    return used is None or used < _BUSY * could
+    return (busy_share(result) or 0) < _BUSY
 
 
 def remedies(bottleneck: str, whole: Result, form: str | None) -> list[list[str]]:

@@ -33,7 +33,6 @@ def tune(command: Command, screen: Screen) -> list[Result]:
             trials, job, options, screen
         )
         result.name = f"tune {job.name}"
-        result.warnings = [text for text in result.warnings if not text.startswith("An epoch")]
         session.publish(job, result)
         screen.remarks([result])
         screen.say(f"Result: {result.folder}/result.json")

@@ -63,36 +63,37 @@ class UserSource(Opaque):
     collate: Callable[[list[Any]], Any]
 
     def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
-        tally.start()
-        samples, kept = [], []
+        with tally.own_code("dataset"):
+            kept, samples = self._get(ids, tally, skip_bad)
+        return self._batch(kept, samples, tally) if kept else None
+
+    def _get(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> tuple[list[int], list[Any]]:
         if not skip_bad and getattr(self.dataset, "__getitems__", None):  # as DataLoader does
             try:
-                samples, kept = self.dataset.__getitems__(list(ids)), list(ids)
+                return list(ids), self.dataset.__getitems__(list(ids))
             except Exception as error:
                 raise _failure(f"the batch that starts with sample {ids[0]}", error) from error
-        else:
-            for sample in ids:
-                try:
-                    samples.append(self.dataset[sample])
-                    kept.append(sample)
-                except Exception as error:
-                    if not skip_bad:
-                        raise _failure(f"sample {sample}", error) from error
-                    tally.skipped.append((sample, str(_failure(f"sample {sample}", error))))
-        tally.lap("dataset")
-        return self._batch(kept, samples, tally) if kept else None
+        kept, samples = [], []
+        for sample in ids:
+            try:
+                samples.append(self.dataset[sample])
+                kept.append(sample)
+            except Exception as error:
+                if not skip_bad:
+                    raise _failure(f"sample {sample}", error) from error
+                tally.skipped.append((sample, str(_failure(f"sample {sample}", error))))
+        return kept, samples
 
     def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
         source = None
         while True:
             tally = Tally()
-            tally.start()
             try:
-                source = iter(self.dataset) if source is None else source
-                samples = list(islice(source, batch_size))
+                with tally.own_code("dataset"):
+                    source = iter(self.dataset) if source is None else source
+                    samples = list(islice(source, batch_size))
             except Exception as error:
                 raise DlexpError(f"Your dataset failed: {describe(error)}") from error
-            tally.lap("dataset")
             if len(samples) < (batch_size if drop_last else 1):
                 return
             yield self._batch([-1] * len(samples), samples, tally), tally

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import LocalServer, Result
-from dlexp.results.statistics import steady
+from dlexp.results.statistics import others_share, steady
 
 SHORT_EPOCH_S = 1.0
 FEW_BATCHES = 10
@@ -15,9 +15,10 @@ UNLIKE = 1.5
 
 def cautions(result: Result) -> Iterator[str]:
     used, summary = steady(result.epochs), result.summary
+    brief = result.config.get("probe")  # a trial of explain or tune is short on purpose
     seconds = min(e.seconds for e in used)
     batches = min(max(len(rank.waits_s) for rank in e.ranks) for e in used)
-    if seconds < SHORT_EPOCH_S or batches < FEW_BATCHES:
+    if (seconds < SHORT_EPOCH_S or batches < FEW_BATCHES) and not brief:
         yield (
             f"An epoch of {seconds:.2f} s and {batches} batch(es) is too short: its start and end "
             f"dominate. Use enough data for {SHORT_EPOCH_S:g} s and {FEW_BATCHES} batches."
@@ -33,7 +34,7 @@ def cautions(result: Result) -> Iterator[str]:
     if used[0].epoch == 0:
         yield "The summary is of first epochs, which include starting workers. Raise epochs."
     spread = (summary.samples_per_s_stdev or 0) / (summary.samples_per_s or 1)
-    if spread > NOISY:
+    if spread > NOISY and not brief:
         yield f"Throughput varied by {spread:.0%}. Quiet the machine, or raise repeats."
     if retries := sum(e.retries or 0 for e in result.epochs):
         yield f"{retries:,} request(s) failed and were retried. The figures include that time."
@@ -46,8 +47,10 @@ def cautions(result: Result) -> Iterator[str]:
                 "clients use them, storage.master is another cluster's, or a nearer cache answered."
             )
             break
-    other = max(e.other_cpu_share or 0 for e in used)
-    if other > BUSY_MACHINE and seconds >= SHORT_EPOCH_S and not result.environment.local_server:
+    # The system counts CPU time in ticks, which are too coarse for a short epoch alone.
+    spans = [s for s in (used, *([e] for e in used)) if sum(e.seconds for e in s) >= SHORT_EPOCH_S]
+    other = max(map(others_share, spans), default=0)
+    if other > BUSY_MACHINE and not result.environment.local_server:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
     if served := sum(e.counts.get("from_the_decoded_cache", 0) for e in used):
         share = served / sum(e.samples for e in used)

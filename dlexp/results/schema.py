@@ -119,6 +119,7 @@ class Epoch(Record):
     cache_servers: list[CacheServer] = []
     stages: dict[str, float | None]
     stages_cpu: dict[str, float]
+    stages_blocked: dict[str, float] = {}
     counts: dict[str, int]
     decoded_on: dict[str, int] = {}
     graph: GraphWork | None = None
@@ -151,6 +152,7 @@ class Summary(Record):
     cache_hit_rate: float | None = None
     stage_s_per_sample: dict[str, float | None] = {}
     stage_cpu_s_per_sample: dict[str, float | None] = {}
+    stage_blocked_s_per_sample: dict[str, float | None] = {}
 
 
 class LocalServer(Record):

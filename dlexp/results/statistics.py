@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlexp.results.intervals import interval, ratio
-from dlexp.results.schema import Epoch, Percentiles, Result, Summary, Trial
+from dlexp.results.schema import Epoch, OwnCode, Percentiles, Result, Summary, Trial
 
 # Epochs of one process agree better than processes do, so without repeats this gap is a tie.
 UNREPEATED_TIE = 0.05
@@ -51,6 +51,11 @@ def _per(values: Iterable[float | None], total: float) -> float | None:
     return sum(known) / total if len(known) == len(terms) else None
 
 
+def _per_stage(epochs: Sequence[Mapping[str, float | None]], total: int) -> dict[str, float | None]:
+    stages = dict.fromkeys(stage for epoch in epochs for stage in epoch)
+    return {stage: _per((epoch.get(stage, 0) for epoch in epochs), total) for stage in stages}
+
+
 def _total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(filter(None, counts))
 
@@ -67,7 +72,6 @@ def summarise(
     seconds, samples = sum(e.seconds for e in used), sum(e.samples for e in used)
     observed = rates(epochs)
     peaks = [t.peak_memory_bytes for t in trials if t.peak_memory_bytes is not None]
-    stages = dict.fromkeys(stage for epoch in used for stage in epoch.stages)
     busy = _per((e.utilization and e.utilization * e.seconds for e in used), seconds)
     size = sum(e.bytes_read or 0 for e in used)
     hits = (
@@ -92,17 +96,24 @@ def summarise(
         edges_per_s=_graph_ratio(used, "edges", "sample_active_s"),
         gather_bytes_per_s=_graph_ratio(used, "gather_bytes", "gather_active_s"),
         cache_hit_rate=_graph_ratio(used, "cache_hits", "nodes"),
-        stage_s_per_sample={s: _per((e.stages.get(s, 0) for e in used), samples) for s in stages},
-        stage_cpu_s_per_sample={
-            stage: _per((e.stages_cpu.get(stage, 0) for e in used), samples)
-            for stage in dict.fromkeys(stage for epoch in used for stage in epoch.stages_cpu)
-        },
+        stage_s_per_sample=_per_stage([e.stages for e in used], samples),
+        stage_cpu_s_per_sample=_per_stage([e.stages_cpu for e in used], samples),
+        stage_blocked_s_per_sample=_per_stage([e.stages_blocked for e in used], samples),
     )
 
 
-def cores_used(result: Result) -> float | None:
-    cpu, speed = result.summary.cpu_s_per_sample, result.summary.samples_per_s
-    return None if cpu is None or speed is None else cpu * speed
+def own_code(summary: Summary) -> OwnCode | None:
+    """The time in a user's Dataset or transform, if one was timed."""
+    for stage, blocked in summary.stage_blocked_s_per_sample.items():
+        cpu = summary.stage_cpu_s_per_sample[stage]
+        return OwnCode(cpu_s_per_sample=cpu or 0, blocked_s_per_sample=blocked or 0)
+    return None
+
+
+def others_share(epochs: Sequence[Epoch]) -> float:
+    """Of the CPUs, what other programs are known to have taken over these epochs."""
+    taken = sum((epoch.other_cpu_share or 0) * epoch.seconds for epoch in epochs)
+    return taken / sum(epoch.seconds for epoch in epochs)
 
 
 def significant(a: Sequence[float], b: Sequence[float]) -> bool:

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dlexp.results.schema import Epoch, Percentiles, Result
-from dlexp.results.statistics import Place, ranking, steady
+from dlexp.results.statistics import Place, own_code, ranking, steady
 from dlexp.secrets import redact
 
 UNKNOWN = "-"
@@ -115,11 +115,7 @@ def summary_table(result: Result) -> Table:
     stages = (
         f"{s} {number(t, 1e3)}" for s, t in summary.stage_s_per_sample.items() if t is not None
     )
-    wall, cpu = (
-        summary.stage_s_per_sample.get("dataset"),
-        summary.stage_cpu_s_per_sample.get("dataset"),
-    )
-    own = wall and f"{number(cpu, 1e3)} on a CPU, {number(max(wall - (cpu or 0), 0), 1e3)} blocked"
+    own = own_code(summary)
     skipped = max(e.audit.skipped for e in result.epochs)
     rows = {
         "samples/s": number(summary.samples_per_s) + ("" if spread == UNKNOWN else f" {spread}"),
@@ -130,7 +126,9 @@ def summary_table(result: Result) -> Table:
         "read latency, ms": _milliseconds(summary.read_latency_s),
         "requests": summary.requests and f"{summary.requests:,}, with {summary.retries:,} retries",
         "stages, ms per sample": ", ".join(stages),
-        "your code, ms per sample": own,
+        "your code, ms per sample": own
+        and f"{number(own.cpu_s_per_sample, 1e3)} on a CPU, "
+        f"{number(own.blocked_s_per_sample, 1e3)} blocked",
         "utilization": summary.utilization is not None and utilization(result),
         "CPU, ms per sample": number(summary.cpu_s_per_sample, 1e3),
         "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),

@@ -196,6 +196,7 @@ class _Trial:
             servers=servers,
             stages=stages | ({} if timing.barrier_s is None else {"barrier": timing.barrier_s}),
             stages_cpu=dict(tally.cpu_seconds),
+            stages_blocked=dict(tally.blocked_seconds),
             counts=dict(tally.counts),
             decoded_on=dict(tally.decoded_on),
             graph=self._graph(tally) if "edges" in tally.amounts else None,

@@ -114,9 +114,8 @@ class ImageSource(PerFile):
     def _transformed(self, picture: Image.Image, sample: int, scope: Scope) -> Any:
         assert self.transform is not None
         scope.tally.lap("decode")
-        image = self.transform(picture, self.name(sample))
-        scope.tally.lap("transform")
-        return image
+        with scope.tally.own_code("transform"):
+            return self.transform(picture, self.name(sample))
 
     @cached_property
     def _cropper(self) -> Decoder | None:

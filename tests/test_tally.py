@@ -1,0 +1,35 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from dlexp.tally import Tally
+from tests.user_code import augment
+
+
+@pytest.fixture
+def crowded_cpu():
+    """This thread shares one CPU with three processes that never sleep."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    code = "print(flush=True)\nwhile True: pass"
+    rivals = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in "abc"]
+    for rival in rivals:
+        rival.stdout.readline()
+    yield
+    os.sched_setaffinity(0, allowed)
+    for rival in rivals:
+        rival.kill()
+        rival.communicate()
+
+
+@pytest.mark.parametrize("pause", [0, 0.05])
+def test_the_queue_for_a_cpu_is_not_blocked_time(crowded_cpu, pause):
+    with (tally := Tally()).own_code("dataset"):
+        augment(0.2)
+        time.sleep(pause)
+    off_cpu = tally.seconds["dataset"] - tally.cpu_seconds["dataset"]
+    assert off_cpu > 0.4
+    assert 0.5 * pause <= tally.blocked_seconds["dataset"] < off_cpu / 2
