@@ -22,6 +22,7 @@ from dlexp.errors import DlexpError, UsageError
 from dlexp.nodes.launch import Launch
 from dlexp.results import finding, report, ui
 from dlexp.results.console import Screen
+from dlexp.results.schema import Result
 from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
@@ -148,11 +149,16 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
     elif verb == "generate":
         writing.generate(command, screen)
     else:
-        results = perform(command, screen, verb)
-        failures = [result for result in results if result.error_kind not in (None, "skipped")]
-        if failures and not Launch.find().spare:  # or torchrun would cut its node's output short
-            return 2 if not command.sweep and failures[0].error_kind == "usage" else 1
+        status = _status(perform(command, screen, verb), command.sweep)
+        return 0 if Launch.find().spare else status  # or torchrun would cut its node's output short
     return 0
+
+
+def _status(results: Sequence[Result], sweep: bool) -> int:
+    kinds = {result.error_kind for result in results}
+    if kinds == {"skipped" if sweep else "usage"}:
+        return 2
+    return 1 if kinds - {None, "skipped"} else 0
 
 
 def _compare(words: list[str], threshold: float | None, screen: Screen) -> int:

@@ -11,6 +11,10 @@ class UsageError(DlexpError):
     """The command or its config is wrong. Exit status 2."""
 
 
+class Impossible(UsageError):
+    """Options that are each valid do not go together. A sweep skips such a job."""
+
+
 class SampleError(DlexpError):
     """One sample is missing or unreadable. The only kind that `on_error=skip` passes over."""
 
@@ -24,6 +28,18 @@ class StallError(DlexpError):
             f"No progress for {seconds:.3g} s while waiting for {waiting_for}. "
             "If it is only slow, raise stall_timeout_s."
         )
+
+
+_KINDS = {"impossible": Impossible, "usage": UsageError, "run": DlexpError}
+
+
+def kind_of(error: BaseException) -> str:
+    """What of its class must survive the way to another process or node."""
+    return next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "run")
+
+
+def of_kind(kind: str, message: str) -> DlexpError:
+    return _KINDS[kind](message)
 
 
 def require(extra: str, *modules: str) -> None:

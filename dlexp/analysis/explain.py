@@ -1,6 +1,7 @@
 """Which stage holds a run back, and what lifts it? Each answer comes from a trial."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from statistics import fmean
 
@@ -15,6 +16,7 @@ from dlexp.results.statistics import own_code
 from dlexp.session.run import open_session
 
 WORTHWHILE = 1.1
+_CREDIBLE = 0.8
 _FED, _NEARLY_FED = 0.95, 0.85
 
 
@@ -45,7 +47,12 @@ class _Inquiry:
 
     def _alone(self, stage: str, share: float = 1) -> Result:
         self._screen.say(f"  timing the stage '{stage}' alone")
-        return succeeded(self._trials.run((), stage, share * self._trials.seconds))
+        trial = partial(self._trials.run, (), stage, share * self._trials.seconds)
+        result = succeeded(trial())
+        # A stage alone cannot be slower than the whole, so something disturbed that trial.
+        if rate(result) < _CREDIBLE * rate(self._whole):
+            result = max(result, succeeded(trial()), key=rate)
+        return result
 
     def _has_time(self, trials: int) -> bool:
         return self._trials.spent_s + trials * self._trials.usual_s < self._budget_s

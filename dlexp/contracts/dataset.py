@@ -20,8 +20,9 @@ from dlexp.contracts.base import (
 )
 from dlexp.contracts.device import Finish, Port
 from dlexp.contracts.storage import Store
-from dlexp.errors import UsageError
+from dlexp.errors import Impossible
 from dlexp.index import Array, Index
+from dlexp.memory import page_aligned
 from dlexp.tally import Tally
 
 
@@ -42,6 +43,31 @@ class Scope(Protocol):
         """Bytes for what is not a column. Where it can be, this memory is reused."""
 
 
+@dataclass(slots=True)
+class PlainScope:
+    """A `Scope` of fresh memory, which is no batch's."""
+
+    epoch: int
+    tally: Tally
+    rows: int = 1
+
+    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.empty((self.rows, *shape), dtype)
+
+    def buffer(self, size: int) -> Array:
+        return page_aligned(size)
+
+
+class Keeper(Protocol):
+    """A source's `decode` in two halves, for the decoded cache."""
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
+        """The deterministic part of the work, and its size."""
+
+    def finish(self, task: Task, kept: Any, scope: Scope) -> Rows:
+        """The task's rows. `kept` is left as it is."""
+
+
 class Source(Protocol):
     """An indexed dataset. It does no I/O. Picklable and thread-safe.
 
@@ -49,8 +75,7 @@ class Source(Protocol):
 
     - `divisible = True`, if a part of a task costs only its share. Tasks then end where batches do.
     - `decode_all(tasks, data, scope)`: several tasks' rows at once, or None.
-    - `keep(task, data, scope)`, which returns the deterministic part of the work and its size, and
-      `finish(task, kept, scope)`, which makes rows of that and leaves it as it is.
+    - `keeper()`, which returns a `Keeper` and is called during start-up.
     """
 
     @property
@@ -106,7 +131,7 @@ class Opaque(Whole, ABC):
 
     def refuse_iterable(self, loader: str) -> None:
         if self.iterable:
-            raise UsageError(f"loader={loader} cannot split an iterable dataset. Use loader=torch.")
+            raise Impossible(f"loader={loader} cannot split an iterable dataset. Use loader=torch.")
 
     @property
     def details(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dlexp.contracts import Batch, EncodedImages, ImageRecipe, Work
-from dlexp.errors import DlexpError, SampleError, UsageError
+from dlexp.errors import DlexpError, Impossible, SampleError
 from dlexp.secrets import redact
 
 
@@ -17,18 +17,18 @@ def encoded(work: Work) -> Any:
 
 def check(work: Work, name: str) -> None:
     if work.store.local_path("") is None:
-        raise UsageError(f"{name} reads only file systems. Use loader=pipeline or torch.")
+        raise Impossible(f"{name} reads only file systems. Use loader=pipeline or torch.")
     check_no_skipping(work, name)
 
 
 def check_no_skipping(work: Work, name: str) -> None:
     if work.skip_bad:
-        raise UsageError(f"{name} cannot skip one sample. Use on_error=fail.")
+        raise Impossible(f"{name} cannot skip one sample. Use on_error=fail.")
 
 
 def recipe_of(images: EncodedImages, name: str) -> ImageRecipe:
     if images.recipe is None:
-        raise UsageError(f"{name} has its own operators, and cannot run dataset.transform.")
+        raise Impossible(f"{name} has its own operators, and cannot run dataset.transform.")
     return images.recipe
 
 

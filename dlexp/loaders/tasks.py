@@ -4,16 +4,24 @@ import random
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
-from dlexp.contracts import WHOLE, Allocate, Bytes, Opaque, Picked, Rows, Scope, Task, Work
+from dlexp.contracts import (
+    WHOLE,
+    Allocate,
+    Bytes,
+    Opaque,
+    Picked,
+    PlainScope,
+    Rows,
+    Scope,
+    Task,
+    Work,
+)
 from dlexp.errors import DlexpError, SampleError
-from dlexp.index import Array
 from dlexp.loaders.batcher import Piece
 from dlexp.loaders.columns import join
 from dlexp.memory import page_aligned
@@ -96,26 +104,13 @@ def _skip(work: Work, task: Task, tally: Tally, error: SampleError) -> None:
     tally.skipped += [(sample, reason) for sample in ids_in(task)]
 
 
-@dataclass(slots=True)
-class _Scope:
-    epoch: int
-    tally: Tally
-    rows: int
-
-    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        return np.empty((self.rows, *shape), dtype)
-
-    def buffer(self, size: int) -> Array:
-        return page_aligned(size)
-
-
 def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[Rows]:
     parts = []
     for task in tasks:
         tally.start()
         data = fetch(work, task, tally)
         tally.lap("read")
-        scope = _Scope(epoch, tally, task.stop - task.start)
+        scope = PlainScope(epoch, tally, task.stop - task.start)
         if data is not None and (rows := decode(work, task, data, scope)):
             parts.append(rows)
     return parts

@@ -7,7 +7,7 @@ from pathlib import Path
 from queue import Empty
 from typing import Any
 
-from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.errors import DlexpError, describe, kind_of, of_kind
 from dlexp.nodes.wire import Message, Peer
 from dlexp.secrets import redact
 
@@ -36,7 +36,7 @@ class Team:
         self.check_interrupt()
         for peer in self.peers:
             if failure := peer.failures.get(self._turn):
-                raise (UsageError if failure["usage"] else DlexpError)(failure["error"])
+                raise of_kind(failure["error_kind"], failure["error"])
             if peer.gone:
                 raise DlexpError(peer.gone)
 
@@ -52,7 +52,7 @@ class Team:
         except Exception as error:
             text = redact(describe(error))
             text = f"Node {self.node}: {text}" if self.node else text
-            self._send({"kind": "failed", "error": text, "usage": isinstance(error, UsageError)})
+            self._send({"kind": "failed", "error": text, "error_kind": kind_of(error)})
             raise
 
     def _send(self, message: Message, data: bytes = b"") -> None:

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.errors import DlexpError, describe, kind_of
 
 _DEFER_S = 6
 
@@ -40,7 +40,7 @@ class Returned(NamedTuple):
 
 class Raised(NamedTuple):
     message: str
-    usage: bool
+    kind: str
     traceback: str | None
 
 
@@ -87,7 +87,7 @@ def main(connection: Connection, lifeline_fd: int) -> None:
         unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
         unexpected |= hasattr(error, "__notes__")  # a worker's traceback
         trace = traceback.format_exc() if unexpected else None
-        outcome = Raised(describe(error), isinstance(error, UsageError), trace)
+        outcome = Raised(describe(error), kind_of(error), trace)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker dies
     sys.stdout.flush()
     link.send(outcome)

@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 
 from dlexp.contracts import WHOLE, Ranges, Read, Source, Store
-from dlexp.errors import UsageError
+from dlexp.errors import Impossible, UsageError
 from dlexp.results.schema import CacheState
 
 COLD, WARM = 0.05, 0.95
@@ -87,7 +87,7 @@ def evict(store: Store, source: Source, ranges: Ranges) -> Residency:
                 f"cache=cold failed: {share:.0%} of {store.where()} is still cached. "
                 "It is on a file system in memory, or another program is reading it."
             )
-    raise UsageError(
+    raise Impossible(
         f"cache=cold cannot be checked for {store.where()}: that needs files on Linux whose place "
         "in the page cache can be seen. Use cache=keep."
     )

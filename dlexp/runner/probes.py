@@ -60,7 +60,7 @@ class _Held(Store):
     """Answers some reads from memory."""
 
     def __init__(self, store: Store) -> None:
-        self._place = store.where()
+        self._place, self._folder = store.where(), store.local_path("")
         self.data: dict[tuple[str, int], bytearray | SampleError] = {}
 
     def hold(self, store: Store, read: Read) -> int:
@@ -75,6 +75,10 @@ class _Held(Store):
 
     def where(self, key: str = "") -> str:
         return f"{self._place}/{key}"
+
+    def local_path(self, key: str) -> str | None:
+        """So that a loader works as it does on the real store. Nothing is read from there."""
+        return self._folder and f"{self._folder}/{key}"
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         return iter(())

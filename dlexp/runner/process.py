@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from dlexp.errors import DlexpError, StallError, UsageError
+from dlexp.errors import DlexpError, StallError, of_kind
 from dlexp.runner import forkserver
 from dlexp.runner.child import Activity, Meet, Raised, Returned, counter
 from dlexp.runner.resources import PeakMemory, family
@@ -71,10 +71,10 @@ class _Child:
             raise self.died() from None
         self.moved = time.monotonic()
         match message:
-            case Raised(text, False, str() as trace):
+            case Raised(text, "run", str() as trace):
                 raise ChildError(self.named(text), trace)
-            case Raised(text, usage):
-                raise (UsageError if usage else DlexpError)(self.named(text))
+            case Raised(text, kind):
+                raise of_kind(kind, self.named(text))
             case Activity():
                 self.activity = message
             case _:

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from dlexp.contracts import Batch, Context, Experiment, Opaque, Port, Store, Work
-from dlexp.errors import UsageError
+from dlexp.errors import Impossible, UsageError
 from dlexp.index import Index
 from dlexp.runner.plan import Plan, select, shard
 from dlexp.tally import Tally
@@ -25,7 +25,7 @@ class Rig:
         self.blocks = select(every, dataset.limit, dataset.subset, experiment.seed)
         self.streams = isinstance(self.source, Opaque) and self.source.iterable
         if self.streams and (experiment.sampler.shuffles or dataset.subset == "random"):
-            raise UsageError("An iterable dataset has its own order. Use sampler=sequential.")
+            raise Impossible("An iterable dataset has its own order. Use sampler=sequential.")
         if loader.drop_last and self.blocks.rows < loader.batch_size:
             raise UsageError(
                 f"loader.drop_last leaves no batch: {self.blocks.rows} samples are fewer than "
@@ -61,7 +61,7 @@ class Rig:
         if self.streams:  # it shards itself
             return Plan(self.blocks, self.source, loader.batch_size)
         if world > 1 and self.audit != "ids":
-            raise UsageError("This loader reads the rows in its own order, and cannot shard them.")
+            raise Impossible("This loader reads the rows in its own order, and cannot shard them.")
         order = sampler.order(self.blocks, self.experiment.seed, epoch)
         tail = auto_tail if sampler.tail == "auto" else sampler.tail
         most = order.rows // world if tail == "drop" else -(-order.rows // world)

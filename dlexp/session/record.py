@@ -10,7 +10,7 @@ from typing import Any
 
 from dlexp.config.jobs import Job
 from dlexp.contracts import ENDLESS
-from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.errors import DlexpError, Impossible, UsageError, describe
 from dlexp.results.console import Screen
 from dlexp.results.environment import environment
 from dlexp.results.schema import Result, Trial
@@ -20,10 +20,6 @@ from dlexp.runner.trial import ENOUGH, Ready
 from dlexp.secrets import redact
 
 _NEARLY = 0.7
-
-
-class Impossible(UsageError):
-    """A job of a sweep whose options do not go together."""
 
 
 @dataclass
@@ -103,14 +99,14 @@ def blank_result(job: Job) -> Result:
     )
 
 
-def record_failure(result: Result, error: BaseException) -> None:
+def record_failure(result: Result, error: BaseException, in_sweep: bool) -> None:
     """The summary stays empty: figures of a run that failed must not be ranked or quoted."""
     if isinstance(error, KeyboardInterrupt):
         result.error, result.error_kind = str(error) or "Interrupted.", "interrupted"
         return
     result.error = describe(error)
     result.error_kind = "usage" if isinstance(error, UsageError) else "run"
-    if isinstance(error, Impossible):
+    if in_sweep and isinstance(error, Impossible):
         result.error_kind = "skipped"
     if isinstance(error, ChildError) or not isinstance(error, DlexpError):
         trace = getattr(error, "traceback", None) or "".join(traceback.format_exception(error))

@@ -8,7 +8,7 @@ from functools import partial
 from dlexp import profiling
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Tracking
-from dlexp.errors import UsageError, describe
+from dlexp.errors import Impossible, UsageError, describe
 from dlexp.results import report, ui
 from dlexp.results.cautions import cautions, local_server_caution, remarks
 from dlexp.results.console import Screen
@@ -17,7 +17,7 @@ from dlexp.results.statistics import summarise
 from dlexp.results.tracking import Tracker, database_file
 from dlexp.secrets import redact
 from dlexp.session.data import open_origin, refuse_writing_into
-from dlexp.session.record import Impossible, Recorder, blank_result, record_failure
+from dlexp.session.record import Recorder, blank_result, record_failure
 from dlexp.session.resume import CHECKPOINT, earlier
 from dlexp.session.station import Setup, Station, open_station
 
@@ -185,7 +185,7 @@ class Session:
             result.warnings += cautions(result)
             result.notes += remarks(result)
         else:
-            record_failure(result, error)
+            record_failure(result, error, self._command.sweep)
         result = self._finished[number] = Result.model_validate(redact(result.model_dump()))
         result.save()
         if error is None:

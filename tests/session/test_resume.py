@@ -43,6 +43,15 @@ def test_an_impossible_pair_is_skipped_and_fails_nothing(capsys):
     assert "<b>Skipped</b>" in next(Path().rglob("report.html")).read_text()
 
 
+def test_a_pair_that_only_a_trial_finds_impossible_is_skipped_too():
+    words = ["dataset=custom", "dataset.factory._target_=tests.user_code.Stream", "epochs=1"]
+    words += ["tracking.enabled=false", "loader.workers=0"]
+    kinds = [result.error_kind for result in dlexp.sweep([*words, "loader=torch,pipeline"])]
+    assert kinds == [None, "skipped"]
+    assert dlexp.run([*words, "loader=pipeline"]).error_kind == "usage"
+    assert main(["-m", *words, "loader=pipeline", "seed=1,2"]) == 2
+
+
 def test_optuna_finds_the_faster_value():
     words = [*FEW, "tracking.enabled=false", "hydra.sweep.dir=s", "hydra/sweeper=optuna"]
     words += ["hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.seed=1"]

@@ -3,36 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from PIL import Image
 
-from dlexp.contracts import Bytes, EncodedImages, Rows, Scope, Task
+from dlexp.contracts import Bytes, EncodedImages, PlainScope, Rows, Scope, Task
 from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.per_file import PerFile
-from dlexp.errors import SampleError, UsageError
+from dlexp.errors import Impossible, SampleError, UsageError
 from dlexp.index import Array
-from dlexp.tally import Tally
 
 if TYPE_CHECKING:
     from dlexp.datasets.images.pillow import PillowDecoder
-
-
-@dataclass
-class _Apart:
-    """A scope for one image, whose memory is not the batch's."""
-
-    epoch: int
-    tally: Tally
-
-    def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        return np.empty((1, *shape), dtype)
-
-    def buffer(self, size: int) -> Array:
-        return np.empty(size, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -91,7 +75,7 @@ class ImageSource(PerFile):
     def _each(
         self, task: Task, inputs: Sequence[Any], make: Callable[..., Any], scope: Scope
     ) -> Rows:
-        own, images = scope if len(inputs) == 1 else _Apart(scope.epoch, scope.tally), []
+        own, images = scope if len(inputs) == 1 else PlainScope(scope.epoch, scope.tally), []
         for sample, given in enumerate(inputs, task.start):
             with self._named(sample):
                 images.append(make(given, sample, own))
@@ -117,33 +101,38 @@ class ImageSource(PerFile):
         with scope.tally.own_code("transform"):
             return self.transform(picture, self.name(sample))
 
-    @cached_property
-    def _cropper(self) -> Decoder | None:
-        """If the crop is the same in every epoch: the decoder without its last step."""
+    def keeper(self) -> "_Keeper":
         if self.details["decoder"] == "torchvision":
-            raise UsageError("The decoded cache needs dataset.decoder=turbo or pillow.")
+            raise Impossible("The decoded cache needs dataset.decoder=turbo or pillow.")
         if self.transform or (recipe := self.decoder.recipe).train:
-            return None
-        return type(self.decoder)(replace(recipe, normalise=False), self.decoder.max_pixels)
+            return _Keeper(self, None)
+        cropper = type(self.decoder)(replace(recipe, normalise=False), self.decoder.max_pixels)
+        return _Keeper(self, cropper)
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    source: ImageSource
+    cropper: Decoder | None
+    """If the crop is the same in every epoch: the decoder without its last step."""
 
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[Array], int]:
-        cropper, apart, kept = self._cropper, _Apart(scope.epoch, scope.tally), []
-        for sample, file in enumerate(self.files(task, data), task.start):
-            with self._named(sample):
-                made = (
-                    cropper.sample(file, sample, apart)
-                    if cropper
-                    else self.decoder.image(file, apart)
-                )
+        source, apart, kept = self.source, PlainScope(scope.epoch, scope.tally), []
+        for sample, file in enumerate(source.files(task, data), task.start):
+            with source._named(sample):
+                if self.cropper:
+                    made = self.cropper.sample(file, sample, apart)
+                else:
+                    made = source.decoder.image(file, apart)
             kept.append(np.require(made, requirements=["C", "W"]))
         return kept, sum(array.nbytes for array in kept)
 
     def finish(self, task: Task, kept: list[Array], scope: Scope) -> Rows:
-        return self._each(task, kept, self._rest, scope)
+        return self.source._each(task, kept, self._rest, scope)
 
     def _rest(self, kept: Array, sample: int, scope: Scope) -> Any:
-        if self._cropper:
-            return self.decoder.from_crop(kept, scope)
-        if self.transform is None:
-            return self.decoder.from_pixels(kept, sample, scope)
-        return self._transformed(Image.fromarray(kept), sample, scope)  # which copies RGB
+        if self.cropper:
+            return self.source.decoder.from_crop(kept, scope)
+        if self.source.transform is None:
+            return self.source.decoder.from_pixels(kept, sample, scope)
+        return self.source._transformed(Image.fromarray(kept), sample, scope)  # which copies RGB

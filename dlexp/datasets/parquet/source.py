@@ -80,6 +80,9 @@ class ParquetSource:
             raise SampleError(f"Cannot decode {place}: {str(error).strip()}.") from None
         return {"id": np.arange(*task), **rows}
 
+    def keeper(self) -> "ParquetSource":
+        return self
+
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Rows, int]:
         rows = self.decode(task, data, scope)  # copied, since a slice holds its whole row group
         kept = {

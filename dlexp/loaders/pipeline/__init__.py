@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from dlexp.contracts import Feed, Loader, Opaque, Whole, Work
-from dlexp.errors import UsageError
+from dlexp.errors import Impossible, UsageError
 
 
 class Pipeline(Loader):
@@ -30,10 +30,10 @@ class Pipeline(Loader):
 
     def open(self, work: Work) -> Feed:
         if self.decoded_cache != "none" and isinstance(work.source, Whole):
-            raise UsageError("loader.decoded_cache cannot tell what is random in this dataset.")
+            raise Impossible("loader.decoded_cache cannot tell what is random in this dataset.")
         if isinstance(work.source, Opaque):
             if self.processes:
-                raise UsageError(
+                raise Impossible(
                     "Your dataset gets a process for each worker. Leave out loader.processes."
                 )
             from dlexp.loaders.pipeline.opaque import OpaqueFeed

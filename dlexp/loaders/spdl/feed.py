@@ -12,7 +12,7 @@ import torch
 from spdl.pipeline import PipelineBuilder
 
 from dlexp.contracts import Batch, EncodedImages, Feed, Task, Tasks, Work
-from dlexp.errors import DlexpError, SampleError, StallError, UsageError, describe
+from dlexp.errors import DlexpError, Impossible, SampleError, StallError, describe
 from dlexp.loaders import peers
 from dlexp.loaders.tasks import one_core_each
 from dlexp.tally import Tally
@@ -34,7 +34,7 @@ class SpdlFeed(Feed):
         try:
             spdl.io.utils.set_ffmpeg_log_level(8)  # it warns of each JPEG's colour range
         except Exception:
-            raise UsageError(
+            raise Impossible(
                 "loader=spdl needs FFmpeg's libraries. Debian: apt install ffmpeg"
             ) from None
         with suppress(ValueError, TypeError):  # not in the main thread

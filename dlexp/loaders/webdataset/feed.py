@@ -10,7 +10,7 @@ import torch
 import webdataset as wds
 
 from dlexp.contracts import Batch, EncodedImages, Feed, Rows, Tasks, Work
-from dlexp.errors import UsageError
+from dlexp.errors import Impossible
 from dlexp.index import Array
 from dlexp.loaders import peers
 from dlexp.loaders.batcher import Piece, rebatch
@@ -61,7 +61,7 @@ class WebDatasetFeed(Feed):
         self._options, self._work = options, work
         self._images: EncodedImages = peers.encoded(work)
         if work.store.link(self._images.shards[0]) is None:
-            raise UsageError("loader=webdataset reads file systems and S3. Use loader=pipeline.")
+            raise Impossible("loader=webdataset reads file systems and S3. Use loader=pipeline.")
 
     def _loader(self, epoch: int, tasks: Tasks, method: str | None) -> Any:
         options, shard = self._options, self._images.index.arrays["shard"]
