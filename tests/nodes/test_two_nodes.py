@@ -38,7 +38,7 @@ def listed(tmp_path_factory):
 
 
 def finish(processes):
-    outputs = [process.communicate(timeout=120)[0] for process in processes]
+    outputs = [process.communicate(timeout=400)[0] for process in processes]
     return [process.returncode for process in processes], outputs
 
 

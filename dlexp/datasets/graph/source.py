@@ -85,7 +85,7 @@ class GraphSource(Whole):
         seeds = self._seeds[task.ids]
         entropy = [self.context.seed, scope.epoch, int(task.ids[0]), task.start]
         stream = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        rows: Rows = {"id": task.ids, "n_id": seeds, "stream": stream}
+        rows: Rows = {"id": task.ids.copy(), "n_id": seeds, "stream": stream}
         if "y" in self.index.arrays:
             rows["y"] = self.index.arrays["y"][seeds]
         scope.tally.lap("decode")
