@@ -31,6 +31,19 @@ def shared_tensor(array: Array) -> Any:
         return import_module("torch").from_numpy(array)
 
 
+def carving(allocate: Callable[[int], Array], block: int) -> Callable[[int], Array]:
+    """Hands out `block` bytes at a time in pieces that each start a page. For one thread."""
+    rest: Array = np.empty(0, np.uint8)
+
+    def take(size: int) -> Array:
+        nonlocal rest
+        whole = rest if size <= len(rest) else allocate(max(size, block))
+        rest = whole[size + -size % mmap.PAGESIZE :]
+        return whole[:size]
+
+    return take
+
+
 class BufferPool:
     """Lends memory, and takes it back when the last array or tensor over it is gone.
 

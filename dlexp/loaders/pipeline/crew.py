@@ -15,10 +15,12 @@ from dlexp.loaders import tasks
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
 from dlexp.loaders.pipeline.pace import Pace
+from dlexp.memory import carving
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
 _JOIN_S = 2.0  # a thread that is stuck in a read is a daemon, and is left behind
+_SPAN_BYTES = 1 << 22
 Data = list[Bytes] | None
 
 
@@ -35,6 +37,8 @@ class Crew:
     cache: DecodedCache | None
 
     def __post_init__(self) -> None:
+        self.more_coming = False
+        """Whether a thread that runs out of tasks will find those of later chunks."""
         self._to_read: SimpleQueue[Any] = SimpleQueue()
         self._to_decode: SimpleQueue[Any] = SimpleQueue()
         self._unclaimed: deque[tuple[Chunk, int]] = deque()
@@ -99,8 +103,9 @@ class Crew:
             chunk, start = self._unclaimed.popleft()
             count = left = len(chunk.tasks) - start
             if self._pace.direct:  # ever fewer toward the end, so that all threads end together
-                share = -(-(left + len(self._unclaimed) * len(chunk.tasks)) // self.decoders)
-                count = min(self._pace.span, left, share)
+                due = left + len(self._unclaimed) * len(chunk.tasks)
+                due = max(due, len(chunk.tasks)) if self.more_coming else due
+                count = min(self._pace.span, left, -(-due // self.decoders))
             if count < left:
                 self._unclaimed.appendleft((chunk, start + count))
         return chunk, range(start, start + count)
@@ -113,14 +118,16 @@ class Crew:
                 continue
             tally.start()
             began, size = tally.began, tally.bytes_read
-            data = [self._fetch(tally, chunk, position, None) for position in span]
+            # malloc would hand a span's pages back to the system, with the GIL held.
+            memory = carving(self.memory, _SPAN_BYTES)
+            data = [self._fetch(tally, chunk, position, memory) for position in span]
             waited = tally.lap("read")
             self._pace.after_reading(len(span), tally.bytes_read - size, waited)
             self._decode(tally, chunk, span, data)
             self._pace.after_working(len(span), time.perf_counter() - began)
-            del claim, chunk, data
+            del claim, chunk, data, memory
 
-    def _fetch(self, tally: Tally, chunk: Chunk, position: int, memory: Allocate | None) -> Data:
+    def _fetch(self, tally: Tally, chunk: Chunk, position: int, memory: Allocate) -> Data:
         try:
             if self.cache and self._is_kept(chunk, position):
                 return []

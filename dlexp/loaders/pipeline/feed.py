@@ -71,12 +71,12 @@ class PipelineFeed(Feed):
 
     def _pieces(self, runs: Iterator[list[Task]], crew: Crew) -> Iterator[Piece]:
         window: deque[Chunk] = deque()
-
         most = self.prefetch
 
         def admit() -> bool:
             nonlocal most
             run = next(runs, None)
+            crew.more_coming = run is not None and most > 1
             if run is not None:
                 if not window or self.work.grouped or not self.work.source.sample_bytes:
                     most = self._most_chunks(run)

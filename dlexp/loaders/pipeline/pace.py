@@ -22,7 +22,7 @@ class Pace:
         self._strikes = 0
 
     def before_reading(self, reads: Sequence[Read]) -> None:
-        """Readers fill reused buffers, which matters for a large read."""
+        """A large read is worth a hand-over, and too long to find out by waiting for it."""
         if any(read.length >= LARGE_READ for read in reads):
             self.direct = False
 
