@@ -1,5 +1,6 @@
 """What a loader counts while it works."""
 
+import ctypes
 import math
 import os
 import resource
@@ -7,9 +8,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from time import perf_counter, thread_time
+from time import CLOCK_THREAD_CPUTIME_ID, perf_counter, thread_time
 
 _STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
+_HEAVY_S = 0.0005  # of CPU in one lap; after less, handing the GIL over costs more than it saves
+_clock_gettime, _Timespec = ctypes.CDLL(None).clock_gettime, ctypes.c_long * 2
+
+
+def _thread_time_without_the_gil() -> float:
+    """Asking for it makes Linux see that a thread's turn is over, and preempt it there and then.
+
+    With the GIL in its hands, that would stop every other thread too.
+    """
+    _clock_gettime(CLOCK_THREAD_CPUTIME_ID, now := _Timespec())
+    return float(now[0] + now[1] / 1e9)
 
 
 def _scheduling() -> tuple[int, float] | None:
@@ -57,6 +69,7 @@ class Tally:
     began: float = 0.0
     _wall: float = 0.0
     _cpu: float = 0.0
+    _last_cpu_s: dict[str, float] = field(default_factory=dict)
 
     def start(self) -> None:
         """Start the stopwatch."""
@@ -65,7 +78,10 @@ class Tally:
 
     def lap(self, stage: str, keep_span: bool = False) -> float:
         """Charge the time since `start` or the last lap to `stage`. Return its part off the CPU."""
-        wall, cpu = perf_counter(), thread_time()
+        wall = perf_counter()
+        heavy = self._last_cpu_s.get(stage, math.inf) > _HEAVY_S
+        cpu = _thread_time_without_the_gil() if heavy else thread_time()
+        self._last_cpu_s[stage] = cpu - self._cpu
         self.seconds[stage] += wall - self._wall
         self.cpu_seconds[stage] += cpu - self._cpu
         if keep_span:

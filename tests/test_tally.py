@@ -25,6 +25,15 @@ def crowded_cpu():
         rival.communicate()
 
 
+def test_long_and_short_laps_read_one_clock():
+    tally, before = Tally(), time.thread_time()
+    tally.start()
+    for seconds in (0.01, 0, 0, 0.01, 0.01):
+        augment(seconds)
+        tally.lap("decode")
+    assert 0.03 <= tally.cpu_seconds["decode"] <= time.thread_time() - before
+
+
 @pytest.mark.parametrize("pause", [0, 0.05])
 def test_the_queue_for_a_cpu_is_not_blocked_time(crowded_cpu, pause):
     with (tally := Tally()).own_code("dataset"):

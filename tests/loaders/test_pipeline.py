@@ -1,3 +1,4 @@
+import mmap
 import multiprocessing
 import threading
 import time
@@ -6,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import dlexp
 from dlexp.errors import StallError
-from dlexp.memory import BufferPool
+from dlexp.memory import BufferPool, carving, page_aligned
 from dlexp.storage.posix import Folder
 from tests import fakes
 from tests.support import SMALL, eventually, whole_epoch
@@ -136,3 +139,23 @@ def test_a_stall_names_the_read(numbered, workers):
     words = ["loader=pipeline", "storage._target_=tests.fakes.Hanging", "stall_timeout_s=1"]
     with pytest.raises(StallError, match=r"read of .*013\.jpg"):
         whole_epoch(f"dataset.path={numbered}", *words, *SMALL, f"loader.workers={workers}")
+
+
+@given(st.lists(st.integers(0, 30_000), max_size=30))
+def test_carved_pieces_start_pages_and_never_overlap(sizes):
+    take = carving(page_aligned, 20_000)
+    pieces = [take(size) for size in sizes]
+    for number, piece in enumerate(pieces):
+        piece[:] = number
+    assert [piece.tolist() for piece in pieces] == [[n] * size for n, size in enumerate(sizes)]
+    assert all(piece.ctypes.data % mmap.PAGESIZE == 0 for piece in pieces if len(piece))
+
+
+def test_a_kept_batch_holds_little_more_memory_than_its_own(tmp_path, monkeypatch):
+    for n in range(100):
+        np.save(tmp_path / f"{n}_x.npy", np.full(10_000, n, np.uint8))
+    taken, take = [], BufferPool.take
+    monkeypatch.setattr(BufferPool, "take", lambda pool, n: taken.append(n) or take(pool, n))
+    kept = whole_epoch("dataset=volumes", f"dataset.path={tmp_path}", "loader=pipeline")
+    assert sorted(kept["image"][:, -1].tolist()) == list(range(100))
+    assert sum(taken) < 2 * 100 * 10_000

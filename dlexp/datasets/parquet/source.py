@@ -51,7 +51,8 @@ class ParquetSource:
         return (Task(start, stop),)
 
     def _group(self, task: Task) -> int:
-        return int(self.index.arrays["row_offsets"].searchsorted(task.start, "right")) - 1
+        """Not `searchsorted`, which would hand the GIL over for a microsecond of work."""
+        return bisect_right(self.index.arrays["row_offsets"].data, task.start) - 1
 
     def reads(self, task: Task) -> Sequence[Read]:
         arrays, group = self.index.arrays, self._group(task)

@@ -20,7 +20,6 @@ from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
 _JOIN_S = 2.0  # a thread that is stuck in a read is a daemon, and is left behind
-_SPAN_BYTES = 1 << 22
 Data = list[Bytes] | None
 
 
@@ -119,7 +118,7 @@ class Crew:
             tally.start()
             began, size = tally.began, tally.bytes_read
             # malloc would hand a span's pages back to the system, with the GIL held.
-            memory = carving(self.memory, _SPAN_BYTES)
+            memory = carving(self.memory, len(span) * self._pace.task_bytes)
             data = [self._fetch(tally, chunk, position, memory) for position in span]
             waited = tally.lap("read")
             self._pace.after_reading(len(span), tally.bytes_read - size, waited)

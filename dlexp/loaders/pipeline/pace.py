@@ -4,6 +4,7 @@ Handing a task from a reader to a decoder costs more than reading a small file f
 So decoders read for themselves, several tasks at a time, until reads are seen to wait.
 """
 
+import mmap
 from collections.abc import Sequence
 
 from dlexp.contracts import Read, Work
@@ -19,6 +20,8 @@ class Pace:
     def __init__(self, work: Work) -> None:
         self.direct = work.store.local_path("") is not None and not work.delay_s
         self.span = 1
+        self.task_bytes = 0
+        """The memory that a task's reads took lately."""
         self._strikes = 0
 
     def before_reading(self, reads: Sequence[Read]) -> None:
@@ -28,6 +31,7 @@ class Pace:
 
     def after_reading(self, tasks: int, size: int, waited_s: float) -> None:
         """One wait may be for a CPU or for the GIL. Several in a row are the storage's."""
+        self.task_bytes = size // tasks + mmap.PAGESIZE
         self._strikes = self._strikes + 1 if waited_s > tasks * _WAIT_S else 0
         if self._strikes >= _STRIKES or size > tasks * LARGE_READ:
             self.direct = False
