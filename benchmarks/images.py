@@ -18,6 +18,7 @@ from dlexp.runner.resources import PeakMemory
 CONFIGS = (
     "loader=torch",
     "loader=torch dataset.decoder=turbo",
+    "loader=pipeline",
 )
 
 
