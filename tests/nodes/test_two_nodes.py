@@ -111,6 +111,7 @@ def test_nodes_that_were_given_different_configs_say_so(network):
     assert all("loader.prefetch is 1 with RANK=0 and 2 with RANK=1" in out for out in outputs)
 
 
+@pytest.mark.timeout(500)  # it starts two Ray nodes and two ranks
 def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
     quiet = {"HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
