@@ -1,10 +1,12 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 import dlexp
+from dlexp.samplers.neighbor import kernels
 from tests.graphs import CORA, check_epoch, graph_batches, save_odd_graph, uniformity
 from tests.support import REPO, on_gpu, python
 
@@ -15,6 +17,14 @@ def test_edges_counts_and_features(tmp_path, fanout, frontier):
     check_epoch(CORA, fanout, frontier, "loader=pipeline", "loader.batch_size=64")
     odd = save_odd_graph(tmp_path / "odd.npz")
     check_epoch(odd, fanout, frontier, "loader=pipeline", "loader.batch_size=6")
+
+
+@pytest.mark.parametrize("count", [3, 500])
+def test_few_labels_or_many_are_all_forgotten(count):
+    nodes, labels = np.random.default_rng(0).permutation(1000), np.full(1000, -1, np.int32)
+    kernels.label_seeds(nodes[:count], labels)
+    kernels.forget(nodes, labels, n_id := np.empty(count, np.int64))
+    assert (labels == -1).all() and (n_id == nodes[:count]).all()
 
 
 def test_draws_are_uniform(tmp_path):

@@ -6,9 +6,9 @@ Nothing here checks bounds: the dataset has checked every id.
 import numpy as np
 
 from dlexp.index import Array
-from dlexp.native import compiled, prefetch
+from dlexp.native import LINE, compiled, prefetch
 
-_AHEAD = 32
+_AHEAD = 64
 
 
 @compiled
@@ -94,4 +94,8 @@ def label_seeds(seeds: Array, labels: Array) -> None:
 def forget(nodes: Array, labels: Array, n_id: Array) -> None:
     for i in range(len(n_id)):
         n_id[i] = nodes[i]
-        labels[np.uint64(nodes[i])] = -1
+    if len(n_id) * LINE > labels.nbytes:  # they would touch most cache lines anyway
+        labels[:] = -1
+    else:
+        for node in n_id:
+            labels[np.uint64(node)] = -1
