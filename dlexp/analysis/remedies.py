@@ -17,10 +17,8 @@ def busy_share(result: Result) -> float | None:
     """How much the workers used of the CPUs that they could have had, beside other programs."""
     if (cpu := result.summary.cpu_s_per_sample) is None:
         return None
-    workers, free = (
-        max(result.config["loader"]["workers"], 1),
-        1 - others_share(steady(result.epochs)),
-    )
+    workers = max(result.config["loader"]["workers"], 1)
+    free = 1 - others_share(steady(result.epochs))
     could = sum(min(free * node.cpus, workers * node.ranks) for node in result.topology)
     return cpu * (result.summary.samples_per_s or 0) / could if could else None
 

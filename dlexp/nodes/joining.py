@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.errors import DlexpError, UsageError, describe, kind_of, of_kind
 from dlexp.nodes import wire
 from dlexp.nodes.launch import Launch
 from dlexp.nodes.team import Team
@@ -149,9 +149,7 @@ class _Joining:
         if error := self._objection([hello for hello, _ in found]):
             for _, connection in found:
                 with suppress(OSError):
-                    wire.write(
-                        connection, {"error": str(error), "usage": type(error) is UsageError}
-                    )
+                    wire.write(connection, {"error": str(error), "error_kind": kind_of(error)})
             raise error
         nodes = list(itertools.accumulate((not hello["spare"] for hello, _ in found), initial=0))
         peers: list[wire.Peer] = []
@@ -184,7 +182,7 @@ class _Joining:
                     ) from None
                 time.sleep(_TICK_S)
         if "error" in welcome:
-            raise (UsageError if welcome["usage"] else DlexpError)(welcome["error"])
+            raise of_kind(welcome["error_kind"], welcome["error"])
         leader = wire.Peer(connection, f"Node 0 ({welcome['host']})", self._timeout_s)
         own = connection.getsockname()[0]
         return Team(

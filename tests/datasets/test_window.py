@@ -1,7 +1,6 @@
 """Our JPEG decoder against libjpeg-turbo and Pillow."""
 
 import io
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import simplejpeg
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dlexp.contracts import PlainScope
 from dlexp.datasets.images.decoder import BadImage
 from dlexp.datasets.images.pillow import PillowDecoder
 from dlexp.datasets.images.recipes import Recipe
@@ -71,9 +71,7 @@ def test_other_kinds_go_to_libjpeg_and_are_counted(kind):
 
 def outcome(decoder, data):
     recipe = Recipe(train=False, resize=16, crop=16, normalise=False, seed=0)
-    scope = SimpleNamespace(
-        epoch=0, tally=Tally(), empty=lambda _, shape, dtype: np.empty((1, *shape), dtype)
-    )
+    scope = PlainScope(0, Tally())
     try:
         return np.asarray(decoder(recipe, 10**6).sample(data, 0, scope), int), scope.tally.counts
     except BadImage:
