@@ -56,6 +56,7 @@ def test_a_thread_safe_dataset_runs_in_threads_with_its_collate_fn():
 def test_the_result_has_cpu_against_blocked_time_and_a_profile_of_the_workers():
     result = dlexp.run(custom("Squares", "profile=true", "tracking.enabled=true", pause=0.02))
     summary = result.summary
+    assert summary.stage_s_per_sample["dataset"] - summary.stage_cpu_s_per_sample["dataset"] > 0.019
     assert summary.stage_blocked_s_per_sample["dataset"] > 0.015
     assert summary.stage_cpu_s_per_sample["dataset"] < 0.01
     assert (summary.bytes_per_s, summary.retries, result.epochs[0].cache) == (None, None, "unknown")
