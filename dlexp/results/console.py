@@ -131,7 +131,7 @@ class Screen:
             if any(len(place.result.trials) == 1 for place in places):
                 self.say(
                     "Spread is the standard deviation over later epochs; repeats=3 is fairer. "
-                    f"'=' marks a tie: a gap under {UNREPEATED_TIE:.0%}, or within the spread."
+                    f"'=' marks a tie: a gap under {UNREPEATED_TIE:.0%}, or not significant."
                 )
             else:
                 self.say("Spread is the standard deviation over repeats. '=' marks a tie.")

@@ -138,13 +138,13 @@ class Place(NamedTuple):
 
 
 def ranking(results: Iterable[Result]) -> list[Place]:
-    """Finished jobs, fastest first. A job shares the place of a leader it cannot be told from."""
+    """Finished jobs, fastest first. Jobs share a place only if no two of them are told apart."""
     finished = [result for result in results if result.status == "ok"]
     unranked = _incomparable(finished)
     finished = [result for result in finished if not any(result is other for other in unranked)]
     groups: list[list[Result]] = []
     for result in sorted(finished, key=lambda result: -(result.summary.samples_per_s or 0)):
-        if not groups or apart(groups[-1][0], result):
+        if not groups or any(apart(other, result) for other in groups[-1]):
             groups.append([])
         groups[-1].append(result)
     places: list[Place] = []

@@ -69,6 +69,17 @@ def test_ties():
     assert places(*repeated) == [(1, "a"), (2, "b")]
 
 
+def test_a_noisy_leader_does_not_tie_jobs_that_differ():
+    noisy, steady = made_up("noisy", [310, 410]), made_up("steady", [322, 328])
+    slow, slower = made_up("slow", [230.8, 231.2]), made_up("slower", [226, 226.1])
+    assert places(slower, steady, slow, noisy) == [
+        (1, "noisy"),
+        (1, "steady"),
+        (3, "slow"),
+        (3, "slower"),
+    ]
+
+
 def test_significance_is_welchs():
     rng = np.random.default_rng(0)
     for _ in range(200):
