@@ -43,12 +43,13 @@ def test_utilization_is_held_against_the_floor(numbered):
 def test_a_model_is_really_trained(monkeypatch):
     from torchvision import models
 
-    model = models.squeezenet1_1(num_classes=3)
+    torch.manual_seed(0)
+    model = models.resnet18(num_classes=3)  # a linear head: a final ReLU can zero every gradient
     monkeypatch.setattr(models, "get_model", lambda name, **options: model)
-    before = model.features[0].weight.clone()
+    before = {name: weights.clone() for name, weights in model.named_parameters()}
     step = opened("step=model", "step.classes=3")
     step({"image": torch.rand(2, 3, 32, 32), "label": torch.tensor([-1, 999])})
-    assert not model.features[0].weight.equal(before)
+    assert [name for name, weights in model.named_parameters() if weights.equal(before[name])] == []
     for batch, remedy in (
         ({}, "step=custom"),
         ({"image": torch.ones(1, 3, 9, 9).byte()}, "normalise"),
