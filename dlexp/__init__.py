@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dlexp.errors import DlexpError, SampleError, UsageError
+from dlexp.process_state import keeping_random
 
 if TYPE_CHECKING:
     from dlexp.api import explain, run, sweep, tune
@@ -43,4 +44,5 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dlexp' has no attribute '{name}'")
-    return getattr(import_module(f"dlexp.{_HOMES[name]}"), name)
+    with keeping_random():
+        return getattr(import_module(f"dlexp.{_HOMES[name]}"), name)

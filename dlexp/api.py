@@ -5,10 +5,14 @@ from collections.abc import Sequence
 
 from dlexp.analysis import perform
 from dlexp.config.jobs import expand, single
+from dlexp.process_state import keeping_random
 from dlexp.results.console import Screen
 from dlexp.results.schema import Result
+from dlexp.secrets import masked_errors
 
 
+@masked_errors()
+@keeping_random()
 def run(
     overrides: Sequence[str] = (),
     *,
@@ -23,6 +27,8 @@ def run(
     return perform(single(overrides, config_dir, config_name), Screen(quiet))[0]
 
 
+@masked_errors()
+@keeping_random()
 def explain(
     overrides: Sequence[str] = (),
     *,
@@ -34,6 +40,8 @@ def explain(
     return perform(single(overrides, config_dir, config_name), Screen(quiet), "explain")[0]
 
 
+@masked_errors()
+@keeping_random()
 def tune(
     overrides: Sequence[str] = (),
     *,
@@ -45,6 +53,8 @@ def tune(
     return perform(single(overrides, config_dir, config_name), Screen(quiet), "tune")[0]
 
 
+@masked_errors()
+@keeping_random()
 def sweep(
     overrides: Sequence[str] = (),
     *,

@@ -18,7 +18,7 @@ from dlexp.analysis.compare import THRESHOLD, compare
 from dlexp.config.compose import GROUPS, Composer
 from dlexp.config.jobs import expand, single
 from dlexp.contracts import Tracking
-from dlexp.errors import DlexpError, UsageError
+from dlexp.errors import DlexpError, UsageError, describe, is_full_disk
 from dlexp.nodes.launch import Launch
 from dlexp.results import finding, report, ui
 from dlexp.results.console import Screen
@@ -55,9 +55,9 @@ Examples:
 Groups (GROUP=OPTION; * is the default):
 {groups}
 
-Other keys: epochs, repeats, seed, duration_s, cache, on_error, stall_timeout_s, ranks,
-  profile, tracking.enabled, tracking.uri, tracking.experiment, explain.budget_s,
-  tune.budget_s, tune.memory_gb, tune.accelerators
+Other keys: epochs, repeats, repeats_budget_s, seed, duration_s, cache, on_error, ranks,
+  stall_timeout_s, startup_timeout_s, profile, tracking.enabled, tracking.uri,
+  tracking.experiment, explain.budget_s, tune.budget_s, tune.memory_gb, tune.accelerators
 
 Flags:
   -m, --multirun          run every combination of the listed values
@@ -112,6 +112,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except DlexpError as error:
         screen.error(str(error))
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        screen.error(describe(error))
+        return 1
     except KeyboardInterrupt as interrupt:
         return 128 + int(getattr(interrupt, "number", 2))
 
@@ -158,7 +163,7 @@ def _status(results: Sequence[Result], sweep: bool) -> int:
     kinds = {result.error_kind for result in results}
     if kinds == {"skipped" if sweep else "usage"}:
         return 2
-    return 1 if kinds - {None, "skipped"} else 0
+    return 1 if kinds - {None, "skipped"} or any(result.unsaved for result in results) else 0
 
 
 def _compare(words: list[str], threshold: float | None, screen: Screen) -> int:

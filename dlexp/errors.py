@@ -1,6 +1,12 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ELSEWHERE = "Free some space, or set hydra.run.dir (hydra.sweep.dir for a sweep)."
 
 
 class DlexpError(Exception):
@@ -28,6 +34,42 @@ class StallError(DlexpError):
             f"No progress for {seconds:.3g} s while waiting for {waiting_for}. "
             "If it is only slow, raise stall_timeout_s."
         )
+
+    @classmethod
+    def starting(cls, seconds: float, waiting_for: str) -> "StallError":
+        return cls(
+            f"Start-up was still waiting for {waiting_for} after {seconds:.3g} s. "
+            "If it is only slow, raise startup_timeout_s."
+        )
+
+
+class Overdue(BaseException):
+    """Interrupts a call that has waited too long. No `except Exception` may take it for a fault."""
+
+    waiting_for = ""
+    """Set on the way out by whoever knows."""
+
+
+def changed(where: str) -> SampleError:
+    return SampleError(f"{where} has changed since it was listed. Open the dataset again.")
+
+
+class CannotWrite(DlexpError):
+    """A disk is full, or a folder is read-only."""
+
+
+@contextmanager
+def writing(place: object, remedy: str = _ELSEWHERE) -> Iterator[None]:
+    """Turn the system's refusal to write into a sentence with the remedy."""
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or "the disk seems to be full"  # NumPy's gives only byte counts
+        raise CannotWrite(f"Cannot write {place}: {cause}. {remedy}") from None
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
 _KINDS = {"impossible": Impossible, "usage": UsageError, "run": DlexpError}
@@ -60,6 +102,8 @@ def describe(error: BaseException) -> str:
     """Our errors speak for themselves; any other needs its type to make sense."""
     if isinstance(error, DlexpError):
         return str(error)
+    if is_full_disk(error):
+        return f"{error}. Free some space there, or point TMPDIR or DLEXP_CACHE_DIR elsewhere."
     if isinstance(error, ModuleNotFoundError):
         return f"{error}. Install the package that provides it."
     return f"{type(error).__name__}: {error}"

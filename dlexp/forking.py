@@ -6,6 +6,9 @@ from importlib import import_module
 
 from dlexp.errors import DlexpError
 
+_HANG_AFTER_A_FORK = {"obstore": "storage.client=boto3", "ray": "loader=pipeline"}
+"""Even a new client of these does, so each has the setting to use in its place."""
+
 _started: dict[str, int] = {}
 """Each such client that has run, and in which process."""
 _loaded: set[str] = set()
@@ -21,10 +24,10 @@ def load(client: str) -> None:
 
 def claim(client: str) -> None:
     """Note that this process starts the client."""
-    if _started.setdefault(client, os.getpid()) != os.getpid() and client == "obstore":
+    if _started.setdefault(client, os.getpid()) != os.getpid() and client in _HANG_AFTER_A_FORK:
         raise DlexpError(
-            "obstore would hang here: this process was forked from one that had used it. "
-            "Start it with spawn, or use storage.client=boto3."
+            f"{client} would hang here: this process was forked from one that had used it. "
+            f"Start it with spawn, or use {_HANG_AFTER_A_FORK[client]}."
         )
 
 

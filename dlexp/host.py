@@ -4,6 +4,7 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
+from time import perf_counter, sleep
 
 import platformdirs
 
@@ -35,6 +36,16 @@ def _cgroup_quotas() -> list[float]:
             limit, period = (root / group / "cpu.max").read_text().split()
             quotas.append(int(limit) / int(period))
     return quotas
+
+
+def timer_slack_s() -> float:
+    """How late a sleep usually ends when nothing else wants the GIL: two in three are no later."""
+    late = []
+    for _ in range(24):
+        start = perf_counter()
+        sleep(0.0005)
+        late.append(perf_counter() - start - 0.0005)
+    return max(sorted(late)[15], 0)
 
 
 def cache_dir() -> Path:

@@ -1,7 +1,7 @@
 """A dataset's listing, as flat arrays that processes share through memory-mapped files."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 Array = np.ndarray[Any, Any]
+
+VERSIONS = "versions"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Index:
         offsets, text = self._keys
         return str(text[offsets[position] : offsets[position + 1]], "utf-8", "surrogateescape")
 
+    @property
+    def versions(self) -> dict[str, str]:
+        """What `pack_versions` was given, if anything."""
+        return json.loads(self.arrays[VERSIONS].tobytes()) if VERSIONS in self.arrays else {}
+
     @cached_property
     def _keys(self) -> tuple[memoryview, memoryview]:
         """This runs for every sample with the GIL held, and NumPy's indexing is slow."""
@@ -58,3 +65,11 @@ def pack_keys(keys: Iterable[str]) -> dict[str, Array]:
         "key_bytes": np.frombuffer(b"".join(encoded), np.uint8),
         "key_offsets": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
     }
+
+
+def pack_versions(versions: Mapping[str, str]) -> dict[str, Array]:
+    """`Store.versions` of the files whose content an index describes, taken before reading them.
+
+    With this array in its index, a dataset is not read once such a file has changed.
+    """
+    return {VERSIONS: np.frombuffer(json.dumps(dict(versions)).encode(), np.uint8)}

@@ -1,8 +1,10 @@
 """Machine instructions that numba has no words for."""
 
+import logging
 import sys
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,31 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
+
+def kernel(**options: Any) -> Callable[[Any], Any]:
+    """Compile a function that runs without the GIL, and keep it on disk if there is a place."""
+
+    def decorate(function: Any) -> Any:
+        try:
+            return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
+        except RuntimeError as error:
+            if "no locator available" not in str(error):
+                raise
+        _say_nothing_is_kept()
+        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+
+    return decorate
+
+
+@cache
+def _say_nothing_is_kept() -> None:
+    logging.getLogger("dlexp").warning(
+        "dlexp's folder and the home folder are read-only, so each start compiles its kernels "
+        "again, for about 15 s. Set NUMBA_CACHE_DIR to a folder that can be written."
+    )
+
+
+compiled = kernel()
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 LINE = 64
 _BYTES, _I32 = ir.IntType(8).as_pointer(), ir.IntType(32)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from dlexp.errors import writing
 from dlexp.tally import Tally
 
 FILE_NAME = "profile.html"
@@ -82,5 +83,6 @@ def write(stacks: Iterable[tuple[Sequence[str], float]], folder: Path, title: st
             "sys_path": sys.path,
         }
     )
-    (folder / FILE_NAME).write_text(HTMLRenderer().render(session), "utf-8")
+    with writing(folder / FILE_NAME):
+        (folder / FILE_NAME).write_text(HTMLRenderer().render(session), "utf-8")
     return folder / FILE_NAME

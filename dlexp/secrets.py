@@ -1,43 +1,185 @@
-"""Keep credentials out of everything that dlexp prints or stores."""
+"""Keep credentials out of everything that dlexp prints or stores.
 
+A secret is found in three ways: a part declares the key, the key's name suggests one and its value
+is text, or its value is already known. Only copies are masked, never what a run uses.
+"""
+
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from urllib.parse import unquote
 
 MASK = "***"
+
 _SECRET_NAME = (
     r"(?:secret|password|passwd|passphrase|token|credential|signature|authorization|cookie"
     r"|connection_?string|(?:api|access|account|private|customer)[_-]?key)(?:s|_?key|_?id)?"
 )
 _SECRET_KEY = re.compile(rf"(?:{_SECRET_NAME}|(?:^|\.)(?:key|sig|auth))$", re.IGNORECASE)
+# Unlike a count of tokens, these are secrets even when they are all digits.
+_PASSWORD_KEY = re.compile(r"(?:password|passwd|passphrase|secret|secret_?key)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)")  # digits and a slash: a port
-_ASSIGNMENT = re.compile(rf"((?:{_SECRET_NAME}|[?&]sig)=)[^\s&'\"]+", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"({_SECRET_NAME}|[?&]sig)=([^\s&'\"]+)", re.IGNORECASE)
 _ADDRESS_KEY = re.compile(r"(?:^|\.)(?:endpoint(?:_url)?|etcd|master|hosts)$")
-_LOGIN = re.compile(r"^((?:\W*\w+://)?+[^:]*:).+(?=@)", re.DOTALL)
+_LOGIN = re.compile(r"^((?:\W*\w+://)?+)([^:]*):(.+)(?=@)", re.DOTALL)
+_SCALAR = r"(?:[-+]?(?:0|[1-9][\d_]*)(?:\.\d*)?(?:e[-+]?\d+)?|true|false|null|none)"
+_NO_TEXT = re.compile(
+    rf"(?:range|choice)?[\[(]*{_SCALAR}(?:[\])]*, ?[\[(]*{_SCALAR})*[\])]*[.:;,]?", re.IGNORECASE
+)
+_SHORTEST = 6  # a shorter value is masked under its key only: elsewhere it is likely a coincidence
+_UNMISTAKABLE = 12  # from this length on, a value is masked even inside a longer word
+
+_declared: set[tuple[str, str]] = set()
+"""The name and value of each key that a part has declared secret."""
+_known: dict[str, re.Pattern[str]] = {}
 
 
 def is_secret(key: str) -> bool:
+    """Whether the key's name suggests a secret."""
     return _SECRET_KEY.search(key) is not None
+
+
+def is_credential(word: str) -> bool:
+    """Whether KEY=VALUE is a storage's secret, which is text even if it is all digits."""
+    key, _, value = word.lstrip("+").partition("=")
+    counts = re.search(r"(tokens|token_?id)$", key, re.IGNORECASE)
+    plain = value in ("true", "false", "null", "anon") or value.startswith(("{", "["))
+    return key.startswith("storage.") and is_secret(key) and not counts and not plain
+
+
+def is_text(typed: str) -> bool:
+    """Whether a value as typed is more than numbers, booleans, null, or lists of them."""
+    return _NO_TEXT.fullmatch(typed) is None
+
+
+def declare(name: str, value: Any) -> None:
+    """Mask this value under this name whatever its type, and wherever else it shows."""
+    if value not in (None, "anon"):
+        _declared.add((name, str(value)))
+        _remember(str(value))
+
+
+def learn(value: Any, key: str = "") -> None:
+    """Remember the secrets in a config value, so that they are masked wherever they show."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            learn(item, key if is_secret(key) else str(name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            learn(item, key)
+    elif _is_secret_value(key, value):
+        _remember(str(value))
+    elif isinstance(value, str):
+        if _ADDRESS_KEY.search(key) and (login := _LOGIN.match(value)):
+            for half in login.group(2, 3):
+                _remember(half)
+                _remember(unquote(half))
+        elif password := _URL_PASSWORD.search(value):
+            _remember(password[0].removeprefix(password[1]))
+
+
+def learn_from_environment() -> None:
+    """Remember the likes of AWS_SECRET_ACCESS_KEY, but no path of a file of credentials."""
+    for name, value in os.environ.items():
+        if is_secret(name) and is_text(value) and not os.path.exists(value):
+            _remember(value)
+
+
+def _remember(value: str) -> None:
+    if len(value) >= _UNMISTAKABLE:
+        _known[value] = re.compile(re.escape(value))
+    elif len(value) >= _SHORTEST:
+        _known[value] = re.compile(rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])")
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_holds_text, value.values()))
+    if isinstance(value, list | tuple):
+        return any(map(_holds_text, value))
+    return isinstance(value, str)
+
+
+def _is_secret_value(key: str, value: Any) -> bool:
+    if value in (None, "anon", "null") or isinstance(value, bool):
+        return False
+    if _declared and (key.rpartition(".")[2], str(value)) in _declared:
+        return True
+    return is_secret(key) and (_holds_text(value) or _PASSWORD_KEY.search(key) is not None)
+
+
+def _is_secret_as_typed(key: str, typed: str) -> bool:
+    if typed.lower() in ("true", "false"):
+        return False
+    if is_text(typed) or typed == "null":
+        return _is_secret_value(key, typed)
+    return (key.rpartition(".")[2], typed) in _declared or _PASSWORD_KEY.search(key) is not None
+
+
+def _without_known(text: str) -> str:
+    for value in sorted(_known, key=len, reverse=True):
+        if value in text:
+            text = _known[value].sub(MASK, text)
+    return text
+
+
+def _masked_assignment(found: re.Match[str]) -> str:
+    name, value = found.groups()
+    secret = name.endswith("sig") or _is_secret_as_typed(name, value)
+    return f"{name}={MASK}" if secret and not value.startswith(f"{MASK}#") else found[0]
 
 
 def redact(value: Any, key: str = "") -> Any:
     """A copy of text, or of nested lists and mappings, with its secrets masked."""
-    if is_secret(key) and value not in (None, "anon", "null"):
+    if _is_secret_value(key, value):
         return MASK
     if isinstance(value, dict):
         return {name: redact(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [redact(item, key) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or key == "_target_":
         return value
     if _ADDRESS_KEY.search(key):  # it may lack a scheme, and its password may hold anything
-        value = _LOGIN.sub(rf"\1{MASK}", value)
-    return _ASSIGNMENT.sub(rf"\1{MASK}", _URL_PASSWORD.sub(rf"\1{MASK}", value))
+        value = _LOGIN.sub(rf"\1{MASK}:{MASK}", value)
+    value = _URL_PASSWORD.sub(rf"\1{MASK}", value)
+    return _without_known(_ASSIGNMENT.sub(_masked_assignment, value))
 
 
 def redact_override(word: str) -> str:
     """One KEY=VALUE. Unlike in running text, it is known where the value ends."""
     key, equals, value = word.partition("=")
-    names = re.findall(r"[{,]\s*([\w.-]+)\s*:", value) if value.startswith("{") else []
-    if any(map(is_secret, [*key.split(".")[:-1], *names])):
-        return f"{key}{equals}{MASK}"
-    return f"{key}{equals}{redact(value, key)}" if equals else str(redact(word))
+    if not equals:
+        return str(redact(word))
+    entries = re.findall(r"[{,]\s*([\w.-]+)\s*:\s*([^,}]*)", value) if value[:1] == "{" else []
+    entries += [(name, value) for name in key.lstrip("+").split(".")]
+    if is_credential(word) or any(_is_secret_as_typed(n, typed.strip()) for n, typed in entries):
+        return f"{key}={MASK}"
+    return f"{key}={redact(value, key)}" if is_text(value) else word
+
+
+@contextmanager
+def masked_errors() -> Iterator[None]:
+    """Mask known secrets in an exception that leaves the block, and in all that caused it."""
+    try:
+        yield
+    except Exception as error:
+        pending: list[BaseException | None] = [error]
+        seen = set()
+        while pending:
+            if (link := pending.pop()) is not None and id(link) not in seen:
+                seen.add(id(link))
+                _mask(link)
+                pending += [link.__cause__, link.__context__]
+        raise
+
+
+def _mask(error: BaseException) -> None:
+    error.args = tuple(_without_known(a) if isinstance(a, str) else a for a in error.args)
+    if hasattr(error, "__notes__"):
+        error.__notes__ = [_without_known(note) for note in error.__notes__]
+    if isinstance(error, OSError):  # it prints these, and not its `args`
+        for name in ("strerror", "filename"):
+            if isinstance(text := getattr(error, name), str):
+                setattr(error, name, _without_known(text))

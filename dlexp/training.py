@@ -2,28 +2,38 @@
 
 import logging
 import os
-import shutil
-import sys
-import tempfile
 import weakref
 from collections.abc import Generator, Iterator, Sequence
-from pathlib import Path
+from contextlib import ExitStack
+from functools import cached_property
 from typing import Self
 
+from dlexp import process_state
 from dlexp.config.jobs import single
-from dlexp.contracts import Batch, Experiment
+from dlexp.contracts import RELABELLED, Batch, Experiment
 from dlexp.demo.servers import Servers
-from dlexp.errors import DlexpError, UsageError
+from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.index import Index
-from dlexp.results.cautions import local_server_caution
-from dlexp.runner.plan import Plan
-from dlexp.runner.rig import Rig
+from dlexp.results import cautions
+from dlexp.runner.agreement import Agreement, distributed_place, fingerprint
+from dlexp.runner.plan import Plan, ids_of
+from dlexp.runner.rig import Opening, Rig
+from dlexp.scratch import Scratch
+from dlexp.secrets import masked_errors, redact
+from dlexp.seeding import global_states
 from dlexp.session.data import locate, make_ready
 from dlexp.tally import Tally
+from dlexp.watchdog import Wait, Watchdog
 
 logger = logging.getLogger("dlexp")
 
+_GRACE_S = 2
+_inherited: list[object] = []
+"""What a fork's parent had open. Dropping it here could end the parent's workers."""
 
+
+@masked_errors()
+@process_state.keeping_random()
 def batches(
     overrides: Sequence[str] = (),
     *,
@@ -52,19 +62,10 @@ class Batches:
     """Each pass is the next epoch. A batch that the caller keeps is never overwritten."""
 
     def __init__(self, experiment: Experiment, place: tuple[int, int] | None) -> None:
-        servers, scratch = Servers(), Path(tempfile.mkdtemp(prefix="dlexp-"))
-        self._release = weakref.finalize(self, _release, servers, scratch, os.getpid())
+        self._said: set[str] = set()
+        resources = self._hold_resources()
         try:
-            if experiment.dataset.path is None and experiment.dataset.synthetic:
-                logger.warning("dataset.path is not set, so these batches are synthetic.")
-            site = locate(experiment, servers)
-            if site.server:
-                logger.warning(local_server_caution(site.server))
-            make_ready(_Unshown(), experiment.dataset, site, scratch / "index")
-            index = Index.load(scratch / "index")
-            for note in index.notes:
-                logger.warning(note)
-            self._rig = Rig(experiment, site.store, index, experiment.device.open())
+            self._open(experiment, resources.enter_context(Servers()))
         except BaseException:
             self._release()
             raise
@@ -73,8 +74,54 @@ class Batches:
         self._pass: Generator[Batch, None, None] | None = None
         self._passes = 0
         self._closed = False
+        self._agreement: Agreement | None = None
         self.skipped: list[tuple[int, str]] = []
         """The ids that `on_error=skip` passed over in the last pass, each with the reason."""
+        self.repeated: list[int] = []
+        """The ids that the last pass gave again, in place of batches that it skipped whole."""
+
+    def _hold_resources(self) -> ExitStack:
+        """What this process needs while the batches are open. They go with the batches."""
+        self._owner, resources = os.getpid(), ExitStack()
+        self._release = weakref.finalize(self, _release, resources, self._owner)
+        resources.enter_context(process_state.held())
+        self._scratch = resources.enter_context(Scratch()).path
+        self._watchdog = Watchdog()
+        resources.callback(self._watchdog.stop)
+        return resources
+
+    def _open(self, experiment: Experiment, servers: Servers) -> None:
+        if experiment.dataset.path is None and experiment.dataset.synthetic:
+            self._say("dataset.path is not set, so these batches are synthetic.")
+        site = locate(experiment, servers)
+        if site.server:
+            self._say(cautions.local_server_caution(site.server))
+        listing = _Listing(experiment.stall_timeout_s)
+        with self._watchdog.guard(listing.wait):
+            make_ready(listing, experiment.dataset, site, self._scratch / "index")
+        self._index = Index.load(self._scratch / "index")
+        for note in self._index.notes:
+            self._say(note)
+        wait = Wait("the device", experiment.startup_timeout_s, StallError.starting)
+        wait.remind = logger.warning
+
+        def announce(what: str) -> None:
+            wait.what = what
+
+        with self._watchdog.guard(wait):
+            port, opening = experiment.device.open(), Opening(announce, str(self._scratch))
+            self._rig = Rig(experiment, site.store, self._index, port, opening)
+
+    def _say(self, text: str) -> None:
+        """Warn, once."""
+        if text not in self._said:
+            self._said.add(text)
+            logger.warning(redact(text))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal on ranks that listed the same data. Under torch.distributed dlexp compares them."""
+        return fingerprint(self._index, self._rig.rows)
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch of the next pass, which seeds its order and its random crops."""
@@ -82,46 +129,146 @@ class Batches:
             raise UsageError(f"An epoch cannot be negative: {epoch}.")
         self._epoch = epoch
 
-    def _plan(self) -> Plan:
-        rank, world = self._place or _distributed_place()
-        return self._rig.plan(self._epoch, rank, world, auto_tail="pad")
+    def _share(self) -> tuple[int, int, int, str]:
+        """The next pass's epoch, rank and world size, and what `sampler.tail=auto` means there."""
+        rank, world = self._place or distributed_place()
+        return self._epoch, rank, world, "pad" if world > 1 else "keep"
 
     def __len__(self) -> int:
         """This rank's batches per epoch."""
         if self._rig.streams:
             raise TypeError("How many batches an iterable dataset gives is not known beforehand.")
-        return -(-self._plan().rows // self._rig.experiment.loader.batch_size)
+        return self._rig.count_batches(*self._share())
 
+    @masked_errors()
     def __iter__(self) -> Iterator[Batch]:
         """Start the next epoch, and end the previous pass if it is still open."""
         if self._closed:
             raise UsageError("These batches are closed. Iterate inside the `with` block.")
+        if os.getpid() != self._owner:
+            self._take_over_after_fork()
         self._end_pass()
-        tally = Tally()
-        self._pass = self._rig.deliver(self._epoch, self._plan(), tally)
+        epoch, rank, world, tail = self._share()
+        self._check_sharding(rank, world)
+        plan, tally = self._rig.plan(epoch, rank, world, tail), Tally()
+        self._pass = self._rig.deliver(epoch, plan, tally)
         self._epoch += 1
-        return self._deliver(self._pass, tally, self._passes)
+        return self._deliver(self._pass, plan, tally, self._passes)
+
+    def _take_over_after_fork(self) -> None:
+        _inherited.extend([self._pass, self._rig.feed])
+        self._pass = None
+        self._hold_resources()
+        try:
+            self._rig.reopen(str(self._scratch))
+        except BaseException:
+            self._closed = True
+            self._release()
+            raise
+
+    def _check_sharding(self, rank: int, world: int) -> None:
+        rig = self._rig
+        if rig.streams and world > 1:
+            self._say(cautions.RANKS_MAY_NOT_SPLIT)
+        elif rig.streams and rig.audit == "none" and rig.experiment.loader.workers > 1:
+            self._say(cautions.WORKERS_MAY_NOT_SPLIT)
+        elif world > 1 and self._agreement is None and (rank, world) == distributed_place():
+            where = rig.store.where()
+            self._agreement = Agreement(rig.experiment, where, self.fingerprint, rig.rows)
+        if self._agreement:
+            self._agreement.check()
 
     def _deliver(
-        self, source: Generator[Batch, None, None], tally: Tally, number: int
+        self, source: Generator[Batch, None, None], plan: Plan, tally: Tally, number: int
     ) -> Iterator[Batch]:
-        yield from source
-        if number != self._passes:  # never let that look like the end of an epoch
-            raise DlexpError("This pass was ended by a newer pass, or by closing the batches.")
-        self.skipped = sorted(tally.skipped)
+        owner, count, rows = self._owner, 0, 0
+        try:
+            with masked_errors():
+                self._rig.check_unchanged()
+                batch = self._first(source)
+                while batch is not None:
+                    count, rows = count + 1, rows + len(batch["id"])
+                    # Trainers take `len()` batches and ask for no more, so they are told now.
+                    last = self._rig.work.skip_bad and count == plan.batches
+                    if last and not self._rig.streams and self._next(source) is None:
+                        self._conclude(plan, tally, rows)
+                        yield batch
+                        return
+                    yield batch
+                    del batch
+                    if os.getpid() != owner:
+                        raise UsageError("This pass began before a fork. Start a new one here.")
+                    batch = self._next(source)
+                if number != self._passes:  # never let that look like the end of an epoch
+                    raise DlexpError(
+                        "This pass was ended by a newer pass, or by closing the batches."
+                    )
+                self._conclude(plan, tally, rows)
+        finally:
+            if os.getpid() == owner:
+                source.close()
+
+    def _first(self, source: Iterator[Batch]) -> Batch | None:
+        """The trainer waits for this one, so any draw meanwhile is by the loader's threads."""
+        if not self._rig.work.own_code:
+            return self._next(source)
+        before = global_states()
+        batch = self._next(source)
+        if shared := [name for name, state in global_states().items() if state != before[name]]:
+            self._say(
+                f"{self._rig.experiment.dataset.own_code} draws from the global generator of "
+                f"{' and '.join(shared)}, which the loader's threads share with your program. "
+                "`seed` does not reach it, and ranks that you seed alike will augment alike. "
+                "Workers in processes have their own: use loader=torch, or loader.processes."
+            )
+        return batch
+
+    def _next(self, source: Iterator[Batch]) -> Batch | None:
+        if self._rig.feed.times_out:
+            return next(source, None)
+        wait = Wait("the loader", self._rig.experiment.stall_timeout_s, grace_s=_GRACE_S)
+        with self._watchdog.guard(wait):
+            return next(source, None)
+
+    def _conclude(self, plan: Plan, tally: Tally, rows: int) -> None:
+        """Say what a whole pass left out or repeated, and check that its data held still."""
+        rig = self._rig
+        rig.check_unchanged()
+        if self._agreement:
+            self._agreement.check()
+        self.skipped = sorted(dict(tally.skipped).items())
+        bad = {sample for sample, _ in self.skipped}
+        again = (n for ranges in plan.refills for n in rig.to_ids(ids_of(ranges)).tolist())
+        self.repeated = [sample for sample in again if sample not in bad]
         if self.skipped:
-            logger.warning("Skipped %d sample(s). First: %s", len(self.skipped), self.skipped[0][1])
+            first = redact(self.skipped[0][1])
+            logger.warning("Skipped %d sample(s). First: %s", len(self.skipped), first)
+        if self.repeated:
+            logger.warning(cautions.refill_caution(len(self.repeated)))
+        if relabelled := tally.counts.get(RELABELLED):
+            self._say(cautions.relabelled_caution(relabelled))
+        if rig.streams and rig.audit == "count" and rows > rig.rows and not plan.was_cut:
+            self._say(
+                f"{rows:,} samples arrived, and this iterable dataset has {rig.rows:,}. Each "
+                "worker seems to read it all: shard it by get_worker_info()."
+            )
 
     def _end_pass(self) -> None:
         self._passes += 1
         if self._pass is not None:
             self._pass.close()
 
+    @process_state.keeping_random()
     def close(self) -> None:
         self._closed = True
-        self._end_pass()
-        self._rig.close()
-        self._release()
+        if os.getpid() != self._owner:
+            _inherited.append(self)
+            return
+        try:
+            self._end_pass()
+            self._rig.close()
+        finally:
+            self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -130,22 +277,20 @@ class Batches:
         self.close()
 
 
-class _Unshown:
-    def __init__(self) -> None:
-        self.progress = [0]
+class _Listing:
+    """Tells the watchdog what a run's listing tells its supervisor."""
+
+    def __init__(self, stall_timeout_s: float) -> None:
+        self._limit_s = stall_timeout_s
+        self.wait = Wait("", None, grace_s=_GRACE_S)
+        self.progress = self.wait.progress
 
     def begin(self, name: str, total: int = 0, waits_for: str = "") -> None:
         self.progress[0] = 0
+        self.wait.what = f"the {name} of {waits_for}"
+        self.wait.limit_s = self._limit_s if waits_for else None
 
 
-def _release(servers: Servers, scratch: Path, owner: int) -> None:
+def _release(resources: ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # not in a forked worker
-        servers.close()
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _distributed_place() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return 0, 1
+        resources.close()

@@ -1,8 +1,11 @@
 """How long does a real training loop wait for data?"""
 
+import os
 import sys
+import weakref
+from abc import ABCMeta
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -87,11 +90,111 @@ class _CudaClock:
         return float(first.elapsed_time(second)) / 1000 if second.query() else None
 
 
-class Watched(Generic[T]):
+class _Timer:
+    """Times the passes of one loader, and of any copies that a framework makes of it."""
+
+    def __init__(self, sync: Callable[[], object] | None, quiet: bool) -> None:
+        self.sync, self.quiet = sync, quiet
+        self.passes: list[Waiting] = []
+
+    def start(self, begin: Callable[[], Iterator[T]]) -> Iterator[T]:
+        """`begin` is called at once: a DataLoader draws a seed and starts its workers in `iter`."""
+        began = perf_counter()
+        batches = begin()
+        return _Pass(batches, self._timed(batches, perf_counter() - began))
+
+    def _timed(self, batches: Iterator[T], start_s: float) -> Generator[T, None, None]:
+        cuda = sys.modules.get("torch.cuda")
+        on_gpu = self.sync is None and cuda is not None and cuda.is_initialized()
+        clock = _CudaClock(cuda) if on_gpu else _HostClock(self.sync)
+        waiting, marks = Waiting(clock.name), deque([clock.mark()])
+        self.passes.append(waiting)
+
+        def count(wait: bool) -> None:
+            """Stretches take turns: a wait, and then a step."""
+            while (
+                len(marks) > 1 and (seconds := clock.between(marks[0], marks[1], wait)) is not None
+            ):
+                marks.popleft()
+                if waiting.batches == waiting.steps:
+                    waiting.batches += 1
+                    if waiting.batches == 1:
+                        waiting.first_batch_s = seconds = seconds + start_s
+                    waiting.wait_s += seconds
+                else:
+                    waiting.steps += 1
+                    waiting.step_s += seconds
+                    if waiting.steps == 1:
+                        waiting.first_step_s = seconds
+
+        try:
+            for batch in _Remaining(batches):
+                marks.append(clock.mark())
+                yield batch
+                del batch
+                marks.append(clock.mark())
+                count(wait=False)
+        finally:
+            count(wait=True)
+            if not self.quiet:
+                print(waiting, file=sys.stderr, flush=True)
+
+
+class _Remaining(Generic[T]):
+    """An iterator's items, without a second call of its `__iter__`, which may start it anew."""
+
+    def __init__(self, batches: Iterator[T]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        return next(self._batches)
+
+
+class _Pass(Generic[T]):
+    """The loader's own iterator, with its length and attributes, and timed."""
+
+    def __init__(self, theirs: Iterator[T], timed: Generator[T, None, None]) -> None:
+        self._theirs, self._timed = theirs, timed
+        self._ended = False
+
+    def __iter__(self) -> Iterator[T]:
+        return self
+
+    def __next__(self) -> T:
+        if self._ended:  # a program may go on after a batch that failed
+            return next(self._theirs)
+        try:
+            return next(self._timed)
+        except BaseException:
+            self._ended = True
+            raise
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_theirs":
+            raise AttributeError(name)
+        return getattr(self._theirs, name)
+
+    def __len__(self) -> int:
+        return len(self._theirs)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._timed.close()
+        if isinstance(self._theirs, Generator):
+            self._theirs.close()
+
+
+class Watched(Generic[T], metaclass=ABCMeta):
     """The loader, with its length and attributes. `passes` has a `Waiting` for each pass."""
 
     def __init__(self, loader: Iterable[T], sync: Callable[[], object] | None, quiet: bool) -> None:
-        vars(self).update(_loader=loader, _sync=sync, _quiet=quiet, passes=[])
+        timer = _Timer(sync, quiet)
+        vars(self).update(_loader=loader, _timer=timer, passes=timer.passes)
 
     def __getattr__(self, name: str) -> Any:
         if "_loader" not in vars(self):  # while it is copied or unpickled
@@ -108,39 +211,39 @@ class Watched(Generic[T]):
         return bool(self._loader)
 
     def __iter__(self) -> Iterator[T]:
-        cuda = sys.modules.get("torch.cuda")
-        on_gpu = self._sync is None and cuda is not None and cuda.is_initialized()
-        clock = _CudaClock(cuda) if on_gpu else _HostClock(self._sync)
-        waiting, marks = Waiting(clock.name), deque([clock.mark()])
-        self.passes.append(waiting)
+        timer: _Timer = self._timer
+        return timer.start(lambda: iter(self._loader))
 
-        def count(wait: bool) -> None:
-            """Stretches take turns: a wait, and then a step."""
-            while (
-                len(marks) > 1 and (seconds := clock.between(marks[0], marks[1], wait)) is not None
-            ):
-                marks.popleft()
-                if waiting.batches == waiting.steps:
-                    waiting.batches += 1
-                    waiting.wait_s += seconds
-                    if waiting.batches == 1:
-                        waiting.first_batch_s = seconds
-                else:
-                    waiting.steps += 1
-                    waiting.step_s += seconds
-                    if waiting.steps == 1:
-                        waiting.first_step_s = seconds
 
-        try:
-            for batch in self._loader:
-                marks.append(clock.mark())
-                yield batch
-                marks.append(clock.mark())
-                count(wait=False)
-        finally:
-            count(wait=True)
-            if not self._quiet:
-                print(waiting, file=sys.stderr, flush=True)
+def _watched_dataloader(kind: type, state: dict[str, Any], timer: _Timer) -> Any:
+    """A DataLoader of a subclass of `kind`, whose attributes are those in `state`, shared.
+
+    Frameworks shard only what is a DataLoader. Lightning makes a new one of the same class, and
+    so the timer is the class's.
+    """
+
+    def iterate(self: Any) -> Iterator[Any]:
+        return timer.start(lambda: kind.__iter__(self))  # type: ignore[attr-defined]
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        return _watched_dataloader, (kind, dict(self.__getstate__()), timer)
+
+    members = {"__iter__": iterate, "__reduce_ex__": reduce, "passes": timer.passes}
+    subclass = type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
+    Watched.register(subclass)
+    watched: Any = object.__new__(subclass)
+    object.__setattr__(watched, "__dict__", state)
+    return watched
+
+
+def _say_if_untimed(passes: list[Waiting], process: int) -> None:
+    if not passes and os.getpid() == process:
+        print(
+            "dlexp: a watched DataLoader was never iterated in this process, so it was not timed. "
+            "If a framework rebuilt it, as accelerator.prepare does, watch what that returns.",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def watch(
@@ -150,4 +253,12 @@ def watch(
 
     CUDA is timed on the GPU. For another device that works in the background, `sync` waits for it.
     """
-    return Watched(loader, sync, quiet)
+    data = sys.modules.get("torch.utils.data")
+    if data is None or not issubclass(type(loader), data.DataLoader):
+        return Watched(loader, sync, quiet)
+    timer = _Timer(sync, quiet)
+    watched: Watched[T] = _watched_dataloader(type(loader), vars(loader), timer)
+    if not quiet:
+        # On the class, which lives on in a rebuilt loader that is still timed.
+        weakref.finalize(type(watched), _say_if_untimed, timer.passes, os.getpid())
+    return watched

@@ -3,9 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
-from dlexp import forking
+from dlexp import forking, secrets
 from dlexp.demo.servers import Servers, real
 from dlexp.runner import forkserver
+from tests import support
 from tests.support import NO_GPU, REPO, needs, write_numbered
 
 settings.register_profile(
@@ -48,6 +49,12 @@ def _no_client_has_run(monkeypatch):
     monkeypatch.setattr(forking, "_loaded", set())
 
 
+@pytest.fixture(autouse=True)
+def _no_secret_is_known(monkeypatch):
+    monkeypatch.setattr(secrets, "_known", {})
+    monkeypatch.setattr(secrets, "_declared", set())
+
+
 @pytest.fixture(scope="session")
 def servers():
     with Servers() as running:
@@ -70,6 +77,18 @@ def alluxio(servers):
 def numbered(tmp_path_factory):
     """50 images whose pixels say their id. Shared: do not change it."""
     return write_numbered(tmp_path_factory.mktemp("numbered"), 50)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"minio", "alluxio"} & set(item.fixturenames) or item.get_closest_marker("alone"):
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def _only_slow_tests_need_services(request, monkeypatch):
+    monkeypatch.setattr(support, "may_need_services", bool(request.node.get_closest_marker("slow")))
 
 
 def pytest_sessionfinish(session):

@@ -3,15 +3,16 @@
 import threading
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
-from dlexp.contracts import Context, Dataset, Device, Feed, Ranges, Read, Task
+from dlexp.contracts import Context, Dataset, Device, Feed, Loader, Ranges, Read, Sampler, Task
 from dlexp.devices.cpu import HostPort
 from dlexp.index import Index, pack_keys
 from dlexp.loaders.pipeline import Pipeline
 from dlexp.storage.posix import Folder, Posix
+from dlexp.tally import Tally
 
 
 class FaultyLoader(Pipeline):
@@ -73,11 +74,58 @@ class _WatchedFolder(Folder):
         return super().read(read, into, tally)
 
 
+class Locked(Posix):
+    """Has a secret under a name that does not say so, and gives it away in its error."""
+
+    secret_keys: ClassVar = ("pin",)
+
+    pin: str = ""
+
+    def open(self, path, stall_timeout_s):
+        return _LockedFolder(path, self.pin)
+
+
+@dataclass(frozen=True)
+class _LockedFolder(Folder):
+    pin: str
+
+    def list(self, ignore):
+        raise RuntimeError(f"{self.pin} is not the PIN")
+
+
+class CountingTokens(Posix):
+    def open(self, path, stall_timeout_s):
+        return _CountingFolder(path)
+
+
+class _CountingFolder(Folder):
+    def read(self, read, into=None, tally=None):
+        tally.counts["tokens"] += 1
+        return super().read(read, into, tally)
+
+
+class Dwindling(Sampler):
+    """Epoch n has the first rows only: one in n + 1."""
+
+    def order(self, blocks, seed, epoch):
+        return blocks.cut(0, blocks.rows // (epoch + 1))
+
+
+class OwnLoader(Loader):
+    """A user's loader, with one key of the pipeline's and not the others."""
+
+    readers: int = 1
+
+    def open(self, work):
+        return Pipeline(workers=1, readers=self.readers, batch_size=self.batch_size).open(work)
+
+
 class Table(Dataset):
     """Tasks of many rows, as row groups are: a file holds one byte per row."""
 
     def index(self, store):
         keys, sizes = zip(*sorted(store.list(lambda name: False)), strict=True)
+        store.read(Read(keys[0], 0, 1), memoryview(bytearray(1)), Tally())  # all that a Store takes
         return Index({"offsets": np.cumsum([0, *sizes]), **pack_keys(keys)})
 
     def open(self, index, context: Context):

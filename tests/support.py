@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -25,6 +26,9 @@ NO_GPU = "there is no GPU"
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+
 def numbered_path(root, sample):
     return root / f"class{sample // PER_CLASS:02d}" / f"{sample:03d}.jpg"
 
@@ -36,6 +40,19 @@ def write_numbered(root, count):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (24 + sample, 20), (4 * sample,) * 3).save(path, quality=100)
     return root
+
+
+def write_table(path, rows, group_rows, first=0, bad_group=None):
+    """A Parquet file whose column `n` counts from `first`."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"n": np.arange(first, first + rows)})
+    pq.write_table(table, path, row_group_size=group_rows, compression=None, use_dictionary=False)
+    if bad_group is not None:
+        with open(path, "r+b") as file:
+            file.seek(pq.read_metadata(path).row_group(bad_group).column(0).data_page_offset)
+            file.write(b"\xff" * 16)
 
 
 def checked_ids(batch):
@@ -84,7 +101,11 @@ def listed(store):
     return dict(store.list(lambda name: False))
 
 
+may_need_services = True
+
+
 def needs(installed, name):
+    assert may_need_services, f"`make test` runs without {name}: mark this test as slow"
     if not installed:
         pytest.skip(f"{name} is not installed: run `make services`")
 
@@ -122,6 +143,30 @@ def cli(*arguments, **options):
     process = start(*arguments, **options)
     output = process.communicate()[0]
     return process.returncode, output
+
+
+def mounting(commands):
+    """A prefix for `cli`, under which dlexp has mounts of its own."""
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'{commands} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
+        pytest.skip("needs a mount namespace")
+    return prefix
+
+
+def two_ranks(code, *arguments):
+    """What each printed. The code gets its rank, and then the arguments."""
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", code, *map(str, [rank, *arguments])],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | LOOPBACK,
+        )
+        for rank in range(2)
+    ]
+    outputs = [rank.communicate()[0] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], outputs
+    return outputs
 
 
 def read_until(process, text):
@@ -174,6 +219,11 @@ def gone(process):
         return process.status() == psutil.STATUS_ZOMBIE or not process.is_running()
     except psutil.NoSuchProcess:
         return True
+
+
+def ray_folders(processes):
+    words = [word for process in processes if not gone(process) for word in process.cmdline()]
+    return {Path(word.partition("=")[2]) for word in words if word.startswith("--temp_dir=")}
 
 
 def python(code, **environment):

@@ -9,26 +9,32 @@ import pytest
 
 from dlexp.cli import main
 from tests.graphs import CORA
-from tests.support import REPO
+from tests.support import REPO, keys_of, results_here, upload
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
 COMMANDS = sorted(
     {c for b in BLOCKS for c in re.findall(r"^ *python -m dlexp (.*?)(?: +#.*)?$", b, re.M)}
 )
-# Only validated. They need hardware, an account or a server, or other tests run their like.
+# Only validated. They need hardware or the user's code, or other tests run their like.
 NOT_RUN = re.compile(
-    r"cuda|xla|s3|alluxio|\bray\b|my_|blobs|^ui|ranks=|^explain|^tune|optuna|"
+    r"cuda|xla|alluxio|\bray\b|my_|blobs|^ui|ranks=|optuna|"
     r"experiment=(?!decoders)|generate"
 )
 NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare")  # see their own tests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [c for c in COMMANDS if not NEED_FILES.search(c)])
-def test_a_command(command, numbered):
+def test_a_command(command, numbered, request):
     if NOT_RUN.search(command):
         assert main([*shlex.split(command), "--cfg", "job"]) == 0
         return
+    if "s3://bucket/val" in command:
+        minio = request.getfixturevalue("minio")
+        upload(numbered, minio.backing.open("manual"))
+        there = shlex.join(keys_of(minio.settings))
+        command = command.replace("s3://bucket/val", f"s3://bench/manual {there}")
     Path("train.csv").write_text("class00/000.jpg,0\n")
     shutil.copy(CORA, "graph.npz")
     for theirs, ours in {
@@ -40,15 +46,19 @@ def test_a_command(command, numbered):
         "epochs=1",
         "explain.trial_s=0.1",
         "explain.budget_s=0.1",
+        "tune.trial_s=0.1",
+        "tune.budget_s=0.1",
         "dataset.limit=8",
         "tracking.enabled=false",
     ]
-    if "dataset.path" not in command and not command.startswith("pack"):
+    packs = command.startswith("pack")
+    if "dataset.path" not in command and not packs:
         graph, shards = "ogbn" in command, "shards" in command
         small += [
             f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"
         ]
     assert main([*shlex.split(command), *small]) == 0
+    assert {result["status"] for result in results_here()} == (set() if packs else {"ok"})
 
 
 def test_links_lead_somewhere():

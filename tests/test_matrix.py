@@ -1,6 +1,9 @@
 """Every dataset on every loader and two storages, against its library read directly."""
 
-import tempfile
+import os
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +17,22 @@ from torchvision import transforms
 
 import dlexp
 from dlexp.cli import main
+from dlexp.errors import StallError
 from dlexp.loaders.ray.instance import Instance
 from tests.datasets.test_custom import custom
 from tests.graphs import CORA, check_epoch
-from tests.support import SMALL, keys_of, noise, table_rows, upload, whole_epoch
+from tests.support import (
+    SMALL,
+    eventually,
+    keys_of,
+    noise,
+    ray_folders,
+    table_rows,
+    upload,
+    whole_epoch,
+)
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -145,16 +160,45 @@ def test_ray_with_a_users_dataset_a_bad_sample_and_a_dying_worker(shared_ray):
             list(batches)
 
 
-def test_a_private_ray_is_measured_ends_on_time_and_leaves_nothing():
-    def traces():
-        servers = [p.pid for p in psutil.process_iter(["name"]) if p.info["name"] == "raylet"]
-        return {*servers, *Path(tempfile.gettempdir()).glob("ray*"), *Path("/tmp").glob("ray*")}
+def test_a_stuck_ray_worker_is_a_stall_in_any_thread_and_a_fork_is_refused(shared_ray):
+    with dlexp.batches(custom("Squares", "loader=ray", "stall_timeout_s=1", pause=1)) as batches:
+        with ThreadPoolExecutor(1) as pool, pytest.raises(StallError, match="Ray's workers"):
+            pool.submit(list, batches).result()
+        if not (child := os.fork()):
+            try:
+                iter(batches)
+            except dlexp.DlexpError as error:
+                os._exit(0 if "ray would hang here" in str(error) else 1)
+            os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
 
-    before = traces()
+
+def test_a_private_ray_is_measured_ends_on_time_and_leaves_nothing(monkeypatch):
+    # Other tests may have a Ray of their own. This one's processes inherit a mark.
+    mark = uuid.uuid4().hex
+    monkeypatch.setenv("DLEXP_TEST_MARK", mark)
+    folders, done = set(), threading.Event()
+
+    def raylets():
+        found = psutil.process_iter(["name", "environ", "cmdline"])
+        ours = [p for p in found if (p.info["environ"] or {}).get("DLEXP_TEST_MARK") == mark]
+        return [process for process in ours if process.info["name"] == "raylet"]
+
+    def look():
+        while not (folders or done.wait(0.5)):
+            folders.update(ray_folders(raylets()))
+
+    threading.Thread(target=look, daemon=True).start()
     more = ["loader=ray", "duration_s=0.5", "epochs=2", "profile=true"]
     result = dlexp.run(custom("Squares", *more, count=4000, pause=0.005))
     assert (result.error, result.ran["ray"]) == (None, "private")
     assert all(0 < epoch.samples == epoch.audit.planned < 4000 for epoch in result.epochs)
-    assert result.summary.peak_memory_bytes > 0 and all(e.cpu_s != 0 for e in result.epochs)
+    assert result.summary.peak_memory_bytes > 0
+    known = [epoch.cpu_s for epoch in result.epochs if epoch.cpu_s is not None]
+    assert all(seconds > 0 for seconds in known)
+    said = any("CPU time is unknown" in note for note in result.notes)
+    assert said == (result.epochs[1].cpu_s is None)
     assert "user_code.py" in Path(result.folder, result.profile).read_text()
-    assert traces() <= before
+    done.set()
+    assert folders and not raylets()
+    eventually(lambda: not any(folder.exists() for folder in folders))

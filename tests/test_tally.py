@@ -34,6 +34,7 @@ def test_long_and_short_laps_read_one_clock():
     assert 0.03 <= tally.cpu_seconds["decode"] <= time.thread_time() - before
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("pause", [0, 0.05])
 def test_the_queue_for_a_cpu_is_not_blocked_time(crowded_cpu, pause):
     with (tally := Tally()).own_code("dataset"):

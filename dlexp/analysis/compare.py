@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 from dlexp.errors import UsageError
 from dlexp.results.console import Screen
 from dlexp.results.intervals import ratio
+from dlexp.results.noise import EQUAL, EQUAL_WITHIN, UNDECIDED, is_equal
 from dlexp.results.schema import Ratio, Result
-from dlexp.results.statistics import UNREPEATED_TIE, rates
+from dlexp.results.statistics import foreign_share, rates, steady, stolen_share
 from dlexp.results.tables import UNKNOWN, number, table
 from dlexp.results.tracking import flatten
 
 THRESHOLD = 0.05
+_DISTURBED = 0.05  # of the CPUs; a loss of this size can pass for a slow-down, or hide one
 
 
 class Pair(NamedTuple):
@@ -50,14 +52,32 @@ def judge(pair: Pair, threshold: float, among: int) -> Finding:
         return Finding(None, f"no figures in {who}", a.status == "ok")
     found = ratio(rates(a.epochs), rates(b.epochs), 0.05 / among)
     if found.low is None or found.high is None:
-        return Finding(found, "too few runs to tell")
+        return Finding(found, UNDECIDED)
     repeated = min(len(a.trials), len(b.trials)) > 1
-    if found.low <= 1 <= found.high or (not repeated and abs(found.value - 1) < UNREPEATED_TIE):
-        return Finding(found, "not significant")
+    if found.low <= 1 <= found.high or (not repeated and abs(found.value - 1) < EQUAL_WITHIN):
+        equal = repeated and is_equal(found)  # epochs of one process agree too well to show that
+        return Finding(found, f"not significant: {EQUAL if equal else UNDECIDED}")
     if found.value > 1:
         return Finding(found, "faster")
     past = found.value < 1 - threshold
     return Finding(found, "slower" if past else "slower, within the threshold", past)
+
+
+def doubt(pair: Pair) -> str | None:
+    """Why the pair's answer may be the machine's and not the jobs', if CPU time went elsewhere."""
+    sides = [(side, r) for side, r in (("A", pair.a), ("B", pair.b)) if r and r.status == "ok"]
+    losses = [
+        f"{foreign_share(result):.0%} of the CPU time in {side} "
+        f"({stolen_share(steady(result.epochs)):.0%} was stolen by the hypervisor)"
+        for side, result in sides
+        if foreign_share(result) > _DISTURBED
+    ]
+    if len(sides) < 2 or not losses:
+        return None
+    return (
+        f"The answer for {pair.name} is doubtful: other programs or machines took "
+        f"{' and '.join(losses)}. Run both again on a quiet machine."
+    )
 
 
 def _facts(result: Result) -> dict[str, Any]:
@@ -84,7 +104,7 @@ def compare(a: list[Result], b: list[Result], threshold: float, screen: Screen) 
     rows = [
         (
             pair.name,
-            finding.words,
+            f"{finding.words} (doubtful)" if doubt(pair) else finding.words,
             *(number(side.summary.samples_per_s) if side else UNKNOWN for side in pair[1:]),
             str(finding.ratio or UNKNOWN),
         )
@@ -99,6 +119,8 @@ def compare(a: list[Result], b: list[Result], threshold: float, screen: Screen) 
         screen.say(
             "Warning: epochs of one process agree too well. Use repeats=5 to gate on.", "yellow"
         )
+    for text in filter(None, map(doubt, found)):
+        screen.say(f"Warning: {text}", "yellow")
     screen.remarks([r.model_copy(update={"notes": []}) for r in (*a, *b)])
     if regressions := sum(finding.regression for finding in findings):
         screen.say(

@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
-from statistics import fmean
+from statistics import fmean, geometric_mean
 
 from dlexp.analysis import verdict as wording
 from dlexp.analysis.remedies import busy_share, remedies
 from dlexp.analysis.trials import Trials, only_job, rate, succeeded
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Explain
+from dlexp.results import noise
 from dlexp.results.console import Screen
-from dlexp.results.schema import Bottleneck, OwnCode, Result, Suggestion, Verdict
-from dlexp.results.statistics import own_code
+from dlexp.results.schema import Bottleneck, OwnCode, Ratio, Result, Suggestion, Verdict
+from dlexp.results.statistics import foreign_share, own_code, steady
 from dlexp.session.run import open_session
 
 WORTHWHILE = 1.1
@@ -35,15 +36,23 @@ def explain(command: Command, screen: Screen) -> list[Result]:
 class _Inquiry:
     def __init__(self, trials: Trials, job: Job, screen: Screen, budget_s: float) -> None:
         self._trials, self._job, self._screen, self._budget_s = trials, job, screen, budget_s
-        self._tried: dict[tuple[str, ...], list[float]] = {}
+        self._tried: dict[tuple[str, ...], list[Result]] = {}
+        """The trials that succeeded, by their overrides."""
+        self._failed: dict[tuple[str, ...], str | None] = {}
         trials.pilot()
         self._whole = succeeded(self._try([]))
 
     def _try(self, words: list[str]) -> Result:
         self._screen.say(f"  trying {' '.join(words) or 'it as it is'}")
         result = self._trials.run(words)
-        self._tried.setdefault(tuple(words), []).append(rate(result))
+        if result.status == "ok":
+            self._tried.setdefault(tuple(words), []).append(result)
+        else:
+            self._failed[tuple(words)] = result.error
         return result
+
+    def _rate(self, words: tuple[str, ...]) -> float:
+        return geometric_mean(map(rate, self._tried[words]))
 
     def _alone(self, stage: str, share: float = 1) -> Result:
         self._screen.say(f"  timing the stage '{stage}' alone")
@@ -69,12 +78,14 @@ class _Inquiry:
         suggestions = self._suggestions(bottleneck)
         if own:
             self._scale(own)
+        setups = [epoch.setup_s for epoch in steady(whole.epochs) if epoch.setup_s is not None]
         whole.verdict = Verdict(
             bottleneck=bottleneck,
-            samples_per_s=fmean(self._tried[()]),
+            samples_per_s=self._rate(()),
             ceilings=ceilings,
             suggestions=suggestions,
             own_code=own,
+            setup_s=fmean(setups) if setups else None,
         )
         whole.name = f"explain {self._job.name}"
         whole.warnings += self._cautions()
@@ -110,27 +121,42 @@ class _Inquiry:
             own.costliest = profiled.costliest
         return own
 
-    def _suggestions(self, bottleneck: Bottleneck) -> list[Suggestion]:
-        def gain(words: list[str]) -> float:
-            return fmean(self._tried[tuple(words)]) / fmean(self._tried[()])
+    def _gains(self) -> dict[tuple[str, ...], Ratio]:
+        """Over the start, of the overrides that never failed. All trials show the noise."""
+        observed = [
+            noise.Observed([*map(rate, results)], len(results) > 1, foreign_share(results[0]))
+            for results in self._tried.values()
+        ]
+        estimates = dict(zip(self._tried, noise.estimates(observed), strict=True))
+        return {
+            words: noise.ratio_of(estimates[()], estimate)
+            for words, estimate in estimates.items()
+            if words and words not in self._failed
+        }
 
-        tried: list[list[str]] = []
+    def _worthwhile(self) -> list[tuple[tuple[str, ...], Ratio]]:
+        """The best first."""
+        gains = [(words, gain) for words, gain in self._gains().items() if gain.value >= WORTHWHILE]
+        return sorted(gains, key=lambda pair: -pair[1].value)
+
+    def _suggestions(self, bottleneck: Bottleneck) -> list[Suggestion]:
         for words in remedies(bottleneck, self._whole, self._job.experiment.form):
-            if (not tried or self._has_time(3)) and self._trials.job(words):
+            if (len(self._tried) == 1 or self._has_time(3)) and self._trials.job(words):
                 self._try(words)
-                tried.append(words)
-        # The best of several noisy trials flatters itself, so it is measured again.
-        for _ in range(2):
-            best = max(tried, key=gain, default=None)
-            if best and gain(best) >= WORTHWHILE and self._has_time(2):
+        # The best of several noisy trials flatters itself, so it is measured again. That also
+        # shows the noise, without which no gain has an interval: the budget cannot cut it.
+        for again in range(2):
+            if (found := self._worthwhile()) and (not again or self._has_time(2)):
                 self._try([])
-                self._try(best)
+                self._try(list(found[0][0]))
         return [
             Suggestion(
-                overrides=words, gain=gain(words), samples_per_s=fmean(self._tried[tuple(words)])
+                overrides=list(words),
+                gain=gain.value,
+                gain_interval=[gain.low, gain.high] if gain.low and gain.high else None,
+                samples_per_s=self._rate(words),
             )
-            for words in sorted(tried, key=gain, reverse=True)
-            if gain(words) >= WORTHWHILE
+            for words, gain in self._worthwhile()
         ]
 
     def _scale(self, own: OwnCode) -> None:
@@ -138,14 +164,19 @@ class _Inquiry:
         other = ["loader.workers=1" if workers > 1 else "loader.workers=2"]
         if tuple(other) not in self._tried and self._trials.job(other):
             self._try(other)
-        for words, rates in self._tried.items():
-            if all(word.startswith("loader.workers=") for word in words) and all(rates):
-                own.scaling[words[0].partition("=")[2] if words else str(workers)] = fmean(rates)
+        for words in self._tried:
+            if all(word.startswith("loader.workers=") for word in words):
+                count = words[0].partition("=")[2] if words else str(workers)
+                own.scaling[count] = self._rate(words)
 
     def _cautions(self) -> Iterator[str]:
         whole, trials, experiment = self._whole, self._trials, self._job.experiment
+        for words, error in self._failed.items():
+            yield f"A trial of {' '.join(words) or 'it as it is'} failed, and is left out: {error}"
+        if (setup_s := whole.verdict and whole.verdict.setup_s) and setup_s > wording.NOTABLE_S:
+            yield "The summary is of a short trial with its set-up. The verdict's rates are steady."
         samples, ranks = (whole.data and whole.data.samples) or 0, len(whole.epochs[0].ranks)
-        size = samples * (whole.summary.bytes_per_s or 0) / rate(whole)
+        size = samples * (whole.summary.bytes_per_s or 0) / (whole.summary.samples_per_s or 1)
         local = whole.epochs[0].cache != "unknown"
         if local and experiment.cache == "keep" and size < whole.environment.memory_bytes:
             fits = f"The data ({size / 1e6:,.0f} MB) fits in the page cache"

@@ -59,7 +59,8 @@ def _storage(whole: Result, form: str | None) -> Iterator[str]:
         ahead = "" if loader["prefetch"] else " loader.prefetch=2"
         for readers in (max(4 * loader["readers"], 32), max(8 * loader["readers"], 128)):
             yield f"loader.readers={min(readers, 1024)}{ahead}"
-        yield f"loader.read_ahead_mb={4 * max(loader['read_ahead_mb'], 64):g}{ahead}"
+        if "read_ahead_mb" in loader:
+            yield f"loader.read_ahead_mb={4 * max(loader['read_ahead_mb'], 64):g}{ahead}"
         return
     if form != "opaque":
         yield from _ours(whole)

@@ -8,6 +8,7 @@ from statistics import fmean
 from dlexp.config.jobs import Command, Job
 from dlexp.errors import DlexpError, UsageError
 from dlexp.results.schema import Result
+from dlexp.results.statistics import steady
 from dlexp.session.run import Session
 
 _MOST_EPOCHS = 16
@@ -15,7 +16,11 @@ _HEADROOM = 8  # a trial may be this much faster than the start before it needs 
 
 
 def rate(result: Result) -> float:
-    return result.summary.samples_per_s or 0
+    """Samples a second once the dataset is set up. 0 if the job failed."""
+    used = steady(result.epochs)
+    if not (setup := sum(epoch.setup_s or 0 for epoch in used)) or result.status != "ok":
+        return result.summary.samples_per_s or 0
+    return sum(epoch.samples for epoch in used) / (sum(epoch.seconds for epoch in used) - setup)
 
 
 def only_job(command: Command, verb: str) -> Job:

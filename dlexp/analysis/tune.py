@@ -35,7 +35,7 @@ def tune(command: Command, screen: Screen) -> list[Result]:
         result.name = f"tune {job.name}"
         session.publish(job, result)
         screen.remarks([result])
-        screen.say(f"Result: {result.folder}/result.json")
+        screen.where_saved(result)
     return [result]
 
 

@@ -1,8 +1,11 @@
 """What `explain` prints."""
 
 from dlexp.results.console import Screen
-from dlexp.results.schema import OwnCode, Result, Verdict
+from dlexp.results.schema import OwnCode, Ratio, Result, Suggestion, Verdict
 from dlexp.results.tables import number, percent, table
+
+NOTABLE_S = 0.1
+"""A shorter set-up is not worth a line."""
 
 _TRIALS = {
     "storage": "reading, with no decoding",
@@ -22,6 +25,8 @@ def show(result: Result, screen: Screen) -> None:
     assert verdict is not None
     screen.say()
     screen.show(table(("stage", "trial"), ("samples/s",), _rows(verdict)))
+    if verdict.setup_s and verdict.setup_s > NOTABLE_S:
+        screen.say(_setup(verdict.setup_s, verdict.samples_per_s, result))
     if verdict.own_code:
         _own_code(verdict.own_code, screen)
     if verdict.bottleneck == "step":
@@ -34,10 +39,23 @@ def show(result: Result, screen: Screen) -> None:
         if not verdict.suggestions:
             screen.say(f"No setting that was tried gains 10%. {_UNTRIED[verdict.bottleneck]}")
     for idea in verdict.suggestions:
-        gain = f"{idea.gain:.2f}x, {number(idea.samples_per_s)} samples/s"
-        screen.say(f"  Add {' '.join(idea.overrides)}   ({gain})")
+        screen.say(f"  Add {' '.join(idea.overrides)}   {_gain(idea)}")
     screen.remarks([result])
-    screen.say(f"Result: {result.folder}/result.json")
+    screen.where_saved(result)
+
+
+def _setup(seconds: float, steady_rate: float, result: Result) -> str:
+    text = f"Your dataset takes {number(seconds)} s to set up in each epoch, beside these rates."
+    if samples := result.data and result.data.samples:
+        overall = samples / (seconds + samples / steady_rate)
+        text += f" With it, an epoch of {samples:,} samples would give {number(overall)} samples/s."
+    return text
+
+
+def _gain(idea: Suggestion) -> str:
+    low, high = idea.gain_interval or (None, None)
+    text = f"{Ratio(value=idea.gain, low=low, high=high)}, {number(idea.samples_per_s)} samples/s"
+    return text if low and low > 1 else f"{text}; too few trials to be sure"
 
 
 def _rows(verdict: Verdict) -> list[tuple[str, str, str]]:

@@ -5,10 +5,10 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
+from dlexp import secrets
 from dlexp.config.compose import suggest
 from dlexp.contracts import Part
 from dlexp.errors import UsageError, describe
-from dlexp.secrets import redact
 
 P = TypeVar("P", bound=Part)
 TARGET = "_target_"
@@ -51,11 +51,28 @@ def build(base: type[P], config: Any, place: str = "") -> P:
             known = [prefix + name for name in cls.model_fields]
             raise UsageError(f"There is no key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
         inner = nested_base(cls, key)
-        values[key] = build(inner, value, prefix + key) if inner and value is not None else value
+        if inner and value is not None:
+            values[key] = build(inner, value, prefix + key)
+        else:
+            values[key] = _noting_secrets(cls, key, value)
     try:
         return cls(**values)
     except ValidationError as error:
         raise UsageError("\n".join(_problems(error, prefix))) from None
+
+
+def _noting_secrets(owner: type[Part], key: str, value: Any) -> Any:
+    """Tell the masking what is secret in a key's value, and return the value to use."""
+    declared, named = key in owner.secret_keys, secrets.is_secret(key)
+    annotation = owner.model_fields[key].annotation
+    kinds = (annotation, *get_args(annotation))
+    if (declared or named) and type(value) is int and str in kinds and int not in kinds:
+        value = str(value)  # a password of digits, which Hydra took for a number
+    if declared:
+        secrets.declare(key, value)
+    elif not (named and owner.secret_keys):
+        secrets.learn(value, key)
+    return value
 
 
 def _problems(error: ValidationError, prefix: str) -> list[str]:
@@ -63,7 +80,7 @@ def _problems(error: ValidationError, prefix: str) -> list[str]:
     for item in error.errors():
         key = prefix + "".join(map(str, item["loc"][:1]))
         reason = item["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        given = "" if item["type"] == "missing" else f"={redact(item['input'], key)}"
+        given = "" if item["type"] == "missing" else f"={secrets.redact(item['input'], key)}"
         problems.setdefault(key, f"Bad value {key}{given}: {reason}.")
     return list(problems.values())
 

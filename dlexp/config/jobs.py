@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,9 @@ from dlexp.config.overrides import Setting, offers_choice, parse
 from dlexp.contracts import Dataset, Experiment, Step
 from dlexp.errors import UsageError
 from dlexp.host import auto_workers
-from dlexp.secrets import redact, redact_override
+from dlexp.secrets import MASK, learn_from_environment, redact, redact_override
+
+CONFIG_FILE = ".hydra/config.yaml"
 
 
 @dataclass(frozen=True)
@@ -48,26 +50,30 @@ class Job:
 
     def changed(self, key: str, value: object, folder: Path) -> "Job":
         """This job with another value for one key."""
-        config = _with(self.config, key, value)
         return replace(
-            self,
+            self.with_values({key: value}),
             name=f"{self.name} {key}={value}",
-            experiment=build(Experiment, config),
-            config=config,
             overrides=[*self.overrides, f"{key}={value}"],
             folder=folder,
-            asked=_with(self.asked, key, value),
-            changes=(*self.changes, (key, value)),
         )
 
+    def with_values(self, values: Mapping[str, object]) -> "Job":
+        """This job under its own name, with other values for some keys."""
+        config, asked = self.config, self.asked
+        for key, value in values.items():
+            config, asked = _with(config, key, value), _with(asked, key, value)
+        changes = (*self.changes, *values.items())
+        experiment = build(Experiment, config)
+        return replace(self, experiment=experiment, config=config, asked=asked, changes=changes)
+
     def save_config(self) -> None:
-        _write_yaml(self.folder / ".hydra/config.yaml", self.config)
+        _write_yaml(self.folder / CONFIG_FILE, self.config)
         _write_yaml(self.folder / ".hydra/overrides.yaml", self.overrides)
 
 
 def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
     name, dot, rest = key.partition(".")
-    return config | {name: _with(config[name], rest, value) if dot else value}
+    return config | {name: _with(config.get(name) or {}, rest, value) if dot else value}
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,7 @@ def expand(
 ) -> Command:
     if isinstance(words, str):
         raise UsageError(f"Give the overrides as a list: {words.split()}.")
+    learn_from_environment()
     composer = Composer(config_dir, config_name)
     if "hydra/sweeper=optuna" in words:
         return _optimised(words, composer, config_dir, config_name)
@@ -232,10 +239,10 @@ def _job(
         refusal = None
     except UsageError as error:
         refusal = str(error)
-    shown = [s for s in settings if not s.key.startswith(("hydra", "tracking."))]
-    name = " ".join(s.label for s in [s for s in settings if s.key in varied] or shown)
+    # Only now have the parts declared their secrets.
+    settings = [setting._replace(label=redact_override(setting.label)) for setting in settings]
     return Job(
-        name=name or "defaults",
+        name=_name(settings, varied),
         experiment=experiment,
         config=dump(experiment, config),
         options=options,
@@ -246,6 +253,17 @@ def _job(
         refusal=refusal,
         asked=config,
     )
+
+
+def _name(settings: Sequence[Setting], varied: set[str]) -> str:
+    """What varies in the sweep, or else what was typed. Masked values are told apart by number."""
+    swept = [
+        f"{setting.label}#{setting.number}" if MASK in setting.label else setting.label
+        for setting in settings
+        if setting.key in varied
+    ]
+    typed = [s.label for s in settings if not s.key.startswith(("hydra", "tracking."))]
+    return " ".join(swept or typed) or "defaults"
 
 
 def _checked(command: Command) -> Command:

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from dlexp.errors import UsageError
-from dlexp.secrets import is_secret, redact_override
+from dlexp.secrets import is_credential, is_secret, is_text, redact_override
 
 # Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
 _TEXT_KEY = re.compile(
@@ -30,6 +30,8 @@ class Setting(NamedTuple):
     """For Hydra."""
     label: str
     """For people, so without secrets."""
+    number: int = 1
+    """Which of the key's values in a sweep it is."""
 
 
 def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setting]:
@@ -40,21 +42,31 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
         raise UsageError(f"'{word}' is not KEY=VALUE, such as loader.workers=4. See --help.")
     if name.startswith("~"):
         return [Setting(key, word, word)]
-    secret = redact_override(word) != word
-    text_key = _TEXT_KEY.search(key) or (is_secret(key) and not value.startswith(("{", "[")))
-    if text_key and not _HYDRA_SYNTAX.match(value):
+    credential = is_credential(word)
+    if (credential or _TEXT_KEY.search(key)) and not _HYDRA_SYNTAX.match(value):
         one = not sweep or key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))
-        one = one or value == ","
-        one = one or (secret and value.count("://") < 2)  # its comma may be the password's
+        one = one or value == "," or credential
+        one = one or ("@" in value and _has_login(word))  # its comma may be the password's
         values = [(_quoted(text), text) for text in ([value] if one else value.split(","))]
     else:
-        values = [(text, text) for text in _expand(word, sweep)]
+        try:
+            values = [(text, text) for text in _expand(word, sweep)]
+        except UsageError:
+            if not (is_secret(key) and is_text(value)) or value.startswith(("{", "[")):
+                raise
+            values = [(_quoted(value), value)]  # no error can show how to quote a secret
     # The schemas, not Hydra, refuse unknown keys: they know the keys of every option.
     prefix = name.removesuffix(key) if is_group(key) or key.startswith("hydra") else "++"
-    return [
-        Setting(key, f"{prefix}{key}={hydra}", redact_override(f"{key}={label}"))
-        for hydra, label in values
-    ]
+    settings = []
+    for number, (hydra, text) in enumerate(values, 1):
+        label = redact_override(f"{key}={text}")
+        settings.append(Setting(key, f"{prefix}{key}={hydra}", label, number))
+    return settings
+
+
+def _has_login(word: str) -> bool:
+    """Whether it is one address with a password."""
+    return redact_override(word) != word and word.count("://") < 2
 
 
 def offers_choice(word: str) -> bool:

@@ -9,6 +9,7 @@ import yaml
 
 from dlexp.config.compose import GROUPS
 from dlexp.config.jobs import Command
+from dlexp.errors import writing
 from dlexp.secrets import redact
 
 NAME = "tuned"
@@ -32,5 +33,6 @@ def write(command: Command, words: Sequence[str]) -> list[str]:
     if command.config_dir is not None:
         values["hydra"] = {"searchpath": [f"file://{os.path.abspath(command.config_dir)}"]}
     text = yaml.safe_dump({"defaults": [*defaults, "_self_"], **values}, sort_keys=False)
-    (command.folder / f"{NAME}.yaml").write_text(text)
+    with writing(file := command.folder / f"{NAME}.yaml"):
+        file.write_text(text)
     return left_out

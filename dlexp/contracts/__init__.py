@@ -8,6 +8,7 @@ does the work, in the process that measures.
 from dlexp.contracts.base import (
     COLUMN,
     ENDLESS,
+    RELABELLED,
     STALL_TIMEOUT_S,
     WHOLE,
     Allocate,
@@ -20,6 +21,7 @@ from dlexp.contracts.base import (
     Read,
     Rows,
     Task,
+    WholeFile,
 )
 from dlexp.contracts.dataset import (
     Dataset,
@@ -34,7 +36,7 @@ from dlexp.contracts.dataset import (
     Synthetic,
     Whole,
 )
-from dlexp.contracts.device import Device, Finish, Place, Port, Step
+from dlexp.contracts.device import Device, Emulated, Finish, Place, Port, Step
 from dlexp.contracts.experiment import Experiment, Explain, Payoff, Probe, Tracking, Tune
 from dlexp.contracts.graph import Adj, Csr, Expander, GraphSampler, Subgraph
 from dlexp.contracts.loader import Feed, Loader, Tasks, Work
@@ -44,6 +46,7 @@ from dlexp.contracts.storage import CacheBytes, Served, Storage, Store
 __all__ = [
     "COLUMN",
     "ENDLESS",
+    "RELABELLED",
     "STALL_TIMEOUT_S",
     "WHOLE",
     "Adj",
@@ -55,6 +58,7 @@ __all__ = [
     "Csr",
     "Dataset",
     "Device",
+    "Emulated",
     "EncodedImages",
     "EncodedTable",
     "Expander",
@@ -91,6 +95,7 @@ __all__ = [
     "Tracking",
     "Tune",
     "Whole",
+    "WholeFile",
     "Work",
     "permuted",
 ]

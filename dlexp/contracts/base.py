@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -13,6 +13,9 @@ WHOLE = -1
 """The length of a read of all of a key, whose size is not known."""
 COLUMN = "columns/"
 """Rows with such a name appear in a batch under `columns`."""
+RELABELLED = "relabelled"
+"""Counts the samples whose label, as it was read, is not the one in the index."""
+
 ENDLESS = 2**62
 """The length of a dataset that does not tell its own."""
 Bytes = bytes | memoryview
@@ -32,7 +35,7 @@ class Task(NamedTuple):
 
 
 class Picked(Task):
-    """A whole batch of any `ids`. `start` and `stop` count rows of the rank's epoch."""
+    """Any `ids`, such as a whole batch. `start` and `stop` only count its rows."""
 
     ids: Array
 
@@ -43,6 +46,12 @@ class Read(NamedTuple):
     length: int
     origin: str = ""
     """What named the key, for messages."""
+
+
+class WholeFile(Read):
+    """A read of all of a key, at the length that was listed. A store checks that it ends there."""
+
+    __slots__ = ()
 
 
 class Ranges(NamedTuple):
@@ -70,6 +79,9 @@ class Part(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, defer_build=True
     )
+
+    secret_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys whose values are never printed or stored. If it names none, names are the guide."""
 
     @field_validator("*", mode="before")
     @classmethod

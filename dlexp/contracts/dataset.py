@@ -59,7 +59,11 @@ class PlainScope:
 
 
 class Keeper(Protocol):
-    """A source's `decode` in two halves, for the decoded cache."""
+    """A source's `decode` in two halves, for the decoded cache.
+
+    It may have `per_sample = True`, if what it keeps is a list with an entry for each sample. The
+    cache then serves a task however the samples were grouped when they were kept.
+    """
 
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
         """The deterministic part of the work, and its size."""
@@ -215,6 +219,11 @@ class Dataset(Part):
     limit: Annotated[int, Field(ge=1)] | None = None
     subset: Literal["first", "random"] = "first"
     synthetic: Synthetic | None = None
+
+    @property
+    def own_code(self) -> str | None:
+        """The user's code that it runs, named for messages. Its random draws are then seeded."""
+        return None
 
     def index_options(self) -> str:
         """The options that `index` depends on. Jobs that agree on them share one listing."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from dlexp.contracts.base import Allocate, Batch, Part
 from dlexp.memory import page_aligned
@@ -64,6 +64,14 @@ class Device(Part):
     @abstractmethod
     def open(self, place: Place | None = None) -> Port:
         """With no place, the device that the calling program uses. An absent one is an error."""
+
+
+@runtime_checkable
+class Emulated(Protocol):
+    """An open step that stands in for an accelerator's work."""
+
+    overrun_s: float
+    """How much longer its calls have taken so far than that work. An accelerator would be idle."""
 
 
 class Step(Part):

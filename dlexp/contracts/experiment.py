@@ -59,13 +59,15 @@ class Experiment(Part):
     sampler: Sampler
     step: Step
     epochs: Annotated[int, Field(ge=1)] = 3
-    repeats: Annotated[int, Field(ge=1)] = 1
+    repeats: Annotated[int, Field(ge=1)] | Literal["auto"] = 1
+    repeats_budget_s: Annotated[float, Field(gt=0)] = 600
     ranks: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     duration_s: Annotated[float, Field(gt=0)] | None = None
     cache: Literal["keep", "cold"] = "keep"
     on_error: Literal["fail", "skip"] = "fail"
     stall_timeout_s: Annotated[float, Field(gt=0, le=1e6)] = STALL_TIMEOUT_S
+    startup_timeout_s: Annotated[float, Field(gt=0, le=1e6)] | None = None
     tracking: Tracking = Field(default_factory=Tracking)
     profile: bool = False
     payoff: Payoff | None = None

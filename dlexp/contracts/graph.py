@@ -50,6 +50,7 @@ class Expander(ABC):
 
 class GraphSampler(Sampler):
     expands: ClassVar[bool] = True
+    permutes: ClassVar[bool] = True
 
     fanout: Annotated[list[Annotated[int, Field(ge=-1, lt=2**31)]], Field(min_length=1)] = [15, 10]  # noqa: RUF012
     frontier: Literal["all", "new"] = "all"

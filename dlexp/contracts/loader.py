@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, field_validator
@@ -40,6 +40,12 @@ class Work:
     seed: int = 0
     profile: bool = False
     device: str = "cpu"
+    own_code: bool = False
+    """Whether decoding runs a user's code, which may draw from the global random generators."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """Keys to check after each read, with their `Store.versions` when they were listed."""
+    scratch: str | None = None
+    """A folder for the workers' temporary files, which goes even if this process is killed."""
 
     @property
     def divisible(self) -> bool:
@@ -50,6 +56,7 @@ class Tasks(Protocol):
     """One rank's epoch. Iterating it ends early when `duration_s` is up."""
 
     rows: int
+    rank: int
 
     def __iter__(self) -> Iterator[Task]: ...
 
@@ -71,6 +78,8 @@ class Feed(ABC):
     """Whether its first rows are the plan's first, so that an epoch cut short can be audited."""
     elsewhere = False
     """Whether it works in processes whose CPU time and memory are out of sight."""
+    times_out = False
+    """Whether no wait in `batches` can outlast `stall_timeout_s`. Others get a watchdog."""
     passing_processes = False
     """Whether it starts and ends processes within an epoch, whose CPU time nobody collects."""
 

@@ -17,6 +17,8 @@ def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
 class Sampler(Part):
     tail: Literal["auto", "keep", "drop", "pad"] = "auto"
     shuffles: ClassVar[bool] = True
+    permutes: ClassVar[bool] = False
+    """Whether each order holds every row exactly once, so that its length is known beforehand."""
     expands: ClassVar[bool] = False
     """Whether it is a `GraphSampler`."""
 

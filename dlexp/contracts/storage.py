@@ -1,7 +1,7 @@
 """What a storage promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -45,6 +45,7 @@ class Store(ABC):
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         """All the bytes of the range, or an error: `SampleError` if just this key is at fault.
 
+        A `WholeFile` that has grown should be such an error too.
         A remote store counts its `requests` and `retries` in `tally`, and names the `server`.
         """
 
@@ -55,6 +56,13 @@ class Store(ABC):
     def file_size(self) -> int | None:
         """Its size, if the path names one file and no folder. That file's key is ""."""
         return None
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        """For each key, a text that changes when its content does: from its size, time or ETag.
+
+        Keys that are gone, or of which the store cannot tell, are left out.
+        """
+        return {}
 
     def write(self, key: str, data: bytes) -> None:
         """Store a whole key, or nothing."""

@@ -21,6 +21,10 @@ class Custom(Dataset):
     collate_fn: str | dict[str, Any] | None = None
     thread_safe: bool = False
 
+    @property
+    def own_code(self) -> str:
+        return f"dataset.factory ({(self.factory or {}).get('_target_')})"
+
     def index(self, store: Store) -> Index:
         """There is nothing to list. The keys are checked only now, so that --cfg shows them."""
         if not isinstance((self.factory or {}).get("_target_"), str):
@@ -76,13 +80,21 @@ class UserSource(Opaque):
         kept, samples = [], []
         for sample in ids:
             try:
-                samples.append(self.dataset[sample])
+                samples.append(self._one(sample))
                 kept.append(sample)
             except Exception as error:
                 if not skip_bad:
                     raise _failure(f"sample {sample}", error) from error
                 tally.skipped.append((sample, str(_failure(f"sample {sample}", error))))
         return kept, samples
+
+    def _one(self, sample: int) -> Any:
+        from torch.utils.data import default_collate
+
+        value = self.dataset[sample]
+        if value is None and self.collate is default_collate:  # the user's own may leave it out
+            raise SampleError("it returned None.")
+        return value
 
     def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
         source = None
@@ -103,10 +115,21 @@ class UserSource(Opaque):
             data = self.collate(samples)
         except Exception as error:
             raise DlexpError(
-                f"Cannot collate a batch: {describe(error)}. Check dataset.collate_fn."
+                f"Cannot collate {_named(ids, samples)}: {describe(error)}. "
+                "Check dataset.collate_fn."
             ) from error
         tally.lap("collate")
         return {"id": np.array(ids, np.int64), "data": data}
+
+
+def _named(ids: list[int], samples: Any) -> str:
+    if ids[0] < 0:
+        return "a batch"
+    if isinstance(samples, list) and len(samples) == len(ids):
+        for sample, value in zip(ids, samples, strict=True):
+            if value is None:
+                return f"the batch in which sample {sample} is None"
+    return f"the batch that starts with sample {ids[0]}"
 
 
 def _failure(what: str, error: Exception) -> SampleError:

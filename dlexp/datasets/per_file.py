@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlexp.contracts import Ranges, Read, Task
+from dlexp.contracts import Ranges, Read, Task, WholeFile
 from dlexp.index import Index
 
 _SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
@@ -29,4 +29,5 @@ class PerFile:
         return (Task(start, stop),)
 
     def reads(self, task: Task) -> Sequence[Read]:
-        return (Read(self.index.key(task.start), 0, self.index.arrays["size"].item(task.start)),)
+        size = self.index.arrays["size"].item(task.start)
+        return (WholeFile(self.index.key(task.start), 0, size),)

@@ -1,7 +1,6 @@
 """Write tar shards: of synthetic images, or of a user's image folder."""
 
 import io
-import json
 import posixpath
 import tarfile
 from collections.abc import Callable, Iterable, Sequence
@@ -10,8 +9,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dlexp.contracts import Read, Store, Synthetic
-from dlexp.datasets.shards.listing import SIDECAR, scan
+from dlexp.contracts import Store, Synthetic, WholeFile
+from dlexp.datasets.shards.listing import SIDECAR, sidecar
 from dlexp.demo.images import SyntheticImages
 from dlexp.errors import UsageError
 from dlexp.index import Index
@@ -65,7 +64,7 @@ def pack(
 
     def sample(place: int) -> tuple[int, str, bytes, int]:
         key = index.key(n := ids[place])
-        return place, key, bytes(source.read(Read(key, 0, int(sizes[n])))), int(labels[n])
+        return place, key, bytes(source.read(WholeFile(key, 0, int(sizes[n])))), int(labels[n])
 
     start = size = shards = 0
     progress(0, len(ids))
@@ -75,8 +74,7 @@ def pack(
             if size >= shard_bytes or stop == len(ids):
                 data = _tar(pool.map(sample, range(start, stop)))
                 target.write(_key(shards), data)
-                known = {"size": len(data), "members": scan(io.BytesIO(data), len(data))}
-                target.write(_key(shards) + SIDECAR, json.dumps(known).encode())
+                target.write(_key(shards) + SIDECAR, sidecar(data))
                 start, size, shards = stop, 0, shards + 1
                 progress(stop, len(ids))
     return shards

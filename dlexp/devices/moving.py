@@ -2,12 +2,12 @@
 
 import copy
 import dataclasses
-import threading
-from collections.abc import Callable, Generator, Iterator, Mapping
-from queue import SimpleQueue
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from dlexp.contracts import Batch
+from torch.nn.utils.rnn import PackedSequence
+
+from dlexp.contracts import Adj, Batch
 
 
 def map_movable(batch: Batch, move: Callable[[Any], Any]) -> Batch:
@@ -16,11 +16,14 @@ def map_movable(batch: Batch, move: Callable[[Any], Any]) -> Batch:
 
 
 def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
+    if isinstance(value, PackedSequence):  # torch needs its `batch_sizes` on the host
+        names = ("data", "sorted_indices", "unsorted_indices")
+        return value._replace(**{name: _mapped(getattr(value, name), move) for name in names})
+    if callable(getattr(value, "to", None)) and not isinstance(value, Adj):
+        return move(value)  # it knows best which of its parts move
     if isinstance(value, list | tuple):
         items = [_mapped(item, move) for item in value]
         return getattr(type(value), "_make", type(value))(items)
-    if callable(getattr(value, "to", None)):
-        return move(value)
     if isinstance(value, Mapping):
         return {name: _mapped(item, move) for name, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -28,35 +31,3 @@ def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, _mapped(getattr(value, field.name), move))
     return value
-
-
-def ahead(batches: Iterator[Batch], depth: int) -> Generator[Batch, None, None]:
-    """Take the batches in a thread, at most `depth` early. An error comes in its turn."""
-    if not depth:
-        yield from batches
-        return
-    ready: SimpleQueue[Batch | BaseException | None] = SimpleQueue()
-    room, stopped = threading.Semaphore(depth), threading.Event()
-
-    def take() -> None:
-        try:
-            while room.acquire() and not stopped.is_set():
-                ready.put(next(batches))
-        except StopIteration:
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    thread = threading.Thread(target=take, name="dlexp-transfer", daemon=True)
-    thread.start()
-    try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            room.release()
-            yield item
-    finally:
-        stopped.set()
-        room.release()
-        if thread is not threading.current_thread():  # garbage collection can run anywhere
-            thread.join()

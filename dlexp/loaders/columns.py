@@ -37,9 +37,10 @@ class Columns(MutableMapping[str, Any]):
     hands the interpreter lock to the workers every time.
     """
 
-    def __init__(self, table: Rows, span: slice) -> None:
+    def __init__(self, table: Rows, span: slice | None = None) -> None:
+        """With no span it holds these very values: Lightning rebuilds a mapping by its class."""
         self._table = table  # shared with other batches, and so never changed
-        self._span: slice | None = span
+        self._span = span
 
     def __getitem__(self, name: str) -> Any:
         column = self._table[name]

@@ -1,11 +1,9 @@
 """Run one task: the reading, counting and skipping that every loader shares."""
 
-import random
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
@@ -21,11 +19,13 @@ from dlexp.contracts import (
     Task,
     Work,
 )
-from dlexp.errors import DlexpError, SampleError
+from dlexp.errors import DlexpError, Overdue, SampleError, changed
 from dlexp.loaders.batcher import Piece
 from dlexp.loaders.columns import join
+from dlexp.loaders.draws import own_draws
 from dlexp.memory import page_aligned
 from dlexp.profiling import sampled
+from dlexp.seeding import derive, seed_globals
 from dlexp.tally import Tally
 
 Outcome = tuple[Piece, Tally] | DlexpError
@@ -74,10 +74,21 @@ def fetch(
                     work.store.read(read, allocate(read.length).data if allocate else None, tally)
                 )
             tally.count_read(len(data[-1]), time.perf_counter() - asked)
+            if work.versions and read.key in work.versions:
+                _check_unchanged(work, read.key)
+    except Overdue as overdue:
+        overdue.waiting_for = f"the read of {where(work, task)}"
+        raise
     except SampleError as error:
         _skip(work, task, tally, SampleError(f"{error} It is {origin}.") if origin else error)
         return None
     return data
+
+
+def _check_unchanged(work: Work, key: str) -> None:
+    """After the read, so that bytes from a file that was rewritten meanwhile are never used."""
+    if work.store.versions([key]).get(key) != work.versions[key]:
+        raise changed(work.store.where(key))
 
 
 def decode(
@@ -122,7 +133,8 @@ def run(
     """Read, decode and collate a run of tasks, one after another, as a worker does."""
     tally, planned = Tally(), sum(stop - start for start, stop in tasks)
     try:
-        with sampled(work.profile, "workers", tally):
+        first = ids_in(tasks[0])[0]
+        with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
             if isinstance(work.source, Opaque):
                 ids = [sample for task in tasks for sample in ids_in(task)]
                 return Piece(work.source.load(ids, tally, work.skip_bad), planned), tally
@@ -134,12 +146,9 @@ def run(
     return Piece(collated, planned), tally
 
 
-def seed_globals(work: Work, epoch: int, tasks: Sequence[Task]) -> None:
-    """For the user's code in a worker process: seeded, whichever worker gets the tasks."""
-    seed = int(np.random.SeedSequence([work.seed, epoch, ids_in(tasks[0])[0]]).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+def seed_worker(work: Work, epoch: int, tasks: Sequence[Task]) -> None:
+    """Seed a worker process's global generators, whichever worker gets the tasks."""
+    seed_globals(derive(work.seed, epoch, ids_in(tasks[0])[0]))
 
 
 def portable(error: DlexpError) -> DlexpError:

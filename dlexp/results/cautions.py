@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dlexp.contracts import RELABELLED
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import LocalServer, Result
 from dlexp.results.statistics import others_share, steady
@@ -11,6 +12,14 @@ FEW_BATCHES = 10
 NOISY = 0.10
 BUSY_MACHINE = 0.10
 UNLIKE = 1.5
+LATE_STEPS = 0.05
+
+_COUNTED_TWICE = "If each reads it all, samples are counted several times."
+RANKS_MAY_NOT_SPLIT = f"Nothing checks that the ranks split this iterable dataset. {_COUNTED_TWICE}"
+WORKERS_MAY_NOT_SPLIT = (
+    f"Nothing checks that the workers split this iterable dataset. {_COUNTED_TWICE} "
+    "Give it a __len__, and run a whole epoch."
+)
 
 
 def cautions(result: Result) -> Iterator[str]:
@@ -59,23 +68,47 @@ def cautions(result: Result) -> Iterator[str]:
         yield "Profiling slows Python code. Quote figures from a run with profile=false."
     yield from _of_devices(result)
     if result.ran.get("style") == "iterable" and len(used[0].ranks) > 1:
-        yield (
-            "Nothing checks that the ranks split this iterable dataset. If each reads it all, "
-            "samples are counted several times."
-        )
+        yield RANKS_MAY_NOT_SPLIT
     elif used[0].audit.level == "none" and result.ran.get("style") == "iterable" and workers > 1:
-        yield (
-            "Nothing checks that the workers split this iterable dataset. If each reads it all, "
-            "samples are counted several times. Give it a __len__, and run a whole epoch."
-        )
+        yield WORKERS_MAY_NOT_SPLIT
     worst = max(result.epochs, key=lambda e: e.audit.skipped)
     if worst.skipped:
         yield f"{worst.audit.skipped} sample(s) skipped. First: {worst.skipped[0].reason}"
+    if repeated := max(epoch.audit.repeated for epoch in result.epochs):
+        yield refill_caution(repeated)
+    if relabelled := max(epoch.counts.get(RELABELLED, 0) for epoch in result.epochs):
+        yield relabelled_caution(relabelled)
+    if result.ran.get("subset") == "rows":
+        yield (
+            "dataset.subset=random takes a few rows of each row group, which is still decoded "
+            "whole. For the rate of the whole dataset, use dataset.subset=first."
+        )
+
+
+def relabelled_caution(samples: int) -> str:
+    return (
+        f"{samples:,} label(s) have changed since the data was indexed. They are given as they "
+        "were read."
+    )
+
+
+def refill_caution(samples: int) -> str:
+    return (
+        f"{samples:,} sample(s) were repeated in place of batches that were skipped whole, so that "
+        "every rank gives as many batches."
+    )
 
 
 def _of_devices(result: Result) -> Iterator[str]:
     if result.ran.get("xla_runtime") == "CPU":
         yield "XLA ran on its CPU runtime, on the loader's CPUs. The figures do not describe a TPU."
+    used = steady(result.epochs)
+    late = sum(epoch.stages.get("overrun") or 0 for epoch in used)
+    if (share := late / sum(rank.seconds for e in used for rank in e.ranks)) > LATE_STEPS:
+        yield (
+            f"The loop lost {share:.0%} of its time waiting for the GIL or a CPU after a step, as "
+            "a real one would. Try fewer loader.workers, or workers in processes."
+        )
     for row in rank_rows(result):
         if row.straggler:
             yield f"Rank {row.rank} on {row.host} straggles: {row.lag:.1f}x the others' time."

@@ -10,8 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
 from dlexp.results import ranks, tables
+from dlexp.results.noise import UNDECIDED
 from dlexp.results.schema import Epoch, Node, Result
-from dlexp.results.statistics import UNREPEATED_TIE, ranking
+from dlexp.results.statistics import ranking
 from dlexp.results.tables import number, plain
 
 
@@ -115,7 +116,11 @@ class Screen:
             self.error(result.error or "")
         if result.profile:
             self.say(f"Profile: {result.folder}/{result.profile}")
-        self.say(f"Result: {result.folder}/result.json")
+        self.where_saved(result)
+
+    def where_saved(self, result: Result) -> None:
+        if not result.unsaved:
+            self.say(f"Result: {result.folder}/result.json")
 
     def sweep_done(self, results: Sequence[Result], folder: str) -> None:
         places = ranking(results)
@@ -128,13 +133,13 @@ class Screen:
             self.show(tables.ranked_table(results))
             if any(place.place is None for place in places):
                 self.say("'-' marks no rank: emulated stores are not compared with other stores.")
-            if any(len(place.result.trials) == 1 for place in places):
-                self.say(
-                    "Spread is the standard deviation over later epochs; repeats=3 is fairer. "
-                    f"'=' marks a tie: a gap under {UNREPEATED_TIE:.0%}, or not significant."
-                )
-            else:
-                self.say("Spread is the standard deviation over repeats. '=' marks a tie.")
+            self.say(
+                "Spread is the standard deviation over repeats, or over the later epochs of a "
+                "single one. '=' marks jobs of which none is shown to be faster."
+            )
+            fixed = all(place.result.config["repeats"] != "auto" for place in places)
+            if fixed and any(place.against_next == UNDECIDED for place in places):
+                self.say("repeats=auto runs such jobs again until they are decided.")
             self.remarks([place.result for place in places])
         for result in results:
             if result.status != "ok":

@@ -7,22 +7,26 @@ from statistics import fmean, variance
 from dlexp.results.schema import Ratio
 
 
-def _reach(variances: Sequence[tuple[float, int]], alpha: float) -> float:
-    """Half an interval's width, by Welch, from each mean's variance and count."""
+def reach(total_variance: float, freedom: float, alpha: float) -> float:
+    """Half the width of Student's interval."""
     from scipy.special import stdtrit
 
+    return float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(total_variance)
+
+
+def _welch(variances: Sequence[tuple[float, int]], alpha: float) -> float:
+    """Half an interval's width, from each mean's variance and count."""
     if not (total := sum(part for part, _ in variances)):
         return 0
-    freedom = total**2 / sum(part**2 / (count - 1) for part, count in variances)
-    return float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(total)
+    return reach(total, total**2 / sum(part**2 / (count - 1) for part, count in variances), alpha)
 
 
 def interval(centre: float, values: Sequence[float]) -> list[float] | None:
     """On a log scale, since noise in a rate is a factor."""
     if (count := len(values)) < 2:
         return None
-    reach = _reach([(variance(map(math.log, values)) / count, count)], 0.05)
-    return [centre * math.exp(-reach), centre * math.exp(reach)]
+    half = _welch([(variance(map(math.log, values)) / count, count)], 0.05)
+    return [centre * math.exp(-half), centre * math.exp(half)]
 
 
 def ratio(before: Sequence[float], after: Sequence[float], alpha: float = 0.05) -> Ratio:
@@ -31,5 +35,5 @@ def ratio(before: Sequence[float], after: Sequence[float], alpha: float = 0.05) 
     gap = fmean(logs[1]) - fmean(logs[0])
     if min(map(len, logs)) < 2:
         return Ratio(value=math.exp(gap))
-    reach = _reach([(variance(side) / len(side), len(side)) for side in logs], alpha)
-    return Ratio(value=math.exp(gap), low=math.exp(gap - reach), high=math.exp(gap + reach))
+    half = _welch([(variance(side) / len(side), len(side)) for side in logs], alpha)
+    return Ratio(value=math.exp(gap), low=math.exp(gap - half), high=math.exp(gap + half))

@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
-from dlexp.errors import UsageError
+from dlexp.errors import UsageError, writing
+from dlexp.secrets import redact
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -28,6 +29,7 @@ class Audit(Record):
     missing: int | None
     duplicated: int | None
     skipped: int
+    repeated: int = 0
 
 
 class Percentiles(Record):
@@ -109,6 +111,8 @@ class Epoch(Record):
     utilization: float | None
     cpu_s: float | None = None
     other_cpu_share: float | None = None
+    stolen_cpu_share: float | None = None
+    setup_s: float | None = None
     cache: CacheState
     cached_share: float | None
     store_hit_rate: float | None = None
@@ -195,6 +199,7 @@ class Ratio(Record):
 class Suggestion(Record):
     overrides: list[str]
     gain: float
+    gain_interval: list[float] | None = None
     samples_per_s: float
 
 
@@ -211,6 +216,7 @@ class Verdict(Record):
     samples_per_s: float
     ceilings: dict[Bottleneck, float]
     suggestions: list[Suggestion]
+    setup_s: float | None = None
     own_code: OwnCode | None = None
 
 
@@ -246,19 +252,42 @@ class Result(Record):
     epochs: list[Epoch] = []
     notes: list[str] = []
     warnings: list[str] = []
+    _unsaved: bool = PrivateAttr(False)
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether the last attempt to write it failed."""
+        return self._unsaved
+
+    def redacted(self) -> "Result":
+        """A copy with secrets masked in each field that can hold a user's text."""
+        values = self.model_dump()
+        for name in ("name", "error", "overrides", "config", "ran", "data", "notes", "warnings"):
+            values[name] = redact(values[name])
+        for epoch in values["epochs"]:
+            epoch["skipped"] = redact(epoch["skipped"])
+            for server in (*epoch["servers"], *epoch["cache_servers"]):
+                server["name"] = redact(server["name"])
+        return Result.model_validate(values)
 
     def save(self) -> None:
+        self._unsaved = True
         write_json(Path(self.folder, FILE_NAME), self.model_dump())
+        self._unsaved = False
 
 
 def write_json(path: Path, value: Any) -> None:
     """A reader sees the whole file or none of it."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
-    with partial.open("w") as file:
-        json.dump(value, file, indent=1, allow_nan=False)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with writing(path):
+        try:
+            with partial.open("w") as file:
+                json.dump(value, file, indent=1, allow_nan=False)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def load(path: str | os.PathLike[str]) -> Result:

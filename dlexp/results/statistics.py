@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import stdev
 from typing import NamedTuple
 
 import numpy as np
 
+from dlexp.results import noise
 from dlexp.results.intervals import interval, ratio
 from dlexp.results.schema import Epoch, OwnCode, Percentiles, Result, Summary, Trial
 
-# Epochs of one process agree better than processes do, so without repeats this gap is a tie.
-UNREPEATED_TIE = 0.05
+MOST_AUTO_REPEATS = 20
+# `repeats=auto` tests after every round, and stops at a win. Each test gets this share of the risk.
+_RISK_OF_ONE_LOOK = 1 / 6
 
 
 def percentiles(values: Sequence[float]) -> Percentiles | None:
@@ -41,7 +43,11 @@ def rates(epochs: Sequence[Epoch]) -> list[float]:
     used = steady(epochs)
     repeats = [[e for e in used if e.repeat == r] for r in sorted({e.repeat for e in used})]
     groups = repeats if len(repeats) > 1 else [[epoch] for epoch in used]
-    return [sum(e.samples for e in group) / sum(e.seconds for e in group) for group in groups]
+    return [throughput(group) for group in groups]
+
+
+def throughput(epochs: Sequence[Epoch]) -> float:
+    return sum(epoch.samples for epoch in epochs) / sum(epoch.seconds for epoch in epochs)
 
 
 def _per(values: Iterable[float | None], total: float) -> float | None:
@@ -116,18 +122,37 @@ def others_share(epochs: Sequence[Epoch]) -> float:
     return taken / sum(epoch.seconds for epoch in epochs)
 
 
+def stolen_share(epochs: Sequence[Epoch]) -> float:
+    """The part of `others_share` that the hypervisor gave to other machines."""
+    stolen = sum((epoch.stolen_cpu_share or 0) * epoch.seconds for epoch in epochs)
+    return stolen / sum(epoch.seconds for epoch in epochs)
+
+
 def significant(a: Sequence[float], b: Sequence[float]) -> bool:
     """Whether the interval of their ratio leaves out 1. Each side needs two values."""
     found = ratio(a, b)
     return not (found.low or 0) <= 1 <= (found.high or math.inf)
 
 
+def foreign_share(result: Result) -> float:
+    """Of the CPUs, what other programs and other virtual machines took from the summary's epochs.
+
+    A server that dlexp started is part of the experiment, so then only stolen time counts.
+    """
+    used = steady(result.epochs)
+    return stolen_share(used) if result.environment.local_server else others_share(used)
+
+
+def _observed(result: Result) -> noise.Observed:
+    return noise.Observed(rates(result.epochs), len(result.trials) > 1, foreign_share(result))
+
+
 def apart(first: Result, second: Result) -> bool:
-    a, b = rates(first.epochs), rates(second.epochs)
-    repeated = min(len(first.trials), len(second.trials)) > 1
-    if not repeated and abs(fmean(a) - fmean(b)) < UNREPEATED_TIE * max(fmean(a), fmean(b)):
-        return False
-    return min(len(a), len(b)) < 2 or significant(a, b)
+    """Whether one of two jobs is faster. With a single epoch of each, it takes a wide gap."""
+    jobs = [_observed(first), _observed(second)]
+    lone = all(len(job.rates) == 1 for job in jobs)
+    slower, faster = sorted(map(noise.assumed, jobs) if lone else noise.estimates(jobs))
+    return noise.outcome(slower, faster, noise.risk_of_a_pair(2)) == noise.FASTER
 
 
 class Place(NamedTuple):
@@ -135,21 +160,38 @@ class Place(NamedTuple):
     """None where a comparison would be one of emulators."""
     tied: bool
     result: Result
+    against_next: noise.Outcome | None = None
+    """How it compares with the job below it."""
 
 
 def ranking(results: Iterable[Result]) -> list[Place]:
-    """Finished jobs, fastest first. Jobs share a place only if no two of them are told apart."""
-    finished = [result for result in results if result.status == "ok"]
-    unranked = _incomparable(finished)
-    finished = [result for result in finished if not any(result is other for other in unranked)]
-    groups: list[list[Result]] = []
-    for result in sorted(finished, key=lambda result: -(result.summary.samples_per_s or 0)):
-        if not groups or any(apart(other, result) for other in groups[-1]):
+    """Finished jobs, fastest first."""
+    return rank_all([result for result in results if result.status == "ok"])
+
+
+def rank_all(results: Sequence[Result]) -> list[Place]:
+    """Jobs share a place only if none of them is faster than another."""
+    unranked = _incomparable(results)
+    ranked = [result for result in results if not any(result is other for other in unranked)]
+    ranked.sort(key=lambda result: -throughput(steady(result.epochs)))
+    found = noise.estimates([_observed(result) for result in ranked])
+    alpha = noise.risk_of_a_pair(len(ranked))
+    if any(result.config.get("repeats") == "auto" for result in ranked):
+        alpha *= _RISK_OF_ONE_LOOK
+
+    def outcome(upper: int, lower: int) -> noise.Outcome:
+        return noise.outcome(found[lower], found[upper], alpha)
+
+    groups: list[list[int]] = []
+    for job in range(len(ranked)):
+        if not groups or any(outcome(other, job) == noise.FASTER for other in groups[-1]):
             groups.append([])
-        groups[-1].append(result)
-    places: list[Place] = []
+        groups[-1].append(job)
+    places = []
     for group in groups:
-        places += [Place(len(places) + 1, len(group) > 1, result) for result in group]
+        for job in group:
+            below = outcome(job, job + 1) if job + 1 < len(ranked) else None
+            places.append(Place(group[0] + 1, len(group) > 1, ranked[job], below))
     return places + [Place(None, False, result) for result in unranked]
 
 

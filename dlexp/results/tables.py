@@ -75,7 +75,7 @@ def utilization(result: Result) -> str:
 
 
 def epochs_table(result: Result) -> Table:
-    repeated = result.config["repeats"] > 1
+    repeated = len(result.trials) > 1
     counted = any(e.store_hit_rate is not None for e in result.epochs)
     rows = [
         (
@@ -164,8 +164,9 @@ def ranked_cells(places: Sequence[Place]) -> list[dict[str, str]]:
             **_graph_cells(result),
             "peak MB": number(result.summary.peak_memory_bytes, 1e-6),
             "utilization": utilization(result),
+            "against the next": against_next or "",
         }
-        for place, tied, result in places
+        for place, tied, result, against_next in places
     ]
     shown = {name for row in rows for name, cell in row.items() if cell not in ("", UNKNOWN)}
     return [{n: cell for n, cell in row.items() if n in shown or n == "rank"} for row in rows]

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import logging
-import os
 import re
+import sqlite3
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from urllib.parse import quote, unquote
 
 from filelock import FileLock
 
+from dlexp import process_state
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import FILE_NAME, Epoch, LocalServer, Result
 
@@ -62,17 +63,34 @@ def full_uri(uri: str) -> str:
 
 def connect(uri: str) -> "MlflowClient":
     for name, value in (OFFLINE | _IMPATIENT).items():
-        os.environ.setdefault(name, value)
+        process_state.default_variable(name, value)
     from mlflow import MlflowClient
 
-    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    process_state.quieten("mlflow", logging.WARNING)
     return MlflowClient(full_uri(uri))
+
+
+def _reset_if_half_made(file: Path) -> bool:
+    """Empty a database whose making was cut short, which MLflow can neither use nor finish.
+
+    MLflow adds its default experiment last, so one that has none has never held a run.
+    """
+    with closing(sqlite3.connect(file)) as database:
+        query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
+        tables = ['"{}"'.format(name.replace('"', '""')) for (name,) in database.execute(query)]
+        filled = {t for t in tables if database.execute(f"SELECT 1 FROM {t} LIMIT 1").fetchone()}
+        if '"experiments"' not in tables or filled - {'"alembic_version"', '"workspaces"'}:
+            return False
+        drops = "".join(f"DROP TABLE {table};" for table in tables)
+        database.executescript(f"BEGIN; {drops} COMMIT;")
+    return True
 
 
 class Tracker:
     """An MLflow experiment. Opening one takes seconds, so that starts in the background."""
 
-    def __init__(self, uri: str, experiment: str) -> None:
+    def __init__(self, uri: str, experiment: str, warn: Callable[[str], None] = print) -> None:
+        self._warn = warn
         self._file = database_file(uri)
         self._opened: tuple[MlflowClient, str] | None = None
         self._open_arguments = (uri, experiment)
@@ -88,6 +106,8 @@ class Tracker:
             self._file.parent.mkdir(parents=True, exist_ok=True)
         # Processes that create one SQLite database at once break it.
         with FileLock(f"{self._file}.lock", timeout=120) if self._file else nullcontext():
+            if self._file and self._file.exists() and _reset_if_half_made(self._file):
+                self._warn(f"{self._file} was half made and held no runs, so it is made anew.")
             client = connect(uri)
             artifacts = (self._file.parent / "mlruns").as_uri() if self._file else None
             self._opened = client, _experiment_id(client, experiment, artifacts)
@@ -181,7 +201,7 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> str:
             metrics=[Metric(key, value, started, step) for key, value, step in _metrics(result)],
             params=[Param(_name(key), _text(value)) for key, value in params],
         )
-        for artifact in filter(None, (FILE_NAME, result.profile)):
+        for artifact in filter(None, (None if result.unsaved else FILE_NAME, result.profile)):
             client.log_artifact(run, str(Path(result.folder, artifact)))
     except BaseException:
         status = "FAILED"

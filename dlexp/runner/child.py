@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from dlexp.errors import DlexpError, describe, kind_of
+from dlexp.errors import DlexpError, describe, is_full_disk, kind_of
 
 _DEFER_S = 6
 
@@ -25,6 +25,12 @@ class Activity(NamedTuple):
     waits_for: str = ""
     """If set, the supervisor ends the child when the count stands still, and blames this."""
     timed: bool = False
+
+
+class Awaiting(NamedTuple):
+    """What the child's start-up waits for now. Empty once it is over."""
+
+    what: str
 
 
 class Meet(NamedTuple):
@@ -64,6 +70,9 @@ class Link:
         self.progress[0] = 0
         self.send(Activity(name, total, waits_for, timed))
 
+    def awaiting(self, what: str) -> None:
+        self.send(Awaiting(what))
+
     def end(self) -> None:
         self.send(Activity(""))
 
@@ -85,6 +94,7 @@ def main(connection: Connection, lifeline_fd: int) -> None:
         if "/gloo/" in str(error):  # a peer is gone, and its supervisor is about to say why
             time.sleep(_DEFER_S)
         unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
+        unexpected &= not is_full_disk(error)
         unexpected |= hasattr(error, "__notes__")  # a worker's traceback
         trace = traceback.format_exc() if unexpected else None
         outcome = Raised(describe(error), kind_of(error), trace)

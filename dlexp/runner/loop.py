@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, MutableSequence
 from dataclasses import dataclass
 from time import perf_counter
 
-from dlexp.contracts import Batch, Port
+from dlexp.contracts import Batch, Emulated, Port
 from dlexp.runner.audit import Ledger
 
 
@@ -15,6 +15,8 @@ class Timing:
     step_s: float | None
     barrier_s: float | None
     utilization: float | None
+    overrun_s: float | None
+    """What an emulated step took beyond its work. It is no part of `step_s`."""
 
 
 def timed_pass(
@@ -31,6 +33,12 @@ def timed_pass(
     """
     waits: list[float] = []
     step_s = barrier_s = first_step_s = first_done = 0.0
+    emulated = step if isinstance(step, Emulated) else None
+    overrun_before = emulated.overrun_s if emulated else 0
+
+    def overrun_s() -> float:
+        return emulated.overrun_s - overrun_before if emulated else 0
+
     start = asked = perf_counter()
     try:
         for batch in batches:
@@ -44,7 +52,7 @@ def timed_pass(
                 barrier()
                 barrier_s += perf_counter() - stepped
             if not first_done:
-                first_step_s, first_done = step_s, perf_counter()
+                first_step_s, first_done = step_s - overrun_s(), perf_counter()
             ledger.add(batch["id"].numpy())
             progress[0] = ledger.rows
             asked = perf_counter()
@@ -52,8 +60,14 @@ def timed_pass(
         end = perf_counter()
     finally:
         batches.close()
+    step_s -= overrun_s()
     measurable = step is not None and len(waits) > 1
     utilization = (step_s - first_step_s) / (end - first_done) if measurable else None
     return Timing(
-        end - start, waits, step_s if step else None, barrier_s if barrier else None, utilization
+        seconds=end - start,
+        waits=waits,
+        step_s=step_s if step else None,
+        barrier_s=barrier_s if barrier else None,
+        utilization=utilization,
+        overrun_s=overrun_s() if emulated else None,
     )

@@ -29,6 +29,7 @@ class Share(Record):
     """Rows of its shard that `drop_last` or `duration_s` cut."""
     cpus_busy_s: float
     cpus_idle_s: float
+    cpus_stolen_s: float = 0
 
 
 def pack(ranges: Ranges) -> str:
@@ -72,7 +73,7 @@ def _audit(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Audit,
         level="none" if len({audit.level for audit in audits}) > 1 else audits[0].level,
         **{
             name: _sum(getattr(audit, name) for audit in audits)
-            for name in ("planned", "delivered", "missing", "duplicated", "skipped")
+            for name in ("planned", "delivered", "missing", "duplicated", "skipped", "repeated")
         },  # type: ignore[arg-type]
     )
     faults = [f"on rank {rank}, {share.fault}" for rank, share in enumerate(shares) if share.fault]
@@ -81,7 +82,7 @@ def _audit(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Audit,
     seen = distinct([_unpack(share.seen) for share in shares])
     padded = -rows % world if tail == "pad" else 0
     dropped = rows % world if tail == "drop" else 0
-    counts.duplicated = max(counts.delivered + counts.skipped - seen - padded, 0)
+    counts.duplicated = max(counts.delivered + counts.skipped - counts.repeated - seen - padded, 0)
     counts.missing = max(rows - dropped - sum(share.left_out for share in shares) - seen, 0)
     if counts.duplicated or counts.missing:
         return counts, (
@@ -126,6 +127,12 @@ def _others_share(shares: Sequence[Share]) -> float | None:
     return max(found)
 
 
+def _stolen_share(shares: Sequence[Share]) -> float | None:
+    """Of the rank whose CPUs lost most."""
+    spans = [(s.cpus_stolen_s, s.cpus_busy_s + s.cpus_idle_s) for s in shares]
+    return max((stolen / total for stolen, total in spans if total > 0), default=None)
+
+
 def merge(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Epoch, str | None]:
     """The epoch, and what its audit found wrong. `rows` is the dataset's size, if all is due."""
     epochs = [share.epoch for share in shares]
@@ -153,6 +160,8 @@ def merge(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Epoch, 
         "utilization": fmean(busy) if busy else None,
         "cpu_s": _sum(e.cpu_s for e in epochs),
         "other_cpu_share": _others_share(shares),
+        "stolen_cpu_share": _stolen_share(shares),
+        "setup_s": max((e.setup_s for e in epochs if e.setup_s is not None), default=None),
         "cache": "unknown" if "unknown" in states else "mixed" if len(states) > 1 else min(states),
         "cached_share": None if cached is None else cached / len(working),
         "store_hit_rate": first.store_hit_rate or hits,

@@ -23,6 +23,14 @@ def select(blocks: Ranges, limit: int | None, subset: str, seed: int) -> Ranges:
     return Ranges(np.sort(starts), np.sort(stops))
 
 
+def share_size(rows: int, rank: int, world: int, tail: str) -> int:
+    """How many rows `shard` gives the rank."""
+    share, extra = divmod(rows, world)
+    if (tail == "keep" and rank < extra) or (tail == "pad" and extra):
+        return share + 1
+    return share
+
+
 def shard(order: Ranges, rank: int, world: int, tail: str) -> Ranges:
     """A rank's consecutive share of the order.
 
@@ -55,14 +63,25 @@ class Plan:
     """
 
     def __init__(
-        self, ranges: Ranges, source: Source, batch_size: int, drop_last: bool = False
+        self,
+        ranges: Ranges,
+        source: Source,
+        batch_size: int,
+        drop_last: bool = False,
+        rank: int = 0,
     ) -> None:
         self.dropped = ranges.rows % batch_size if drop_last else 0
         self.ranges = ranges = ranges.cut(0, ranges.rows - self.dropped) if drop_last else ranges
         self.deadline = math.inf
         self.rows = ranges.rows
         """How many rows are due. The deadline lowers it; a loader that stops asking does not."""
+        self.batches = -(-self.rows // batch_size)
+        self.rank = rank
         self.was_cut = False
+        self.refill_from: list[Ranges] = []
+        """If batches that are lost whole must be made up for: where to look for good samples."""
+        self.refills: list[Ranges] = []
+        """What was then read again."""
         self._source = source
         self._batch_size = batch_size
 

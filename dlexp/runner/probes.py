@@ -17,6 +17,8 @@ from dlexp.contracts import (
     Batch,
     Bytes,
     Experiment,
+    Opaque,
+    Picked,
     Place,
     Port,
     Ranges,
@@ -32,7 +34,8 @@ from dlexp.errors import SampleError
 from dlexp.index import Index
 from dlexp.memory import page_aligned
 from dlexp.runner.plan import Plan
-from dlexp.runner.rig import Rig
+from dlexp.runner.rig import Opening, Rig
+from dlexp.runner.setup_time import SetupTime
 from dlexp.tally import Tally
 
 _AT_ONCE = 16
@@ -53,7 +56,7 @@ class _Undecoded:
         return self.source.reads(task)
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        return {"id": np.arange(*task)}
+        return {"id": task.ids.copy() if isinstance(task, Picked) else np.arange(*task)}
 
 
 class _Held(Store):
@@ -104,7 +107,13 @@ class ProbeRig(Rig):
     """Epoch 0 only warms up. Each epoch starts where the last one stopped reading."""
 
     def __init__(
-        self, experiment: Experiment, store: Store, index: Index, port: Port, place: Place
+        self,
+        experiment: Experiment,
+        store: Store,
+        index: Index,
+        port: Port,
+        opening: Opening,
+        place: Place,
     ) -> None:
         assert experiment.probe is not None
         self._probe, self._place = experiment.probe, place
@@ -112,7 +121,8 @@ class ProbeRig(Rig):
         self._last: Plan | None = None
         self._held: Ranges | None = None
         self._ready: Batch | None = None
-        super().__init__(experiment, store, index, port)
+        self.setup = SetupTime(experiment.loader.workers)
+        super().__init__(experiment, store, index, port, opening)
         if self._probe.stage in ("transfer", "step"):
             self._ready = self._one_batch()
             self.audit = "none"
@@ -126,7 +136,7 @@ class ProbeRig(Rig):
             undecoded: Any = _Undecoded(work.source)
             return replace(work, source=undecoded, window=0)
         if self._probe.stage == "decode":
-            return replace(work, store=self._hold(), delay_s=0)
+            return replace(work, store=self._hold(), delay_s=0, versions={})
         return work
 
     def _hold(self) -> Store:
@@ -157,7 +167,7 @@ class ProbeRig(Rig):
     def plan(self, epoch: int, rank: int = 0, world: int = 1, auto_tail: str = "keep") -> Plan:
         size = self.experiment.loader.batch_size
         if self.streams:
-            return Plan(self.blocks, self.source, size)
+            return Plan(self.blocks, self.source, size, rank=rank)
         self._at += self._last.rows if self._last else 0
         ranges = self._share(rows := self._probe.rows if epoch else self._probe.warm_up_rows)
         if self._held is not None and self._held.rows:
@@ -166,12 +176,19 @@ class ProbeRig(Rig):
         self._last = Plan(ranges, self.source, size)
         return self._last
 
+    def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        batches = self.feed.batches(epoch, plan, tally)
+        if epoch and isinstance(self.source, Opaque):
+            self.setup = SetupTime(self.experiment.loader.workers)
+            return self.setup.watch(batches, plan, tally)
+        return batches
+
     def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         if self._probe.stage == "whole":
             return super().deliver(epoch, plan, tally)
         if self._probe.stage in ("transfer", "step"):
             return self._again(_MOST_REPEATS if epoch else 1, plan, tally)
-        return self.feed.batches(epoch, plan, tally)
+        return self.load(epoch, plan, tally)
 
     def _again(self, most: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         def copies() -> Iterator[Batch]:

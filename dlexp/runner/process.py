@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from dlexp.errors import DlexpError, StallError, of_kind
+from dlexp.errors import DlexpError, StallError, of_kind, writing
 from dlexp.runner import forkserver
-from dlexp.runner.child import Activity, Meet, Raised, Returned, counter
+from dlexp.runner.child import Activity, Awaiting, Meet, Raised, Returned, counter
 from dlexp.runner.resources import PeakMemory, family
+from dlexp.scratch import TMPDIR_REMEDY
+from dlexp.watchdog import SLOW_START_S
 
 _TICK_S = 0.1
 _DRAW_S = 0.5
@@ -53,6 +55,9 @@ class _Child:
     count: int = 0
     moved: float = field(default_factory=time.monotonic)
     arrived: Meet | Returned | None = None
+    awaiting: str = ""
+    started: float = field(default_factory=time.monotonic)
+    reminders: int = 0
 
     def named(self, text: str) -> str:
         return f"{self.name}: {text}" if self.name else text
@@ -77,6 +82,8 @@ class _Child:
                 raise of_kind(kind, self.named(text))
             case Activity():
                 self.activity = message
+            case Awaiting(what):
+                self.awaiting = what
             case _:
                 self.arrived = message
 
@@ -91,6 +98,16 @@ class _Child:
             place = f"{self.count} {'samples' if activity.timed else 'files'} into {activity.name}"
             stall = StallError.after(limit, f"{activity.waits_for}, {place}")
             raise StallError(self.named(str(stall)))
+
+    def check_start_up(self, limit: float | None, say: Callable[[str], None]) -> None:
+        waited = time.monotonic() - self.started
+        if not self.awaiting or self.arrived:
+            return
+        if limit and waited > limit:
+            raise StallError(self.named(str(StallError.starting(limit, self.awaiting))))
+        if waited > SLOW_START_S + 60 * self.reminders:
+            self.reminders += 1
+            say(self.named(f"Still waiting for {self.awaiting}, after {waited:.0f} s."))
 
     def died(self) -> DlexpError:
         who, status = self.name or "The measuring process", self.process.poll(_GRACE_S)
@@ -109,6 +126,8 @@ class Supervisor:
     """Answers what all children brought. While it waits for something, it calls `watch`."""
     stall_timeout_s: float | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    startup_timeout_s: float | None = None
+    say: Callable[[str], None] = lambda text: None
     peak_memory_bytes: int | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -138,6 +157,7 @@ class Supervisor:
             self.check_interrupt()
             for child in children:
                 child.check(self.stall_timeout_s)
+                child.check_start_up(self.startup_timeout_s, self.say)
 
         while True:
             readable = wait([child.connection for child in children], _TICK_S)
@@ -165,9 +185,10 @@ class Supervisor:
                 child.send(reply)
 
     def _start(self, stack: ExitStack, modules: Sequence[str], call: Call) -> _Child:
-        scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
-        folder = stack.enter_context(scratch)
-        Path(folder, "progress").write_bytes(bytes(8))
+        with writing("a temporary file", TMPDIR_REMEDY):
+            scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
+            folder = stack.enter_context(scratch)
+            Path(folder, "progress").write_bytes(bytes(8))
         ours, theirs = Pipe()
         their_lifeline, lifeline = Pipe(duplex=False)
         stack.enter_context(ours)

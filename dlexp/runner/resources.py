@@ -33,6 +33,8 @@ class Cpu(NamedTuple):
     """Of each live descendant."""
     reaped: float
     """Of those that have ended."""
+    stolen: float = 0
+    """The part of `busy` in which the hypervisor ran other machines."""
 
     @classmethod
     def now(cls) -> "Cpu":
@@ -51,6 +53,7 @@ class Cpu(NamedTuple):
             sum(cpu.idle + getattr(cpu, "iowait", 0) for cpu in cpus),
             each,
             reaped,
+            sum(getattr(cpu, "steal", 0) for cpu in cpus),
         )
 
     def since(self, before: "Cpu") -> float | None:

@@ -2,15 +2,12 @@
 
 import gc
 import platform
-import random
-import sys
 import time
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from typing import Any
-
-import numpy as np
 
 from dlexp.contracts import ENDLESS, Experiment, Place, Store
 from dlexp.index import Index
@@ -25,7 +22,8 @@ from dlexp.runner.merge import SKIPS_NAMED, Share, pack
 from dlexp.runner.plan import Plan
 from dlexp.runner.probes import ProbeRig
 from dlexp.runner.resources import Cpu
-from dlexp.runner.rig import Rig
+from dlexp.runner.rig import Opening, Rig
+from dlexp.seeding import seed_globals
 from dlexp.tally import Tally
 
 ENOUGH = "enough"
@@ -53,15 +51,21 @@ def run_trial(
     """Bring `Ready` to the meeting "ready", and a `Share` to each "epoch". Return the profile."""
     link.begin("starting")
     gc.disable()  # imports make millions of objects and no garbage
+    link.awaiting("the device")
     port, barrier = experiment.device.open(place), None
     if place.world > 1:  # before the user's code is built, which may ask for its rank
+        link.awaiting("the other ranks")
         group.join(place, meeting, port.backend, partial(link.meet, "first"))
         barrier = group.Barrier()
-    parts = (experiment, store, index, port)
+    _seed(experiment.seed)  # the same on all ranks, as a model's first weights should be
+    parts = (experiment, store, index, port, Opening(link.awaiting, None, place.node == 0))
     with closing(ProbeRig(*parts, place) if experiment.probe else Rig(*parts)) as rig:
+        link.awaiting("the step")
         trial = _Trial(link, rig, place, repeat, barrier)
+        _seed(experiment.seed + place.rank)
+        link.awaiting("")
         ran = {**store.details, **rig.source.details, **rig.feed.details, **port.details}
-        ready = Ready(ran=ran, samples=rig.blocks.rows, elsewhere=rig.feed.elsewhere)
+        ready = Ready(ran=ran, samples=rig.rows, elsewhere=rig.feed.elsewhere)
         gc.freeze()
         gc.enable()
         link.meet("ready", ready.model_dump())
@@ -71,12 +75,10 @@ def run_trial(
     return list(trial.stacks.stacks.items())
 
 
-def _seed_globals(seed: int) -> None:
-    """For users' own code; dlexp's parts use no global generator."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
+def _seed(seed: int) -> None:
+    """For users' own code, on every device."""
+    seed_globals(seed)
+    import_module("torch").manual_seed(seed)
 
 
 @dataclass
@@ -93,11 +95,11 @@ class _Trial:
         stepping = probe is None or probe.stage in ("whole", "step")
         self.step = step.open(self.rig.port) if stepping else None
         self.each_step = self.barrier if stepping and step.barrier else None
-        _seed_globals(self.rig.experiment.seed + self.place.rank)
 
     def run_epoch(self, number: int) -> Share:
         link, rig, place, experiment = self.link, self.rig, self.place, self.rig.experiment
         plan, tally = rig.plan(number, place.rank, place.world), Tally()
+        self._check_unchanged()
         residency = self._page_cache(plan)
         counters = rig.store.cache_counters if place.rank == 0 else dict  # they cover all ranks
         counted = counters()
@@ -122,6 +124,7 @@ class _Trial:
             each_step.finish()
         link.meet()  # the audit must take no CPU from a rank that is still on the clock
 
+        self._check_unchanged()
         self.stacks.add(Tally(stacks=tally.stacks))
         seen = ""
         if rig.audit == "ids" and not rig.feed.ordered and plan.was_cut:
@@ -129,12 +132,15 @@ class _Trial:
         elif rig.audit == "ids":
             ledger.add_skipped([sample for sample, _ in tally.skipped])
             seen = pack(ledger.seen()) if place.world > 1 else ""
-            counts, fault = ledger.audit(plan.due())
+            counts, fault = ledger.audit(rig.due(plan))
+            counts.repeated = sum(ranges.rows for ranges in plan.refills)
         else:  # an iterable's length may be one rank's, or that of all
             countable = rig.audit == "count" and not plan.was_cut and place.world == 1
             counts, fault = ledger.audit_count(plan.rows if countable else None)
         epoch = self._epoch(number, timing, tally, counts, residency.share(plan.rows))
         epoch.cache_servers = reads.cache_servers(counted, counters())
+        if isinstance(rig, ProbeRig):
+            epoch.setup_s = rig.setup.seconds
         if not (rig.feed.elsewhere or rig.feed.passing_processes):
             epoch.cpu_s = after.since(before)
         return Share(
@@ -144,7 +150,12 @@ class _Trial:
             left_out=plan.dropped + plan.ranges.rows - plan.rows,
             cpus_busy_s=after.busy - before.busy,
             cpus_idle_s=after.idle - before.idle,
+            cpus_stolen_s=after.stolen - before.stolen,
         )
+
+    def _check_unchanged(self) -> None:
+        if self.place.local_rank == 0:  # a node's ranks all see the same files
+            self.rig.check_unchanged()
 
     def _page_cache(self, plan: Plan) -> pagecache.Residency:
         rig = self.rig
@@ -176,6 +187,9 @@ class _Trial:
             cache=pagecache.state(cached),
         )
         stages = {**dict.fromkeys(_STAGES), **tally.seconds, "step": timing.step_s}
+        for name, seconds in (("overrun", timing.overrun_s), ("barrier", timing.barrier_s)):
+            if seconds is not None:
+                stages[name] = seconds
         return Epoch(
             repeat=self.repeat,
             epoch=number,
@@ -194,7 +208,7 @@ class _Trial:
             skipped=[Skipped(id=i, reason=why) for i, why in sorted(tally.skipped)[:SKIPS_NAMED]],
             ranks=[rank],
             servers=servers,
-            stages=stages | ({} if timing.barrier_s is None else {"barrier": timing.barrier_s}),
+            stages=stages,
             stages_cpu=dict(tally.cpu_seconds),
             stages_blocked=dict(tally.blocked_seconds),
             counts=dict(tally.counts),

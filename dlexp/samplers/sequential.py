@@ -7,6 +7,7 @@ from dlexp.contracts import Ranges, Sampler
 
 class Sequential(Sampler):
     shuffles: ClassVar[bool] = False
+    permutes: ClassVar[bool] = True
 
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
         return blocks

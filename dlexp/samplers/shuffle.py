@@ -1,6 +1,6 @@
 """A new random order of the blocks in each epoch."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -8,6 +8,8 @@ from dlexp.contracts import Ranges, Sampler, permuted
 
 
 class Shuffle(Sampler):
+    permutes: ClassVar[bool] = True
+
     window: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"
 
     def mixing(self, blocks: Ranges, usual: int = 65_536) -> int:

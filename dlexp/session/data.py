@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, Protocol, cast
 import psutil
 from filelock import FileLock
 
-from dlexp.contracts import Bytes, Dataset, Experiment, Read, Served, Store, Synthetic
+from dlexp.contracts import Allocate, Bytes, Dataset, Experiment, Read, Served, Store, Synthetic
 from dlexp.demo.copy import copy
 from dlexp.demo.generate import generate, kept_folder
 from dlexp.demo.servers import Servers, serve
-from dlexp.errors import UsageError
+from dlexp.errors import UsageError, writing
 from dlexp.results.schema import LocalServer
+from dlexp.scratch import TMPDIR_REMEDY
 from dlexp.storage.paths import scheme
 from dlexp.storage.posix import Posix
 from dlexp.tally import Tally
@@ -147,7 +148,8 @@ def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Ti
     index = dataset.index(cast(Store, listing))
     listing_s = time.perf_counter() - start - (listing.load_s or 0)
     link.begin("")
-    index.save(folder)
+    with writing(f"the index into {folder}", TMPDIR_REMEDY):
+        index.save(folder)
     listing.prepare_once()
     return Timings(listing_s, listing.load_s)
 
@@ -169,11 +171,16 @@ class _Listing:
             self.link.progress[0] += 1
             yield entry
 
-    def read(self, read: Read) -> Bytes:
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         """Some formats are indexed from their content."""
         self.prepare_once()
         self.link.progress[0] += 1
-        return self.store.read(read)
+        return self.store.read(read, into, tally)
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        self.prepare_once()
+        self.link.progress[0] += 1
+        return self.store.read_whole(key, memory, tally)
 
     def prepare_once(self) -> None:
         with self._lock:

@@ -31,9 +31,8 @@ def _obey(station: Station, command: Command, order: Message) -> None:
     job = command.jobs[order["origin"]]
     if order["extra"]:
         job = command.variant(order["extra"], job.folder)
-    for key, value in order["changes"]:
-        job = job.changed(key, value, job.folder)
-    station.screen.detail(f"Running {job.name}")
+    job = job.with_values(dict(order["changes"]))
+    station.screen.detail(f"Running {order['name']}")
     job.experiment.check()
     topology = station.topology(job)
     job, site = station.fit(job, topology)

@@ -3,6 +3,7 @@
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -42,7 +43,7 @@ class Recorder:
             self._ready([Ready.model_validate(value) for value in values])
         elif topic == "epoch":
             self._epoch([Share.model_validate(value) for value in values])
-            timed = sum(epoch.seconds for epoch in self.result.epochs[1:])
+            timed = sum(epoch.seconds - (epoch.setup_s or 0) for epoch in self.result.epochs[1:])
             if experiment.probe and timed > _NEARLY * (experiment.duration_s or 0):
                 return ENOUGH
         return None
@@ -110,5 +111,7 @@ def record_failure(result: Result, error: BaseException, in_sweep: bool) -> None
         result.error_kind = "skipped"
     if isinstance(error, ChildError) or not isinstance(error, DlexpError):
         trace = getattr(error, "traceback", None) or "".join(traceback.format_exception(error))
-        Path(result.folder, "traceback.txt").write_text(redact(trace), errors="backslashreplace")
-        result.error += " (see traceback.txt beside the result)"
+        with suppress(OSError):  # storing the result then says what is wrong with the disk
+            file = Path(result.folder, "traceback.txt")
+            file.write_text(redact(trace), errors="backslashreplace")
+            result.error += " (see traceback.txt beside the result)"

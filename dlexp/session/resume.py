@@ -1,11 +1,13 @@
-"""What an earlier run of a sweep left of a job."""
+"""Take a sweep up where it stopped, with the values that it was started with."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dlexp.config.jobs import Command, Job, expand
-from dlexp.errors import UsageError
+import yaml
+
+from dlexp.config.jobs import CONFIG_FILE, Command, Job, expand
+from dlexp.errors import UsageError, describe
 from dlexp.nodes.launch import Launch
 from dlexp.results.finding import read_sweep
 from dlexp.results.schema import FILE_NAME, Result, load
@@ -14,6 +16,10 @@ from dlexp.secrets import MASK, redact
 
 CHECKPOINT = "checkpoint.json"
 """A job's result after its last whole repeat, until it has finished."""
+
+RELEASED_DEFAULTS: dict[str, Any] = {"startup_timeout_s": None, "repeats_budget_s": 600}
+"""For each key that is new or has a new default since the first release: the value that behaves as
+that release did. A resumed job gets it if the sweep stored none. tests/release checks the list."""
 
 
 def resumed(folder: Path, words: list[str], config_dir: str | None, config_name: str) -> Command:
@@ -37,19 +43,83 @@ def earlier(job: Job) -> Result | None:
     for name in (FILE_NAME, CHECKPOINT):
         if (job.folder / name).exists():
             result = load(job.folder / name)
-            _check_same(job, result)
             if result.status == "ok" or name == CHECKPOINT:
                 result.folder = str(job.folder)
                 return result
     return None
 
 
-def _check_same(job: Job, result: Result) -> None:
-    then: dict[str, Any] = dict(flatten(result.config))
-    for key, value in flatten(redact(job.config)):
+class _Setting(NamedTuple):
+    """A key of one kind of part, at the value that it would get today."""
+
+    target: str
+    key: str
+    today: str
+
+
+def as_stored(command: Command) -> tuple[list[Job], list[str]]:
+    """The jobs with the sweep's own values, and a sentence for each that is not today's.
+
+    A job that has stored no config takes the values that the other jobs have stored.
+    """
+    stored = [_stored_config(job) for job in command.jobs]
+    moved: dict[_Setting, Any] = {}
+    for job, then in zip(command.jobs, stored, strict=True):
+        _check_typed(job, then)
+        moved |= {s: then[s.key] for s in _settings(job) if s.key in then}
+    jobs, notes = [], []
+    for job, then in zip(command.jobs, stored, strict=True):
+        today, values = dict(flatten(job.config)), {}
+        for setting in _settings(job):
+            key = setting.key
+            value = then.get(key, moved.get(setting, RELEASED_DEFAULTS.get(key, today[key])))
+            if value != today[key] and not _is_typed(job, key) and MASK not in str(value):
+                values[key] = value
+                notes.append(f"Keeping the sweep's {key}={value}, which would now be {today[key]}.")
+        jobs.append(job.with_values(values))
+    return jobs, list(dict.fromkeys(notes))
+
+
+def _stored_config(job: Job) -> dict[str, Any]:
+    """Flattened, and empty if the job has stored none."""
+    for name in (FILE_NAME, CHECKPOINT):
+        if (job.folder / name).exists():
+            return dict(flatten(load(job.folder / name).config))
+    if not (file := job.folder / CONFIG_FILE).exists():
+        return {}
+    try:
+        return dict(flatten(yaml.safe_load(file.read_bytes())))
+    except (OSError, yaml.YAMLError, AttributeError) as error:
+        raise UsageError(f"Cannot read {file}: {describe(error)}. Delete it to go on.") from None
+
+
+def _settings(job: Job) -> list[_Setting]:
+    """All but those that may differ: where runs are logged, and workers that follow the CPUs."""
+    config, found = dict(flatten(job.config)), []
+    for key, value in config.items():
         shared_out = key == "loader.workers" and job.asked["loader"].get("workers") == "auto"
-        if then.get(key, value) != value and not shared_out and not key.startswith("tracking."):
+        if not shared_out and not key.startswith("tracking."):
+            target = config.get(f"{key.partition('.')[0]}._target_", "")
+            found.append(_Setting(target, key, repr(value)))
+    return found
+
+
+def _is_typed(job: Job, key: str) -> bool:
+    typed = (word.lstrip("+~").partition("=")[0] for word in job.overrides)
+    return any(key == name or ("." in name and key.startswith(f"{name}.")) for name in typed)
+
+
+def _check_typed(job: Job, then: dict[str, Any]) -> None:
+    """Refuse a command that asks for another job than the stored one."""
+    now = dict(flatten(redact(job.config)))
+    for _, key, _ in _settings(job):
+        if key not in now or MASK in str(now[key]):
+            continue
+        # A key that the sweep never had cannot be given now, to some of its jobs only.
+        before = then.get(key, RELEASED_DEFAULTS.get(key, now[key]) if then else now[key])
+        asked = key.endswith("_target_") or _is_typed(job, key)
+        if asked and before != now[key] and MASK not in str(before):
             raise UsageError(
-                f"{job.folder} ran with {key}={then[key]}, and this job has {value}. "
+                f"{job.folder} ran with {key}={before}, and this job has {now[key]}. "
                 "Resume with the sweep's own command, or start a new one."
             )

@@ -1,14 +1,17 @@
 """Run a command's jobs: each trial in a fresh process, each result on disk before MLflow."""
 
+import itertools
 import shlex
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
-from dlexp import profiling
+from dlexp import process_state, profiling
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Tracking
-from dlexp.errors import Impossible, UsageError, describe
+from dlexp.errors import CannotWrite, Impossible, UsageError, describe
 from dlexp.results import report, ui
 from dlexp.results.cautions import cautions, local_server_caution, remarks
 from dlexp.results.console import Screen
@@ -18,17 +21,21 @@ from dlexp.results.tracking import Tracker, database_file
 from dlexp.secrets import redact
 from dlexp.session.data import open_origin, refuse_writing_into
 from dlexp.session.record import Recorder, blank_result, record_failure
-from dlexp.session.resume import CHECKPOINT, earlier
+from dlexp.session.repeats import limit_reached, undecided
+from dlexp.session.resume import CHECKPOINT, as_stored, earlier
 from dlexp.session.station import Setup, Station, open_station
 
 
 def execute(command: Command, screen: Screen) -> list[Result]:
     """A job's failure is in its result. Only bad usage and interrupts raise."""
     with open_session(command, screen) as session:
+        jobs, notes = as_stored(command) if command.resume else (command.jobs, [])
+        for note in notes:
+            screen.say(note)
         if command.sweep:
             screen.say(f"Sweep of {len(command.jobs)} job(s)", "bold")
         try:
-            return session.run(command.jobs)
+            return session.run(jobs)
         finally:
             if command.sweep:
                 session.wrap_up()
@@ -41,11 +48,12 @@ def open_session(command: Command, screen: Screen, brief: bool = False) -> Itera
     """Its jobs share listings, local servers and MLflow clients."""
     _check_places(command)
     screen.brief = brief
-    with open_station(command, screen) as station:
+    with process_state.held(), open_station(command, screen) as station:
         session = Session(command, station)
         try:
             yield session
         finally:
+            session.settle()
             for line in dict.fromkeys(session.ui_commands):
                 screen.say(f"Open the MLflow UI with: {line}")
 
@@ -87,19 +95,52 @@ class Session:
         if self._command.resume:
             self._take_over(jobs, first)
         self._command.save_config(self._jobs)
+        for number, job in enumerate(jobs, first):  # all at once, for --resume
+            if number not in self._finished:
+                job.save_config()
+        began, due = time.monotonic(), range(first, len(self._jobs))
         try:
-            for repeat in range(max(job.experiment.repeats for job in jobs)):
-                for number, job in enumerate(jobs, first):
-                    done = len(self._begun[number].trials) if number in self._begun else 0
-                    if number not in self._finished and repeat >= done:
+            for repeat in itertools.count():
+                if not (waiting := self._due(due, time.monotonic() - began)):
+                    break
+                for number in waiting:
+                    if self._repeats_done(number) <= repeat:  # a resumed job may be ahead
                         self._team.check_interrupt()
                         count = f"[{number + 1}/{len(self._jobs)}] " if len(jobs) > 1 else ""
-                        self._take_turn(number, job, repeat, count)
+                        self._take_turn(number, self._jobs[number], count)
         except KeyboardInterrupt as interrupt:
             for number in sorted(self._begun.keys() - self._finished.keys()):
                 self._finish(number, interrupt)
             raise
         return self.results[first:]
+
+    def _repeats_done(self, number: int) -> int:
+        return len(self._begun[number].trials) if number in self._begun else 0
+
+    def _due(self, numbers: range, spent_s: float) -> list[int]:
+        """The jobs that need another repeat. If none does, those of `repeats=auto` are finished.
+
+        They stay open until then, since a neighbour's next repeat may leave them undecided again.
+        """
+        unfinished = [number for number in numbers if number not in self._finished]
+        auto = [n for n in unfinished if self._jobs[n].experiment.repeats == "auto"]
+        if due := [n for n in unfinished if n not in auto or not self._repeats_done(n)]:
+            return due
+        measured = {n: r for n, r in self._finished.items() if n in numbers and r.status == "ok"}
+        close = undecided(measured | {n: self._begun[n] for n in auto}) if auto else set()
+        limits = {
+            number: limit_reached(self._jobs[number].experiment, self._begun[number], spent_s)
+            for number in auto
+            if number in close
+        }
+        if due := [number for number, limit in limits.items() if limit is None]:
+            return due
+        for number in auto:
+            if number in limits:
+                note = f"repeats=auto ended at {limits[number]}, with this job still undecided."
+                self._begun[number].notes.append(note)
+            self._finish(number, None)
+        return []
 
     def _take_over(self, jobs: Sequence[Job], first: int) -> None:
         for number, (job, result) in enumerate([(job, earlier(job)) for job in jobs], first):
@@ -112,7 +153,7 @@ class Session:
 
     def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
         order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
-        return self._team.turn(order | {"repeat": repeat})
+        return self._team.turn(order | {"name": job.name, "repeat": repeat})
 
     def prepare(self, job: Job) -> None:
         """Generate and list now, and open MLflow, so that none of that slows a later trial."""
@@ -122,12 +163,11 @@ class Session:
         if tracker:
             tracker.settle()
 
-    def _take_turn(self, number: int, job: Job, repeat: int, count: str) -> None:
-        repeats = job.experiment.repeats
-        turn = f" (repeat {repeat + 1} of {repeats})" if repeats > 1 else ""
+    def _take_turn(self, number: int, job: Job, count: str) -> None:
+        repeat, repeats = self._repeats_done(number), job.experiment.repeats
+        turn = f" (repeat {repeat + 1} of {repeats})" if repeats != 1 else ""
         self._screen.detail(f"{count}Running {job.name}{turn}")
         if number not in self._begun:
-            job.save_config()
             for stale in (FILE_NAME, CHECKPOINT):
                 (job.folder / stale).unlink(missing_ok=True)
             self._begun[number] = blank_result(job)
@@ -142,12 +182,23 @@ class Session:
             if repeat + 1 == repeats:
                 self._finish(number, None)
             else:
-                write_json(job.folder / CHECKPOINT, redact(self._begun[number].model_dump()))
+                self._save_checkpoint(self._begun[number])
+
+    def _save_checkpoint(self, result: Result) -> None:
+        try:
+            write_json(Path(result.folder, CHECKPOINT), result.redacted().model_dump())
+        except CannotWrite as error:
+            self._screen.warn(f"{error} Until then, --resume cannot keep finished repeats.")
+
+    def settle(self) -> None:
+        """Wait for MLflow's background work, which needs the environment that it began in."""
+        for tracker in self._trackers.values():
+            tracker.settle()
 
     def _tracker(self, job: Job) -> Tracker | None:
         settings = job.experiment.tracking
         if settings.enabled and settings not in self._trackers:
-            self._trackers[settings] = Tracker(settings.uri, settings.experiment)
+            self._trackers[settings] = Tracker(settings.uri, settings.experiment, self._screen.warn)
         return self._trackers.get(settings)
 
     def _trial(self, job: Job, result: Result, repeat: int) -> None:
@@ -172,7 +223,10 @@ class Session:
         peak, stacks = station.measure(Setup(job, result.topology, site, listing), repeat, recorder)
         result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
         if job.experiment.profile:  # of the last repeat
-            result.profile = profiling.write(stacks, job.folder, job.name).name
+            try:
+                result.profile = profiling.write(stacks, job.folder, job.name).name
+            except CannotWrite as error:
+                self._screen.warn(str(error))
             result.costliest = profiling.costliest(stacks)
 
     def _finish(self, number: int, error: BaseException | None) -> None:
@@ -186,11 +240,19 @@ class Session:
             result.notes += remarks(result)
         else:
             record_failure(result, error, self._command.sweep)
-        result = self._finished[number] = Result.model_validate(redact(result.model_dump()))
-        result.save()
-        if error is None:
+        result = self._finished[number] = result.redacted()
+        self._save(result)
+        if error is None and not result.unsaved:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)
         self._share(number, job, result)
+
+    def _save(self, result: Result) -> None:
+        """What was measured is still shown and returned if it cannot be stored."""
+        try:
+            result.save()
+        except CannotWrite as error:
+            self._screen.error(str(error))
+            result.warnings.append("This result could not be stored.")
 
     def _share(self, number: int, job: Job, result: Result) -> None:
         def log(tracker: Tracker) -> None:
@@ -198,7 +260,7 @@ class Session:
 
         self._team.announce({"kind": "result", "number": number, "result": result.model_dump()})
         if result.error_kind != "skipped":
-            self.track(job, log, result.folder)
+            self.track(job, log, None if result.unsaved else result.folder)
 
     def publish(self, job: Job, trial: Result) -> None:
         """Make one trial's result that of the whole study."""
@@ -206,7 +268,7 @@ class Session:
         trial.config |= {"probe": None, "tracking": redact(job.config["tracking"])}
         trial.overrides = job.overrides
         job.save_config()
-        trial.save()
+        self._save(trial)
         self._share(len(self._jobs), job, trial)
 
     def wrap_up(self) -> None:
@@ -217,21 +279,25 @@ class Session:
             absent = [
                 job.folder.name for n, job in enumerate(self._jobs) if n not in self._finished
             ]
-            files = report.write(self.results, folder, absent)
+            try:
+                files = report.write(self.results, folder, absent)
+            except UsageError as error:
+                self._screen.error(f"{error} Once it can, `dlexp report` writes it.")
+                return
             self._screen.say(f"Report: {files[0]}")
             if absent or any(result.error_kind == "interrupted" for result in self.results):
                 self._screen.say(f"To go on: python -m dlexp --resume {shlex.quote(str(folder))}")
             for job, run in self._runs:
                 self.track(job, partial(Tracker.attach, run=run, files=files), str(folder))
 
-    def track(self, job: Job, log: Callable[[Tracker], None], folder: str) -> None:
+    def track(self, job: Job, log: Callable[[Tracker], None], folder: str | None) -> None:
         settings = job.experiment.tracking
         if tracker := self._tracker(job):
             try:
                 log(tracker)
                 self.ui_commands.append(ui.command(settings))
             except Exception as failure:
+                kept = f"\nThe result is in {folder}." if folder else ""
                 self._screen.warn(
-                    f"Could not log to MLflow at {settings.uri}: {describe(failure)[:300]}\n"
-                    f"The result is in {folder}."
+                    f"Could not log to MLflow at {settings.uri}: {describe(failure)[:300]}{kept}"
                 )

@@ -25,6 +25,7 @@ from dlexp.runner import forkserver
 from dlexp.runner.group import Meeting
 from dlexp.runner.process import Call, Supervisor
 from dlexp.runner.trial import run_trial
+from dlexp.scratch import Scratch
 from dlexp.secrets import redact
 from dlexp.session.data import Site, Timings, locate, make_ready, stage
 from dlexp.session.signals import deferred_signals
@@ -63,10 +64,10 @@ def open_station(command: Command, screen: Screen) -> Iterator["Station"]:
         deferred_signals() as check,
         forkserver.kept(),
         joined(launch, work, timeout, check) as team,
-        tempfile.TemporaryDirectory(prefix="dlexp-") as scratch,
+        Scratch() as scratch,
         Servers(screen.say, check) as servers,
     ):
-        yield Station(team, screen, Path(scratch), servers)
+        yield Station(team, screen, scratch.path, servers)
 
 
 def _count(link: object, device: Device) -> int:
@@ -86,9 +87,13 @@ class Station:
     _topology: list[Node] = field(default_factory=list)
 
     def _supervisor(self, job: Job) -> Supervisor:
-        timeout = job.experiment.stall_timeout_s
         return Supervisor(
-            self.screen.progress, self.team.check, stall_timeout_s=timeout, env=job.env
+            self.screen.progress,
+            self.team.check,
+            stall_timeout_s=job.experiment.stall_timeout_s,
+            env=job.env,
+            startup_timeout_s=job.experiment.startup_timeout_s,
+            say=lambda text: self.screen.say(f"  {text}"),
         )
 
     def topology(self, job: Job) -> list[Node]:

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dlexp.contracts import Batch, Port, Step
+from dlexp.host import timer_slack_s
 
 
 class Sleep(Step):
@@ -16,20 +17,26 @@ class Sleep(Step):
 
 
 class Pause:
-    """Sleeps for `seconds` on average: for each batch, or for each `samples` if that is given.
+    """Sleeps for `seconds`: for each batch, or for each `samples` if that is given.
 
-    A sleep always ends late, by 18% at 0.375 ms. Spinning would be exact, but holds the GIL and
-    takes a core from the loader. So each pause is shortened by what earlier ones overslept.
+    A timer always ends late, by 18% at 0.375 ms. Spinning would be exact, but holds the GIL and
+    takes a core from the loader. So the timer's own slack is taken off the next pause. Any further
+    lateness is a wait for the GIL or a CPU, which a real loop has too: it stays, as `overrun_s`.
     """
 
     def __init__(self, seconds: float, samples: int | None = None) -> None:
         self._samples = samples
         self._seconds = seconds
+        self._slack_s = timer_slack_s()
         self._owed = 0.0
+        self.overrun_s = 0.0
 
     def __call__(self, batch: Batch) -> None:
         start = time.perf_counter()
         self._owed += self._seconds * (len(batch["id"]) / self._samples if self._samples else 1)
         if self._owed > 0:
             time.sleep(self._owed)
-        self._owed -= time.perf_counter() - start
+            late = time.perf_counter() - start - self._owed
+            credited = min(late, self._slack_s)
+            self._owed = -credited
+            self.overrun_s += late - credited

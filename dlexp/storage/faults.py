@@ -13,7 +13,7 @@ class Fault(Exception):
 
 
 class Missing(Fault):
-    """The key is gone, or shorter than when it was listed."""
+    """The key is gone, or of another length than when it was listed."""
 
 
 class NoBucket(Fault):

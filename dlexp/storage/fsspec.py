@@ -3,7 +3,8 @@
 import os
 import posixpath
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -26,6 +27,10 @@ from dlexp.storage.remote import (
     wanted,
 )
 from dlexp.tally import Tally
+
+# What the file systems call the fields of `info` that change with a file, the surest first.
+_STAMPS = ("ETag", "etag", "crc32c", "generation", "mtime", "LastModified", "last_modified")
+_AT_ONCE = 16
 
 
 class Fsspec(Remote):
@@ -78,6 +83,7 @@ def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
 
 @contextmanager
 def _faults() -> Iterator[None]:
+    quiet_gcsfs()
     try:
         yield
     except (Fault, UsageError):
@@ -121,6 +127,24 @@ class FsspecFolder(RemoteStore):
         with self._files().one() as files:
             entry = files.info(joined(self._files().root, ""))
         return entry["size"] if entry["type"] == "file" else None
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        def version(key: str) -> str | None:
+            return self.ask(f"look at {self.where(key)}", partial(self._version, key))
+
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            found = list(pool.map(version, keys)) if len(keys) > 1 else list(map(version, keys))
+        return {key: text for key, text in zip(keys, found, strict=True) if text}
+
+    def _version(self, key: str) -> str | None:
+        try:
+            with self._files().one() as files:
+                files.invalidate_cache()
+                entry = files.info(joined(self._files().root, key))
+        except Missing:
+            return None
+        stamps = [entry[name] for name in _STAMPS if entry.get(name)]
+        return f"{entry['size']} {stamps[0]}" if stamps else None
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         """Folder by folder: `find` passes over one that it cannot list, and says nothing."""

@@ -1,12 +1,11 @@
 """Google Cloud Storage, through gcsfs."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
-from dlexp import forking
+from dlexp import forking, process_state
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served
 from dlexp.errors import UsageError, require
 from dlexp.storage.faults import Fault, Missing, NoBucket, from_network, from_status
@@ -26,6 +25,7 @@ from dlexp.tally import Tally
 
 class Gcs(Remote, Served):
     local_servers: ClassVar[tuple[str, ...]] = ("gcs_emulator",)
+    secret_keys: ClassVar[tuple[str, ...]] = ("token",)
 
     token: str | None = None
     project: str | None = None
@@ -52,8 +52,11 @@ class Gcs(Remote, Served):
 
 
 def quiet_gcsfs() -> None:
-    """Its telemetry asks the cloud's metadata address about the machine, even when anonymous."""
-    os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
+    """Its telemetry asks the cloud's metadata address about the machine, even when anonymous.
+
+    It looks at the variable on every request, so call this before each.
+    """
+    process_state.default_variable("GCSFS_NO_TELEMETRY", "1")
 
 
 def _new_client(options: dict[str, Any], patience: Patience) -> Any:
@@ -77,6 +80,7 @@ def _new_client(options: dict[str, Any], patience: Patience) -> Any:
 
 @contextmanager
 def _faults() -> Iterator[None]:
+    quiet_gcsfs()
     from gcsfs.retry import HttpError
     from requests.exceptions import ProxyError
 
@@ -134,20 +138,31 @@ class GcsFolder(RemoteStore):
         return int(found["size"]) if found else None
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        for item in self._items(self._prefix):
+            if wanted(key := item["name"].removeprefix(self._prefix), ignore):
+                yield key, int(item["size"])
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        names = {joined(self._prefix, key): key for key in keys}
+        return {
+            names[item["name"]]: f"{item['size']} {item.get('crc32c') or item.get('generation')}"
+            for item in self._items(joined(self._prefix, "") if "" in keys else self._prefix)
+            if item["name"] in names
+        }
+
+    def _items(self, prefix: str) -> Iterator[Any]:
         """Page by page: gcsfs's own `find` holds the whole listing, and starts over on a fault."""
         token = None
         while True:
-            page = self.ask(f"list {self.url}", partial(self._page, token))
-            for item in page.get("items", ()):
-                if wanted(key := item["name"].removeprefix(self._prefix), ignore):
-                    yield key, int(item["size"])
+            page = self.ask(f"list {self.url}", partial(self._page, prefix, token))
+            yield from page.get("items", ())
             if not (token := page.get("nextPageToken")):
                 return
 
-    def _page(self, token: str | None) -> Any:
+    def _page(self, prefix: str, token: str | None) -> Any:
         client = self._client()
-        query = {"prefix": self._prefix or None, "pageToken": token}
-        query["fields"] = "items(name,size),nextPageToken"
+        query = {"prefix": prefix or None, "pageToken": token}
+        query["fields"] = "items(name,size,crc32c,generation),nextPageToken"
         try:
             with _faults():
                 return client.call("GET", "b/{}/o", self._bucket, json_out=True, **query)

@@ -4,11 +4,12 @@ import errno
 import os
 import stat
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dlexp.contracts import STALL_TIMEOUT_S, WHOLE, Allocate, Bytes, Read, Storage, Store
+from dlexp.contracts import STALL_TIMEOUT_S, WHOLE, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, UsageError
 from dlexp.storage.paths import scheme, wrong_url
 from dlexp.tally import Tally
@@ -90,11 +91,13 @@ class Folder(Store):
                     if not stat.S_ISREG((info := os.fstat(fd)).st_mode):
                         raise SampleError(f"Cannot read {path}: it is not a file.")
                     length, into = info.st_size, memory(info.st_size).data
-                data = _fill(fd, read.offset, length, into)
+                data = _fill(fd, read.offset, length, into, type(read) is WholeFile)
             finally:
                 os.close(fd)
         except OSError as error:
             raise self._failure(path, error) from None
+        if data is None:
+            raise SampleError(f"{path} has over {length} bytes: it is longer than when listed.")
         if len(data) < length:
             raise SampleError(
                 f"{path} gave {len(data)} of {length} bytes: it is shorter than when listed."
@@ -107,6 +110,14 @@ class Folder(Store):
 
     def file_size(self) -> int | None:
         return os.path.getsize(self.path) if os.path.isfile(self.path) else None
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        found = {}
+        for key in keys:
+            with suppress(OSError):  # reading it says what is wrong
+                info = os.stat(self.where(key))
+                found[key] = f"{info.st_size} {info.st_mtime_ns}"
+        return found
 
     def write(self, key: str, data: bytes) -> None:
         path = Path(self.where(key))
@@ -122,16 +133,21 @@ class Folder(Store):
             raise DlexpError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _fill(fd: int, offset: int, length: int, into: memoryview | None) -> Bytes:
-    """One call may return less than is there: Linux stops at 2 GB, and FUSE wherever it likes."""
-    done = 0
-    if into is None:
-        first = os.pread(fd, length, offset)
+def _fill(fd: int, offset: int, length: int, into: memoryview | None, ends: bool) -> Bytes | None:
+    """The range, or None if the file goes on where it `ends`.
+
+    One call may return less than is there: Linux stops at 2 GB, and FUSE wherever it likes. Asking
+    for one byte too many finds a file that has grown, with no system call of its own.
+    """
+    done, beyond = 0, 1 if ends else 0
+    if into is None or not length:
+        first = os.pread(fd, length + beyond, offset)
         done = len(first)
-        if done == length:
-            return first
+        if done >= length:
+            return first if done == length else None
         into = memoryview(bytearray(length))
         into[:done] = first
-    while done < length and (count := os.preadv(fd, [into[done:length]], offset + done)):
+    spare = bytearray(beyond)
+    while done < length and (count := os.preadv(fd, [into[done:length], spare], offset + done)):
         done += count
-    return into[:done]
+    return into[:done] if done <= length else None

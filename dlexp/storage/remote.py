@@ -16,7 +16,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import Field
 
-from dlexp.contracts import WHOLE, Allocate, Bytes, Read, Storage, Store
+from dlexp.contracts import WHOLE, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.storage.faults import Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
 from dlexp.storage.paths import Url
@@ -66,16 +66,25 @@ class RemoteStore(Store):
         counted = tally or Tally()
         counted.server = self.server
 
+        whole = type(read) is WholeFile  # asked for with no range, so that growth shows
+
         def request() -> Bytes:
-            data = self.get(read, into, counted)
+            if whole:
+                data = self.get(Read(read.key, 0, WHOLE), None, counted)
+            else:
+                data = self.get(read, into, counted)
             if len(data) < read.length:
                 raise Short(f"it gave {len(data)} of {read.length} bytes: shorter than when listed")
+            if len(data) > read.length and whole:
+                raise Missing(
+                    f"it has {len(data)} bytes, not {read.length}: longer than when listed"
+                )
             if len(data) > read.length != WHOLE:
                 raise Fault(f"it gave {len(data)} bytes for a range of {read.length}")
             return data
 
         try:
-            return _retry(self.patience, request, counted) if read.length else b""
+            return _retry(self.patience, request, counted) if read.length or whole else b""
         except Fault as fault:
             cause = self.diagnose(read, fault)
             kind = SampleError if isinstance(cause, Missing | Short) else DlexpError

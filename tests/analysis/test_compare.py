@@ -76,3 +76,18 @@ def test_mlflow_run_ids_and_bad_arguments(capsys):
         assert main(["compare", *words.split()]) == 2
         assert message in capsys.readouterr().err
     assert not Path("mlflow.db").exists()
+
+
+def test_equal_is_told_from_undecided_and_lost_cpu_time_casts_doubt(capsys):
+    saved("a", "a", STEADY)
+    noisy = saved("b", "b", [[500], [1100], [900]])
+    assert main(["compare", "a", "a"]) == 0
+    output = capsys.readouterr().out
+    assert "equal within 5%" in output and "doubtful" not in output
+    for epoch in noisy.epochs:
+        epoch.other_cpu_share, epoch.stolen_cpu_share = 0.3, 0.2
+    noisy.save()
+    assert main(["compare", "a", "b"]) == 0
+    output = capsys.readouterr().out
+    assert "too few runs to tell (doubtful)" in output
+    assert "30% of the CPU time in B (20% was stolen" in output

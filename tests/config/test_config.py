@@ -15,7 +15,6 @@ from dlexp.config.compose import AXES, CONF, GROUPS
 from dlexp.config.jobs import expand
 from dlexp.config.overrides import parse
 from dlexp.contracts import Experiment
-from dlexp.secrets import redact
 from tests.support import experiment
 
 OPTIONS = [f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml"))]
@@ -38,9 +37,12 @@ def test_a_file_shows_its_class_defaults(option):
     written = written.get(group, written)
     if "_target_" in written and "defaults" not in written:
         assert written.keys() - {"_target_"} == type(part).model_fields.keys()
-        plain = {"synthetic"}
-        preset = any(field.is_required() for field in type(part).model_fields.values())
-        assert preset or part.model_dump(exclude=plain) == type(part)().model_dump(exclude=plain)
+        # A preset gives the keys that have no default, and the length of its step.
+        fields = type(part).model_fields
+        given = {key for key, field in fields.items() if field.is_required()}
+        defaults = type(part)(**{key: written[key] for key in given})
+        own = {"synthetic", "ms"} if given else {"synthetic"}
+        assert part.model_dump(exclude=own) == defaults.model_dump(exclude=own)
 
 
 def test_the_top_level_shows_its_defaults():
@@ -170,6 +172,7 @@ def test_it_works_inside_another_hydra_program(tmp_path):
     assert not GlobalHydra.instance().is_initialized()
 
 
+@pytest.mark.slow
 def test_every_option_composes_and_imports_nothing_heavy():
     code = f"""
 import sys, dlexp.cli
@@ -178,20 +181,3 @@ for option in {[option for option in OPTIONS if option not in PEERS]}:
     assert not any(job.refusal for job in dlexp.cli.expand(words).jobs), option
 print(sorted({{"torch", "mlflow", "numba", "obstore", "boto3", "fsspec"}} & sys.modules.keys()))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
-
-
-@pytest.mark.parametrize(
-    ("text", "masked"),
-    [
-        ("postgresql://me:p@ss/w@db/x", "postgresql://me:***@db/x"),
-        ("storage.secret_key=abc seed=1", "storage.secret_key=*** seed=1"),
-        ("https://h/x?token=abc&y=1", "https://h/x?token=***&y=1"),
-        ("http://host:9000/bucket/a@2x.png", "http://host:9000/bucket/a@2x.png"),
-        (
-            {"password": "x", "token": None, "tokenizer": "t"},
-            {"password": "***", "token": None, "tokenizer": "t"},
-        ),
-    ],
-)
-def test_secrets_are_masked(text, masked):
-    assert redact(text) == masked

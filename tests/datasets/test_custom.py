@@ -56,9 +56,8 @@ def test_a_thread_safe_dataset_runs_in_threads_with_its_collate_fn():
 def test_the_result_has_cpu_against_blocked_time_and_a_profile_of_the_workers():
     result = dlexp.run(custom("Squares", "profile=true", "tracking.enabled=true", pause=0.02))
     summary = result.summary
-    assert summary.stage_s_per_sample["dataset"] - summary.stage_cpu_s_per_sample["dataset"] > 0.019
-    assert summary.stage_blocked_s_per_sample["dataset"] > 0.015
-    assert summary.stage_cpu_s_per_sample["dataset"] < 0.01
+    wall, cpu = summary.stage_s_per_sample["dataset"], summary.stage_cpu_s_per_sample["dataset"]
+    assert wall >= 0.02 and cpu < summary.stage_blocked_s_per_sample["dataset"] <= wall
     assert (summary.bytes_per_s, summary.retries, result.epochs[0].cache) == (None, None, "unknown")
     assert any("reads for itself" in note for note in result.notes)
     assert (result.data.synthetic, result.epochs[0].audit.level) == (False, "ids")
@@ -118,3 +117,11 @@ def test_the_tutorials_storage_works_from_outside_the_package(numbered):
     status, output = cli(*page.rpartition("python -m dlexp")[2].split()[:4], *QUICK)
     assert status == 0, output
     assert results_here()[0]["epochs"][0]["bytes_read"] == sum(len(data) for _, data in files)
+
+
+def test_a_sample_that_is_none_is_named_or_skipped():
+    with pytest.raises(dlexp.SampleError, match="sample 7: it returned None"):
+        epoch(custom("Holes", bad=7))
+    found = epoch(custom("Holes", "on_error=skip", bad=7))
+    assert [n for batch in found for n in batch["data"].tolist()] == [*range(7), *range(8, 20)]
+    assert epoch(custom("Holes", "dataset.collate_fn=builtins.list", bad=7))[0]["data"][7] is None

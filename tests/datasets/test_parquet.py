@@ -198,3 +198,32 @@ def test_bad_files(tmp_path):
     write(file, {"n": pa.array([], pa.int8())})
     with pytest.raises(dlexp.UsageError, match=r"No samples .* have no rows"):
         rows(file)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["loader=torch", "loader=pipeline loader.decoded_cache=memory", "sampler=shuffle"],
+)
+@pytest.mark.parametrize("group_rows", [1000, 100])
+def test_a_random_subset_is_of_rows_from_all_over(mode, group_rows):
+    table = pa.table({"n": range(1000), "text": [str(n) for n in range(1000)]})
+    pq.write_table(table, "t.parquet", row_group_size=group_rows)
+    words = ["dataset.path=t.parquet", "dataset.limit=100", "dataset.subset=random", *mode.split()]
+    words += ["loader.batch_size=16", "loader.workers=1"]
+    rows = table_rows(*words)
+    assert all(row == {"#": row["n"], "n": row["n"], "text": str(row["n"])} for row in rows)
+    ids = sorted(row["#"] for row in rows)
+    assert len(set(ids)) == 100 and len({n // 100 for n in ids}) == 10
+    assert sum(n + 1 in ids for n in ids) < 25
+    shares = [table_rows(*words, rank=rank, world_size=2) for rank in (0, 1)]
+    assert sorted(row["#"] for share in shares for row in share) == ids
+    assert sorted(row["#"] for row in table_rows(*words, "seed=1")) != ids
+
+
+def test_a_random_subset_is_audited_on_two_ranks_and_reads_each_group_once():
+    pq.write_table(pa.table({"n": range(1000)}), "t.parquet", row_group_size=100)
+    words = ["dataset=parquet", "dataset.path=t.parquet", "dataset.limit=99", "loader=pipeline"]
+    result = dlexp.run([*words, "dataset.subset=random", "ranks=2", "tracking.enabled=false"])
+    assert (result.error, result.epochs[0].audit.delivered) == (None, 99)
+    assert result.epochs[0].servers[0].reads in (10, 11)  # the ranks may share one
+    assert any("a few rows of each row group" in warning for warning in result.warnings)

@@ -25,6 +25,8 @@ from tests.support import (
     upload,
 )
 
+pytestmark = pytest.mark.slow
+
 FEW = ["dataset=files", "dataset.synthetic.count=30", "dataset.synthetic.size_kb=2", "epochs=1"]
 
 

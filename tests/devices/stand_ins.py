@@ -6,9 +6,6 @@ from contextlib import nullcontext
 
 import torch
 
-from dlexp.devices.cuda import port
-from dlexp.memory import page_aligned
-
 
 class LateCuda:
     """A copy reads its source by address, and only when an event after it is waited for."""
@@ -27,8 +24,21 @@ class LateCuda:
             "Event": lambda **options: _Event(self),
         }.items():
             patch.setattr(torch.cuda, name, value)
-        patch.setattr(port, "pinned", page_aligned)
-        patch.setattr(port.CudaPort, "_start_copy", lambda _, tensor: self._start_copy(tensor))
+        self.pinned_buffers = 0
+        empty, to = torch.empty, torch.Tensor.to
+
+        def pinning(*size, pin_memory=False, **options):
+            self.pinned_buffers += pin_memory
+            return empty(*size, **options)
+
+        def moving(tensor, where, *more, non_blocking=False, **options):
+            if where != "cuda:0":
+                return to(tensor, where, *more, non_blocking=non_blocking, **options)
+            assert non_blocking, "a blocking copy would hold the step up"
+            return self._start_copy(tensor)
+
+        patch.setattr(torch, "empty", pinning)
+        patch.setattr(torch.Tensor, "to", moving)
         patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
         patch.setattr(torch.Tensor, "record_stream", lambda _, stream: self.guarded.append(stream))
 
@@ -53,4 +63,5 @@ class _Event:
         self.cuda.copied += 1
 
     def elapsed_time(self, later):
-        return 5.0
+        """A millisecond for each copy that was started between the two."""
+        return float(later.covers - self.covers)

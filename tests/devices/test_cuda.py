@@ -20,7 +20,7 @@ def test_no_buffer_is_reused_before_its_copy_ends(monkeypatch, numbered, prefetc
     with dlexp.batches([*words, "device=cuda"]) as batches:
         for _ in range(3):
             assert [n for batch in batches for n in checked_ids(batch)] == list(range(50))
-    assert cuda.guarded == [cuda.trainer] * (3 * 7 * 2)
+    assert cuda.guarded == [cuda.trainer] * (3 * 7 * 2) and cuda.pinned_buffers
 
 
 def test_copies_run_during_the_step_but_only_so_far_ahead(monkeypatch):
@@ -39,7 +39,7 @@ def test_copies_run_during_the_step_but_only_so_far_ahead(monkeypatch):
     assert [next(fed)["x"].item() for _ in range(4)] == [1, 2, 3, 4]
     with pytest.raises(dlexp.SampleError, match="the sixth"):
         next(fed)
-    assert tally.seconds["transfer"] == pytest.approx(5 * 0.005)
+    assert tally.seconds["transfer"] == pytest.approx(5 * 0.001)  # its events enclose each copy
     next(fed := port.feed(batches(), tally))
     fed.close()
     assert "dlexp-transfer" not in [thread.name for thread in threading.enumerate()]

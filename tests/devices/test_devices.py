@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
 import dlexp
 from dlexp.devices.auto import Auto
@@ -42,3 +43,10 @@ def test_normalising_on_the_device_gives_the_same_images(numbered):
     words = [f"dataset.path={numbered}", "loader=pipeline", "dataset.decoder=pillow"]
     late = whole_epoch(*words, "dataset.normalise=device")
     torch.testing.assert_close(late, whole_epoch(*words))
+
+
+def test_a_packed_sequence_moves_as_torch_moves_it():
+    packed = pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False)
+    moved = map_movable({"data": [packed]}, lambda value: value.to("meta"))["data"][0]
+    assert type(moved) is type(packed)
+    assert [part.device for part in moved] == [part.device for part in packed.to("meta")]

@@ -8,7 +8,10 @@ import dlexp
 from dlexp.devices.xla import Xla
 from tests.support import QUICK, python
 
-pytestmark = pytest.mark.skipif(not find_spec("torch_xla"), reason="no torch_xla")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("torch_xla"), reason="no torch_xla"),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -36,4 +36,12 @@ def test_skipped_tasks_shorten_batches_and_lose_nothing_else(sizes, batch_size, 
     batches = [batch["id"].tolist() for batch in rebatch(pieces, batch_size)]
     assert [i for batch in batches for i in batch] == kept
     assert all(0 < len(batch) <= batch_size for batch in batches)
-    assert len(batches) <= -(-sum(sizes) // batch_size)
+
+
+@given(st.integers(1, 60), st.integers(1, 9), st.sets(st.integers(0, 59)))
+def test_a_skipped_sample_shortens_only_its_own_batch(count, batch_size, skipped):
+    """tests/training has what makes up for a batch that is lost whole."""
+    planned = [range(at, min(at + batch_size, count)) for at in range(0, count, batch_size)]
+    kept = [[n for n in batch if n not in skipped] for batch in planned]
+    pieces = (Piece(None if n in skipped else {"id": np.array([n])}, 1) for n in range(count))
+    assert [batch["id"].tolist() for batch in rebatch(pieces, batch_size)] == [*filter(None, kept)]

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import dlexp
+from dlexp.cli import main
 from tests import fakes
-from tests.support import QUICK
+from tests.support import QUICK, checked_ids
 
 CACHED = "loader.decoded_cache=memory"
 OWN = "dataset.transform._target_=tests.fakes.corner dataset.transform._partial_=true"
@@ -54,3 +55,13 @@ def test_it_helps_in_proportion_and_the_result_says_so(numbered):
     assert [epoch.counts.get("from_the_decoded_cache") for epoch in result.epochs] == [None, 20, 20]
     assert [epoch.servers[0].reads for epoch in result.epochs] == [50, 30, 30]
     assert any("served 40% of the samples" in warning for warning in result.warnings)
+
+
+def test_shuffled_shards_are_served_whole(numbered):
+    assert main(["pack", str(numbered), "shards"]) == 0
+    words = ["dataset=shards", "dataset.path=shards", *QUICK, "loader=pipeline", "sampler=shuffle"]
+    result = dlexp.run([*words, CACHED, "loader.batch_size=7", "epochs=3"])
+    assert [epoch.counts.get("from_the_decoded_cache") for epoch in result.epochs] == [None, 50, 50]
+    with dlexp.batches([*words, CACHED, "loader.batch_size=7"]) as batches:
+        for _ in range(3):
+            assert sorted(n for batch in batches for n in checked_ids(batch)) == list(range(50))

@@ -15,6 +15,8 @@ from tests.support import (
     write_numbered,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shards(numbered, tmp_path_factory):

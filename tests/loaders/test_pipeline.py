@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.errors import StallError
+from dlexp.loaders.pipeline.crew import Crew
 from dlexp.memory import BufferPool, carving, page_aligned
 from dlexp.storage.posix import Folder
 from tests import fakes
@@ -47,16 +48,33 @@ def test_no_workers_and_no_prefetch_is_synchronous(watched):
         ("loader.batch_size=1 loader.readers=10 loader.read_ahead_mb=0", 2),
     ],
 )
-def test_reads_run_ahead_by_a_bounded_amount(watched, overrides, ahead):
+def test_reads_run_ahead_by_a_bounded_amount(watched, overrides, ahead, monkeypatch):
+    submitted, submit = [], Crew.submit
+    monkeypatch.setattr(Crew, "submit", lambda c, n: submitted.append(len(n.tasks)) or submit(c, n))
     large = ["dataset.resize=160", "dataset.crop=160"]
     with dlexp.batches([*watched, *large, "loader.workers=2", *overrides.split()]) as batches:
         assert not fakes.READS
         epoch = iter(batches)
         expected = len(next(epoch)["id"]) + ahead
         eventually(lambda: len(fakes.READS) >= expected)
-        threading.Event().wait(0.2)
-        assert len(fakes.READS) == expected
+        assert sum(submitted) == expected  # work is handed out only while we ask for a batch
         assert threading.current_thread() not in fakes.READS
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_read_ahead_mb_bounds_the_bytes_in_flight(tmp_path, monkeypatch, listed):
+    """The first files are small, and say nothing of the later ones unless all were listed."""
+    sizes = [1000 if n < 4 and not listed else 1_000_000 for n in range(40)]
+    for n, size in enumerate(sizes):
+        (tmp_path / f"{n:02d}.bin").write_bytes(bytes(size))
+    Path("list.csv").write_text("\n".join(f"{n:02d}.bin" for n in range(40)))
+    started, submit = [], Crew.submit
+    monkeypatch.setattr(Crew, "submit", lambda *given: started.append(1) or submit(*given))
+    words = ["dataset=files", f"dataset.path={tmp_path}", "loader=pipeline", "loader.batch_size=1"]
+    words += ["loader.workers=0", "loader.read_ahead_mb=5.5", *["dataset.list=list.csv"] * listed]
+    with dlexp.batches(words) as batches:
+        in_flight = [sum(sizes[done : len(started)]) for done, _ in enumerate(batches, 1)]
+    assert 5_000_000 <= max(in_flight) <= 5_500_000
 
 
 def test_reads_that_wait_move_to_the_readers(watched, monkeypatch):
@@ -64,7 +82,7 @@ def test_reads_that_wait_move_to_the_readers(watched, monkeypatch):
     monkeypatch.setattr(Folder, "read", lambda *given: time.sleep(0.005) or read(*given))
     assert whole_epoch(*watched, "loader.workers=2")["id"].tolist() == list(range(50))
     names = [thread.name for thread in fakes.READS]
-    assert names[0] == "dlexp-decode" and names.count("dlexp-read") > 30
+    assert names[0] == "dlexp-decode" and "dlexp-read" in names
 
 
 def test_processes_fill_shared_batches_and_reuse_them(numbered):

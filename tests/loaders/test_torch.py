@@ -1,13 +1,11 @@
-import shutil
-import subprocess
-
 import pytest
 import torch
 
 import dlexp
-from tests.support import QUICK, SMALL, checked_ids, cli, whole_epoch
+from tests.support import QUICK, SMALL, checked_ids, cli, mounting, whole_epoch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["loader.start_method=spawn", "loader.in_order=false"])
 def test_dataloader_options(numbered, option):
     words = [f"dataset.path={numbered}", *SMALL, "loader.workers=2", "loader.batch_size=8"]
@@ -21,6 +19,7 @@ def test_pinning_without_a_gpu_is_refused(numbered, monkeypatch):
         dlexp.batches([f"dataset.path={numbered}", "loader.pin_memory=true"])
 
 
+@pytest.mark.slow
 def test_a_low_limit_on_open_files(numbered):
     limited = ["sh", "-c", 'ulimit -n 1024 && exec "$@"', "sh"]
     words = [f"dataset.path={numbered}", *QUICK]
@@ -30,11 +29,9 @@ def test_a_low_limit_on_open_files(numbered):
     assert "Lower loader.workers" in output
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm(numbered):
-    mount = 'mount -t tmpfs -o size=16m tmpfs /dev/shm && exec "$@"'
-    small = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*small, "true"], check=False).returncode:
-        pytest.skip("needs a mount namespace")
+    small = mounting("mount -t tmpfs -o size=16m tmpfs /dev/shm")
     words = [f"dataset.path={numbered}", "epochs=1", "tracking.enabled=false", "loader.workers=2"]
     status, output = cli(*words, prefix=small)
     assert status == 2

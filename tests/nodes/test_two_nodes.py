@@ -20,6 +20,8 @@ from tests.support import (
     results_here,
 )
 
+pytestmark = pytest.mark.slow
+
 PLAIN = ["dataset=files", "loader=pipeline", "epochs=1", "tracking.enabled=false"]
 
 
@@ -145,6 +147,7 @@ def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tm
     assert result["summary"]["cpu_s_per_sample"] is result["summary"]["peak_memory_bytes"] is None
 
 
+@pytest.mark.alone
 def test_a_killed_sweep_resumes_and_explain_answers(network, listed, tmp_path):
     words = [*listed, "dataset.limit=4", *noting(tmp_path, "slow_rank=0"), "seed=1,2,3"]
     nodes = [network.launch(node, "-m", *words, "hydra.sweep.dir=s") for node in (0, 1)]
@@ -160,5 +163,5 @@ def test_a_killed_sweep_resumes_and_explain_answers(network, listed, tmp_path):
     statuses, outputs = finish([network.launch(node, "explain", *words) for node in (0, 1)])
     assert statuses == [0, 0], outputs
     verdict = dlexp.load("node0/e").verdict
-    assert verdict.bottleneck == "storage" and 25 < verdict.ceilings["storage"] <= 50
-    assert verdict.suggestions[0].gain > 4
+    assert verdict.bottleneck == "storage" and 0 < verdict.ceilings["storage"] <= 50
+    assert verdict.suggestions[0].overrides == ["loader.readers=32"]

@@ -8,10 +8,12 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+import pytest
 
 from tests.support import QUICK, cli, eventually, mlflow_runs, read_until, results_here, start
 
 
+@pytest.mark.slow
 def test_the_ui_serves_the_runs_on_loopback_and_takes_new_ones(numbered):
     words = [f"dataset.path={numbered}", *QUICK, "loader=pipeline", "tracking.enabled=true"]
     tracking = ["tracking.uri=my runs (1)/é.db", "tracking.experiment=a b"]
@@ -49,6 +51,7 @@ def test_the_ui_serves_the_runs_on_loopback_and_takes_new_ones(numbered):
     )
 
 
+@pytest.mark.slow
 def test_an_unreachable_server_costs_a_warning_and_leaks_no_password(numbered):
     with socket.socket() as reserved:  # bound but not listening, so it refuses connections
         reserved.bind(("127.0.0.1", 0))

@@ -15,6 +15,7 @@ from dlexp.runner.plan import ids_of, shard
 from tests.support import QUICK, noted, noting
 
 
+@pytest.mark.alone
 def test_more_ranks_than_samples_with_a_barrier_and_a_straggler(numbered, tmp_path):
     words = [f"dataset.path={numbered}", *QUICK, "dataset.limit=2", "ranks=3", "cache=cold"]
     result = dlexp.run([*words, *noting(tmp_path, "slow_rank=1"), "step.barrier=true", "epochs=3"])

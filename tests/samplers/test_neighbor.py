@@ -69,6 +69,7 @@ def test_what_cannot_run_says_what_to_do(words, message):
         graph_batches(CORA, words)
 
 
+@pytest.mark.slow
 def test_triton_kernels_match_the_cpu_under_the_interpreter():
     pytest.importorskip("triton")
     python("from tests.samplers.in_triton import compare; compare()", TRITON_INTERPRET="1")

@@ -11,6 +11,7 @@ import dlexp
 from tests.support import QUICK, cli, eventually, gone, mlflow_runs, read_until, results_here, start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "status", "cause", "tracked"),
     [
@@ -22,9 +23,8 @@ from tests.support import QUICK, cli, eventually, gone, mlflow_runs, read_until,
     ],
 )
 def test_a_killed_run_leaves_its_cause_and_nothing_else(
-    numbered, victim, number, status, cause, tracked
+    numbered, tmp_path, victim, number, status, cause, tracked
 ):
-    segments = set(Path("/dev/shm").glob("*"))
     words = [
         *QUICK,
         f"tracking.enabled={bool(tracked)}",
@@ -32,7 +32,7 @@ def test_a_killed_run_leaves_its_cause_and_nothing_else(
         "step=sleep",
         "step.ms=20",
     ]
-    process = start(f"dataset.path={numbered}", *words)
+    process = start(f"dataset.path={numbered}", *words, env=os.environ | {"TMPDIR": tmp_path})
     read_until(process, "epoch 0:")
     servers = psutil.Process(process.pid).children()
     (trial,) = [child for server in servers for child in server.children()]
@@ -43,8 +43,10 @@ def test_a_killed_run_leaves_its_cause_and_nothing_else(
 
     assert process.returncode == status
     eventually(lambda: all(map(gone, [trial, *workers, *servers])))
+    eventually(lambda: not list(tmp_path.glob("dlexp-*")))
     if cause:
-        assert set(Path("/dev/shm").glob("*")) <= segments
+        for owner in (trial, *workers):  # other tests have segments of their own
+            assert not list(Path("/dev/shm").glob(f"torch_{owner.pid}_*"))
         assert "Traceback" not in output
         (result,) = results_here()
         assert result["status"] == "failed"
@@ -53,6 +55,7 @@ def test_a_killed_run_leaves_its_cause_and_nothing_else(
         assert not tracked or [run.info.status for run in mlflow_runs()[1]] == [tracked]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "names"),
     [
@@ -68,6 +71,7 @@ def test_a_stall_fails_the_run(numbered, mode, names):
     assert names in result.error
 
 
+@pytest.mark.slow
 def test_two_runs_start_at_once_on_a_fresh_folder(tmp_path):
     words = [*QUICK, "tracking.enabled=true", "loader=pipeline", "dataset.synthetic.count=300"]
     processes = [

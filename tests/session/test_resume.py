@@ -1,11 +1,12 @@
 import signal
 from pathlib import Path
 
+import pytest
 import yaml
 
 import dlexp
 from dlexp.cli import main
-from tests.support import mlflow_runs, noted, noting, read_until, results_here, start
+from tests.support import eventually, mlflow_runs, noted, noting, results_here, start
 
 FEW = [
     "dataset=files",
@@ -16,11 +17,13 @@ FEW = [
 ]
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_ends_with_every_job_once(tmp_path, capsys):
     """tests/nodes kills one outright."""
-    words = [*FEW, *noting(tmp_path, "slow_rank=0"), "seed=1,2,3", "repeats=2", "hydra.sweep.dir=s"]
+    words = [*FEW, *noting(tmp_path, "hold_after=12"), "seed=1,2,3", "repeats=2"]
+    words += ["hydra.sweep.dir=s"]
     with start("-m", *words) as sweep:
-        read_until(sweep, "[2/3] Running seed=2 (repeat 2")
+        eventually((tmp_path / "held").exists, 200)  # in the second repeat of seed=2
         sweep.send_signal(signal.SIGINT)
         sweep.communicate()
     first = Path("s/0/result.json").read_bytes()
@@ -52,6 +55,7 @@ def test_a_pair_that_only_a_trial_finds_impossible_is_skipped_too():
     assert main(["-m", *words, "loader=pipeline", "seed=1,2"]) == 2
 
 
+@pytest.mark.slow
 def test_optuna_finds_the_faster_value():
     words = [*FEW, "tracking.enabled=false", "hydra.sweep.dir=s", "hydra/sweeper=optuna"]
     words += ["hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.seed=1"]

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 import dlexp
 from tests.support import QUICK, cli, mlflow_runs, results_here
 
@@ -60,6 +62,7 @@ def test_repeats_take_turns_and_the_data_is_listed_once(numbered, capsys):
     assert output.count("listing...") == 1
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(numbered):
     ours, theirs = pty.openpty()
     words = [f"dataset.path={numbered}", *QUICK, "loader=pipeline", "step=sleep", "step.ms=200"]
@@ -77,6 +80,7 @@ def test_a_terminal_gets_a_progress_bar(numbered):
     assert "samples/s" in shown.decode()
 
 
+@pytest.mark.slow
 def test_the_supervisor_never_imports_torch(numbered):
     words = [f"dataset.path={numbered}", *QUICK, "loader=pipeline", "tracking.enabled=true"]
     code = f"import sys, dlexp; print(dlexp.run({words}).status, 'torch' in sys.modules)"

@@ -1,18 +1,42 @@
+"""The pause, on a fake clock whose timer ends 60 to 70 microseconds late."""
+
 import itertools
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from dlexp import host
+from dlexp.devices.cpu import HostPort
+from dlexp.runner import loop
+from dlexp.runner.audit import Ledger
 from dlexp.steps import sleep
 
 
-@pytest.mark.parametrize("ms", [0.02, 0.375, 100])
-def test_the_pause_averages_its_setting_on_a_clock_that_oversleeps(ms, monkeypatch):
-    late = itertools.cycle([70e-6, 60e-6, 2e-3])
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds + next(late))
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, late=itertools.cycle([70e-6, 60e-6]))
+    clock.perf_counter = lambda: clock.now
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds + next(clock.late))
     monkeypatch.setattr(sleep, "time", clock)
-    pause = sleep.Sleep(ms=ms).open(None)
+    monkeypatch.setattr(host, "sleep", clock.sleep)
+    for module in (host, loop):
+        monkeypatch.setattr(module, "perf_counter", clock.perf_counter)
+    return clock
+
+
+@pytest.mark.parametrize("ms", [0.02, 0.375, 100])
+def test_the_pause_averages_its_setting(ms, clock):
+    pause, began = sleep.Sleep(ms=ms).open(None), clock.now
     for _ in range(10_000):
         pause({})
-    assert clock.now / 10 == pytest.approx(ms, rel=0.02)
+    assert (clock.now - began) / 10 == pytest.approx(ms, rel=0.001)
+
+
+def test_a_wait_for_the_gil_is_neither_refunded_nor_counted_as_work(clock):
+    pause = sleep.Sleep(ms=100).open(None)
+    clock.late = itertools.cycle([70e-6] * 9 + [0.5])
+    batches = ({"id": torch.tensor([n])} for n in range(101))
+    timing = loop.timed_pass(batches, HostPort(), pause, Ledger(0), [0])
+    assert (timing.seconds, timing.overrun_s) == pytest.approx((15.1, 5), rel=0.001)
+    assert timing.utilization == pytest.approx(10 / 15, rel=0.001)

@@ -19,6 +19,7 @@ TARGETS = (
     *("gcs", "alluxio_pages", "alluxio_s3-3xx"),
     *(*(f"alluxio_s3-{client}" for client in CLIENTS), "alluxio_fuse"),
 )
+QUICK_TARGETS = ("posix", "fsspec-file", "alluxio_pages")
 _UPLOADED = {}
 
 
@@ -116,7 +117,9 @@ def reach(servers, tmp_path_factory, pytestconfig):
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames and metafunc.module.__name__.endswith("test_contract"):
         names = ["yours"] if metafunc.config.getoption("--storage") else TARGETS
-        metafunc.parametrize("target", names, indirect=True)
+        marks = {name: () if name in QUICK_TARGETS else pytest.mark.slow for name in names}
+        targets = [pytest.param(name, marks=mark) for name, mark in marks.items()]
+        metafunc.parametrize("target", targets, indirect=True)
 
 
 @pytest.fixture

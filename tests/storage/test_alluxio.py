@@ -132,6 +132,7 @@ def etcd(servers):
     daemon.stop()
 
 
+@pytest.mark.slow
 def test_workers_found_in_etcd_each_serve_their_own_files(etcd, tmp_path):
     cluster = two_workers(tmp_path, identifiers=[uuid.UUID(int=n).bytes for n in (1, 2)])
     for i in range(60):

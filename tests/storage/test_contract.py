@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,7 @@ import pytest
 
 from dlexp import SampleError
 from dlexp.cli import main
-from dlexp.contracts import Read
+from dlexp.contracts import Read, WholeFile
 from dlexp.demo.files import SyntheticFiles
 from dlexp.tally import Tally
 from tests.support import SMALL, checked_ids, listed, whole_epoch
@@ -150,6 +151,33 @@ def test_a_missing_or_shortened_file_is_a_bad_sample(target, tree):
     for read in (Read("absent", 0, 5), Read("a/b/c/deep", 0, 8)):
         with pytest.raises(SampleError, match=f"val/{read.key}"):
             store.read(read)
+
+
+def test_a_whole_file_is_read_only_at_its_listed_length(store):
+    for key in ("empty", "pages"):
+        for into in (None, memoryview(bytearray(SIZES[key]))):
+            assert store.read(WholeFile(key, 0, SIZES[key]), into) == content(key, SIZES[key])
+    if not store.always_cached:  # the page API cannot tell where a file ends
+        for listed_size in (0, 6):
+            with pytest.raises(SampleError, match="longer than when listed"):
+                store.read(WholeFile("a/b/c/deep", 0, listed_size))
+
+
+def test_a_version_changes_with_the_content_and_only_then(target):
+    path = f"dlexp-test-{uuid.uuid4().hex[:8]}"
+    folder, file = target.open(path), target.open(f"{path}/a")
+    if target.name in ("alluxio_pages", "alluxio_s3-3xx", "yours"):
+        return  # they need not tell any
+    for key in "ab":
+        folder.write(key, b"1")
+    before, own = folder.versions(["a", "b", "absent"]), file.versions([""])
+    assert before.keys() == {"a", "b"} and folder.read(Read("a", 0, 1)) == b"1"
+    assert (folder.versions(["a", "b"]), file.versions([""])) == (before, own)
+    time.sleep(0.02)  # a file system's clock is coarse
+    folder.write("a", b"2")
+    after = folder.versions(["a", "b"])
+    assert (after["a"] != before["a"], after["b"]) == (True, before["b"])
+    assert file.versions([""])[""] != own[""]
 
 
 # No __main__ guard, and a fresh process: what matters is which clients have run before a fork.

@@ -2,6 +2,7 @@
 
 import random
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,8 @@ from dlexp.tally import Tally
 from tests.storage.conftest import CLIENTS, two_workers
 from tests.storage.stand_ins import Proxy, now_and_then
 from tests.support import QUICK, experiment, listed, open_store
+
+pytestmark = pytest.mark.slow
 
 S3 = [f"s3-{client}" for client in CLIENTS]
 REMOTE = [*S3, "gcs", "alluxio_pages"]
@@ -216,6 +219,6 @@ def test_a_fork_after_obstore_is_refused_and_does_not_hang(reach, numbered):
 
 
 def test_a_client_is_made_once_for_all_threads():
-    client = PerProcess(object)
+    client = PerProcess(lambda: time.sleep(0.05) or object())  # all threads ask meanwhile
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(lambda _: client(), range(50)))) == 1

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
@@ -17,7 +18,7 @@ from dlexp.host import cache_dir
 from dlexp.index import Array, Index
 
 _FORMAT = 1
-_TAIL = 1 << 16  # zip and gzip files end in the checksums of all that they hold
+_TAIL = 1 << 16  # most zip and gzip files end in checksums, which show a change that kept the time
 _NOTE = "A graph is loaded before the epochs, so the storage affects only the listing time."
 
 
@@ -25,16 +26,11 @@ def index_graph(store: Store, rebuild: bool) -> Index:
     layout = files.find(store)
     if rebuild:
         return Index(_build(layout), [_NOTE])
-    digest = hashlib.sha256(bytes([_FORMAT]))
-    for role, (key, size) in sorted(layout.files.items()):
-        digest.update(f"{role} {size}".encode())
-        digest.update(
-            store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))) if size else b""
-        )
-    folder, note = cache_dir().absolute() / "graphs" / digest.hexdigest()[:24], _NOTE
-    partial = folder.with_suffix(".partial")
+    graphs, note, partial = cache_dir().absolute() / "graphs", _NOTE, None
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        graphs.mkdir(parents=True, exist_ok=True)
+        folder = graphs / _identity(layout, graphs)
+        partial = folder.with_suffix(".partial")
         with FileLock(folder.with_suffix(".lock")):
             if folder.exists():
                 note += " This one was kept from an earlier run; dataset.rebuild=true times it."
@@ -43,11 +39,33 @@ def index_graph(store: Store, rebuild: bool) -> Index:
                 Index(_build(layout)).save(partial)
                 partial.rename(folder)
     except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        if partial:
+            shutil.rmtree(partial, ignore_errors=True)
         raise UsageError(
-            f"Cannot keep the graph in {folder}: {error}. Set DLEXP_CACHE_DIR."
+            f"Cannot keep the graph in {graphs}: {error}. Set DLEXP_CACHE_DIR."
         ) from None
     return replace(Index.load(folder), notes=[note])
+
+
+def _identity(layout: files.Layout, graphs: Path) -> str:
+    """A hash of all of the graph's files. It is remembered for as long as their versions stay."""
+    store, places = layout.store, sorted(layout.files.items())
+    versions = store.versions([key for _, (key, _) in places])
+    memo = None
+    if len(versions) == len(places):
+        stamp = hashlib.sha256()
+        for role, (key, size) in places:
+            stamp.update(ascii((role, store.where(key), versions[key])).encode())
+            stamp.update(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
+        memo = graphs / f"{stamp.hexdigest()[:24]}.hash"
+        if memo.exists() and (known := memo.read_text()):
+            return known
+    digest = hashlib.sha256(bytes([_FORMAT]))
+    for role, _ in places:
+        digest.update(role.encode() + hashlib.file_digest(layout.open(role), "sha256").digest())
+    if memo:
+        memo.write_text(digest.hexdigest()[:24])
+    return digest.hexdigest()[:24]
 
 
 @contextmanager

@@ -57,6 +57,10 @@ class Images(Dataset):
                 f"dataset.crop={self.crop} is larger than dataset.resize={self.resize}"
             )
 
+    @property
+    def own_code(self) -> str | None:
+        return f"dataset.transform ({self.transform.get('_target_')})" if self.transform else None
+
     def index_options(self) -> str:
         return ""
 

@@ -1,7 +1,6 @@
 """What the three decoders share. Pillow defines the right pixels for all of them."""
 
 import io
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from dlexp.contracts import Bytes, Scope
+from dlexp.datasets.images.pillow_settings import pillow_settings
 from dlexp.datasets.images.recipes import Recipe
 from dlexp.index import Array
 
@@ -24,12 +24,6 @@ class Decoder(ABC):
     def __init__(self, recipe: Recipe, max_pixels: int) -> None:
         self.recipe = recipe
         self.max_pixels = max_pixels
-        # Damaged EXIF and palette transparency do not change the pixels, and size is checked here.
-        warnings.filterwarnings("ignore", "(possibly )?corrupt exif|metadata warning", module="PIL")
-        warnings.filterwarnings("ignore", "truncated file read|palette images with", module="PIL")
-        warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-        if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this
-            Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, -(-max_pixels // 2))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker sets itself up anew."""
@@ -61,7 +55,8 @@ class Decoder(ABC):
     def header(self, data: Bytes) -> Image.Image:
         """Find the format by content and check the size, without decoding."""
         try:
-            image = Image.open(io.BytesIO(data))
+            with pillow_settings(self.max_pixels):
+                image = Image.open(io.BytesIO(data))
         except UnidentifiedImageError:
             raise BadImage("it is not an image" if len(data) else "the file is empty") from None
         except Image.DecompressionBombError:
@@ -81,7 +76,8 @@ class Decoder(ABC):
     def with_pillow(self, data: Bytes) -> Image.Image:
         image = self.header(data)
         try:
-            return image.convert("RGB")
+            with pillow_settings(self.max_pixels):
+                return image.convert("RGB")
         except MemoryError:
             raise
         except Exception as error:

@@ -6,6 +6,7 @@ from PIL import Image
 
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.decoder import Decoder
+from dlexp.datasets.images.pillow_settings import pillow_settings
 from dlexp.datasets.images.recipes import MEAN, STD, View
 from dlexp.index import Array
 
@@ -22,7 +23,8 @@ class PillowDecoder(Decoder):
         return self.finish(self.with_pillow(data), sample, scope.epoch)
 
     def finish(self, image: Image.Image, sample: int, epoch: int) -> torch.Tensor:
-        image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
+        with pillow_settings(self.max_pixels):  # a crop is held to the limit too
+            image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
         return self._normalised(torch.from_numpy(np.array(image)).permute(2, 0, 1))
 
     def from_pixels(self, pixels: Array, sample: int, scope: Scope) -> torch.Tensor:

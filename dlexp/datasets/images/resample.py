@@ -12,10 +12,10 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from dlexp.native import fence, stream_bytes
+from dlexp.native import fence, kernel, stream_bytes
 
 Array = np.ndarray[Any, Any]
-_compiled = numba.njit(nogil=True, cache=True, fastmath={"contract"}, error_model="numpy")
+_compiled = kernel(fastmath={"contract"})
 
 # Output rows that are filtered together. The horizontal filter is the same for every row, so
 # with these rows side by side it becomes whole-vector arithmetic.

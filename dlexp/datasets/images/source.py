@@ -14,6 +14,7 @@ from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.per_file import PerFile
 from dlexp.errors import Impossible, SampleError, UsageError
 from dlexp.index import Array
+from dlexp.tally import Tally
 
 if TYPE_CHECKING:
     from dlexp.datasets.images.pillow import PillowDecoder
@@ -30,6 +31,13 @@ class ImageSource(PerFile):
         """The bytes of each of the task's images."""
         return data
 
+    def labels(
+        self, ids: Array, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], tally: Tally
+    ) -> Array:
+        """Of the tasks' samples, which are `ids`."""
+        labels: Array = self.index.arrays["label"][ids]
+        return labels
+
     def name(self, sample: int) -> str:
         return self.index.key(sample)
 
@@ -44,9 +52,6 @@ class ImageSource(PerFile):
         else:
             row = self.transform(picture, self.name(sample))
         return row[0].numpy()
-
-    def _rows(self, ids: Array, image: Any) -> Rows:
-        return {"id": ids, "image": image, "label": self.index.arrays["label"][ids]}
 
     @contextmanager
     def _named(self, sample: int) -> Iterator[None]:
@@ -63,17 +68,24 @@ class ImageSource(PerFile):
         ids = np.array([sample for start, stop in tasks for sample in range(start, stop)])
         files = list(chain.from_iterable(map(self.files, tasks, data)))
         try:
-            return self._rows(ids, self.decoder.samples(files, ids, scope))
-        except BadImage:
+            labels = self.labels(ids, tasks, data, scope.tally)
+            return {"id": ids, "image": self.decoder.samples(files, ids, scope), "label": labels}
+        except (BadImage, SampleError):
             return None
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         if task.stop - task.start > 1 and (rows := self.decode_all([task], [data], scope)):
             return rows
-        return self._each(task, self.files(task, data), self._whole, scope)
+        labels = self.labels(np.arange(*task), [task], [data], scope.tally)
+        return self._each(task, self.files(task, data), labels, self._whole, scope)
 
     def _each(
-        self, task: Task, inputs: Sequence[Any], make: Callable[..., Any], scope: Scope
+        self,
+        task: Task,
+        inputs: Sequence[Any],
+        labels: Array,
+        make: Callable[..., Any],
+        scope: Scope,
     ) -> Rows:
         own, images = scope if len(inputs) == 1 else PlainScope(scope.epoch, scope.tally), []
         for sample, given in enumerate(inputs, task.start):
@@ -88,7 +100,7 @@ class ImageSource(PerFile):
             images = [
                 np.concatenate(images, out=scope.empty("image", first.shape[1:], first.dtype))
             ]
-        return self._rows(np.arange(*task), images[0])
+        return {"id": np.arange(*task), "image": images[0], "label": labels}
 
     def _whole(self, file: Bytes, sample: int, scope: Scope) -> Any:
         if self.transform is None:
@@ -110,13 +122,20 @@ class ImageSource(PerFile):
         return _Keeper(self, cropper)
 
 
+_Kept = tuple[Array, int]
+"""A sample's pixels and label."""
+
+
 @dataclass(frozen=True)
 class _Keeper:
     source: ImageSource
     cropper: Decoder | None
     """If the crop is the same in every epoch: the decoder without its last step."""
 
-    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[Array], int]:
+    per_sample = True
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[_Kept], int]:
+        labels = self.source.labels(np.arange(*task), [task], [data], scope.tally).tolist()
         source, apart, kept = self.source, PlainScope(scope.epoch, scope.tally), []
         for sample, file in enumerate(source.files(task, data), task.start):
             with source._named(sample):
@@ -125,10 +144,11 @@ class _Keeper:
                 else:
                     made = source.decoder.image(file, apart)
             kept.append(np.require(made, requirements=["C", "W"]))
-        return kept, sum(array.nbytes for array in kept)
+        return list(zip(kept, labels, strict=True)), sum(array.nbytes for array in kept)
 
-    def finish(self, task: Task, kept: list[Array], scope: Scope) -> Rows:
-        return self.source._each(task, kept, self._rest, scope)
+    def finish(self, task: Task, kept: list[_Kept], scope: Scope) -> Rows:
+        pictures, labels = zip(*kept, strict=True)
+        return self.source._each(task, pictures, np.array(labels, np.int64), self._rest, scope)
 
     def _rest(self, kept: Array, sample: int, scope: Scope) -> Any:
         if self.cropper:

@@ -14,7 +14,7 @@ from dlexp.contracts import Store
 from dlexp.datasets.parquet.footer import parse, read_footer, spans
 from dlexp.datasets.per_file import is_clutter
 from dlexp.errors import UsageError
-from dlexp.index import Index, pack_keys
+from dlexp.index import Index, pack_keys, pack_versions
 
 _FOOTERS_AT_ONCE = 16
 
@@ -23,9 +23,9 @@ def _is_marker(name: str) -> bool:
     return is_clutter(name) or (name.startswith("_") and "=" not in name)
 
 
-def _footers(store: Store, notes: list[str]) -> Iterator[tuple[str, int, bytes]]:
-    own = store.file_size()
-    entries = [("", own)] if own else sorted(store.list(_is_marker))
+def _footers(
+    store: Store, entries: list[tuple[str, int]], notes: list[str]
+) -> Iterator[tuple[str, int, bytes]]:
     with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
         found = list(pool.map(lambda entry: read_footer(store, *entry), entries))
     if others := [key for (key, _), footer in zip(entries, found, strict=True) if not footer]:
@@ -103,7 +103,10 @@ def index_parquet(store: Store, chosen: list[str] | None, max_group_bytes: float
     keys: list[str] = []
     footers, groups, ranges = [], [], []
     files = decoded = 0
-    for key, size, footer in _footers(store, notes):
+    own = store.file_size()
+    entries = [("", own)] if own else sorted(store.list(_is_marker))
+    versions = store.versions([key for key, _ in entries])
+    for key, size, footer in _footers(store, entries, notes):
         where, files = store.where(key), files + 1
         try:
             file = parse(footer)
@@ -154,6 +157,7 @@ def index_parquet(store: Store, chosen: list[str] | None, max_group_bytes: float
         "schema": np.frombuffer(pa.schema(columns.types).serialize(), np.uint8),
         "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8),
     }
+    arrays |= pack_versions({key: versions[key] for key in keys if key in versions})
     return Index(arrays | pack_keys(keys), notes)
 
 

@@ -8,7 +8,18 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import Field, field_validator
 
-from dlexp.contracts import Bytes, Context, Dataset, Ranges, Read, Rows, Scope, Store, Task
+from dlexp.contracts import (
+    Bytes,
+    Context,
+    Dataset,
+    Ranges,
+    Read,
+    Rows,
+    Scope,
+    Store,
+    Task,
+    WholeFile,
+)
 from dlexp.datasets.volumes.arrays import BadArray, view
 from dlexp.datasets.volumes.pairs import index_pairs
 from dlexp.errors import SampleError, UsageError
@@ -71,7 +82,7 @@ class VolumeSource:
     def reads(self, task: Task) -> Sequence[Read]:
         sizes = self.index.arrays["sizes"][task.start].tolist()
         first = task.start * len(sizes)
-        return [Read(self.index.key(first + n), 0, size) for n, size in enumerate(sizes)]
+        return [WholeFile(self.index.key(first + n), 0, size) for n, size in enumerate(sizes)]
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         options, keys = self.options, [read.key for read in self.reads(task)]

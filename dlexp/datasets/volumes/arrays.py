@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 import zipfile
 import zlib
 
@@ -11,10 +10,9 @@ from numpy.lib import format as npy
 
 from dlexp.contracts import Bytes
 from dlexp.index import Array
+from dlexp.process_state import ignoring
 
 _HEADER_BYTES = 10_016  # NumPy refuses a longer header
-
-warnings.filterwarnings("ignore", "Reading `.npy` or `.npz` file required additional header")
 
 
 class BadArray(Exception):
@@ -31,7 +29,8 @@ def view(data: Bytes, member: str | None, max_bytes: float) -> Array:
             raise ValueError(f"version {major}")
         # Version 3 is version 2 with UTF-8 field names, and records are refused below.
         read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-        shape, fortran, dtype = read(start)
+        with ignoring("Reading `.npy` or `.npz` file required additional header"):
+            shape, fortran, dtype = read(start)
     except Exception as error:  # also what Python's tokenizer raises on a damaged header
         raise BadArray(f"it is not a NumPy file ({str(error)[:100]})") from None
     if dtype.hasobject:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from dlexp import process_state
 from dlexp.contracts import Storage
 from dlexp.demo.servers.daemon import HOST, Daemon
 from dlexp.results.schema import LocalServer
@@ -70,4 +71,5 @@ def _bypass_proxy() -> None:
     if any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
         exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
         if exempt != "*" and HOST not in exempt.split(","):
-            os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{HOST}".lstrip(",")
+            for name in ("no_proxy", "NO_PROXY"):
+                process_state.set_variable(name, f"{exempt},{HOST}".lstrip(","))

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from dlexp.contracts import Allocate, Batch, Finish, Port
-from dlexp.devices.moving import ahead, map_movable
+from dlexp.devices.moving import map_movable
 from dlexp.index import Array
+from dlexp.lookahead import ahead
 from dlexp.tally import Tally
 
 
@@ -41,7 +42,7 @@ class CudaPort(Port):
         self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
     ) -> Iterator[Batch]:
         copies = (self._copy(batch, tally, finish) for batch in batches)
-        with closing(ahead(copies, self._prefetch)) as arrived:
+        with closing(ahead(copies, self._prefetch, "dlexp-transfer")) as arrived:
             for batch in arrived:
                 yield map_movable(batch, self._hand_over)
 

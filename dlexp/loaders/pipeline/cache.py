@@ -32,23 +32,35 @@ class DecodedCache:
         self._keeper: Keeper = keeper() if keeper else _KeepsBytes(source)
         self._room = budget
         self._lock = threading.Lock()
-        self.kept: dict[Task, Any] = {}
+        self._per_sample = getattr(self._keeper, "per_sample", False)
+        self._kept: dict[Task | int, Any] = {}
+        """By sample where that can be: a shuffled epoch cuts its tasks at other places."""
         self.details = {"decoded_cache": "decoded" if keeper else "bytes"}
 
     @property
     def full(self) -> bool:
         return self._room < 0
 
+    def has(self, task: Task) -> bool:
+        if self._per_sample:
+            return all(sample in self._kept for sample in range(*task))
+        return task in self._kept
+
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         """As the source does, but keeping what can be kept."""
         kept, size = self._keeper.keep(task, data, scope)
         rows = self._keeper.finish(task, kept, scope)
         with self._lock:
-            self._room -= size + _ENTRY_BYTES
+            entries: dict[Any, Any]
+            entries = dict(enumerate(kept, task.start)) if self._per_sample else {task: kept}
+            new = [key for key in entries if key not in self._kept]
+            self._room -= (size / len(entries) + _ENTRY_BYTES) * len(new)
             if self._room >= 0:
-                self.kept[task] = kept
+                self._kept.update({key: entries[key] for key in new})
         return rows
 
     def serve(self, task: Task, scope: Scope) -> Rows:
         scope.tally.counts[SERVED] += task.stop - task.start
-        return self._keeper.finish(task, self.kept[task], scope)
+        if self._per_sample:
+            return self._keeper.finish(task, [self._kept[n] for n in range(*task)], scope)
+        return self._keeper.finish(task, self._kept[task], scope)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from dlexp.contracts import Allocate, Bytes, Work
-from dlexp.errors import DlexpError, StallError
+from dlexp.contracts import Allocate, Bytes, Rows, Work
+from dlexp.errors import DlexpError, Overdue, StallError
 from dlexp.loaders import tasks
+from dlexp.loaders.draws import own_draws
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
 from dlexp.loaders.pipeline.pace import Pace
@@ -38,6 +39,8 @@ class Crew:
     def __post_init__(self) -> None:
         self.more_coming = False
         """Whether a thread that runs out of tasks will find those of later chunks."""
+        self.largest_read = 0
+        """In bytes, so far. Threads race to set it, so it is only a guide."""
         self._to_read: SimpleQueue[Any] = SimpleQueue()
         self._to_decode: SimpleQueue[Any] = SimpleQueue()
         self._unclaimed: deque[tuple[Chunk, int]] = deque()
@@ -81,7 +84,7 @@ class Crew:
             self._to_decode.put((self._work_directly,))
 
     def _is_kept(self, chunk: Chunk, position: int) -> bool:
-        return self.cache is not None and chunk.tasks[position] in self.cache.kept
+        return self.cache is not None and self.cache.has(chunk.tasks[position])
 
     def _to_readers(self, chunk: Chunk, span: range) -> None:
         for position in span:
@@ -130,7 +133,10 @@ class Crew:
         try:
             if self.cache and self._is_kept(chunk, position):
                 return []
-            return tasks.fetch(self.work, chunk.tasks[position], tally, memory)
+            data = tasks.fetch(self.work, chunk.tasks[position], tally, memory)
+            if data and (size := max(map(len, data))) > self.largest_read:
+                self.largest_read = size
+            return data
         except BaseException as error:  # raised when its batch is due, as it would be in order
             chunk.errors[position] = error
             return None
@@ -168,17 +174,18 @@ class Crew:
     def _decode_one(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes]) -> None:
         span, task, cache = range(position, position + 1), chunk.tasks[position], self.cache
         scope = ChunkScope(chunk, span, self.epoch, tally)
-        if cache and task in cache.kept:
-            tally.start()
-            rows = cache.serve(task, scope)
-            tally.lap("decode")
-        else:
-            keeping = cache.decode if cache and not cache.full else None
-            if (found := tasks.decode(self.work, task, data, scope, keeping)) is None:
-                return
-            rows = found
-        chunk.put(span, rows, scope.lent)
-        tally.lap("collate")
+        rows: Rows | None
+        with own_draws(self.work, self.epoch, task.start):
+            if cache and cache.has(task):
+                tally.start()
+                rows = cache.serve(task, scope)
+                tally.lap("decode")
+            else:
+                keeping = cache.decode if cache and not cache.full else None
+                rows = tasks.decode(self.work, task, data, scope, keeping)
+        if rows is not None:
+            chunk.put(span, rows, scope.lent)
+            tally.lap("collate")
 
     def wait(self, chunk: Chunk) -> None:
         timeout = self.work.stall_timeout_s
@@ -196,9 +203,13 @@ class Crew:
                 except Empty:
                     raise self._stall(chunk) from None
                 handle(self._tallies[0], *arguments)
-            for error in chunk.errors.copy().values():
-                if isinstance(error, KeyboardInterrupt):
+            errors = chunk.errors.copy()
+            for error in errors.values():
+                if isinstance(error, KeyboardInterrupt | Overdue):
                     raise error
+            # No earlier task can fail any more, and each later one might wait out the timeout too.
+            if errors and min(errors) < min(chunk.unfinished, default=0):
+                raise errors[min(errors)]
 
     def _stall(self, chunk: Chunk) -> BaseException:
         if chunk.errors:

@@ -4,13 +4,14 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
-from dlexp.contracts import Batch, Feed, Task, Tasks, Whole, Work
+from dlexp.contracts import Batch, Feed, Task, Tasks, Work
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
 from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk
 from dlexp.loaders.pipeline.crew import Crew
+from dlexp.loaders.pipeline.read_ahead import ReadAhead
 from dlexp.loaders.tasks import LARGE_READ, group, one_core_each
 from dlexp.memory import BufferPool, page_aligned
 from dlexp.tally import Tally
@@ -27,7 +28,8 @@ class PipelineFeed(Feed):
             options.readers,
             options.prefetch,
         )
-        self.read_ahead_bytes = options.read_ahead_mb * 1e6
+        self._options = options
+        self.times_out = options.workers > 0
         work.store.connect()
         self._pool = BufferPool(work.allocate, spare or 2 * (self.prefetch + self.workers + 2))
         reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
@@ -70,43 +72,28 @@ class PipelineFeed(Feed):
             crew.stop(tally)
 
     def _pieces(self, runs: Iterator[list[Task]], crew: Crew) -> Iterator[Piece]:
-        window: deque[Chunk] = deque()
-        most = self.prefetch
+        chunks: deque[Chunk] = deque()
+        limit = ReadAhead(self.work, self._options)
 
         def admit() -> bool:
-            nonlocal most
             run = next(runs, None)
-            crew.more_coming = run is not None and most > 1
             if run is not None:
-                if not window or self.work.grouped or not self.work.source.sample_bytes:
-                    most = self._most_chunks(run)
-                window.append(self.chunk(run))
-                crew.submit(window[-1])
+                limit.add(run)
+            crew.more_coming = run is not None and limit.most > 1
+            if run is not None:
+                chunks.append(self.chunk(run))
+                crew.submit(chunks[-1])
             return run is not None
 
-        while window or admit():
-            while len(window) < most and admit():
+        while chunks or admit():
+            while limit.has_room(crew.largest_read) and admit():
                 pass
-            crew.wait(window[0])
-            chunk = window.popleft()
-            while not chunk.errors and len(window) < most and admit():
+            crew.wait(chunks[0])
+            chunk = chunks.popleft()
+            limit.remove_oldest()
+            while not chunk.errors and limit.has_room(crew.largest_read) and admit():
                 pass
             yield chunk.piece()
-
-    def _most_chunks(self, run: list[Task]) -> int:
-        """`prefetch`, and more while so few tasks would leave threads idle.
-
-        That happens with small batches, and `read_ahead_bytes` bounds it.
-        """
-        source, task = self.work.source, run[0]
-        if not self.prefetch:
-            return 0
-        if isinstance(source, Whole):  # a batch for each worker, of a size that is not known
-            return max(self.prefetch, self.workers + self.prefetch - 1)
-        encoded = sum(max(read.length, 0) for read in source.reads(task))
-        size = len(run) * (encoded + (task.stop - task.start) * (source.sample_bytes or encoded))
-        busy = -(-max(self.readers + self.workers, 8 * self.workers) // len(run))
-        return max(self.prefetch, min(busy, int(self.read_ahead_bytes // max(size, 1))))
 
     def close(self) -> None:
         self._pool = self._read_pool = BufferPool(self.work.allocate, spare=0)

@@ -1,5 +1,7 @@
 """A user's map-style dataset: whole batches from a pool of processes, or of threads if it may."""
 
+import os
+import signal
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import (
@@ -18,7 +20,8 @@ from dlexp.contracts import Batch, Feed, Opaque, Task, Tasks, Work
 from dlexp.errors import DlexpError, StallError
 from dlexp.loaders.batcher import Piece, deliver
 from dlexp.loaders.starting import main_hider, start_method
-from dlexp.loaders.tasks import Outcome, group, one_core_each, run, seed_globals, unpack
+from dlexp.loaders.tasks import Outcome, group, one_core_each, run, seed_worker, unpack
+from dlexp.loaders.workers import OUT_OF_SHARED_MEMORY, follow_the_trainer, shortage
 from dlexp.tally import Tally
 
 _work: Work
@@ -27,11 +30,12 @@ _work: Work
 def _start_process(work: Work) -> None:
     global _work
     _work = work
+    follow_the_trainer(work.scratch)
     torch.set_num_threads(1)
 
 
 def _run_in_process(epoch: int, tasks: list[Task]) -> Outcome:
-    seed_globals(_work, epoch, tasks)
+    seed_worker(_work, epoch, tasks)
     return run(_work, epoch, tasks)
 
 
@@ -45,6 +49,8 @@ class OpaqueFeed(Feed):
         self._in_flight = workers + prefetch
         self._threads = work.source.thread_safe
         self._pool: Executor | None = None
+        self._owner = os.getpid()
+        self.times_out = workers > 0
         self._hidden = main_hider(None)
         kind = "threads" if self._threads else "processes"
         self.details = {"workers": kind if workers else "none"}
@@ -73,8 +79,19 @@ class OpaqueFeed(Feed):
             except TimeoutError:
                 raise StallError.after(self._work.stall_timeout_s, "your dataset") from None
             except BrokenExecutor as error:
-                raise DlexpError(f"A worker died: {error}") from None
+                raise self._cause_of_death(error) from None
+            except (RuntimeError, OSError) as error:  # from handing the batch over
+                raise shortage(error) or error from None
             yield unpack(outcome, tally)
+
+    def _cause_of_death(self, error: BrokenExecutor) -> DlexpError:
+        processes = list(getattr(self._pool, "_processes", {}).values())
+        for process in processes:
+            process.join(1)
+        # Writing to a page for which /dev/shm has no room is a bus error.
+        if any(process.exitcode == -signal.SIGBUS for process in processes):
+            return DlexpError(f"A worker died. {OUT_OF_SHARED_MEMORY}")
+        return shortage(error) or DlexpError(f"A worker died: {error}")
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         pieces = self._pieces(epoch, group(tasks, self._batch_size), tally)
@@ -85,6 +102,8 @@ class OpaqueFeed(Feed):
             raise
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # a fork leaves its parent's workers alone
+            return
         pool, self._pool = self._pool, None
         if isinstance(pool, ProcessPoolExecutor):
             for process in list(pool._processes.values()):

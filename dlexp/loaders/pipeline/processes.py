@@ -22,17 +22,19 @@ from dlexp.loaders.pipeline.crew import Crew
 from dlexp.loaders.pipeline.feed import PipelineFeed
 from dlexp.loaders.pipeline.shared import Borrower, Lender
 from dlexp.loaders.starting import main_hider, start_method
-from dlexp.loaders.tasks import group, portable, seed_globals
+from dlexp.loaders.tasks import group, portable, seed_worker
+from dlexp.loaders.workers import follow_the_trainer
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
     from dlexp.loaders.pipeline import Pipeline
 
-_PATIENCE_S = 30  # past the timeout, at which a process itself names what stalled
+_PATIENCE_S = 1.5  # past the timeout, at which a process itself names what stalled
 
 
-def _serve(connection: Connection, options: "Pipeline", work: Work, parent: int) -> None:
+def _serve(connection: Connection, options: "Pipeline", work: Work) -> None:
     """Take runs of tasks, and None at the end of an epoch. Another thread sends the answers."""
+    follow_the_trainer(work.scratch)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     lender = Lender(connection)
@@ -56,18 +58,20 @@ def _serve(connection: Connection, options: "Pipeline", work: Work, parent: int)
 
     threading.Thread(target=answer_all, daemon=True).start()
     crew = None
-    while os.getppid() == parent:
-        if connection.poll(1):
+    while True:
+        try:
             epoch, run, unused = connection.recv()
-            lender.take_back(unused)
-            if crew is None:
-                crew = feed.crew(epoch)
-                if run:
-                    seed_globals(work, epoch, run)
+        except (EOFError, ConnectionError):  # the trainer is gone
+            return
+        lender.take_back(unused)
+        if crew is None:
+            crew = feed.crew(epoch)
             if run:
-                crew.submit(chunk := feed.chunk(run))
-            due.put((crew, chunk if run else None))
-            crew = crew if run else None
+                seed_worker(work, epoch, run)
+        if run:
+            crew.submit(chunk := feed.chunk(run))
+        due.put((crew, chunk if run else None))
+        crew = crew if run else None
 
 
 class _Worker:
@@ -75,7 +79,7 @@ class _Worker:
         context: Any = multiprocessing.get_context(method := start_method("auto") or None)
         self._connection, theirs = context.Pipe()
         self._borrower, self._timeout_s = Borrower(self._connection), work.stall_timeout_s
-        arguments = (theirs, options, work, os.getpid())
+        arguments = (theirs, options, work)
         self.process = context.Process(target=_serve, args=arguments, daemon=True)
         with main_hider(work if method else None)(), theirs:
             self.process.start()
@@ -112,6 +116,7 @@ class ProcessFeed(Feed):
     def __init__(self, options: "Pipeline", work: Work) -> None:
         self._options, self._work = options, work
         self._workers: list[_Worker] = []
+        self._owner = os.getpid()
         self.details = {"processes": str(options.processes)}
 
     def _start(self) -> None:
@@ -150,5 +155,5 @@ class ProcessFeed(Feed):
             raise
 
     def close(self) -> None:
-        while self._workers:
+        while self._workers and os.getpid() == self._owner:  # a fork leaves its parent's alone
             self._workers.pop().end()

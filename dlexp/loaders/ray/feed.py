@@ -4,16 +4,19 @@ import io
 import logging
 import pickle
 import uuid
-import warnings
 from abc import abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dlexp import process_state
 from dlexp.contracts import Batch, Feed, Tasks, Work
-from dlexp.errors import DlexpError, describe
+from dlexp.errors import DlexpError, StallError, describe
 from dlexp.index import Index
 from dlexp.loaders.ray.instance import Instance, restore_home
+from dlexp.lookahead import ahead
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 ONCE = {"max_retries": 0}
 """Ray would repeat the task of a worker that died, and say nothing."""
 _WARM_UP_S = 600
+_CHATTER = ".*ray_remote_args|The maximum number of concurrent"
 _unpacked: dict[str, Work] = {}
 
 
@@ -54,6 +58,8 @@ def _pack(work: Work, by_value: bool) -> Parcel:
                 return Index, (value.arrays, value.notes)
             return super().reducer_override(value)
 
+    if by_value:  # their copies of the data have other times
+        work = replace(work, versions={})
     Packer(file := io.BytesIO()).dump(work)
     return Parcel(uuid.uuid4().hex, ray.put(file.getvalue()))
 
@@ -82,8 +88,7 @@ class RayFeed(Feed):
         import ray
         import ray.data
 
-        warnings.filterwarnings("ignore", ".*ray_remote_args|The maximum number of concurrent")
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        process_state.quieten("ray.data", logging.CRITICAL)
         with self._explained():
             with self.context():  # first, since its actors take over idle workers
                 list(ray.data.range(1, override_num_blocks=1).iter_batches())
@@ -102,7 +107,7 @@ class RayFeed(Feed):
         ours = DataContext.get_current().copy()
         ours.enable_progress_bars = ours.print_on_execution_start = False
         ours.execution_options.preserve_order = True
-        with DataContext.current(ours):
+        with DataContext.current(ours), process_state.ignoring(_CHATTER):
             yield ours
 
     @contextmanager
@@ -118,6 +123,20 @@ class RayFeed(Feed):
             if isinstance(cause, DlexpError):
                 raise cause from None
             raise DlexpError(f"Ray failed: {describe(cause)[-600:]}") from error
+
+    def in_time(self, blocks: Iterable[Any]) -> Iterator[Any]:
+        """Ray Data's iterators have no timeout, so a thread takes their blocks."""
+
+        def theirs() -> Iterator[Any]:
+            remaining = iter(blocks)
+            with process_state.ignoring(_CHATTER):  # it plans the work for the first
+                yield from islice(remaining, 1)
+            yield from remaining
+
+        try:
+            yield from ahead(theirs(), 1, "dlexp-ray", self.work.stall_timeout_s)
+        except TimeoutError:
+            raise StallError.after(self.work.stall_timeout_s, "Ray's workers") from None
 
     @abstractmethod
     def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]: ...

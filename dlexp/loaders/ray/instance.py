@@ -2,10 +2,12 @@
 
 import logging
 import os
+import resource
 import secrets
-import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 
 from dlexp import forking
 from dlexp.errors import DlexpError, describe
+from dlexp.scratch import Scratch
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Read at import. Without it Ray finds its own address by routing toward a public DNS server.
@@ -27,26 +30,46 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        _set_all(before)
+
+
+def _set_all(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextmanager
+def _given_back() -> Iterator[None]:
+    """What importing and starting Ray change, and `ray.shutdown` leaves."""
+    excepthook, on_sigterm = sys.excepthook, signal.getsignal(signal.SIGTERM)
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    variables = {name: os.environ.get(name) for name in ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")}
+    yield
+    sys.excepthook = excepthook
+    resource.setrlimit(resource.RLIMIT_NOFILE, files)
+    _set_all(variables)
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 class Instance:
     """`kind` is `private`, `cluster`, or `yours` if the program has already started Ray."""
 
     def __init__(self, address: str | None, cpus: int) -> None:
-        self._folder: str | None = None
+        self._owner = os.getpid()
         self._until_closed = ExitStack()
         forking.claim("ray")
-        with _environment(_QUIET if address else _QUIET | _LOOPBACK):
-            import ray
-
-            if ray.is_initialized():
+        with _environment({} if address else _LOOPBACK):
+            if "ray" in sys.modules and sys.modules["ray"].is_initialized():
                 self.kind = "yours"
                 return
+            self._until_closed.enter_context(_given_back())
+            self._until_closed.enter_context(_environment(_QUIET))  # Ray Data asks at each epoch
+            import ray
+
             self.kind = "cluster" if address else "private"
             options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
             try:
@@ -63,9 +86,9 @@ class Instance:
         import ray
 
         short = len(tempfile.gettempdir()) + 12 <= _SHORT_PATH
-        self._folder = tempfile.mkdtemp(prefix="ray", dir=None if short else "/tmp")
+        folder = self._until_closed.enter_context(Scratch("ray", None if short else "/tmp")).path
         # Unless this file is in its home, Ray asks the clouds' metadata addresses where it is.
-        home = Path(self._folder, "home")
+        home = folder / "home"
         home.mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         # Idle workers stay: a new one would import torch on the clock.
@@ -79,18 +102,18 @@ class Instance:
             self._until_closed.enter_context(_environment({"RAY_AUTH_TOKEN": token}))
         with _environment(theirs):
             ray.init(
-                "local", num_cpus=cpus, include_dashboard=False, _temp_dir=self._folder, **options
+                "local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder), **options
             )
 
     def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
         if self.kind != "yours":
             import ray
 
             ray.shutdown()
             self.kind = "yours"
         self._until_closed.close()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def restore_home() -> None:

@@ -9,6 +9,7 @@ from pyarrow.fs import LocalFileSystem
 
 from dlexp.contracts import Batch, EncodedImages, EncodedTable, Tasks, Work
 from dlexp.loaders.batcher import as_batch
+from dlexp.loaders.draws import own_draws
 from dlexp.loaders.peers import check, encoded
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
 from dlexp.tally import Tally
@@ -35,21 +36,23 @@ class _NativeFeed(RayFeed):
 
     def iterate(self, dataset: Any, batch_format: str, epoch: int) -> Any:
         window = max(self.work.window, self.options.batch_size) if self.work.window else None
-        return dataset.iter_batches(
+        batches = dataset.iter_batches(
             batch_size=self.options.batch_size,
             batch_format=batch_format,
             prefetch_batches=self.options.prefetch,
             local_shuffle_buffer_size=window,
             local_shuffle_seed=(self.work.seed + epoch) % 2**32 if window else None,
         )
+        return self.in_time(batches)
 
 
 def _finish(parcel: Parcel, ids: dict[str, int], epoch: int, row: dict[str, Any]) -> dict[str, Any]:
     from PIL import Image
 
-    images: EncodedImages = encoded(parcel.open())
-    sample = ids[row["path"]]
-    image = images.render(Image.fromarray(row["image"]), sample, epoch)
+    work, sample = parcel.open(), ids[row["path"]]
+    images: EncodedImages = encoded(work)
+    with own_draws(work, epoch, sample):
+        image = images.render(Image.fromarray(row["image"]), sample, epoch)
     return {"id": sample, "image": image, "label": images.index.arrays["label"][sample]}
 
 

@@ -17,7 +17,7 @@ from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
 from dlexp.loaders.columns import join
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
-from dlexp.loaders.tasks import Outcome, group, run, seed_globals, unpack
+from dlexp.loaders.tasks import Outcome, group, run, seed_worker, unpack
 from dlexp.memory import BufferPool
 from dlexp.tally import Tally
 
@@ -76,7 +76,7 @@ def _read(parcel: Parcel, epoch: int, runs: list[Run]) -> Iterator[Any]:
     work = parcel.open()
     for edges in runs:
         tasks = _tasks(edges)
-        seed_globals(work, epoch, tasks)
+        seed_worker(work, epoch, tasks)
         outcome = run(work, epoch, tasks, _collate)
         if not isinstance(outcome, DlexpError):
             outcome[1].decoded_on[ray.util.get_node_ip_address()] += outcome[0].planned
@@ -136,7 +136,7 @@ class TaskFeed(RayFeed):
         blocks = self._dataset(epoch, runs).iter_batches(
             batch_size=None, batch_format="pyarrow", prefetch_batches=self.options.prefetch
         )
-        cells = (cell.as_buffer() for block in blocks for cell in block["bytes"])
+        cells = (cell.as_buffer() for block in self.in_time(blocks) for cell in block["bytes"])
         planned = 0
         for cell in cells:
             head = cell.to_pybytes()

@@ -11,6 +11,7 @@ from dlexp.errors import DlexpError
 from dlexp.loaders.batcher import Piece
 from dlexp.loaders.columns import check_alike, join, tensor, whole_batch
 from dlexp.loaders.tasks import Outcome, portable, run
+from dlexp.loaders.workers import follow_the_trainer
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
@@ -25,6 +26,7 @@ class Order(NamedTuple):
 def start_worker(number: int) -> None:
     """A user's dataset expects to find itself in `get_worker_info()`, not our wrapper."""
     info: Any = get_worker_info()
+    follow_the_trainer(info.dataset.work.scratch)
     if (dataset := getattr(info.dataset.work.source, "dataset", None)) is not None:
         object.__setattr__(info, "dataset", dataset)
 
@@ -42,14 +44,15 @@ def _collate(parts: list[Rows]) -> Rows:
     if any(name.startswith(COLUMN) for name in parts[0]):
         return join(parts)  # as tensors, a table's columns would each take a file descriptor
     check_alike(parts)
+    return {name: _stacked([part[name] for part in parts]) for name in parts[0]}
+
+
+def _stacked(columns: list[Any]) -> Any:
+    # Ids and labels travel as arrays. As tensors, each that a trainer keeps would hold a file open.
+    if all(isinstance(column, np.ndarray) and column.ndim == 1 for column in columns):
+        return np.concatenate(columns)
     # In a worker, `default_collate` stacks straight into shared memory.
-    rows = {
-        n: default_collate([row for p in parts for row in tensor(p[n])])
-        for n in parts[0]
-        if n != "id"
-    }
-    # Ids are only for the audit, and as an array they spare the batch a shared-memory segment.
-    return {"id": np.concatenate([part["id"] for part in parts]), **rows}
+    return default_collate([row for column in columns for row in tensor(column)])
 
 
 class StreamDataset(IterableDataset[Outcome]):

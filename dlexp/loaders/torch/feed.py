@@ -1,8 +1,9 @@
 """Run a DataLoader, and explain its failures."""
 
-import warnings
+import os
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,10 +13,12 @@ from dlexp.contracts import Batch, Feed, Opaque, Tasks, Work
 from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.loaders import tasks as task_runner
 from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.draws import own_draws, worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import unpack
 from dlexp.loaders.torch.datasets import Order, StreamDataset, TaskDataset, start_worker
 from dlexp.loaders.torch.limits import check_open_files, check_shared_memory
+from dlexp.loaders.workers import end_dataloader, shortage, starting_a_dataloader
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -49,8 +52,7 @@ class TorchFeed(Feed):
             rows = min(options.batch_size, work.samples)
             batches = -(-work.samples // rows)
             check_shared_memory(rows * (work.source.sample_bytes or 0), min(in_flight, batches))
-        # The result carries its own warning about more workers than CPUs.
-        warnings.filterwarnings("ignore", "This DataLoader will create", module="torch")
+        self._owner = os.getpid()
         self._options = options
         self._work = work
         self._sampler = _Orders()
@@ -86,29 +88,41 @@ class TorchFeed(Feed):
         size = self._options.batch_size
         self._sampler.orders = (Order(epoch, run) for run in task_runner.group(tasks, size))
         self._sampler.out.clear()
-        options, hidden = self._options, main_hider(None)
-        if self._loader is None or not options.persistent_workers:
-            method = start_method(options.start_method) if options.workers else None
-            self._loader = self._build(method)
-            if method and options.start_method == "auto":
-                hidden = main_hider(self._work)
         try:
-            with hidden():
-                self._iterator = iter(self._loader)
-            yield from deliver(self._pieces(tasks, tally), self._work, epoch, size, tally)
-        except RuntimeError as error:
-            for worker in getattr(self._iterator, "_workers", ()):
-                worker.terminate()  # DataLoader would wait five seconds for each that is stuck
-            self.close()
+            self._start(worker_seeds(self._work, epoch, tasks.rank))
+            yield from deliver(self._pieces(epoch, tasks, tally), self._work, epoch, size, tally)
+        except (RuntimeError, OSError) as error:
+            self._end(at_once=True)
             self._explain(error)
             raise
-        except BaseException:
+        except GeneratorExit:
             self.close()  # or the workers would go on with an epoch that nobody wants
             raise
+        except BaseException:
+            self._end(at_once=True)
+            raise
 
-    def _pieces(self, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
+    def _start(self, seeds: torch.Generator) -> None:
+        options, hidden = self._options, main_hider(None)
+        with starting_a_dataloader():
+            if self._loader is None or not options.persistent_workers:
+                method = start_method(options.start_method) if options.workers else None
+                self._loader = self._build(method)
+                if method and options.start_method == "auto":
+                    hidden = main_hider(self._work)
+            self._loader.generator = seeds
+            with hidden():
+                self._iterator = iter(self._loader)
+
+    def _pieces(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
         delivered = 0
-        for outcome in self._iterator:
+        in_this_process = self._stream is not None and not self._options.workers
+        while True:
+            # A stream has no ids to seed by. Its workers get their seeds from the DataLoader.
+            place = (epoch, tasks.rank, delivered)
+            with own_draws(self._work, *place) if in_this_process else nullcontext():
+                if (outcome := next(self._iterator, None)) is None:
+                    return
             piece = unpack(outcome, tally)
             delivered += piece.planned
             if self._stream is None:
@@ -121,7 +135,7 @@ class TorchFeed(Feed):
                 self.close()  # or the workers would read on while no clock runs
                 return
 
-    def _explain(self, error: RuntimeError) -> None:
+    def _explain(self, error: Exception) -> None:
         text = str(error).strip()
         if text.startswith("DataLoader timed out"):
             if not self._sampler.out:
@@ -132,15 +146,15 @@ class TorchFeed(Feed):
             )
         if text.startswith("DataLoader worker (pid"):
             raise DlexpError(f"A worker died: {error.__cause__ or text}")
-        if "shared memory" in text or "No space left on device" in text:
-            raise DlexpError(
-                "DataLoader workers ran out of shared memory. Lower loader.workers, "
-                "loader.prefetch or loader.batch_size, or enlarge /dev/shm."
-            )
+        if lacking := shortage(error):
+            raise lacking from None
+        if isinstance(error, ConnectionError):  # a batch's memory is fetched from its worker
+            raise DlexpError(f"A worker died: {error}")
 
     def close(self) -> None:
-        # DataLoader has no public way to stop its workers, short of garbage collection.
-        shut_down = getattr(self._iterator, "_shutdown_workers", None)
-        self._loader = self._iterator = None
-        if shut_down:
-            shut_down()
+        self._end(at_once=False)
+
+    def _end(self, at_once: bool) -> None:
+        if os.getpid() == self._owner:  # a fork leaves its parent's workers alone
+            iterator, self._loader, self._iterator = self._iterator, None, None
+            end_dataloader(iterator, at_once)

@@ -4,6 +4,7 @@ import resource
 import shutil
 from pathlib import Path
 
+from dlexp import process_state
 from dlexp.errors import UsageError
 
 _SHM = Path("/dev/shm")
@@ -34,3 +35,4 @@ def check_open_files(workers: int, in_flight: int) -> None:
             "Lower loader.workers or loader.prefetch, or raise `ulimit -n`."
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+    process_state.undo_later(lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard)))

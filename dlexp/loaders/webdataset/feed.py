@@ -1,8 +1,9 @@
 """WebDataset streams whole shards, decodes with Pillow, and batches in a DataLoader's workers."""
 
-import warnings
+import os
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import torch
 import webdataset as wds
 
 from dlexp.contracts import Batch, EncodedImages, Feed, Rows, Tasks, Work
-from dlexp.errors import Impossible
+from dlexp.errors import Impossible, StallError
 from dlexp.index import Array
 from dlexp.loaders import peers
 from dlexp.loaders.batcher import Piece, rebatch
+from dlexp.loaders.draws import worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
+from dlexp.loaders.workers import end_dataloader, follow_the_trainer, starting_a_dataloader
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -52,12 +55,15 @@ def _all_of_them(shards: Iterator[Any]) -> Iterator[Any]:
     return shards
 
 
+def _start_worker(scratch: str | None, number: int) -> None:
+    follow_the_trainer(scratch)
+
+
 class WebDatasetFeed(Feed):
     ordered = False
 
     def __init__(self, options: "WebDataset", work: Work) -> None:
         peers.check_no_skipping(work, "loader=webdataset")
-        warnings.filterwarnings("ignore", "This DataLoader will create", module="torch")
         self._options, self._work = options, work
         self._images: EncodedImages = peers.encoded(work)
         if work.store.link(self._images.shards[0]) is None:
@@ -82,26 +88,40 @@ class WebDatasetFeed(Feed):
             prefetch_factor=options.prefetch,
             timeout=self._work.stall_timeout_s,
             multiprocessing_context=method,
+            worker_init_fn=partial(_start_worker, self._work.scratch),
+            generator=worker_seeds(self._work, epoch, tasks.rank),
         )
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         if not tasks.rows:
             return
-        method, delivered = start_method("auto"), 0
+        method, owner = start_method("auto"), os.getpid()
         with peers.explained(lambda: "WebDataset"):
-            with main_hider(self._work if method else None)():
+            with main_hider(self._work if method else None)(), starting_a_dataloader():
                 theirs = iter(self._loader(epoch, tasks, method).pipeline[0])
-            # Each worker ends with a short batch.
-            pieces = (
-                Piece({n: rows[n] for n in ("id", "image", "label")}, len(rows["id"]))
-                for rows in theirs
-            )
-            for batch in rebatch(pieces, self._options.batch_size):
-                delivered += len(batch["id"])
-                yield batch
-                if tasks.overdue() and delivered < tasks.rows:
-                    tasks.cut_short(delivered)
-                    return
+            try:
+                yield from self._rebatched(theirs, tasks)
+            except RuntimeError as error:
+                if str(error).startswith("DataLoader timed out"):
+                    raise StallError.after(self._work.stall_timeout_s, "WebDataset") from None
+                raise
+            finally:
+                if os.getpid() == owner:
+                    end_dataloader(theirs, at_once=True)
+
+    def _rebatched(self, theirs: Iterator[Rows], tasks: Tasks) -> Iterator[Batch]:
+        """Each worker ends with a short batch."""
+        pieces = (
+            Piece({n: rows[n] for n in ("id", "image", "label")}, len(rows["id"]))
+            for rows in theirs
+        )
+        delivered = 0
+        for batch in rebatch(pieces, self._options.batch_size):
+            delivered += len(batch["id"])
+            yield batch
+            if tasks.overdue() and delivered < tasks.rows:
+                tasks.cut_short(delivered)
+                return
 
     def close(self) -> None:
         pass

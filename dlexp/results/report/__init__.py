@@ -61,12 +61,13 @@ def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -
 
 def _rows(places: Sequence[Place], swept: Sequence[str]) -> list[list[Any]]:
     rows: list[list[Any]] = [["rank", "tied", "job", "status", *swept, *_FIGURES]]
-    rows[0] += ["samples_per_s_low", "samples_per_s_high", "error"]
-    for place, tied, result in places:
+    rows[0] += ["samples_per_s_low", "samples_per_s_high", "error", "against_next"]
+    for place, tied, result, against_next in places:
         status = "skipped" if result.error_kind == "skipped" else result.status
         rows.append([place, tied, result.name, status, *map(charts.settings(result).get, swept)])
         rows[-1] += [getattr(result.summary, name) for name in _FIGURES]
         rows[-1] += [*(result.summary.samples_per_s_interval or (None, None)), result.error]
+        rows[-1].append(against_next)
     return rows
 
 

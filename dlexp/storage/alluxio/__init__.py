@@ -23,6 +23,9 @@ _PROXY_PATH, _PROXY_PORT, _WORKER_S3_PORT, _MASTER_PORT = "/api/v1/s3", 39999, 2
 
 
 class _Namespace(Served):
+    # Not `access_key`: it is a user's name, which paths hold too.
+    secret_keys: ClassVar[tuple[str, ...]] = ("secret_key", "etcd_password")
+
     ufs_root: str | None = None
 
     def check(self) -> None:

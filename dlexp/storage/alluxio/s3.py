@@ -153,6 +153,10 @@ class WorkerBucket(ProxyBucket):
         with self._request("HEAD", joined(self.prefix, ""), {}, Tally()) as reply:
             return int(reply.headers.get("Content-Length", 0))
 
+    def _own_entry(self) -> Any:
+        """Only dlexp's own requests follow the workers' redirects, and they learn no version."""
+        return None
+
     def put_object(self, key: str, data: bytes) -> None:
         with self._request("PUT", key, {}, Tally(), data) as reply:
             reply.read()

@@ -27,6 +27,7 @@ def check_bundle(verify: bool | str) -> None:
 
 class S3(Remote, Served):
     local_servers: ClassVar[tuple[str, ...]] = ("minio", "moto")
+    secret_keys: ClassVar[tuple[str, ...]] = ("access_key", "secret_key")
 
     client: Literal["obstore", "s3fs", "boto3"] = "obstore"
     region: str | None = None

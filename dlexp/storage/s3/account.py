@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from dlexp.process_state import ignoring
 from dlexp.storage.faults import Fault, Transient, from_network, from_status
 from dlexp.storage.remote import Patience
 
@@ -46,10 +47,7 @@ class Session:
         import boto3
         import botocore.config
         import botocore.session
-        import urllib3
 
-        if account.verify is False:
-            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
         self.account = account
         self.core = botocore.session.get_session()
         # Parsing each key's date takes most of a listing's time, and nothing here needs dates.
@@ -101,7 +99,8 @@ class Session:
 @contextmanager
 def boto_faults() -> Iterator[None]:
     try:
-        yield
+        with ignoring("Unverified HTTPS request", "urllib3"):  # storage.verify=false asked for it
+            yield
     except Fault:
         raise
     except Exception as error:

@@ -1,13 +1,13 @@
 """A folder of a bucket. boto3 lists and writes it, and the chosen client reads it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from dlexp import forking
 from dlexp.contracts import Bytes, Read
 from dlexp.errors import UsageError
-from dlexp.storage.faults import Fault
+from dlexp.storage.faults import Fault, Missing
 from dlexp.storage.remote import PerProcess, RemoteStore, joined, wanted
 from dlexp.storage.s3.account import Account, Session, boto_faults
 from dlexp.storage.s3.readers import READERS, Reader
@@ -61,14 +61,31 @@ class Bucket(RemoteStore):
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         self.check_region()
+        for key, entry in self._entries():
+            if wanted(key, ignore):
+                yield key, entry["Size"]
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        """From a listing, which takes one request for a thousand keys."""
+        if "" in keys:
+            own = self.ask(f"look for {self.url}", self._own_entry)
+            return {"": _version(own["ContentLength"], own)} if own else {}
+        asked = set(keys)
+        return {key: _version(e["Size"], e) for key, e in self._entries() if key in asked}
+
+    def _own_entry(self) -> Any:
+        try:
+            return self.call("head_object", Key=joined(self.prefix, ""))
+        except Missing:
+            return None
+
+    def _entries(self) -> Iterator[tuple[str, Any]]:
         following: dict[str, str] = {}
         while True:
             page = self.ask(f"list {self.url}", partial(self.page, following))
             for entry in page.get("Contents", ()):
-                key = entry["Key"].removeprefix(self.prefix)
-                # Some servers ignore the prefix.
-                if entry["Key"].startswith(self.prefix) and wanted(key, ignore):
-                    yield key, entry["Size"]
+                if entry["Key"].startswith(self.prefix):  # some servers ignore the prefix
+                    yield entry["Key"].removeprefix(self.prefix), entry
             if not page["IsTruncated"]:
                 return
             following = {"ContinuationToken": page["NextContinuationToken"]}
@@ -96,3 +113,7 @@ class Bucket(RemoteStore):
 
     def put(self, key: str, data: bytes) -> None:
         self.call("put_object", Key=key, Body=data)
+
+
+def _version(size: int, entry: Any) -> str:
+    return f"{size} {entry.get('ETag') or entry.get('LastModified')}"

@@ -1,0 +1,63 @@
+"""Check the tar headers that were read with a sample against the index, and take its label."""
+
+import zlib
+from typing import NamedTuple
+
+from dlexp.contracts import Bytes
+
+BLOCK = 512
+"""A header's length. It lies just before its member's bytes, which are padded to whole blocks."""
+LONGEST_LABEL = 64
+
+
+class Member(NamedTuple):
+    """One sample of a shard."""
+
+    name: str
+    offset: int
+    size: int
+    label: int
+    label_offset: int
+    """Of the bytes of its `.cls`, or -1."""
+    stamp: int
+
+
+def name_field(header: Bytes) -> bytes:
+    """All of a short name, and a part of a long one."""
+    return bytes(header[:100]).rstrip(b"\0")
+
+
+def stamp(image_name: bytes, label_name: bytes) -> int:
+    """Of the name fields of a sample's two headers."""
+    return zlib.crc32(image_name + b"/" + label_name)
+
+
+def class_number(text: Bytes) -> int | None:
+    try:
+        label = int(bytes(text))
+    except ValueError:
+        return None
+    return label if abs(label) < 2**63 else None
+
+
+def _size_field(header: Bytes) -> int | None:
+    try:
+        return int(bytes(header[124:136]).strip(b"\0 ") or b"0", 8)
+    except ValueError:
+        return None
+
+
+def label_as_read(
+    data: memoryview, start: int, offset: int, size: int, label_offset: int, expected: int
+) -> int | None:
+    """A member's label from `data`, which begins at `start`. None if it is not the indexed one."""
+    header = data[offset - start - BLOCK : offset - start]
+    if _size_field(header) != size:
+        return None
+    if label_offset < 0:
+        return -1 if stamp(name_field(header), b"") == expected else None
+    at = label_offset - start
+    label_header = data[at - BLOCK : at]
+    if stamp(name_field(header), name_field(label_header)) != expected:
+        return None
+    return class_number(data[at : at + min(_size_field(label_header) or 0, LONGEST_LABEL)])

@@ -1,0 +1,92 @@
+"""What the loaders with worker processes share: a worker's set-up, and the causes of its end."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data._utils import signal_handling
+
+from dlexp import process_state
+from dlexp.errors import DlexpError
+
+OUT_OF_SHARED_MEMORY = (
+    "The loader's workers ran out of shared memory. Lower loader.workers, loader.prefetch or "
+    "loader.batch_size, or enlarge /dev/shm (Docker: --shm-size)."
+)
+_OUT_OF_FILES = (
+    "This process ran out of open files. Each tensor from a worker process holds one for as long "
+    "as it is kept: keep a .clone() of it, or raise `ulimit -n`."
+)
+
+
+def follow_the_trainer(scratch: str | None) -> None:
+    """Call this first in a worker process, so that a killed trainer leaves nothing of it behind."""
+    if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
+        process: Any = multiprocessing.current_process()
+        process._config["tempdir"] = scratch
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent_id: int) -> None:
+    """The trainer's pipe closes late if a fork of it lives on, and then our parent changes."""
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    while trainer.is_alive() and os.getppid() == parent_id:
+        trainer.join(1)
+    os._exit(1)
+
+
+def shortage(error: BaseException) -> DlexpError | None:
+    """What the machine lacked, if that is why a batch could not be handed over."""
+    text = f"{error} {error.__cause__ or ''}"
+    if "shared memory" in text or "No space left on device" in text:
+        return DlexpError(OUT_OF_SHARED_MEMORY)
+    if "Too many open files" in text or "received 0 items of ancdata" in text:
+        return DlexpError(_OUT_OF_FILES)
+    return None
+
+
+@contextmanager
+def starting_a_dataloader() -> Iterator[None]:
+    """Around making one and its iterator. The SIGCHLD handler that torch then sets is borrowed."""
+    before = signal.getsignal(signal.SIGCHLD)
+    # A result carries its own warning about more workers than CPUs.
+    with process_state.ignoring("This DataLoader will create", "torch"):
+        yield
+    theirs = signal.getsignal(signal.SIGCHLD)
+
+    def give_back() -> None:
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGCHLD) is theirs:
+            signal.signal(signal.SIGCHLD, before)
+            signal_handling._SIGCHLD_handler_set = False  # so the next DataLoader sets it again
+
+    if theirs is not before and before is not None:
+        process_state.undo_later(give_back)
+
+
+def end_dataloader(iterator: Any, at_once: bool) -> None:
+    """Stop its workers, for which DataLoader has no public way short of garbage collection.
+
+    It would wait five seconds for each that is stuck, and its SIGTERM cannot end a frozen one.
+    """
+    workers = getattr(iterator, "_workers", ())
+    if not workers:
+        return
+    if at_once:
+        if iterator._worker_pids_set:  # or torch's handler would raise in the trainer's code
+            signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+            iterator._worker_pids_set = False
+        for worker in workers:
+            worker.kill()
+        # Setting it would wait for a lock that a killed worker may have held.
+        iterator._workers_done_event = threading.Event()
+        iterator._workers_done_event.set()
+    iterator._shutdown_workers()
+    for worker in workers:
+        worker.kill()
+        worker.join(1)

@@ -1,0 +1,105 @@
+"""A random subset of rows, from a source that decodes many rows at a time."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dlexp.contracts import (
+    Bytes,
+    Keeper,
+    Picked,
+    PlainScope,
+    Ranges,
+    Read,
+    Rows,
+    Scope,
+    Source,
+    Task,
+)
+from dlexp.index import Array
+
+
+@dataclass(frozen=True)
+class RandomRows:
+    """A `Source` of the chosen rows. Each of its blocks holds those of one block of the whole.
+
+    Its blocks and tasks count positions in `ids`, so a row group is still decoded once. The rows
+    that it returns, and the `ids` of its tasks, are the ids of the whole dataset.
+    """
+
+    whole: Source
+    ids: Array
+    """Ascending."""
+
+    @staticmethod
+    def choose(whole: Source, count: int, seed: int) -> "RandomRows":
+        blocks = whole.blocks()
+        rows = np.sort(np.random.default_rng(seed).choice(blocks.rows, count, replace=False))
+        ends = (blocks.stops - blocks.starts).cumsum()
+        block = ends.searchsorted(rows, "right")
+        kind = _CacheableRows if hasattr(whole, "keeper") else RandomRows
+        return kind(whole, np.sort(blocks.stops[block] - (ends[block] - rows)))
+
+    @property
+    def details(self) -> dict[str, str]:
+        return {**self.whole.details, "subset": "rows"}
+
+    @property
+    def sample_bytes(self) -> int | None:
+        return self.whole.sample_bytes
+
+    def blocks(self) -> Ranges:
+        starts, stops = (self.ids.searchsorted(edge) for edge in self.whole.blocks())
+        return Ranges(starts[stops > starts], stops[stops > starts])
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        for part in self.whole.split(*self._around(Task(start, stop))):
+            task = Picked(*self.ids.searchsorted(part).tolist())
+            task.ids = self.ids[task.start : task.stop]
+            if len(task.ids):
+                yield task
+
+    def _around(self, task: Task) -> Task:
+        """The whole's task from the first chosen row to the last."""
+        return Task(self.ids.item(task.start), self.ids.item(task.stop - 1) + 1)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return self.whole.reads(self._around(task))
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        around = self._around(task)
+        return self._chosen(task, self.whole.decode(around, data, _apart(around, scope)))
+
+    def _chosen(self, task: Task, rows: Rows) -> Rows:
+        places = self.ids[task.start : task.stop] - self.ids[task.start]
+        return {
+            name: column[places] if hasattr(column, "shape") else column.take(places)  # Arrow's
+            for name, column in rows.items()
+        }
+
+
+def _apart(task: Task, scope: Scope) -> Scope:
+    """The loader's memory has room for the chosen rows only."""
+    return PlainScope(scope.epoch, scope.tally, task.stop - task.start)
+
+
+class _CacheableRows(RandomRows):
+    def keeper(self) -> Keeper:
+        whole: Any = self.whole
+        return _RowKeeper(self, whole.keeper())
+
+
+@dataclass(frozen=True)
+class _RowKeeper:
+    subset: RandomRows
+    whole: Keeper
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
+        around = self.subset._around(task)
+        return self.whole.keep(around, data, _apart(around, scope))
+
+    def finish(self, task: Task, kept: Any, scope: Scope) -> Rows:
+        around = self.subset._around(task)
+        return self.subset._chosen(task, self.whole.finish(around, kept, _apart(around, scope)))

@@ -1,0 +1,50 @@
+"""Seed the global random generators that users' own code draws from: Python's, NumPy's, torch's.
+
+dlexp's own parts use none of them.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+
+def derive(*numbers: int) -> int:
+    """One seed from several numbers, such as the run's seed, the epoch and a sample's id."""
+    text = " ".join(map(str, numbers)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=4).digest())
+
+
+def seed_globals(seed: int) -> None:
+    """Of torch's generators, only the CPU's."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    import_module("torch").default_generator.manual_seed(seed)
+
+
+def global_states() -> dict[str, Any]:
+    """Each generator's state by its library's name, in a form that can be compared."""
+    _, keys, *position = np.random.get_state()
+    return {
+        "Python": random.getstate(),
+        "NumPy": (np.asarray(keys).tobytes(), position),
+        "torch": import_module("torch").get_rng_state().numpy().tobytes(),
+    }
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed them for the block, and then give the program its own states back."""
+    torch = import_module("torch")
+    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    seed_globals(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,36 @@
+"""Which jobs of a command run again."""
+
+from collections.abc import Mapping
+
+from dlexp.contracts import Experiment
+from dlexp.results.intervals import interval
+from dlexp.results.noise import UNDECIDED, is_equal
+from dlexp.results.schema import Ratio, Result
+from dlexp.results.statistics import MOST_AUTO_REPEATS, rank_all, rates
+
+
+def undecided(results: Mapping[int, Result]) -> set[int]:
+    """The jobs that cannot yet be told from the one above or below them.
+
+    A job that runs alone is undecided until its own rate is known to within 5%.
+    """
+    if len(results) == 1:
+        (result,) = results.values()
+        bounds = interval(1, rates(result.epochs)) if len(result.trials) > 1 else None
+        known = bounds and is_equal(Ratio(value=1, low=bounds[0], high=bounds[1]))
+        return set() if known else set(results)
+    numbers = {id(result): number for number, result in results.items()}
+    places, found = rank_all(list(results.values())), set()
+    for position, place in enumerate(places):
+        if place.against_next == UNDECIDED:
+            found |= {numbers[id(place.result)], numbers[id(places[position + 1].result)]}
+    return found
+
+
+def limit_reached(experiment: Experiment, result: Result, spent_s: float) -> str | None:
+    """What ends `repeats=auto` for a job that is still undecided, if anything does."""
+    if len(result.trials) >= MOST_AUTO_REPEATS:
+        return f"{MOST_AUTO_REPEATS} repeats"
+    if spent_s >= experiment.repeats_budget_s:
+        return f"repeats_budget_s={experiment.repeats_budget_s:g}"
+    return None

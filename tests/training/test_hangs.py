@@ -1,0 +1,169 @@
+"""No fault hangs a trainer, and nothing of dlexp outlives one."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import dlexp
+from dlexp import watchdog
+from dlexp.errors import StallError
+from dlexp.storage.posix import Folder
+from tests.datasets.test_custom import custom, epoch
+from tests.support import SMALL, eventually, gone, python, ray_folders, whole_epoch
+
+SYNCHRONOUS = ["loader=pipeline", "loader.workers=0", "loader.prefetch=0"]
+
+
+@pytest.mark.parametrize("mode", [SYNCHRONOUS, ["loader.workers=0"]], ids=["pipeline", "torch"])
+def test_a_read_that_hangs_in_the_trainers_own_thread(numbered, mode):
+    words = [f"dataset.path={numbered}", "storage._target_=tests.fakes.Hanging", *SMALL, *mode]
+    before = signal.getsignal(signal.SIGURG)
+    with pytest.raises(StallError, match=r"0\.2 s while waiting for the read of .*013\.jpg"):
+        whole_epoch(*words, "stall_timeout_s=0.2", "on_error=skip")
+    assert signal.getsignal(signal.SIGURG) is before
+
+
+def test_a_users_code_that_hangs_there_is_named_and_not_skipped():
+    words = custom("Stuck", "loader.workers=0", "on_error=skip", "stall_timeout_s=0.2", bad=9)
+    with pytest.raises(StallError, match=r"in __getitem__ \(user_code\.py"):
+        epoch(words)
+
+
+def test_a_long_step_is_no_stall():
+    with dlexp.batches(custom("Squares", "loader.workers=0", "stall_timeout_s=0.1")) as batches:
+        remaining = iter(batches)
+        next(remaining)
+        time.sleep(3)
+        assert len(list(remaining)) == 2
+
+
+def test_the_first_read_that_times_out_ends_the_batch(numbered, monkeypatch):
+    reads = []
+
+    def silent(store, read, *more):
+        reads.append(read)
+        raise StallError("The store is silent.")
+
+    monkeypatch.setattr(Folder, "read", silent)
+    with pytest.raises(StallError, match="is silent"):
+        whole_epoch(f"dataset.path={numbered}", *SMALL, *SYNCHRONOUS)
+    assert len(reads) == 1
+
+
+def test_a_listing_that_hangs(numbered, monkeypatch):
+    monkeypatch.setattr(Folder, "list", lambda *given: time.sleep(600))
+    with pytest.raises(StallError, match=f"the listing of {numbered}"):
+        dlexp.batches([f"dataset.path={numbered}", "stall_timeout_s=0.2"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mode", ["loader=torch", "loader=pipeline loader.processes=2", "dataset=custom"]
+)
+def test_a_frozen_worker(numbered, mode):
+    if mode == "dataset=custom":
+        words = custom("Squares", "loader=pipeline", "loader.workers=1", count=200)
+    else:
+        words = [f"dataset.path={numbered}", *SMALL, "loader.workers=2", *mode.split()]
+    before = set(multiprocessing.active_children())
+    with dlexp.batches([*words, "loader.batch_size=1", "stall_timeout_s=2"]) as batches:
+        remaining = iter(batches)
+        next(remaining)
+        workers = [psutil.Process(p.pid) for p in set(multiprocessing.active_children()) - before]
+        workers[0].suspend()
+        with pytest.raises(StallError):
+            list(remaining)
+    eventually(lambda: all(map(gone, workers)))
+
+
+def test_a_start_up_says_what_it_waits_for_and_ends(monkeypatch, caplog):
+    monkeypatch.setattr(watchdog, "SLOW_START_S", 0.5)
+    factory = r"dataset\.factory \(tests\.user_code\.never_ready\)"
+    with pytest.raises(StallError, match=f"{factory}.* raise startup_timeout_s"):
+        dlexp.batches(custom("never_ready", "startup_timeout_s=1"))
+    assert "Still waiting for dataset.factory" in caplog.text
+
+
+@pytest.mark.slow
+def test_so_does_that_of_a_run(monkeypatch, capsys):
+    monkeypatch.setattr("dlexp.runner.process.SLOW_START_S", 2)
+    step = ["step=custom", "step.factory._target_=tests.user_code.never_ready"]
+    result = dlexp.run(custom("Squares", *step, "startup_timeout_s=5"), quiet=False)
+    assert result.error.startswith("Start-up was still waiting for the step after 5 s")
+    assert "Still waiting for " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loader", ["torch", "pipeline", "ray"])
+def test_nothing_outlives_a_killed_trainer(loader, tmp_path_factory):
+    temporary = tmp_path_factory.mktemp("t")
+    words = custom(
+        "Stuck", f"loader={loader}", "loader.workers=1", bad=9, file=Path.cwd() / "stuck"
+    )
+    code = f"import dlexp\nfor _ in dlexp.batches({words}): pass"
+    trainer = psutil.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": temporary})
+    try:
+        eventually(lambda: os.path.exists("stuck"), 200)
+        family = trainer.children(recursive=True)
+        folders = [*temporary.iterdir(), *ray_folders(family)]
+        # Ray's two agents do no work, and take a minute to give their node up.
+        family = [p for p in family if not gone(p) and "Agent" not in " ".join(p.cmdline()[:1])]
+    finally:
+        trainer.kill()
+        trainer.wait()
+    assert family and len(folders) == (2 if loader == "ray" else 1)
+    eventually(lambda: all(map(gone, family)) and not any(f.exists() for f in folders), 60)
+
+
+FORKS = """
+import os, sys, dlexp
+from tests.support import checked_ids
+
+def one_pass(batches):
+    return [n for batch in batches for n in checked_ids(batch)]
+
+for mode in ("loader=torch", "loader=pipeline", "loader=pipeline loader.processes=2"):
+    with dlexp.batches([*{words}, *mode.split()]) as batches:
+        begun = iter(batches)
+        ids = checked_ids(next(begun))
+        if not (child := os.fork()):
+            try:
+                next(begun)
+            except dlexp.UsageError as error:
+                refused = "before a fork" in str(error)
+            right = refused and one_pass(batches) == list(range(50))
+            batches.close()
+            os._exit(0 if right else 1)
+        assert os.waitpid(child, 0)[1] == 0, mode
+        assert ids + one_pass(begun) == one_pass(batches) == list(range(50)), mode
+"""
+
+
+def test_a_fork_gets_workers_of_its_own_and_leaves_its_parents_alone(numbered):
+    words = [f"dataset.path={numbered}", *SMALL, "loader.batch_size=4", "loader.workers=2"]
+    python(FORKS.format(words=[*words, "dataset.decoder=pillow"]))
+
+
+def test_labels_that_are_kept_hold_no_file_open_and_a_shortage_is_explained(numbered):
+    images = [f"dataset.path={numbered}", *SMALL, "loader.batch_size=1", "loader.workers=1"]
+    tensors = custom("Stuck", "loader.batch_size=1", "loader.workers=1", count=400)
+    code = f"""
+import resource, dlexp
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+with dlexp.batches({images}) as batches:
+    assert len([batch["label"] for _ in range(4) for batch in batches]) == 200
+for loader in ("loader=torch", "loader=pipeline"):
+    try:
+        with dlexp.batches([*{tensors}, loader]) as batches:
+            list(batches)
+    except dlexp.DlexpError as error:
+        print(error)"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout.count("ulimit -n") == 2, done.stdout + done.stderr
