@@ -2,8 +2,10 @@
 PYTHON ?= python3
 UV := $(shell command -v uv 2>/dev/null || echo .tools/uv/bin/uv)
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: setup services peers run test test-peers lint portability constraints
+.PHONY: setup services peers run test test-all test-peers lint portability constraints
 
 setup: .venv/.installed
 	@echo "To use dlexp from your shell: source .venv/bin/activate"
@@ -17,9 +19,15 @@ peers: .peers/.installed
 run: setup
 	$(BIN)/python -m dlexp $(ARGS)
 
+# Needs no root and no services.
 test: setup
 	$(BIN)/python -m compileall -q dlexp # the tests start hundreds of processes
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) $(PARALLEL) -m "not slow" $(ARGS)
+
+# Every test, each once. Those that lack root or a service are skipped.
+test-all: test
+	$(PYTEST) $(PARALLEL) -m "slow and not alone"
+	$(PYTEST) -m alone
 
 test-peers: peers
 	.peers/bin/python -m pytest tests/peers $(ARGS)
