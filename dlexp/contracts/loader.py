@@ -83,6 +83,11 @@ class Feed(ABC):
     passing_processes = False
     """Whether it starts and ends processes within an epoch, whose CPU time nobody collects."""
 
+    @property
+    def has_worker_processes(self) -> bool:
+        """Whether any are running now. A process that is forked meanwhile cannot use the loader."""
+        return False
+
     @abstractmethod
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         """Run the tasks, taking them only as needed, and pass errors on.

@@ -69,24 +69,23 @@ def starting_a_dataloader() -> Iterator[None]:
         process_state.undo_later(give_back)
 
 
-def end_dataloader(iterator: Any, at_once: bool) -> None:
-    """Stop its workers, for which DataLoader has no public way short of garbage collection.
-
-    It would wait five seconds for each that is stuck, and its SIGTERM cannot end a frozen one.
-    """
-    workers = getattr(iterator, "_workers", ())
-    if not workers:
+def kill_workers(iterator: Any) -> None:
+    """Of a DataLoader, which would wait five seconds for each that is stuck."""
+    if not (workers := getattr(iterator, "_workers", ())):
         return
-    if at_once:
-        if iterator._worker_pids_set:  # or torch's handler would raise in the trainer's code
-            signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
-            iterator._worker_pids_set = False
-        for worker in workers:
-            worker.kill()
-        # Setting it would wait for a lock that a killed worker may have held.
-        iterator._workers_done_event = threading.Event()
-        iterator._workers_done_event.set()
-    iterator._shutdown_workers()
+    if iterator._worker_pids_set:  # or torch's handler would raise in the trainer's code
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+        iterator._worker_pids_set = False
     for worker in workers:
         worker.kill()
-        worker.join(1)
+    # Setting the real one would wait for a lock that a killed worker may have held.
+    iterator._workers_done_event = threading.Event()
+
+
+def end_dataloader(iterator: Any) -> None:
+    """Stop its workers, for which DataLoader has no public way short of garbage collection."""
+    if workers := getattr(iterator, "_workers", ()):
+        iterator._shutdown_workers()
+        for worker in workers:
+            worker.kill()  # its SIGTERM cannot end one that is frozen
+            worker.join(1)

@@ -106,7 +106,12 @@ class Rig:
         return work
 
     def reopen(self, scratch: str) -> None:
-        """Open the loader again in a forked process, which must not use its parent's workers."""
+        """Open the loader again in a forked process, which must not use its parent's threads."""
+        if self.feed.has_worker_processes:
+            raise UsageError(
+                "This process was forked after the loader had started its worker processes, which "
+                "belong to the parent. Open the batches after the fork, or fork before any pass."
+            )
         self.work = replace(self.work, scratch=scratch)
         self.feed = self.experiment.loader.open(self.work)
 
@@ -144,7 +149,7 @@ class Rig:
         self._check_shares(order.rows, world, tail)
         ranges = shard(order, rank, world, tail)
         plan = Plan(ranges, self.source, loader.batch_size, loader.drop_last, rank)
-        if self.work.skip_bad and tail != "keep":
+        if self.experiment.on_error == "skip" and tail != "keep":
             plan.refill_from = [plan.ranges, order]
         return plan
 

@@ -297,7 +297,8 @@ class Session:
                 log(tracker)
                 self.ui_commands.append(ui.command(settings))
             except Exception as failure:
-                kept = f"\nThe result is in {folder}." if folder else ""
+                kept = f" The result is in {folder}." if folder else ""
                 self._screen.warn(
-                    f"Could not log to MLflow at {settings.uri}: {describe(failure)[:300]}{kept}"
+                    f"Could not log to MLflow at {settings.uri}: {describe(failure)[:300]}\n"
+                    f"Mend that, or set tracking.uri or tracking.enabled=false.{kept}"
                 )

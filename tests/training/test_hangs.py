@@ -123,30 +123,46 @@ def test_nothing_outlives_a_killed_trainer(loader, tmp_path_factory):
 
 
 FORKS = """
-import os, sys, dlexp
+import os, traceback, dlexp, pytest
 from tests.support import checked_ids
 
 def one_pass(batches):
     return [n for batch in batches for n in checked_ids(batch)]
 
+def in_a_fork(check):
+    if not (child := os.fork()):
+        try:
+            check()
+            batches.close()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0, mode
+
+def works():
+    assert one_pass(batches) == list(range(50))
+
+def in_the_middle_of_a_pass():
+    with pytest.raises(dlexp.UsageError, match="began before a fork"):
+        next(begun)
+    if mode == "loader=pipeline":
+        works()
+    else:
+        with pytest.raises(dlexp.UsageError, match="forked after the loader had started"):
+            iter(batches)
+
 for mode in ("loader=torch", "loader=pipeline", "loader=pipeline loader.processes=2"):
     with dlexp.batches([*{words}, *mode.split()]) as batches:
+        in_a_fork(works)
         begun = iter(batches)
         ids = checked_ids(next(begun))
-        if not (child := os.fork()):
-            try:
-                next(begun)
-            except dlexp.UsageError as error:
-                refused = "before a fork" in str(error)
-            right = refused and one_pass(batches) == list(range(50))
-            batches.close()
-            os._exit(0 if right else 1)
-        assert os.waitpid(child, 0)[1] == 0, mode
+        in_a_fork(in_the_middle_of_a_pass)
         assert ids + one_pass(begun) == one_pass(batches) == list(range(50)), mode
 """
 
 
-def test_a_fork_gets_workers_of_its_own_and_leaves_its_parents_alone(numbered):
+def test_a_fork_works_or_is_refused_and_leaves_its_parents_workers_alone(numbered):
     words = [f"dataset.path={numbered}", *SMALL, "loader.batch_size=4", "loader.workers=2"]
     python(FORKS.format(words=[*words, "dataset.decoder=pillow"]))
 

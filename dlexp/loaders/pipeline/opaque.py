@@ -55,6 +55,10 @@ class OpaqueFeed(Feed):
         kind = "threads" if self._threads else "processes"
         self.details = {"workers": kind if workers else "none"}
 
+    @property
+    def has_worker_processes(self) -> bool:
+        return isinstance(self._pool, ProcessPoolExecutor)
+
     def _submit(self, epoch: int, tasks: list[Task]) -> Future[Outcome]:
         if self._threads:
             self._pool = self._pool or ThreadPoolExecutor(self._workers, "dlexp", one_core_each())

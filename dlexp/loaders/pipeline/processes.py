@@ -119,6 +119,10 @@ class ProcessFeed(Feed):
         self._owner = os.getpid()
         self.details = {"processes": str(options.processes)}
 
+    @property
+    def has_worker_processes(self) -> bool:
+        return bool(self._workers)
+
     def _start(self) -> None:
         """`workers` and `readers` are those of all processes together."""
         options, count = self._options, self._options.processes

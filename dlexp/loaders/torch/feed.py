@@ -18,7 +18,7 @@ from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import unpack
 from dlexp.loaders.torch.datasets import Order, StreamDataset, TaskDataset, start_worker
 from dlexp.loaders.torch.limits import check_open_files, check_shared_memory
-from dlexp.loaders.workers import end_dataloader, shortage, starting_a_dataloader
+from dlexp.loaders.workers import end_dataloader, kill_workers, shortage, starting_a_dataloader
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -64,6 +64,10 @@ class TorchFeed(Feed):
             self._limited = work.samples < work.source.blocks().rows
             self.audit = "count" if work.source.length and not options.drop_last else "none"
 
+    @property
+    def has_worker_processes(self) -> bool:
+        return not getattr(self._iterator, "_shutdown", True) and self._loader is not None
+
     def _build(self, method: str | None) -> DataLoader[Any]:
         options = self._options
         with_workers: dict[str, Any] = {
@@ -92,20 +96,21 @@ class TorchFeed(Feed):
             self._start(worker_seeds(self._work, epoch, tasks.rank))
             yield from deliver(self._pieces(epoch, tasks, tally), self._work, epoch, size, tally)
         except (RuntimeError, OSError) as error:
-            self._end(at_once=True)
+            self._kill()
             self._explain(error)
             raise
         except GeneratorExit:
             self.close()  # or the workers would go on with an epoch that nobody wants
             raise
         except BaseException:
-            self._end(at_once=True)
+            self._kill()
             raise
 
     def _start(self, seeds: torch.Generator) -> None:
         options, hidden = self._options, main_hider(None)
         with starting_a_dataloader():
             if self._loader is None or not options.persistent_workers:
+                self.close()
                 method = start_method(options.start_method) if options.workers else None
                 self._loader = self._build(method)
                 if method and options.start_method == "auto":
@@ -151,10 +156,13 @@ class TorchFeed(Feed):
         if isinstance(error, ConnectionError):  # a batch's memory is fetched from its worker
             raise DlexpError(f"A worker died: {error}")
 
-    def close(self) -> None:
-        self._end(at_once=False)
+    def _kill(self) -> None:
+        """After a failure. The next pass, or closing, collects what is left of them."""
+        if os.getpid() == self._owner:
+            self._loader = None
+            kill_workers(self._iterator)
 
-    def _end(self, at_once: bool) -> None:
+    def close(self) -> None:
         if os.getpid() == self._owner:  # a fork leaves its parent's workers alone
             iterator, self._loader, self._iterator = self._iterator, None, None
-            end_dataloader(iterator, at_once)
+            end_dataloader(iterator)

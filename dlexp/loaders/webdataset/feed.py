@@ -17,7 +17,12 @@ from dlexp.loaders import peers
 from dlexp.loaders.batcher import Piece, rebatch
 from dlexp.loaders.draws import worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
-from dlexp.loaders.workers import end_dataloader, follow_the_trainer, starting_a_dataloader
+from dlexp.loaders.workers import (
+    end_dataloader,
+    follow_the_trainer,
+    kill_workers,
+    starting_a_dataloader,
+)
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -107,7 +112,8 @@ class WebDatasetFeed(Feed):
                 raise
             finally:
                 if os.getpid() == owner:
-                    end_dataloader(theirs, at_once=True)
+                    kill_workers(theirs)
+                    end_dataloader(theirs)
 
     def _rebatched(self, theirs: Iterator[Rows], tasks: Tasks) -> Iterator[Batch]:
         """Each worker ends with a short batch."""
