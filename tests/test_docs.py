@@ -58,7 +58,8 @@ def test_a_command(command, numbered, request):
             f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"
         ]
     assert main([*shlex.split(command), *small]) == 0
-    assert {result["status"] for result in results_here()} == (set() if packs else {"ok"})
+    measures = not packs and not re.search("--help|--cfg", command)
+    assert {result["status"] for result in results_here()} == ({"ok"} if measures else set())
 
 
 def test_links_lead_somewhere():

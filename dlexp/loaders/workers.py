@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch.utils.data._utils import signal_handling
 from dlexp import process_state
 from dlexp.errors import DlexpError
 
+_LONGEST_SOCKET_FOLDER = 80
 OUT_OF_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Lower loader.workers, loader.prefetch or "
     "loader.batch_size, or enlarge /dev/shm (Docker: --shm-size)."
@@ -27,8 +29,17 @@ def follow_the_trainer(scratch: str | None) -> None:
     """Call this first in a worker process, so that a killed trainer leaves nothing of it behind."""
     if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
         process: Any = multiprocessing.current_process()
-        process._config["tempdir"] = scratch
+        process._config["tempdir"] = _short_name(scratch)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _short_name(folder: str) -> str:
+    """A name for the folder that leaves room in a socket's path, however long TMPDIR is."""
+    if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER:
+        return folder
+    if sys.platform == "linux":
+        return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
+    return "/tmp"
 
 
 def _end_with(parent_id: int) -> None:

@@ -87,9 +87,10 @@ class Rig:
             scratch=opening.scratch,
         )
         opening.announce("the loader")
+        self.audit: str = "ids"  # until the loader says, since `adapt` may plan
         self.work = self.adapt(work)
         self.feed = loader.open(self.work)
-        self.audit: str = self.feed.audit
+        self.audit = self.feed.audit
         self._ordered_rows: dict[int, int] = {}
 
     def _limited(self, source: Source) -> tuple[Source, Ranges]:

@@ -37,3 +37,10 @@ def test_a_small_dev_shm(numbered):
     assert status == 2
     assert "17 MB free. Lower loader.workers" in output
     assert cli(*words, "loader=pipeline", prefix=small)[0] == 0
+
+
+def test_workers_hand_batches_over_however_long_tmpdir_is(numbered, tmp_path, monkeypatch):
+    (long := tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(long))
+    rows = whole_epoch(f"dataset.path={numbered}", *SMALL, "loader.workers=1", "stall_timeout_s=9")
+    assert rows["id"].tolist() == list(range(50))
