@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -58,7 +59,8 @@ def run_trial(
         group.join(place, meeting, port.backend, partial(link.meet, "first"))
         barrier = group.Barrier()
     _seed(experiment.seed)  # the same on all ranks, as a model's first weights should be
-    parts = (experiment, store, index, port, Opening(link.awaiting, None, place.node == 0))
+    scratch = tempfile.gettempdir()  # the supervisor made it for this process, and removes it
+    parts = (experiment, store, index, port, Opening(link.awaiting, scratch, place.node == 0))
     with closing(ProbeRig(*parts, place) if experiment.probe else Rig(*parts)) as rig:
         link.awaiting("the step")
         trial = _Trial(link, rig, place, repeat, barrier)
