@@ -25,6 +25,19 @@ class SampleError(DlexpError):
     """One sample is missing or unreadable. The only kind that `on_error=skip` passes over."""
 
 
+class BadFiles(UsageError, SampleError):
+    """Files that cannot be indexed. Under `on_error=skip`, the data is listed without them."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(reasons)
+        self.reasons = reasons
+        """A sentence for each key."""
+
+    def __str__(self) -> str:
+        first, *others = self.reasons.values()
+        return f"{first} {len(others):,} more file(s) are bad." if others else first
+
+
 class StallError(DlexpError):
     """Nothing arrived within `stall_timeout_s`."""
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import CLOCK_THREAD_CPUTIME_ID, perf_counter, thread_time
+from typing import NamedTuple
 
 _STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
 _HEAVY_S = 0.0005  # of CPU in one lap; after less, handing the GIL over costs more than it saves
@@ -37,6 +38,23 @@ def _scheduling() -> tuple[int, float] | None:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued_ns / 1e9
 
 
+class Seen(NamedTuple):
+    """How many samples a notice holds for, and the one with the lowest id."""
+
+    samples: int
+    first_id: int
+    first: str
+
+    def sentence(self, text: str) -> str:
+        return f"{self.samples:,} {text} The first is {self.first}."
+
+
+def add_seen(notices: dict[str, Seen], text: str, more: Seen) -> None:
+    if known := notices.get(text):
+        more = Seen(known.samples + more.samples, *min(known[1:], more[1:]))
+    notices[text] = more
+
+
 @dataclass(slots=True)
 class Tally:
     """Counters of one thread or one batch. They are not locked: merge them with `add`."""
@@ -58,6 +76,8 @@ class Tally:
     """How many reads each server answered in each step of the histogram."""
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """Each skipped id, with the reason."""
+    notices: dict[str, Seen] = field(default_factory=dict)
+    """What `notice` was told."""
     stacks: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
     """With `profile=true`, the seconds spent in each."""
     amounts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
@@ -104,6 +124,10 @@ class Tally:
             blocked = blocked - (after[1] - before[1]) if after[0] > before[0] else 0
         self.blocked_seconds[stage] += max(blocked, 0)
 
+    def notice(self, text: str, sample: int, name: str) -> None:
+        """Warn of a sample that is delivered. `text` follows a count: "file(s) have ..."."""
+        add_seen(self.notices, text, Seen(1, sample, name))
+
     def active_s(self, stage: str) -> float | None:
         """How long at least one thread was in the stage."""
         total, reached = 0.0, -math.inf
@@ -142,6 +166,8 @@ class Tally:
             self.amounts[name] += amount
         for stage, spans in other.spans.items():
             self.spans[stage] += spans
+        for text, seen in other.notices.items():
+            add_seen(self.notices, text, seen)
         self.bytes_read += other.bytes_read
         self.requests += other.requests
         self.retries += other.retries

@@ -10,7 +10,7 @@ from typing import Self
 
 from dlexp import process_state
 from dlexp.config.jobs import single
-from dlexp.contracts import RELABELLED, Batch, Experiment
+from dlexp.contracts import Batch, Experiment, Store
 from dlexp.demo.servers import Servers
 from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.index import Index
@@ -21,7 +21,7 @@ from dlexp.runner.rig import Opening, Rig
 from dlexp.scratch import Scratch
 from dlexp.secrets import masked_errors, redact
 from dlexp.seeding import global_states
-from dlexp.session.data import locate, make_ready
+from dlexp.session.data import exists, locate, make_ready
 from dlexp.tally import Tally
 from dlexp.watchdog import Wait, Watchdog
 
@@ -93,10 +93,15 @@ class Batches:
     def _open(self, experiment: Experiment, servers: Servers) -> None:
         if experiment.dataset.path is None and experiment.dataset.synthetic:
             self._say("dataset.path is not set, so these batches are synthetic.")
-        site = locate(experiment, servers)
+        listing = _Listing(experiment.stall_timeout_s)
+
+        def ask(store: Store) -> bool:
+            with self._watchdog.guard(listing.wait):
+                return exists(listing, store)
+
+        site = locate(experiment, servers, ask)
         if site.server:
             self._say(cautions.local_server_caution(site.server))
-        listing = _Listing(experiment.stall_timeout_s)
         with self._watchdog.guard(listing.wait):
             make_ready(listing, experiment.dataset, site, self._scratch / "index")
         self._index = Index.load(self._scratch / "index")
@@ -207,6 +212,7 @@ class Batches:
         finally:
             if os.getpid() == owner:
                 source.close()
+                self._say_notices(tally)  # trainers often leave a pass before its end
 
     def _first(self, source: Iterator[Batch]) -> Batch | None:
         """The trainer waits for this one, so any draw meanwhile is by the loader's threads."""
@@ -245,13 +251,18 @@ class Batches:
             logger.warning("Skipped %d sample(s). First: %s", len(self.skipped), first)
         if self.repeated:
             logger.warning(cautions.refill_caution(len(self.repeated)))
-        if relabelled := tally.counts.get(RELABELLED):
-            self._say(cautions.relabelled_caution(relabelled))
+        self._say_notices(tally)
         if rig.streams and rig.audit == "count" and rows > rig.rows and not plan.was_cut:
             self._say(
                 f"{rows:,} samples arrived, and this iterable dataset has {rig.rows:,}. Each "
                 "worker seems to read it all: shard it by get_worker_info()."
             )
+
+    def _say_notices(self, tally: Tally) -> None:
+        for text, seen in tally.notices.items():
+            if text not in self._said:
+                self._said.add(text)
+                self._say(seen.sentence(text))
 
     def _end_pass(self) -> None:
         self._passes += 1

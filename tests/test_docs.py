@@ -9,7 +9,7 @@ import pytest
 
 from dlexp.cli import main
 from tests.graphs import CORA
-from tests.support import REPO, keys_of, results_here, upload
+from tests.support import REPO, keys_of, results_here, upload, write_table
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
@@ -37,9 +37,10 @@ def test_a_command(command, numbered, request):
         command = command.replace("s3://bucket/val", f"s3://bench/manual {there}")
     Path("train.csv").write_text("class00/000.jpg,0\n")
     shutil.copy(CORA, "graph.npz")
+    write_table("train-0.parquet", 9, 9)
     for theirs, ours in {
-        "/data/graph.npz": "graph.npz", "/data/shards": "shards", "/data/val": numbered,
-        "/data/train": numbered, "/mnt/data": numbered, "repeats=3": "",
+        "/data/train-": "train-", "/data/graph.npz": "graph.npz", "/data/shards": "shards",
+        "/data/val": numbered, "/data/train": numbered, "/mnt/data": numbered, "repeats=3": "",
     }.items():  # fmt: skip
         command = command.replace(theirs, str(ours))
     small = [

@@ -3,8 +3,10 @@ _target_: dlexp.datasets.files.Files
 path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
-list: null # a CSV whose first column names the files under `path`; null: all files there
+list: null # a CSV that names the files under `path`; null: all files there
 delimiter: auto # or tab, space, or one character
+column: 1 # of the names: a number from 1, or a title
+windows_paths: false # true: a backslash in a name is a slash
 synthetic:
   _target_: dlexp.demo.files.SyntheticFiles
   count: 2000

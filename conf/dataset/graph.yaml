@@ -14,6 +14,7 @@ dataset:
   devices: null # the GPUs that hold Quiver's cache; null: the rank's own
   cache_policy: device_replicate # Quiver's; or p2p_clique_replicate
   rebuild: false # true: load it anew, to time the storage
+  max_graph_mb: null # a larger array of it is refused; null: this machine's memory
   synthetic:
     _target_: dlexp.demo.graphs.SyntheticGraph
     scale: 1 # of the nodes, edges and seeds

@@ -4,7 +4,8 @@ path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
 columns: null # such as [a,b]; null: all
-max_group_mb: 8000 # a row group that claims more is refused
+max_group_mb: 8000 # a row group that decodes to more is refused
+stream_group_mb: 150 # a larger one is read in pieces; null: none is
 synthetic:
   _target_: dlexp.demo.tables.SyntheticTable
   count: 10 # files

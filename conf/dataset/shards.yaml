@@ -11,6 +11,10 @@ resize: 256
 crop: 224
 transform: null # your own, in place of the recipe: dataset.transform._target_=my_module.make
 max_pixels: 178956970 # a header that claims more is refused
+max_file_mb: 400 # a larger image is refused unread
+extensions: null # such as [.jpg,.avif]; null: those of torchvision's ImageFolder
+classes: null # the order of the labels: a list, a file of names, or another folder
+pictures: auto # of several under one key: first or all
 synthetic:
   _target_: dlexp.demo.shards.SyntheticShards
   count: 8 # shards

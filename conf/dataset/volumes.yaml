@@ -9,7 +9,8 @@ image_key: null # which array of an .npz that has several
 label_key: null
 crop: null # such as 128, or [96,128,128]; null: whole volumes
 random_crop: false # false: the centre
-max_array_mb: 8000 # an archive that claims more is refused
+channels_last: false # true: the crop is of the first axes, not the last
+max_array_mb: 8000 # a larger archive member or crop is refused
 synthetic:
   _target_: dlexp.demo.volumes.SyntheticVolumes
   count: 16

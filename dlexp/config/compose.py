@@ -24,6 +24,7 @@ from dlexp.errors import UsageError, require
 
 AXES = ("dataset", "storage", "loader", "device", "sampler", "step")
 GROUPS = (*AXES, "experiment")
+_DEFAULTS = "`defaults: [config, _self_]`"
 _SWEEPERS = ("basic", "optuna")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
@@ -43,6 +44,8 @@ def _explained() -> Iterator[None]:
         text = str(error).partition("Config search path:")[0].partition("    full_key:")[0].strip()
         if isinstance(error, UnicodeError):
             text = f"A config file is not UTF-8 text ({text}). Save it as UTF-8."
+        elif "No match in the defaults list" in text and any(f"'{g}'" in text for g in GROUPS):
+            text = f"{text.splitlines()[0]} Start your config with {_DEFAULTS}."
         elif error.__cause__ is not None and str(error.__cause__).strip():
             text += f"\n{str(error.__cause__).strip().splitlines()[0]}"
         raise UsageError(text) from None
@@ -68,15 +71,22 @@ class Composer:
         if config_dir is not None:
             if not os.path.isdir(config_dir):
                 raise UsageError(f"--config-dir {config_dir} is not a folder.")
-            self._refuse_shadowed(Path(config_dir))
+            self._refuse_shadowed(Path(config_dir), config_name)
             path.append("command-line", f"file://{os.path.abspath(config_dir)}")
         path.append("schema", "structured://")
         self._loader = ConfigLoaderImpl(path)
         self._name = config_name
 
     @staticmethod
-    def _refuse_shadowed(folder: Path) -> None:
+    def _refuse_shadowed(folder: Path, config_name: str) -> None:
         """Hydra would use ours and say nothing."""
+        main = folder / "config.yaml"
+        asked = config_name.removesuffix(".yaml") == "config"
+        if asked and main.exists() and not main.samefile(CONF / "config.yaml"):
+            raise UsageError(
+                f"{main} has the name of dlexp's own config. Rename it to mine.yaml, give "
+                f"--config-name mine, and start it with {_DEFAULTS}."
+            )
         for ours in CONF.glob("*/*.yaml"):
             theirs = folder / ours.relative_to(CONF)
             if theirs.exists() and not theirs.samefile(ours):
@@ -98,6 +108,10 @@ class Composer:
         with _explained():
             overrides = [self._checked(override) for override in overrides]
             config = self._loader.load_configuration(self._name, overrides, RunMode.RUN, False)
+        if absent := [axis for axis in AXES if axis not in config]:
+            raise UsageError(
+                f"The config {self._name} has no {absent[0]}. Start it with {_DEFAULTS}."
+            )
         hydra = config.hydra
         choices = hydra.runtime.choices
         if choices["hydra/launcher"] != "basic" or choices["hydra/sweeper"] not in _SWEEPERS:

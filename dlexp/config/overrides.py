@@ -19,6 +19,7 @@ _TEXT_KEY = re.compile(
     r"|^dataset\.(list|delimiter|\w+_pattern|image_key|label_key)$|^loader\.address$"
     r"|^storage\.(endpoint|etcd|etcd_user|master|mount|ufs_root|profile|project)$"
 )
+_COMMA = re.compile(r",(?![^{]*\})")  # one inside braces belongs to a pattern
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 
 
@@ -43,11 +44,12 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
     if name.startswith("~"):
         return [Setting(key, word, word)]
     credential = is_credential(word)
-    if (credential or _TEXT_KEY.search(key)) and not _HYDRA_SYNTAX.match(value):
+    one_name = key == "dataset.classes" and not value.startswith("[")
+    if (credential or one_name or _TEXT_KEY.search(key)) and not _HYDRA_SYNTAX.match(value):
         one = not sweep or key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))
         one = one or value == "," or credential
         one = one or ("@" in value and _has_login(word))  # its comma may be the password's
-        values = [(_quoted(text), text) for text in ([value] if one else value.split(","))]
+        values = [(_quoted(text), text) for text in ([value] if one else _COMMA.split(value))]
     else:
         try:
             values = [(text, text) for text in _expand(word, sweep)]

@@ -8,7 +8,6 @@ does the work, in the process that measures.
 from dlexp.contracts.base import (
     COLUMN,
     ENDLESS,
-    RELABELLED,
     STALL_TIMEOUT_S,
     WHOLE,
     Allocate,
@@ -20,6 +19,7 @@ from dlexp.contracts.base import (
     Ranges,
     Read,
     Rows,
+    Streamed,
     Task,
     WholeFile,
 )
@@ -33,6 +33,7 @@ from dlexp.contracts.dataset import (
     PlainScope,
     Scope,
     Source,
+    Streams,
     Synthetic,
     Whole,
 )
@@ -46,7 +47,6 @@ from dlexp.contracts.storage import CacheBytes, Served, Storage, Store
 __all__ = [
     "COLUMN",
     "ENDLESS",
-    "RELABELLED",
     "STALL_TIMEOUT_S",
     "WHOLE",
     "Adj",
@@ -88,6 +88,8 @@ __all__ = [
     "Step",
     "Storage",
     "Store",
+    "Streamed",
+    "Streams",
     "Subgraph",
     "Synthetic",
     "Task",

@@ -13,8 +13,6 @@ WHOLE = -1
 """The length of a read of all of a key, whose size is not known."""
 COLUMN = "columns/"
 """Rows with such a name appear in a batch under `columns`."""
-RELABELLED = "relabelled"
-"""Counts the samples whose label, as it was read, is not the one in the index."""
 
 ENDLESS = 2**62
 """The length of a dataset that does not tell its own."""
@@ -38,6 +36,12 @@ class Picked(Task):
     """Any `ids`, such as a whole batch. `start` and `stop` only count its rows."""
 
     ids: Array
+
+
+class Streamed(Task):
+    """A task too large to hold at once. Its source's `stream` gives it piece by piece."""
+
+    __slots__ = ()
 
 
 class Read(NamedTuple):

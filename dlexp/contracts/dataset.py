@@ -75,10 +75,11 @@ class Keeper(Protocol):
 class Source(Protocol):
     """An indexed dataset. It does no I/O. Picklable and thread-safe.
 
-    It may also have, to go faster:
+    It may also have:
 
     - `divisible = True`, if a part of a task costs only its share. Tasks then end where batches do.
     - `decode_all(tasks, data, scope)`: several tasks' rows at once, or None.
+    - what `Streams` has, if `split` gives `Streamed` tasks.
     - `keeper()`, which returns a `Keeper` and is called during start-up.
     """
 
@@ -100,6 +101,23 @@ class Source(Protocol):
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         """The task's rows, from the bytes of its reads. Bad data raises `SampleError`."""
+
+
+class Streams(Protocol):
+    """A source whose `Streamed` tasks a loader takes piece by piece, in place of `decode`."""
+
+    @property
+    def stream_parts(self) -> int:
+        """How many threads can share the work."""
+
+    @property
+    def usual_window(self) -> int | None:
+        """The most rows that `sampler.window=auto` may stand for."""
+
+    def stream(
+        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    ) -> Iterator[Rows]:
+        """The task's rows in order, with `id` and one part's columns. Pieces may be empty."""
 
 
 class Whole:
@@ -181,6 +199,8 @@ class EncodedImages:
     """None with a user's transform."""
     shards: tuple[str, ...] = ()
     """The keys of tar files. The index then has each id's `shard`, and its key is the member's."""
+    open: Callable[[Bytes, int], Any] | None = None
+    """From a file's bytes and its id to the RGB Pillow image, within the dataset's limits."""
 
 
 @dataclass(frozen=True)
@@ -215,6 +235,9 @@ class Dataset(Part):
     """In the form `encoded`: `images`, `shards` or `table`."""
     is_graph: ClassVar[bool] = False
 
+    companions: ClassVar[tuple[str, ...]] = ()
+    """A pattern that chooses a file also chooses those with such an ending added to its name."""
+
     path: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=1)] | None = None
     subset: Literal["first", "random"] = "first"
@@ -231,7 +254,10 @@ class Dataset(Part):
 
     @abstractmethod
     def index(self, store: Store) -> Index:
-        """List the data: the same samples and labels on every storage. None is an error."""
+        """List the data: the same samples and labels on every storage. None is an error.
+
+        Files that cannot be indexed raise `BadFiles`, all at once.
+        """
 
     @abstractmethod
     def open(self, index: Index, context: Context) -> Source:

@@ -46,6 +46,8 @@ class Work:
     """Keys to check after each read, with their `Store.versions` when they were listed."""
     scratch: str | None = None
     """A folder for the workers' temporary files, which goes even if this process is killed."""
+    workers: int = 1
+    """How many threads may share a `Streamed` task."""
 
     @property
     def divisible(self) -> bool:

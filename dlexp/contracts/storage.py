@@ -53,6 +53,20 @@ class Store(ABC):
         """Like `read`, for a key that was never listed."""
         raise UsageError(f"The storage of {self.where()} reads only what it has listed.")
 
+    def list_some(
+        self, ignore: Callable[[str], bool], may_enter: Callable[[str], bool]
+    ) -> Iterator[tuple[str, int]]:
+        """Like `list`, but free to pass over each folder whose key `may_enter` refuses."""
+        return self.list(ignore)
+
+    def folders(self) -> Sequence[str] | None:
+        """The names of its own subfolders, empty ones too. None if only a whole listing tells."""
+        return None
+
+    def elsewhere(self, path: str) -> "Store | None":
+        """Another folder of the same storage. Only the store that `Dataset.index` gets has one."""
+        return None
+
     def file_size(self) -> int | None:
         """Its size, if the path names one file and no folder. That file's key is ""."""
         return None

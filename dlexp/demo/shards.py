@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dlexp.contracts import Store, Synthetic, WholeFile
-from dlexp.datasets.shards.listing import SIDECAR, sidecar
+from dlexp.datasets.shards.sidecar import SIDECAR, sidecar
 from dlexp.demo.images import SyntheticImages
 from dlexp.errors import UsageError
 from dlexp.index import Index

@@ -1,12 +1,16 @@
 """Cut decoded rows into batches, for every loader."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from dlexp.contracts import COLUMN, Batch, Rows, Whole, Work
+from dlexp.contracts import COLUMN, Batch, Rows, Task, Whole, Work
 from dlexp.loaders.columns import Columns, join, take, tensor, whole_batch
+from dlexp.loaders.streaming import stream
 from dlexp.tally import Tally
 
 
@@ -17,11 +21,35 @@ class Piece(NamedTuple):
     planned: int
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """No tuple, which a DataLoader would rebuild when it pins memory."""
+
+    task: Task
+
+
+def deferred(task: Task) -> Piece:
+    """What a worker returns for a `Streamed` task. It keeps the task's turn, for `deliver`."""
+    return Piece({"streamed": _Turn(task)}, task.stop - task.start)
+
+
+def _with_streams(pieces: Iterable[Piece], work: Work, tally: Tally) -> Iterator[Piece]:
+    for piece in pieces:
+        if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Turn):
+            with closing(stream(work, turn.task, tally)) as parts:
+                yield from starmap(Piece, parts)
+        else:
+            yield piece
+        del piece
+
+
 def deliver(
     pieces: Iterable[Piece], work: Work, epoch: int, batch_size: int, tally: Tally
 ) -> Iterator[Batch]:
     if isinstance(work.source, Whole):
         return (whole_batch(rows) for rows, _ in pieces if rows)
+    if hasattr(work.source, "stream_parts"):
+        pieces = _with_streams(pieces, work, tally)
     if work.window > 1:
         pieces = mix(pieces, work.window, work.seed, epoch, tally)
     return rebatch(pieces, batch_size)

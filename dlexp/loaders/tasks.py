@@ -1,6 +1,5 @@
-"""Run one task: the reading, counting and skipping that every loader shares."""
+"""Run one task: read, decode and collate it, in the same way for every loader."""
 
-import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -8,87 +7,47 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from dlexp.contracts import (
-    WHOLE,
-    Allocate,
     Bytes,
     Opaque,
-    Picked,
     PlainScope,
     Rows,
     Scope,
+    Streamed,
     Task,
     Work,
 )
-from dlexp.errors import DlexpError, Overdue, SampleError, changed
-from dlexp.loaders.batcher import Piece
+from dlexp.errors import DlexpError, SampleError
+from dlexp.loaders.batcher import Piece, deferred
 from dlexp.loaders.columns import join
 from dlexp.loaders.draws import own_draws
-from dlexp.memory import page_aligned
+from dlexp.loaders.reading import LARGE_READ as LARGE_READ
+from dlexp.loaders.reading import fetch as fetch
+from dlexp.loaders.reading import ids_in, skip
+from dlexp.loaders.reading import where as where
 from dlexp.profiling import sampled
 from dlexp.seeding import derive, seed_globals
 from dlexp.tally import Tally
 
 Outcome = tuple[Piece, Tally] | DlexpError
 """What a worker sends back. An error that it raised would be buried in its pool's traceback."""
-LARGE_READ = 1 << 20
-"""Such a read may become a tensor as it is."""
 
 
 def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
-    """Runs of tasks that each complete at least one batch, or end the epoch."""
+    """Runs of tasks that each complete a batch or end the epoch. A streamed task runs alone."""
     run: list[Task] = []
     rows = 0
     for task in tasks:
+        streamed = isinstance(task, Streamed)
+        if streamed and run:
+            yield run
+            run = []
         run.append(task)
         rows += task.stop - task.start
-        if rows >= batch_size:
+        if rows >= batch_size or streamed:
             yield run
             run, rows = [], rows % batch_size
     if run:
         yield run
-
-
-def ids_in(task: Task) -> Sequence[int]:
-    return task.ids.tolist() if isinstance(task, Picked) else range(*task)
-
-
-def fetch(
-    work: Work, task: Task, tally: Tally, memory: Allocate | None = None
-) -> list[Bytes] | None:
-    """The bytes of the task's reads, in `memory` if the store can use it. None if skipped.
-
-    The caller times it, since the CPU clock is a system call that several tasks can share.
-    """
-    data, origin = [], ""
-    try:
-        for read in work.source.reads(task):
-            origin = read.origin
-            asked = time.perf_counter()
-            if work.delay_s:
-                time.sleep(work.delay_s)
-            if read.length == WHOLE:
-                data.append(work.store.read_whole(read.key, memory or page_aligned, tally))
-            else:  # `bytes` cannot become a tensor
-                allocate = memory or (page_aligned if read.length >= LARGE_READ else None)
-                data.append(
-                    work.store.read(read, allocate(read.length).data if allocate else None, tally)
-                )
-            tally.count_read(len(data[-1]), time.perf_counter() - asked)
-            if work.versions and read.key in work.versions:
-                _check_unchanged(work, read.key)
-    except Overdue as overdue:
-        overdue.waiting_for = f"the read of {where(work, task)}"
-        raise
-    except SampleError as error:
-        _skip(work, task, tally, SampleError(f"{error} It is {origin}.") if origin else error)
-        return None
-    return data
-
-
-def _check_unchanged(work: Work, key: str) -> None:
-    """After the read, so that bytes from a file that was rewritten meanwhile are never used."""
-    if work.store.versions([key]).get(key) != work.versions[key]:
-        raise changed(work.store.where(key))
 
 
 def decode(
@@ -102,17 +61,10 @@ def decode(
         if work.skip_bad and work.divisible and task.stop - task.start > 1:
             rows = _each(work, scope.epoch, [Task(n, n + 1) for n in range(*task)], scope.tally)
             return join(rows) if rows else None
-        _skip(work, task, scope.tally, error)
+        skip(work, ids_in(task), scope.tally, error)
         return None
     finally:
         scope.tally.lap("decode")
-
-
-def _skip(work: Work, task: Task, tally: Tally, error: SampleError) -> None:
-    if not work.skip_bad:
-        raise SampleError(f"{error} To pass over such samples, set on_error=skip.") from None
-    reason = str(error)
-    tally.skipped += [(sample, reason) for sample in ids_in(task)]
 
 
 def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[Rows]:
@@ -132,6 +84,8 @@ def run(
 ) -> Outcome:
     """Read, decode and collate a run of tasks, one after another, as a worker does."""
     tally, planned = Tally(), sum(stop - start for start, stop in tasks)
+    if isinstance(tasks[0], Streamed):
+        return deferred(tasks[0]), tally
     try:
         first = ids_in(tasks[0])[0]
         with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
@@ -177,9 +131,3 @@ def one_core_each() -> Callable[[], None]:
         openmp.limit(limits=1)
 
     return limit
-
-
-def where(work: Work, task: Task) -> str:
-    """The task as a user knows it, for messages."""
-    reads = work.source.reads(task)
-    return work.store.where(reads[0].key) if reads else f"sample {ids_in(task)[0]}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from dlexp.contracts import RELABELLED
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import LocalServer, Result
 from dlexp.results.statistics import others_share, steady
@@ -76,20 +75,13 @@ def cautions(result: Result) -> Iterator[str]:
         yield f"{worst.audit.skipped} sample(s) skipped. First: {worst.skipped[0].reason}"
     if repeated := max(epoch.audit.repeated for epoch in result.epochs):
         yield refill_caution(repeated)
-    if relabelled := max(epoch.counts.get(RELABELLED, 0) for epoch in result.epochs):
-        yield relabelled_caution(relabelled)
+    for text in dict.fromkeys(text for epoch in result.epochs for text in epoch.notices):
+        yield max(e.notices[text].seen for e in result.epochs if text in e.notices).sentence(text)
     if result.ran.get("subset") == "rows":
         yield (
             "dataset.subset=random takes a few rows of each row group, which is still decoded "
             "whole. For the rate of the whole dataset, use dataset.subset=first."
         )
-
-
-def relabelled_caution(samples: int) -> str:
-    return (
-        f"{samples:,} label(s) have changed since the data was indexed. They are given as they "
-        "were read."
-    )
 
 
 def refill_caution(samples: int) -> str:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
 from dlexp.errors import UsageError, writing
 from dlexp.secrets import redact
+from dlexp.tally import Seen
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -64,6 +65,18 @@ class Node(Record):
 class Skipped(Record):
     id: int
     reason: str
+
+
+class Notice(Record):
+    """What decoding found odd in samples that it delivered."""
+
+    samples: int
+    first_id: int
+    first: str
+
+    @property
+    def seen(self) -> Seen:
+        return Seen(self.samples, self.first_id, self.first)
 
 
 class ServerReads(Record):
@@ -125,6 +138,7 @@ class Epoch(Record):
     stages_cpu: dict[str, float]
     stages_blocked: dict[str, float] = {}
     counts: dict[str, int]
+    notices: dict[str, Notice] = {}
     decoded_on: dict[str, int] = {}
     graph: GraphWork | None = None
 
@@ -266,6 +280,8 @@ class Result(Record):
             values[name] = redact(values[name])
         for epoch in values["epochs"]:
             epoch["skipped"] = redact(epoch["skipped"])
+            for notice in epoch["notices"].values():
+                notice["first"] = redact(notice["first"])
             for server in (*epoch["servers"], *epoch["cache_servers"]):
                 server["name"] = redact(server["name"])
         return Result.model_validate(values)

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dlexp.contracts import Ranges
-from dlexp.results.schema import Audit, Epoch, GraphWork, Record, ServerReads
+from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Record, ServerReads
 from dlexp.results.statistics import histogram_percentiles, percentiles
 from dlexp.runner import reads
+from dlexp.tally import Seen, add_seen
 
 N = TypeVar("N", int, float)
 SKIPS_NAMED = 100
@@ -103,6 +104,14 @@ def _servers(epochs: Sequence[Epoch]) -> list[ServerReads]:
     ]
 
 
+def _notices(epochs: Sequence[Epoch]) -> dict[str, Notice]:
+    total: dict[str, Seen] = {}
+    for epoch in epochs:
+        for text, notice in epoch.notices.items():
+            add_seen(total, text, notice.seen)
+    return {text: Notice(**seen._asdict()) for text, seen in total.items()}
+
+
 def _graph(epochs: Sequence[Epoch]) -> GraphWork | None:
     """All ranks' work, in the time of the slowest."""
     if not (parts := [epoch.graph.model_dump() for epoch in epochs if epoch.graph]):
@@ -173,6 +182,7 @@ def merge(shares: Sequence[Share], rows: int | None, tail: str) -> tuple[Epoch, 
         "stages_cpu": _by_name(e.stages_cpu for e in epochs),
         "stages_blocked": _by_name(e.stages_blocked for e in epochs),
         "counts": _by_name(e.counts for e in epochs),
+        "notices": _notices(epochs),
         "graph": _graph(epochs),
         "decoded_on": _by_name(e.decoded_on for e in epochs),
     }

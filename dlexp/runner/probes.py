@@ -41,6 +41,7 @@ from dlexp.tally import Tally
 _AT_ONCE = 16
 _HELD_BYTES, _HELD_TASKS, _HOLDING_S = 64e6, 256, 0.7
 _MOST_REPEATS = 200
+_STREAMED_READ = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,22 @@ class _Undecoded:
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         return {"id": task.ids.copy() if isinstance(task, Picked) else np.arange(*task)}
+
+    stream_parts = 1
+
+    def stream(
+        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    ) -> Iterator[Rows]:
+        """It reads as large a share of the bytes as the task has of its block's rows."""
+        starts, stops = self.source.blocks()
+        block = starts.searchsorted(task.start, "right") - 1
+        share = (task.stop - task.start) / (stops[block] - starts[block])
+        for key, offset, length, _ in self.reads(task):
+            stop = offset + math.ceil(length * share)
+            for start in range(offset, stop, _STREAMED_READ):
+                fetch(Read(key, start, min(_STREAMED_READ, stop - start)))
+                yield {"id": np.arange(0)}
+        yield {"id": task.ids.copy() if isinstance(task, Picked) else np.arange(*task)}
 
 
 class _Held(Store):
@@ -87,9 +104,13 @@ class _Held(Store):
         return iter(())
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        if isinstance(data := self.data[read[:2]], SampleError):
+        start = read.offset
+        if read[:2] not in self.data:  # a streamed task asks for parts of its reads
+            start = max(at for key, at in self.data if key == read.key and at < read.offset)
+        if isinstance(data := self.data[read.key, start], SampleError):
             raise data
-        return memoryview(data)
+        rest = memoryview(data)[read.offset - start :]
+        return rest if read.length == WHOLE else rest[: read.length]
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         return self.read(Read(key, 0, WHOLE))

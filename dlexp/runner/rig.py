@@ -69,6 +69,7 @@ class Rig:
         if self._versions and not opening.listed_here:
             self._versions = store.versions(list(self._versions))
         on_a_file_system = experiment.form == "tasks" and store.local_path("") is not None
+        window = min(dataset.window, getattr(source, "usual_window", None) or dataset.window)
         work = Work(
             source=self.source,
             store=store,
@@ -78,13 +79,14 @@ class Rig:
             samples=self.rows,
             delay_s=experiment.storage.delay_ms / 1000,
             grouped=self.rows > len(self.blocks.starts),
-            window=experiment.sampler.mixing(self.blocks, dataset.window),
+            window=experiment.sampler.mixing(self.blocks, window),
             seed=experiment.seed,
             profile=experiment.profile,
             device=port.name,
             own_code=dataset.own_code is not None,
             versions=self._versions if on_a_file_system else {},
             scratch=opening.scratch,
+            workers=loader.workers,
         )
         opening.announce("the loader")
         self.audit: str = "ids"  # until the loader says, since `adapt` may plan

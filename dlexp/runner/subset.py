@@ -1,8 +1,8 @@
 """A random subset of rows, from a source that decodes many rows at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,9 +16,15 @@ from dlexp.contracts import (
     Rows,
     Scope,
     Source,
+    Streamed,
+    Streams,
     Task,
 )
 from dlexp.index import Array
+
+
+class _StreamedPicks(Picked, Streamed):
+    pass
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,8 @@ class RandomRows:
 
     def split(self, start: int, stop: int) -> Iterable[Task]:
         for part in self.whole.split(*self._around(Task(start, stop))):
-            task = Picked(*self.ids.searchsorted(part).tolist())
+            kind = _StreamedPicks if isinstance(part, Streamed) else Picked
+            task = kind(*self.ids.searchsorted(part).tolist())
             task.ids = self.ids[task.start : task.stop]
             if len(task.ids):
                 yield task
@@ -72,12 +79,27 @@ class RandomRows:
         around = self._around(task)
         return self._chosen(task, self.whole.decode(around, data, _apart(around, scope)))
 
+    @property
+    def stream_parts(self) -> int:
+        return getattr(self.whole, "stream_parts", 1)
+
+    def stream(
+        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    ) -> Iterator[Rows]:
+        for rows in cast(Streams, self.whole).stream(self._around(task), part, parts, fetch):
+            yield _taken(
+                rows, np.flatnonzero(np.isin(rows["id"], self.ids[task.start : task.stop]))
+            )
+
     def _chosen(self, task: Task, rows: Rows) -> Rows:
-        places = self.ids[task.start : task.stop] - self.ids[task.start]
-        return {
-            name: column[places] if hasattr(column, "shape") else column.take(places)  # Arrow's
-            for name, column in rows.items()
-        }
+        return _taken(rows, self.ids[task.start : task.stop] - self.ids[task.start])
+
+
+def _taken(rows: Rows, places: Array) -> Rows:
+    return {
+        name: column[places] if hasattr(column, "shape") else column.take(places)  # Arrow's
+        for name, column in rows.items()
+    }
 
 
 def _apart(task: Task, scope: Scope) -> Scope:

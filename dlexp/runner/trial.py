@@ -13,7 +13,7 @@ from typing import Any
 from dlexp.contracts import ENDLESS, Experiment, Place, Store
 from dlexp.index import Index
 from dlexp.profiling import sampled
-from dlexp.results.schema import Audit, Epoch, GraphWork, Rank, Record, Skipped
+from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Rank, Record, Skipped
 from dlexp.results.statistics import histogram_percentiles
 from dlexp.runner import group, pagecache, reads
 from dlexp.runner.audit import Ledger
@@ -214,6 +214,7 @@ class _Trial:
             stages_cpu=dict(tally.cpu_seconds),
             stages_blocked=dict(tally.blocked_seconds),
             counts=dict(tally.counts),
+            notices={text: Notice(**seen._asdict()) for text, seen in tally.notices.items()},
             decoded_on=dict(tally.decoded_on),
             graph=self._graph(tally) if "edges" in tally.amounts else None,
         )

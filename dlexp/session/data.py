@@ -1,24 +1,26 @@
 """Find an experiment's data, make it or serve it where that is asked for, and list it."""
 
 import hashlib
+import os
 import shutil
-import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, cast
 
 import psutil
 from filelock import FileLock
 
-from dlexp.contracts import Allocate, Bytes, Dataset, Experiment, Read, Served, Store, Synthetic
+from dlexp.contracts import Bytes, Dataset, Experiment, Read, Served, Storage, Store, Synthetic
 from dlexp.demo.copy import copy
 from dlexp.demo.generate import generate, kept_folder
 from dlexp.demo.servers import Servers, serve
 from dlexp.errors import UsageError, writing
 from dlexp.results.schema import LocalServer
 from dlexp.scratch import TMPDIR_REMEDY
+from dlexp.session.listing import Progress, Selection, StoreView, build_index, shown
+from dlexp.storage import patterns
 from dlexp.storage.paths import scheme
 from dlexp.storage.posix import Posix
 from dlexp.tally import Tally
@@ -42,8 +44,12 @@ def _is_served(experiment: Experiment) -> bool:
     return isinstance(storage, Served) and (storage.local or experiment.dataset.path is None)
 
 
+def _origin_storage(experiment: Experiment) -> Storage:
+    return Posix(root=experiment.storage.root) if _is_served(experiment) else experiment.storage
+
+
 def open_origin(experiment: Experiment) -> Store:
-    """Where the data is before any local server gets a copy."""
+    """Where the data is before any local server gets a copy, with `dataset.path` as typed."""
     dataset, storage = experiment.dataset, experiment.storage
     if experiment.form == "opaque":
         if not isinstance(storage, Posix):
@@ -52,13 +58,39 @@ def open_origin(experiment: Experiment) -> Store:
     if (path := dataset.path) is None:
         assert dataset.synthetic is not None
         path = str(kept_folder(dataset.synthetic))
-    if not _is_served(experiment):
-        return storage.open(path, experiment.stall_timeout_s)
-    if scheme(path) not in (None, "file"):
+    if _is_served(experiment) and scheme(path) not in (None, "file"):
         raise UsageError(
             f"storage.local=true copies a folder of this machine, and {path} is a URL."
         )
-    return Posix(root=storage.root).open(path)
+    return _origin_storage(experiment).open(path, experiment.stall_timeout_s)
+
+
+def exists(link: Progress, store: Store) -> bool:
+    """Ask a remote store whether its path names a file, or a folder that holds one."""
+    link.begin("listing", waits_for=store.where())
+    return store.file_size() is not None or next(store.list(lambda name: False), None) is not None
+
+
+def select(
+    experiment: Experiment, ask: Callable[[Store], bool] | None = None
+) -> tuple[Store, Selection]:
+    """Like `open_origin`, but a path that ends in a pattern gives the folder above that.
+
+    `ask` runs `exists` for a remote store. Without it, a remote path is taken as typed.
+    """
+    origin, storage = open_origin(experiment), _origin_storage(experiment)
+
+    def is_there(path: str) -> bool:
+        store = storage.open(path, experiment.stall_timeout_s)
+        if local := store.local_path(""):
+            return os.path.lexists(local)
+        return ask is None or ask(store)
+
+    pattern = None
+    if experiment.dataset.path and experiment.form != "opaque":
+        folder, pattern = patterns.split(experiment.dataset.path, is_there)
+        origin = storage.open(folder, experiment.stall_timeout_s)
+    return origin, Selection(pattern, experiment.on_error == "skip", storage)
 
 
 @dataclass(frozen=True)
@@ -70,12 +102,20 @@ class Site:
     backing: Store | None = None
     room: int = 0
     server: LocalServer | None = None
+    selection: Selection = field(default_factory=Selection)
+
+    def where(self) -> str:
+        """The store's folder, with the pattern if there is one."""
+        pattern = self.selection.pattern
+        return self.store.where(pattern.text) if pattern else self.store.where()
 
 
-def locate(experiment: Experiment, servers: Servers) -> Site:
-    origin, storage = open_origin(experiment), experiment.storage
+def locate(
+    experiment: Experiment, servers: Servers, ask: Callable[[Store], bool] | None = None
+) -> Site:
+    (origin, selection), storage = select(experiment, ask), experiment.storage
     if not (_is_served(experiment) and isinstance(storage, Served)):
-        return Site(origin, origin)
+        return Site(origin, origin, selection=selection)
     server = serve(servers, storage)
     name = "data-" + hashlib.sha256(ascii(origin.where()).encode()).hexdigest()[:8]
     room = shutil.disk_usage(server.daemon.folder).free // 2  # a cache holds it a second time
@@ -84,24 +124,7 @@ def locate(experiment: Experiment, servers: Servers) -> Site:
     storage = server.reach(storage)
     storage.check()
     store = storage.open(name, experiment.stall_timeout_s)
-    return Site(store, origin, server.backing.open(name), room, server.about)
-
-
-class Progress(Protocol):
-    """The part of a child's `Link` that these steps use."""
-
-    progress: Any
-
-    def begin(self, name: str, total: int = 0, waits_for: str = "") -> None: ...
-
-
-def shown(link: Progress, name: str) -> Callable[[int, int], None]:
-    def progress(done: int, total: int) -> None:
-        if not done:
-            link.begin(name, total)
-        link.progress[0] = done
-
-    return progress
+    return Site(store, origin, server.backing.open(name), room, server.about, selection)
 
 
 def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:
@@ -127,14 +150,15 @@ def _place(link: Progress, dataset: Dataset, site: Site) -> None:
     if dataset.path is None and dataset.synthetic is not None:
         ensure_synthetic(link, dataset.synthetic, site.origin)
     if site.backing:
-        copy(site.origin, site.backing, site.store, site.room, shown(link, "copying to the server"))
+        chosen = cast(Store, StoreView(site.origin, link, site.selection, dataset.companions))
+        copy(chosen, site.backing, site.store, site.room, shown(link, "copying to the server"))
     site.store.preload()
 
 
 def stage(link: Progress, dataset: Dataset, site: Site) -> None:
     """For a node that gets its index from another: its own synthetic data and local server."""
     _place(link, dataset, site)
-    _Listing(site.store, link).prepare_once()
+    StoreView(site.store, link).prepare_once()
 
 
 def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Timings:
@@ -142,10 +166,10 @@ def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Ti
     _place(link, dataset, site)
     store = site.store
 
-    listing = _Listing(store, link)
+    listing = StoreView(store, link, site.selection, dataset.companions)
     link.begin("listing", waits_for=store.where())
     start = time.perf_counter()
-    index = dataset.index(cast(Store, listing))
+    index = build_index(dataset, listing)
     listing_s = time.perf_counter() - start - (listing.load_s or 0)
     link.begin("")
     with writing(f"the index into {folder}", TMPDIR_REMEDY):
@@ -154,50 +178,16 @@ def make_ready(link: Progress, dataset: Dataset, site: Site, folder: Path) -> Ti
     return Timings(listing_s, listing.load_s)
 
 
-@dataclass
-class _Listing:
-    """A store while it is indexed. That shows as progress, so that one that hangs is noticed."""
-
-    store: Store
-    link: Progress
-    load_s: float | None = None
-    _files: int = 0
-    _prepared: bool = False
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
-        for entry in self.store.list(ignore):
-            self._files += 1
-            self.link.progress[0] += 1
-            yield entry
-
-    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        """Some formats are indexed from their content."""
-        self.prepare_once()
-        self.link.progress[0] += 1
-        return self.store.read(read, into, tally)
-
-    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
-        self.prepare_once()
-        self.link.progress[0] += 1
-        return self.store.read_whole(key, memory, tally)
-
-    def prepare_once(self) -> None:
-        with self._lock:
-            if not self._prepared:
-                show, start = shown(self.link, "loading the store's cache"), time.perf_counter()
-                if self.store.prepare(lambda done: show(done, self._files)):
-                    self.load_s = time.perf_counter() - start
-                self._prepared = True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.store, name)
-
-
-def refuse_writing_into(store: Store, *outputs: Path | None) -> None:
-    data = store.local_path("")
+def refuse_writing_into(
+    store: Store, *outputs: Path | None, pattern: patterns.Pattern | None = None
+) -> None:
+    if not (data := store.local_path("")):
+        return
+    folder = Path(data).resolve()
     for output in filter(None, outputs):
-        if data and output.resolve().is_relative_to(Path(data).resolve()):
+        if not output.resolve().is_relative_to(folder):
+            continue
+        if pattern is None or pattern.matches(str(output.resolve().relative_to(folder))):
             raise UsageError(
                 f"{output} lies inside the dataset {data}, and dlexp never writes into one. "
                 "Run from another folder."

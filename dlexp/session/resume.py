@@ -17,7 +17,19 @@ from dlexp.secrets import MASK, redact
 CHECKPOINT = "checkpoint.json"
 """A job's result after its last whole repeat, until it has finished."""
 
-RELEASED_DEFAULTS: dict[str, Any] = {"startup_timeout_s": None, "repeats_budget_s": 600}
+RELEASED_DEFAULTS: dict[str, Any] = {
+    "startup_timeout_s": None,
+    "repeats_budget_s": 600,
+    "dataset.max_file_mb": None,
+    "dataset.extensions": None,
+    "dataset.classes": None,
+    "dataset.pictures": "first",
+    "dataset.channels_last": False,
+    "dataset.max_graph_mb": None,
+    "dataset.column": 1,
+    "dataset.windows_paths": False,
+    "dataset.stream_group_mb": None,
+}
 """For each key that is new or has a new default since the first release: the value that behaves as
 that release did. A resumed job gets it if the sweep stored none. tests/release checks the list."""
 

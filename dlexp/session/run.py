@@ -4,7 +4,7 @@ import itertools
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from dlexp.results.schema import FILE_NAME, Data, Result, write_json
 from dlexp.results.statistics import summarise
 from dlexp.results.tracking import Tracker, database_file
 from dlexp.secrets import redact
-from dlexp.session.data import open_origin, refuse_writing_into
+from dlexp.session.data import refuse_writing_into, select
 from dlexp.session.record import Recorder, blank_result, record_failure
 from dlexp.session.repeats import limit_reached, undecided
 from dlexp.session.resume import CHECKPOINT, as_stored, earlier
@@ -60,13 +60,13 @@ def open_session(command: Command, screen: Screen, brief: bool = False) -> Itera
 
 def _check_places(command: Command) -> None:
     for job in command.jobs:
-        store = None
-        with suppress(UsageError):  # that fails the job, and only the job
-            store = open_origin(job.experiment)
-        if store is not None:
-            settings = job.experiment.tracking
-            database = database_file(settings.uri) if settings.enabled else None
-            refuse_writing_into(store, command.folder, job.folder, database)
+        try:
+            store, selection = select(job.experiment)
+        except UsageError:  # that fails the job, and only the job
+            continue
+        settings = job.experiment.tracking
+        database = database_file(settings.uri) if settings.enabled else None
+        refuse_writing_into(store, command.folder, job.folder, database, pattern=selection.pattern)
 
 
 class Session:
@@ -211,7 +211,7 @@ class Session:
             result.warnings = [local_server_caution(site.server)]
         listing = station.listing(job, site)
         synthetic = dataset.path is None and dataset.synthetic is not None
-        where = site.store.where()
+        where = site.where()
         result.data = Data(location=where, synthetic=synthetic, **listing.timings._asdict())
         result.notes = [*job.notes, *listing.index.notes]
         if synthetic:

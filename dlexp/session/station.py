@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from dlexp.runner.process import Call, Supervisor
 from dlexp.runner.trial import run_trial
 from dlexp.scratch import Scratch
 from dlexp.secrets import redact
-from dlexp.session.data import Site, Timings, locate, make_ready, stage
+from dlexp.session.data import Site, Timings, exists, locate, make_ready, stage
 from dlexp.session.signals import deferred_signals
 
 
@@ -124,7 +125,7 @@ class Station:
     def listing(self, job: Job, site: Site) -> Listing:
         """Node 0 lists, and the others get a copy, so that an id means the same everywhere."""
         dataset, storage = job.experiment.dataset, job.experiment.storage
-        place = (type(storage), storage.listing_options(), site.store.where())
+        place = (type(storage), storage.listing_options(), site.where(), job.experiment.on_error)
         key = (*place, type(dataset), dataset.index_options())
         if all(self.team.meet(key in self._listings)):
             return self._listings[key]
@@ -140,7 +141,9 @@ class Station:
     def fit(self, job: Job, topology: list[Node]) -> tuple[Job, Site]:
         tightest = min(topology, key=lambda node: node.cpus / node.ranks)
         job = job.sharing(tightest.ranks, tightest.cpus)
-        return job, locate(job.experiment, self.servers)
+        return job, locate(
+            job.experiment, self.servers, partial(self._supervisor(job).call, exists)
+        )
 
     def measure(
         self,

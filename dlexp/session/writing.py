@@ -1,6 +1,8 @@
 """The two commands that write data: `generate` and `pack`."""
 
+import posixpath
 import shlex
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +10,20 @@ import numpy as np
 
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Experiment, Ranges, Store
+from dlexp.datasets.images.folder import EXTENSIONS
 from dlexp.demo.shards import pack as write_shards
 from dlexp.errors import UsageError
 from dlexp.results.console import Screen
-from dlexp.runner.plan import ids_of, select
+from dlexp.runner import plan
 from dlexp.runner.process import Supervisor
-from dlexp.session.data import Progress, ensure_synthetic, open_origin, refuse_writing_into, shown
+from dlexp.session.data import ensure_synthetic, exists, open_origin, refuse_writing_into, select
+from dlexp.session.listing import Progress, Selection, StoreView, build_index, shown
 from dlexp.session.signals import deferred_signals
 
 
-def _in_a_child(job: Job, screen: Screen, *call: Any) -> int:
+def _in_a_child(job: Job, screen: Screen, *call: Any) -> Any:
     with deferred_signals() as check, screen.working():
-        return int(Supervisor(screen.progress, check, env=job.env).call(*call))
+        return Supervisor(screen.progress, check, env=job.env).call(*call)
 
 
 def _say_how(words: list[str], screen: Screen) -> None:
@@ -43,28 +47,43 @@ def generate(command: Command, screen: Screen) -> None:
         _say_how(job.overrides, screen)
 
 
-def _pack(link: Progress, experiment: Experiment, source: Store, target: Store, size: float) -> int:
+def _pack(
+    link: Progress,
+    experiment: Experiment,
+    source: Store,
+    selection: Selection,
+    target: Store,
+    size: float,
+) -> tuple[int, list[str], set[str]]:
+    """Return the number of shards, the listing's notes, and the extensions that were packed."""
     dataset, seed = experiment.dataset, experiment.seed
     link.begin("listing")
-    index = dataset.index(source)
+    index = build_index(dataset, StoreView(source, link, selection))
     every = np.arange(len(index.arrays["size"]))
-    chosen = select(Ranges(every, every + 1), dataset.limit, dataset.subset, seed)
-    ids = ids_of(experiment.sampler.order(chosen, seed, 0)).tolist()
-    return write_shards(source, index, ids, target, size, shown(link, "packing"))
+    chosen = plan.select(Ranges(every, every + 1), dataset.limit, dataset.subset, seed)
+    ids = plan.ids_of(experiment.sampler.order(chosen, seed, 0)).tolist()
+    extensions = {posixpath.splitext(index.key(n))[1].lower() for n in ids}
+    count = write_shards(source, index, ids, target, size, shown(link, "packing"))
+    return count, index.notes, extensions
 
 
 def pack(source: Job, target: Job, shard_mb: float, screen: Screen) -> None:
     """Each job's `dataset.path` names one side."""
     if source.experiment.dataset.encoding != "images":
         raise UsageError("pack reads image folders. Leave dataset out.")
-    stores = [
-        job.experiment.storage.open(job.experiment.dataset.path or "") for job in (source, target)
-    ]
-    place = stores[1].local_path("")
-    refuse_writing_into(stores[0], Path(place) if place else None)
-    if f"{stores[1].where()}/".startswith(f"{stores[0].where()}/"):
+    images, selection = select(source.experiment, partial(_in_a_child, source, screen, exists))
+    shards = target.experiment.storage.open(target.experiment.dataset.path or "")
+    place, pattern = shards.local_path(""), selection.pattern
+    refuse_writing_into(images, Path(place) if place else None, pattern=pattern)
+    before, inside, key = f"{shards.where()}/".partition(f"{images.where()}/")
+    if inside and not before and (pattern is None or pattern.matches(key)):
         raise UsageError("The target lies inside the dataset, and dlexp never writes into one.")
-    count = _in_a_child(source, screen, _pack, source.experiment, *stores, shard_mb * 1e6)
-    screen.say(f"Wrote {count:,} shard(s) to {stores[1].where()}.")
-    places = [word for word in target.overrides if word.startswith(("storage", "dataset.path"))]
-    _say_how(["dataset=shards", *places], screen)
+    work = (source.experiment, images, selection, shards, shard_mb * 1e6)
+    count, notes, extensions = _in_a_child(source, screen, _pack, *work)
+    for note in notes:
+        screen.warn(note)
+    screen.say(f"Wrote {count:,} shard(s) to {shards.where()}.")
+    words = [word for word in target.overrides if word.startswith(("storage", "dataset.path"))]
+    if not extensions <= set(EXTENSIONS):
+        words.append(f"dataset.extensions=[{','.join(sorted(extensions | {'.jpg'}))}]")
+    _say_how(["dataset=shards", *words], screen)

@@ -58,6 +58,13 @@ def from_status(status: int, code: str = "", message: str = "") -> Fault:
     return Fault(cause)
 
 
+def stored_gzipped() -> Fault:
+    return Missing(
+        "it is stored with Content-Encoding: gzip, so it arrives unpacked, and neither its size "
+        "nor its ranges hold. Upload it without that encoding"
+    )
+
+
 def bad_certificate(detail: str) -> Fault:
     return Fault(
         f"its certificate is not trusted ({detail}). Set storage.verify to your CA's bundle"

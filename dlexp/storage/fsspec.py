@@ -5,7 +5,7 @@ import posixpath
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,15 @@ from dlexp import forking
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read
 from dlexp.errors import UsageError, describe
 from dlexp.secrets import redact
-from dlexp.storage.faults import Fault, Missing, from_network, from_status
+from dlexp.storage.faults import (
+    Fault,
+    Missing,
+    Silent,
+    Unreachable,
+    from_network,
+    from_status,
+    stored_gzipped,
+)
 from dlexp.storage.gcs import quiet_gcsfs
 from dlexp.storage.paths import names, scheme
 from dlexp.storage.remote import (
@@ -123,6 +131,14 @@ class FsspecFolder(RemoteStore):
             data: bytes = files.cat_file(path, **bounds(read))
         return data
 
+    def diagnose(self, read: Read, fault: Fault) -> Fault:
+        if not isinstance(fault, Silent | Unreachable):
+            with suppress(Fault), self._files().one() as files:
+                entry = files.info(joined(self._files().root, read.key))
+                if entry.get("contentEncoding") == "gzip":
+                    return stored_gzipped()
+        return fault
+
     def own_size(self) -> int | None:
         with self._files().one() as files:
             entry = files.info(joined(self._files().root, ""))
@@ -147,16 +163,25 @@ class FsspecFolder(RemoteStore):
         return f"{entry['size']} {stamps[0]}" if stamps else None
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        return self.list_some(ignore, lambda folder: True)
+
+    def list_some(
+        self, ignore: Callable[[str], bool], may_enter: Callable[[str], bool]
+    ) -> Iterator[tuple[str, int]]:
         """Folder by folder: `find` passes over one that it cannot list, and says nothing."""
         folders = [""]
         while folders:
             folder = folders.pop()
             for key, size in self.ask(f"list {self.where(folder)}", partial(self._entries, folder)):
                 if wanted(key, ignore):
-                    if size is None:
-                        folders.append(f"{key}/")
-                    else:
+                    if size is not None:
                         yield key, size
+                    elif may_enter(key):
+                        folders.append(f"{key}/")
+
+    def folders(self) -> Sequence[str]:
+        entries = self.ask(f"list {self.url}", partial(self._entries, ""))
+        return [key for key, size in entries if size is None]
 
     def _entries(self, folder: str) -> "tuple[tuple[str, int | None], ...]":
         """Each child with its size, which is None for a folder."""

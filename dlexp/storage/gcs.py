@@ -1,14 +1,23 @@
 """Google Cloud Storage, through gcsfs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, ClassVar
 
 from dlexp import forking, process_state
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served
 from dlexp.errors import UsageError, require
-from dlexp.storage.faults import Fault, Missing, NoBucket, from_network, from_status
+from dlexp.storage.faults import (
+    Fault,
+    Missing,
+    NoBucket,
+    Silent,
+    Unreachable,
+    from_network,
+    from_status,
+    stored_gzipped,
+)
 from dlexp.storage.paths import Address, bucket_path
 from dlexp.storage.remote import (
     Patience,
@@ -131,11 +140,26 @@ class GcsFolder(RemoteStore):
             data: bytes = client.cat_file(self._path(read.key), **bounds(read))
         return data
 
-    def own_size(self) -> int | None:
-        client, key = self._client(), joined(self._prefix, "")
+    def _object(self, key: str) -> Any:
+        client, name = self._client(), joined(self._prefix, key)
         with _faults():
-            found = key and client.call("GET", "b/{}/o/{}", self._bucket, key, json_out=True)
-        return int(found["size"]) if found else None
+            return client.call("GET", "b/{}/o/{}", self._bucket, name, json_out=True)
+
+    def diagnose(self, read: Read, fault: Fault) -> Fault:
+        if not isinstance(fault, Silent | Unreachable):
+            with suppress(Fault):
+                if self._object(read.key).get("contentEncoding") == "gzip":
+                    return stored_gzipped()
+        return fault
+
+    def own_size(self) -> int | None:
+        return int(self._object("")["size"]) if self._prefix else None
+
+    def folders(self) -> Sequence[str]:
+        found = [
+            name for page in self._pages(self._prefix, "/") for name in page.get("prefixes", ())
+        ]
+        return [name.removeprefix(self._prefix).rstrip("/") for name in found]
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         for item in self._items(self._prefix):
@@ -151,18 +175,22 @@ class GcsFolder(RemoteStore):
         }
 
     def _items(self, prefix: str) -> Iterator[Any]:
+        for page in self._pages(prefix):
+            yield from page.get("items", ())
+
+    def _pages(self, prefix: str, delimiter: str | None = None) -> Iterator[Any]:
         """Page by page: gcsfs's own `find` holds the whole listing, and starts over on a fault."""
         token = None
         while True:
-            page = self.ask(f"list {self.url}", partial(self._page, prefix, token))
-            yield from page.get("items", ())
+            page = self.ask(f"list {self.url}", partial(self._page, prefix, token, delimiter))
+            yield page
             if not (token := page.get("nextPageToken")):
                 return
 
-    def _page(self, prefix: str, token: str | None) -> Any:
+    def _page(self, prefix: str, token: str | None, delimiter: str | None) -> Any:
         client = self._client()
-        query = {"prefix": prefix or None, "pageToken": token}
-        query["fields"] = "items(name,size,crc32c,generation),nextPageToken"
+        query = {"prefix": prefix or None, "pageToken": token, "delimiter": delimiter}
+        query["fields"] = "items(name,size,crc32c,generation),prefixes,nextPageToken"
         try:
             with _faults():
                 return client.call("GET", "b/{}/o", self._bucket, json_out=True, **query)

@@ -45,16 +45,34 @@ class Folder(Store):
         return self.where(key)
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        return self.list_some(ignore, lambda folder: True)
+
+    def list_some(
+        self, ignore: Callable[[str], bool], may_enter: Callable[[str], bool]
+    ) -> Iterator[tuple[str, int]]:
         if os.path.isfile(self.path):
             raise UsageError(f"{self.path} is a file. Give the folder that holds the data.")
         try:
             if os.path.lexists(self.path):
-                yield from self._walk("", ignore, frozenset())
+                yield from self._walk("", ignore, may_enter, frozenset())
         except OSError as error:
             raise DlexpError(f"Cannot list {error.filename}: {error.strerror}.") from None
 
+    def folders(self) -> Sequence[str]:
+        try:
+            with os.scandir(self.path) as scan:
+                return [entry.name for entry in scan if entry.is_dir()]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise DlexpError(f"Cannot list {self.path}: {error.strerror}.") from None
+
     def _walk(
-        self, prefix: str, ignore: Callable[[str], bool], above: frozenset[tuple[int, int]]
+        self,
+        prefix: str,
+        ignore: Callable[[str], bool],
+        may_enter: Callable[[str], bool],
+        above: frozenset[tuple[int, int]],
     ) -> Iterator[tuple[str, int]]:
         folder = self.where(prefix.rstrip("/"))
         info = os.stat(folder)
@@ -72,7 +90,8 @@ class Folder(Store):
                 yield prefix + entry.name, 0  # a broken link keeps its id, and fails when read
                 continue
             if stat.S_ISDIR(info.st_mode):
-                yield from self._walk(f"{prefix}{entry.name}/", ignore, above | {identity})
+                if may_enter(key := prefix + entry.name):
+                    yield from self._walk(f"{key}/", ignore, may_enter, above | {identity})
             elif stat.S_ISREG(info.st_mode):
                 yield prefix + entry.name, info.st_size
 

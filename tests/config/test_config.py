@@ -164,6 +164,18 @@ def test_a_users_option_is_not_silently_shadowed(tmp_path):
         expand([], config_dir=tmp_path)
 
 
+@pytest.mark.parametrize("words", [[], ["loader=pipeline"], ["dataset.path=a"]])
+def test_a_users_own_config_is_used_or_refused_with_advice_that_works(tmp_path, words):
+    (tmp_path / "config.yaml").write_text("epochs: 9\n")
+    with pytest.raises(UsageError, match=r"config\.yaml has the name .* Rename it to mine\.yaml"):
+        expand(words, config_dir=tmp_path)
+    mine = (tmp_path / "config.yaml").rename(tmp_path / "mine.yaml")
+    with pytest.raises(UsageError, match=r"(?i)start .* with `defaults") as refusal:
+        expand(words, False, tmp_path, "mine")
+    mine.write_text(f"{str(refusal.value).split('`')[1]}\n{mine.read_text()}")
+    assert expand(words, False, tmp_path, "mine").jobs[0].experiment.epochs == 9
+
+
 def test_it_works_inside_another_hydra_program(tmp_path):
     (tmp_path / "theirs.yaml").write_text("lr: 1")
     with initialize_config_dir(str(tmp_path), version_base="1.3"):

@@ -41,7 +41,7 @@ def rewrite(members):
 def test_a_label_that_was_corrected_beside_the_index(members, mode, monkeypatch, caplog):
     members[2 * 17] = (members[2 * 17][0], b"999")
     rewrite(members)
-    monkeypatch.delattr(listing, "scan")
+    monkeypatch.delattr(listing, "read_entries")
     with dlexp.batches([*SHARDS, *mode.split()]) as batches:
         for _ in range(2):
             labels = torch.cat([batch["label"] for batch in batches]).tolist()

@@ -108,3 +108,56 @@ def test_a_list_is_read_in_its_order_and_a_missing_file_names_its_line(tmp_path)
         whole_epoch(*words)
     (epoch,) = dlexp.run([*words, "on_error=skip", "loader=pipeline"]).epochs
     assert (epoch.samples, epoch.bytes_read, epoch.audit.skipped) == (3, 8, 2)
+
+
+def test_a_quoted_line_break_in_another_column_is_one_row():
+    text = 'a.jpg,"one\r\nb.jpg, two"\r\n,lost\r\nc.jpg,x\r\n'
+    names, index = parsed(text)
+    assert names == [row[0] for row in csv.reader(io.StringIO(text, "")) if row[0]]
+    assert index.arrays["line"].tolist() == [1, 4]
+    assert "several lines" in index.notes[0] and "no name and are left out" in index.notes[1]
+    with pytest.raises(dlexp.UsageError, match=r"Line 2 .* opens a quote"):
+        parsed('a.jpg,x\nb.jpg,"5 inch\nc.jpg,y\n')
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("a.jpg 0\nsub/d.jpg 1\n", ["dataset.delimiter=space"]),
+        (",path,label\n0,a.jpg,0\n1,sub/d.jpg,1\n", ["dataset.column=2"]),
+        ("a.jpg\r\nsub\\d.jpg\r\n", ["dataset.windows_paths=true"]),
+        ("0;a.jpg\n1;sub\\d.jpg\n", ["dataset.column=2", "dataset.windows_paths=true"]),
+    ],
+)
+def test_a_list_that_would_be_misread_is_refused_with_advice_that_works(tmp_path, text, advice):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "a.jpg").write_bytes(b"1")
+    (tmp_path / "sub/d.jpg").write_bytes(b"22")
+    parsed(text)
+    words = [
+        "dataset=files",
+        f"dataset.path={tmp_path}",
+        "dataset.list=list.csv",
+        "loader=pipeline",
+    ]
+    for word in advice:
+        with pytest.raises(dlexp.UsageError, match=f"set {word}"):
+            whole_epoch(*words, "on_error=skip")
+        words.append(word)
+    assert whole_epoch(*words)["size"].tolist() == [1, 2]
+
+
+def test_names_that_only_look_misread_and_a_column_by_its_title(tmp_path):
+    for name in ("a.jpg 0", "a.jpg", "b\\c", "d e.jpg"):
+        (tmp_path / name).write_text(name)
+    words = [
+        "dataset=files",
+        f"dataset.path={tmp_path}",
+        "dataset.list=list.csv",
+        "loader=pipeline",
+    ]
+    parsed("n,where\n1,a.jpg 0\n2,b\\c\n")
+    assert whole_epoch(*words, "dataset.column=where")["size"].tolist() == [7, 3]
+    parsed("a.jpg 0\nd e.jpg 1\n")
+    with pytest.raises(dlexp.UsageError, match=r"Line 2 .* d e\.jpg is\. .* double quotes"):
+        whole_epoch(*words, "dataset.delimiter=space")

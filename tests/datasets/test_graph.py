@@ -154,3 +154,65 @@ def test_synthetic_products_has_its_skew_and_a_cache_in_proportion():
     )
     real = experiment("dataset=ogbn_products", "dataset.path=.").dataset
     assert (dataset.cache_bytes(2**40), real.cache_bytes(2**40)) == (2 * 2**20, 200 * 2**20)
+
+
+def edges_of(path, *words):
+    (batch,) = graph_batches(path, "dataset.seeds=all", *PLAIN, "sampler.fanout=[-1]", *words)
+    return sorted(batch["n_id"][batch["adjs"][0].edge_index].T.tolist()), batch
+
+
+@pytest.mark.parametrize(
+    ("split", "edges", "noted"),
+    [("time", 2, False), ("sales_ranking", 4, False), ("other", 4, True)],
+)
+def test_ogb_is_directed_as_its_master_table_has_it(split, edges, noted, caplog):
+    tables = {"raw/edge": [[1, 0], [2, 0]], "raw/node-feat": np.eye(3), "raw/node-label": [0] * 3}
+    for name, table in {**tables, f"split/{split}/train": [0]}.items():
+        os.makedirs(Path("ogb", name).parent, exist_ok=True)
+        np.savetxt(f"ogb/{name}.csv.gz", table, "%g", ",")
+    for _ in ("built", "kept"):
+        caplog.clear()
+        assert edges_of("ogb")[0] == [[0, 1], [0, 2], [1, 0], [2, 0]][-edges:]
+        assert ("gets its reverse" in caplog.text) == noted
+
+
+@pytest.mark.parametrize("layout", ["slices", "list"])
+def test_several_graphs_are_their_disjoint_union(layout, caplog):
+    graphs = [
+        {
+            "x": torch.full((n, 1), n),
+            "edge_index": torch.tensor([[0], [n - 1]]),
+            "y": torch.tensor([n]),
+        }
+        for n in (3, 2)
+    ]
+    joined = {
+        name: torch.cat([g[name] for g in graphs], (name == "edge_index" and 1) or 0)
+        for name in graphs[0]
+    }
+    slices = {"x": torch.tensor([0, 3, 5]), "edge_index": torch.arange(3), "y": torch.arange(3)}
+    torch.save((joined, slices, None) if layout == "slices" else graphs, "g.pt")
+    edges, batch = edges_of("g.pt")
+    assert edges == [[0, 2], [3, 4]] and batch["x"][:, 0].tolist() == [3, 3, 3, 2, 2]
+    assert "holds 2 graphs" in caplog.text and "y has no row for each node" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["sparse", "bfloat16", "old"])
+def test_features_as_torch_can_store_them(kind, caplog):
+    eye = torch.eye(3)
+    x = {"sparse": eye.to_sparse(), "bfloat16": eye.bfloat16(), "old": eye}[kind]
+    graph = {"x": x, "edge_index": torch.tensor([[0], [1]])}
+    torch.save(graph, "g.pt", _use_new_zipfile_serialization=kind != "old")
+    assert edges_of("g.pt")[1]["x"].equal(eye)
+    assert kind in caplog.text or kind == "old"
+
+
+def test_a_graph_that_takes_far_more_than_its_file():
+    edges = np.array([[0], [1]])
+    np.savez_compressed("a.npz", x=np.zeros((1000, 1000)), edge_index=edges)
+    torch.save(
+        {"x": torch.zeros(1).expand(10**6, 10**6), "edge_index": torch.tensor(edges)}, "b.pt"
+    )
+    for words in (["a.npz", "dataset.max_graph_mb=1"], ["b.pt"]):
+        with pytest.raises(dlexp.UsageError, match=r"x.* MB, over dataset\.max_graph_mb"):
+            edges_of(*words)

@@ -227,3 +227,82 @@ def test_a_random_subset_is_audited_on_two_ranks_and_reads_each_group_once():
     assert (result.error, result.epochs[0].audit.delivered) == (None, 99)
     assert result.epochs[0].servers[0].reads in (10, 11)  # the ranks may share one
     assert any("a few rows of each row group" in warning for warning in result.warnings)
+
+
+def unusual_types(file):
+    words = [f"{file}-{n}" for n in range(100)]
+    codes = pa.array(range(100), pa.int8())
+    category = pa.DictionaryArray.from_arrays(codes, words)
+    return pa.table(
+        {
+            "category": category,
+            "ordered": pa.DictionaryArray.from_arrays(codes, words, ordered=True),
+            "in a struct": pa.StructArray.from_arrays([category], ["a"]),
+            "in a list": pa.ListArray.from_arrays(list(range(101)), category),
+            "string view": pa.array(words, pa.string_view()),
+            "binary view": pa.array(words, pa.binary_view()),
+            "list view": pa.array([[n] for n in range(100)], pa.list_view(pa.int32())),
+            "of views": pa.array([[word] for word in words], pa.large_list(pa.string_view())),
+            "map": pa.array([[(word, 1)] for word in words], pa.map_(pa.string_view(), pa.int8())),
+            "json": pa.array(["{}"] * 100, pa.json_()),
+            "uuid": pa.array([bytes(16)] * 100, pa.uuid()),
+            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((100, 2, 2))),
+            "nothing": pa.nulls(100),
+            "duration": pa.array(range(100), pa.duration("s")),
+            "day": pa.array(range(100), pa.date32()),
+            "wide": pa.array([decimal.Decimal(10) ** 50] * 100, pa.decimal256(60)),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    "mode",
+    ["seed=0", "sampler=shuffle", "loader=torch", "sampler=shuffle dataset.stream_group_mb=0.001"],
+)
+def test_every_arrow_type_across_files(tmp_path, mode):
+    files = [write(tmp_path / f"{n}.parquet", unusual_types(n)) for n in range(2)]
+    theirs = [row for file in files for row in pq.read_table(file).to_pylist()]
+    ours = sorted(rows(tmp_path, *mode.split()), key=lambda row: row.pop("#"))
+    assert ours == theirs
+
+
+def test_partitions_that_differ_by_leading_zeros_are_kept_apart(tmp_path, caplog):
+    table = pa.table({"zip": ["01234", "1234"], "month": ["01", "12"], "v": [1, 2]})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["zip", "month"])
+    assert [(row["zip"], row["month"]) for row in rows(tmp_path)] == [("01234", 1), ("1234", 12)]
+    assert "01234 and 1234" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+def test_a_table_format_gets_a_warning(tmp_path, log, kind, caplog):
+    write(tmp_path / "data/part-0.parquet", {"n": [1]})
+    (tmp_path / log).parent.mkdir()
+    (tmp_path / log).write_text("{}")
+    assert len(rows(tmp_path)) == 1 and f"{kind} table" in caplog.text and "removed" in caplog.text
+
+
+LONG = pa.DictionaryArray.from_arrays(np.zeros(200, np.int32), ["x" * 100_000])
+BOMBS = {
+    "dictionary": (LONG, {}),
+    "in one list": (pa.ListArray.from_arrays([0, 200], LONG), {}),
+    "prefixes": (
+        LONG.cast(pa.string()),
+        {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY", "data_page_size": 1 << 30},
+    ),
+    "run": (pa.ListArray.from_arrays([0, 2_000_000], np.zeros(2_000_000)), {}),
+    "fixed": (LONG.cast(pa.binary()).cast(pa.binary(100_000)), {}),
+}
+
+
+@pytest.mark.parametrize("kind", BOMBS)
+@pytest.mark.parametrize("streamed", ["null", "0.001"])
+def test_the_limit_is_on_what_a_row_group_decodes_to(tmp_path, kind, streamed):
+    column, options = BOMBS[kind]
+    file = write(tmp_path / "a.parquet", {"c": column}, store_schema=False, **options)
+    words = [f"dataset.stream_group_mb={streamed}"]
+    assert pq.read_metadata(file).row_group(0).total_byte_size < 1e6
+    with pytest.raises(dlexp.SampleError, match=r"dataset\.max_group_mb"):
+        rows(file, *words, "dataset.max_group_mb=10")
+    assert len(rows(file, *words, "dataset.max_group_mb=30")) == len(column)

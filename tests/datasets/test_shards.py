@@ -80,7 +80,7 @@ def test_a_cut_shard_never_passes_for_a_shorter_one(size, kind):
     ("name", "data", "message"),
     [
         ("a.tar", b"<html>" * 200, r"a\.tar is no whole, uncompressed tar"),
-        ("a.tar", tar([("a.cls", b"cat")]), "no class number"),
+        ("a.tar", tar([("a.jpg", b""), ("a.cls", b"3.0")]), "no class number"),
         ("a.tar.gz", b"", "Gunzip it"),
         ("a.tar", tar([("a.txt", b"")]), "No images in the 1"),
     ],

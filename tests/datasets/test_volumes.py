@@ -1,4 +1,6 @@
 import io
+import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -141,3 +143,61 @@ def test_objects_and_absurd_sizes_are_refused(tmp_path):
             whole_epoch(*words(tmp_path, "dataset.max_array_mb=1"))
     with pytest.raises(FileNotFoundError):
         open("unpickled").close()
+
+
+def test_channels_last_by_the_key_that_the_warning_names(tmp_path, caplog):
+    image = np.arange(10**3 * 2, dtype=np.float32).reshape(10, 10, 10, 2)
+    np.save(tmp_path / "a_x.npy", image)
+    np.save(tmp_path / "a_y.npy", image)
+    whole_epoch(*words(tmp_path, "dataset.crop=8"))
+    assert "mostly padding" in caplog.text and "dataset.channels_last=true" in caplog.text
+    np.save(tmp_path / "a_y.npy", image[..., 0])
+    with pytest.raises(dlexp.SampleError, match=r"dataset\.channels_last=true"):
+        whole_epoch(*words(tmp_path, "dataset.crop=8"))
+    found = whole_epoch(*words(tmp_path, "dataset.crop=8", "dataset.channels_last=true"))
+    assert np.array_equal(found["image"][0], image[1:9, 1:9, 1:9])
+    assert np.array_equal(found["label"][0], image[1:9, 1:9, 1:9, 0])
+
+
+@pytest.mark.parametrize("label", [3, [3]])
+def test_one_class_number_as_the_label(tmp_path, label):
+    for stem in "ab":
+        np.save(tmp_path / f"{stem}_x.npy", CUBE)
+        np.save(tmp_path / f"{stem}_y.npy", label)
+    found = whole_epoch(*words(tmp_path, "dataset.crop=4", "loader.batch_size=2"))
+    assert found["label"].tolist() == [label] * 2 and found["image"].shape == (2, 2, 4, 4, 4)
+
+
+def test_an_array_unpacked_beside_its_archive_and_files_that_are_left_out(tmp_path, caplog):
+    np.savez(tmp_path / "a.npz", data=[0], seg=[0])
+    np.save(tmp_path / "a.npy", [1])
+    np.save(tmp_path / "a_seg.npy", [2])
+    (tmp_path / "a.pkl").touch()
+    patterns = ("dataset.image_pattern=*.npy", "dataset.label_pattern=*_seg.npy")
+    found = whole_epoch(*words(tmp_path, *patterns))
+    assert (found["image"].tolist(), found["label"].tolist()) == ([[1]], [[2]])
+    assert "their place, such as a.npz" in caplog.text and "such as a.pkl" in caplog.text
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_no_archive_is_unpacked_beyond_its_claim(method):
+    def archive(array, claim=None):
+        with zipfile.ZipFile(file := io.BytesIO(), "w", method) as zipped:
+            zipped.writestr("a.npy", saved(array))
+            zipped.filelist[0].file_size = claim or zipped.filelist[0].file_size
+        return file.getvalue()
+
+    assert np.array_equal(view(archive(CUBE), None, 1e6), np.load(io.BytesIO(archive(CUBE)))["a"])
+    liar = archive(np.zeros(40 << 20, np.uint8), 1000)
+    tracemalloc.start()
+    with pytest.raises(BadArray, match="damaged archive"):
+        view(liar, None, 1e6)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+
+
+def test_a_crop_is_held_to_the_limit(tmp_path):
+    np.save(tmp_path / "a_x.npy", np.zeros((10**6, 0, 0, 0)))
+    with pytest.raises(dlexp.SampleError, match=r"crop of a_x\.npy .* over dataset\.max_array_mb"):
+        whole_epoch(*words(tmp_path, "dataset.crop=128"))

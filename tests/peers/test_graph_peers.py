@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.data import Batch, Data, InMemoryDataset
 
 import dlexp
 from tests.graphs import CORA, check_epoch, graph_batches, save_odd_graph, uniformity
@@ -45,3 +45,19 @@ def test_a_saved_data_and_a_processed_dataset_are_read():
         graph_batches(p, "loader=pipeline")[0] for p in (CORA, "data.pt", "processed.pt")
     )
     assert all(batch[name].equal(ours[name]) for batch in theirs for name in ("n_id", "x", "y"))
+
+
+def test_several_graphs_are_pygs_own_batch_of_them():
+    graphs = [
+        Data(x=torch.rand(n, 2), edge_index=torch.randint(n, (2, 9)), y=torch.arange(n))
+        for n in (5, 3, 8)
+    ]
+    theirs = Batch.from_data_list(graphs)
+    torch.save(graphs, "list.pt")
+    InMemoryDataset.save(graphs, "processed.pt")
+    words = ["loader=pipeline", "dataset.seeds=all", "sampler.fanout=[-1]", "sampler.shuffle=false"]
+    for path in ("list.pt", "processed.pt"):
+        (ours,) = graph_batches(path, *words)
+        edges, e_id, _ = ours["adjs"][0]
+        assert ours["n_id"][edges[:, e_id.argsort()]].equal(theirs.edge_index)
+        assert ours["x"].equal(theirs.x) and ours["y"].equal(theirs.y)

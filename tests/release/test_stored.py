@@ -113,6 +113,6 @@ def test_a_tuned_config_gives_the_same_job_and_trains():
 
 
 def test_packed_shards_open_from_their_indexes_though_they_were_copied(monkeypatch):
-    monkeypatch.delattr(listing, "scan")
+    monkeypatch.delattr(listing, "read_entries")
     found = whole_epoch("dataset=shards", "dataset.path=shards", "loader.workers=0", *SMALL)
     assert checked_ids(found) == list(range(20))

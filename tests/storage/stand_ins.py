@@ -1,5 +1,6 @@
 """Stand-ins: a proxy that breaks replies, and the S3 API of Alluxio 3xx, which cannot be had."""
 
+import json
 import random
 import socket
 import struct
@@ -149,3 +150,20 @@ class _WorkerS3(_Handler):
             f"<NextContinuationToken>{start + 1000}</NextContinuationToken>"
             "<EncodingType>url</EncodingType></ListBucketResult>".encode(),
         )
+
+
+class GzipBucket(_Server):
+    """Stands in for GCS with one object, `p/a`, that was stored with Content-Encoding: gzip."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _GzipBucket)
+        self.start()
+
+
+class _GzipBucket(_Handler):
+    def do_GET(self):
+        item = {"name": "p/a", "size": "30", "contentEncoding": "gzip"}
+        if "alt=media" in self.path:
+            self.send(200, bytes(1000))
+        else:
+            self.send(200, json.dumps(item if "%2Fa" in self.path else {"items": [item]}).encode())

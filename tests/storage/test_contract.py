@@ -83,6 +83,17 @@ def test_a_folder_that_is_not_there_is_empty(target, tree):
     assert listed(target.open(f"{target.put(tree)}/va")) == {}
 
 
+def test_its_own_folders(store):
+    assert store.folders() is None or sorted(store.folders()) == [".git", "a", "many", "odd"]
+
+
+def test_a_pattern_and_the_classes_of_another_folder(target, numbered):
+    path = target.put(numbered)
+    words = [*target.overrides, *SMALL, "loader=pipeline", f"dataset.classes={path}"]
+    found = whole_epoch(*words, f"dataset.path={path}/class0{{1,3}}/*1.jpg")
+    assert (found["label"].tolist(), found["image"][:, 0, 0, 0].tolist()) == ([1, 3], [44, 124])
+
+
 def test_odd_names(store):
     keys = [f"odd/{name}" for name in ODD]
     assert [whole(store, key) for key in keys] == [content(key, 100) for key in keys]

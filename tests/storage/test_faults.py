@@ -1,5 +1,6 @@
 """Real servers and emulators, behind a proxy that misbehaves."""
 
+import gzip
 import random
 import ssl
 import time
@@ -10,14 +11,14 @@ import trustme
 
 import dlexp
 from dlexp import DlexpError, SampleError, UsageError
-from dlexp.contracts import Read
+from dlexp.contracts import Read, WholeFile
 from dlexp.demo.servers.daemon import free_ports
 from dlexp.errors import StallError
 from dlexp.storage.remote import PerProcess
 from dlexp.tally import Tally
 from tests.storage.conftest import CLIENTS, two_workers
-from tests.storage.stand_ins import Proxy, now_and_then
-from tests.support import QUICK, experiment, listed, open_store
+from tests.storage.stand_ins import GzipBucket, Proxy, now_and_then
+from tests.support import QUICK, experiment, keys_of, listed, open_store
 
 pytestmark = pytest.mark.slow
 
@@ -222,3 +223,20 @@ def test_a_client_is_made_once_for_all_threads():
     client = PerProcess(lambda: time.sleep(0.05) or object())  # all threads ask meanwhile
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(lambda _: client(), range(50)))) == 1
+
+
+def test_an_object_that_gcs_unpacks_on_the_way():
+    with GzipBucket() as server:
+        endpoint = f"storage.endpoint=http://127.0.0.1:{server.server_port}"
+        store = open_store("storage=gcs", endpoint, path="gs://b/p")
+        for read in (WholeFile("a", 0, 30), Read("a", 10, 5)):
+            with pytest.raises(SampleError, match="stored with Content-Encoding: gzip"):
+                store.read(read)
+
+
+@pytest.mark.parametrize("client", ["obstore", "s3fs", "boto3"])
+def test_s3_gives_such_an_objects_own_bytes(minio, client):
+    packed = gzip.compress(bytes(1000))
+    minio.backing.open("gz").call("put_object", Key="gz/a", Body=packed, ContentEncoding="gzip")
+    words = ["storage=s3", f"storage.client={client}", *keys_of(minio.settings)]
+    assert open_store(*words, path="s3://bench/gz").read(WholeFile("a", 0, len(packed))) == packed

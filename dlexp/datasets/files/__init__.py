@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -9,14 +10,19 @@ from pydantic import Field
 
 from dlexp.contracts import WHOLE, Bytes, Context, Dataset, Read, Rows, Scope, Store, Task
 from dlexp.datasets.files.lists import index_list
+from dlexp.datasets.notes import mixed_splits
 from dlexp.datasets.per_file import PerFile, is_clutter
-from dlexp.errors import UsageError
+from dlexp.errors import SampleError, UsageError
 from dlexp.index import Index, pack_keys
+from dlexp.memory import page_aligned
+from dlexp.tally import Tally
 
 
 class Files(Dataset):
     list: Annotated[str, Field(min_length=1)] | None = None
     delimiter: Annotated[str, Field(pattern=r"^(auto|tab|space|[^\"\n])$")] = "auto"
+    column: Annotated[int, Field(ge=1)] | Annotated[str, Field(min_length=1)] = 1
+    windows_paths: bool = False
 
     def check(self) -> None:
         if self.list is not None and self.path is None:
@@ -24,17 +30,33 @@ class Files(Dataset):
 
     def index(self, store: Store) -> Index:
         if self.list is not None:
-            return index_list(self.list, self.delimiter, store.where())
+            return index_list(
+                self.list,
+                self.delimiter,
+                store.where(),
+                self.column,
+                self.windows_paths,
+                partial(_exists, store),
+            )
         entries = sorted(store.list(is_clutter))
         if not entries:
             raise UsageError(
                 f"No files in {store.where()}: it is empty or does not exist. Check dataset.path."
             )
         sizes = np.array([size for _, size in entries], np.int64)
-        return Index({"size": sizes} | pack_keys(key for key, _ in entries))
+        keys = [key for key, _ in entries]
+        return Index({"size": sizes} | pack_keys(keys), mixed_splits(keys))
 
     def open(self, index: Index, context: Context) -> "FileSource":
         return FileSource(index, self.list)
+
+
+def _exists(store: Store, key: str) -> bool:
+    try:
+        store.read_whole(key, page_aligned, Tally())
+    except SampleError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)

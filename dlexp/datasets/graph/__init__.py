@@ -3,6 +3,7 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, cast
 
+import psutil
 from pydantic import Field, field_validator
 
 from dlexp.contracts import Context, Dataset, Finish, Port, Source, Store
@@ -22,6 +23,7 @@ class Graph(Dataset):
     devices: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
     cache_policy: Literal["device_replicate", "p2p_clique_replicate"] = "device_replicate"
     rebuild: bool = False
+    max_graph_mb: Annotated[float, Field(gt=0)] | None = None
 
     @field_validator("cache_size", mode="before")
     @classmethod
@@ -41,12 +43,13 @@ class Graph(Dataset):
             require_quiver("dataset.features=quiver", "dataset.features=cached")
 
     def index_options(self) -> str:
-        return str(self.rebuild)
+        return f"{self.rebuild} {self.max_graph_mb}"
 
     def index(self, store: Store) -> Index:
         from dlexp.datasets.graph.listing import index_graph
 
-        return index_graph(store, self.rebuild)
+        largest = self.max_graph_mb * 1e6 if self.max_graph_mb else psutil.virtual_memory().total
+        return index_graph(store, self.rebuild, largest)
 
     def open(self, index: Index, context: Context) -> Source:
         from dlexp.datasets.graph.source import GraphSource

@@ -1,6 +1,8 @@
 """Read a graph's arrays from the layouts that people have: .npz, .pt, Reddit's and OGB's."""
 
 import gzip
+import math
+import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +12,14 @@ import numpy as np
 from dlexp.contracts import Store
 from dlexp.datasets.per_file import is_clutter
 from dlexp.datasets.stream import open_key
+from dlexp.datasets.volumes.arrays import BadArray, read_member, view
 from dlexp.errors import UsageError, require
 from dlexp.index import Array
 
 Arrays = Mapping[str, Callable[[], Any]]
 """Each is read when it is called, so that the edges can be gone before the features come."""
-_PYG_CLASSES = ("data.Data", "data.DataEdgeAttr", "data.DataTensorAttr", "storage.GlobalStorage")
+_OLD_TORCH = b"\x80\x02\x8a\x0a"  # a pickle of its magic number
+_LONGEST_LINE = 1 << 20
 _OGB_SPLITS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
 
 
@@ -23,10 +27,23 @@ class Layout(NamedTuple):
     store: Store
     files: dict[str, tuple[str, int]]
     """The key and size of the file in each role."""
-    read: Callable[["Layout"], Arrays]
+    read: Callable[["Layout", list[str]], Arrays]
+    """It adds to the notes what it guesses, joins or converts."""
+    max_bytes: float = math.inf
+    """Of one array."""
 
-    def open(self, role: str) -> Any:
-        return open_key(self.store, *self.files[role])
+    @property
+    def ogb_split(self) -> str:
+        """The name of the folder of OGB's split, which tells one of its data sets from another."""
+        key = self.files.get("train.csv.gz", ("", 0))[0]
+        return key.rpartition("/")[0].rpartition("/")[2]
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_bytes:
+            raise BadArray(f"it claims {size / 1e6:,.0f} MB, over dataset.max_graph_mb")
+
+    def open(self, role: str, piece: int = 1 << 24) -> Any:
+        return open_key(self.store, *self.files[role], piece)
 
 
 def find(store: Store) -> Layout:
@@ -68,31 +85,34 @@ def find(store: Store) -> Layout:
     return Layout(store, {"graph": (keys[0], sizes[keys[0]])}, _one_file)
 
 
-def _npz(file: Any) -> Arrays:
-    archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-    return {name: partial(archive.__getitem__, name) for name in archive.files}
+def _npz(layout: Layout, role: str) -> Arrays:
+    archive = zipfile.ZipFile(layout.open(role))
+
+    def read(info: zipfile.ZipInfo) -> Array:
+        try:
+            layout.check_size(info.file_size)
+            return view(read_member(archive, info), None, 0)
+        except BadArray as reason:
+            raise BadArray(f"{info.filename}: {reason}") from None
+
+    return {info.filename.removesuffix(".npy"): partial(read, info) for info in archive.infolist()}
 
 
-def _one_file(layout: Layout) -> Arrays:
-    arrays = _npz(layout.open("graph"))
-    return _pyg(layout.open("graph")) if any(n.endswith("/data.pkl") for n in arrays) else arrays
+def _one_file(layout: Layout, notes: list[str]) -> Arrays:
+    size = layout.files["graph"][1]
+    if layout.open("graph", len(_OLD_TORCH)).read(len(_OLD_TORCH)) != _OLD_TORCH:
+        arrays = _npz(layout, "graph")
+        if not any(name.endswith("/data.pkl") for name in arrays):
+            return arrays
+        size = max(info.file_size for info in zipfile.ZipFile(layout.open("graph")).infolist())
+    layout.check_size(size)
+    from dlexp.datasets.graph.pyg import read_pyg
+
+    return read_pyg(layout.open("graph"), layout.max_bytes, notes)
 
 
-def _pyg(file: Any) -> Arrays:
-    """PyG's classes load as empty shells, so this needs no PyG and runs none of the file's code."""
-    import torch
-
-    shells: Any = [(type("Shell", (), {}), f"torch_geometric.data.{name}") for name in _PYG_CLASSES]
-    with torch.serialization.safe_globals(shells):
-        data = torch.load(file, "cpu", weights_only=True)
-    data = data[0] if isinstance(data, tuple | list) else data  # a dataset's processed file
-    data = data if isinstance(data, dict) else vars(data)
-    data = vars(data["_store"])["_mapping"] if "_store" in data else data
-    return {n: v.detach().numpy for n, v in data.items() if isinstance(v, torch.Tensor)}
-
-
-def _reddit(layout: Layout) -> Arrays:
-    nodes, graph = _npz(layout.open("reddit_data.npz")), _npz(layout.open("reddit_graph.npz"))
+def _reddit(layout: Layout, notes: list[str]) -> Arrays:
+    nodes, graph = _npz(layout, "reddit_data.npz"), _npz(layout, "reddit_graph.npz")
     kinds = nodes["node_types"]()
     return {
         "edge_index": lambda: np.stack([graph["row"](), graph["col"]()]),
@@ -102,7 +122,7 @@ def _reddit(layout: Layout) -> Arrays:
     }
 
 
-def _ogb(layout: Layout) -> Arrays:
+def _ogb(layout: Layout, notes: list[str]) -> Arrays:
     require("parquet", "pyarrow")
     from pyarrow import csv
 
@@ -110,13 +130,17 @@ def _ogb(layout: Layout) -> Arrays:
         options = csv.ReadOptions(autogenerate_column_names=True, use_threads=False)
         with gzip.open(layout.open(f"{name}.csv.gz")) as file:
             # Types are given, since they would be guessed from the first block alone.
-            columns = file.readline().count(b",") + 1
+            columns = file.readline(_LONGEST_LINE).count(b",") + 1
             file.seek(0)
             types = csv.ConvertOptions(
                 column_types={f"f{n}": np.dtype(dtype).name for n in range(columns)}, null_values=[]
             )
-            blocks = csv.open_csv(file, options, convert_options=types)
-            return np.concatenate([np.stack(block.columns, 1) for block in blocks])
+            blocks, size = [], 0
+            for block in csv.open_csv(file, options, convert_options=types):
+                blocks.append(np.stack(block.columns, 1))
+                if (size := size + blocks[-1].nbytes) > layout.max_bytes:
+                    raise BadArray(f"{name}.csv.gz unpacks to more than dataset.max_graph_mb")
+            return np.concatenate(blocks)
 
     def column(name: str) -> Array:
         return table(name, np.int64)[:, 0]
@@ -127,6 +151,15 @@ def _ogb(layout: Layout) -> Arrays:
         return np.stack([pairs.ravel(), pairs[:, ::-1].ravel()])
 
     arrays: dict[str, Any] = {"edge_index": both_ways, "x": partial(table, "node-feat", np.float32)}
+    if layout.ogb_split == "time":  # ogbn-arxiv, whose citations OGB keeps directed
+        arrays["edge_index"] = lambda: table("edge", np.int32).T
+    elif layout.ogb_split != "sales_ranking":  # ogbn-products
+        notes.append(
+            "The split's folder is neither that of ogbn-products nor that of ogbn-arxiv, so the "
+            "graph is taken for undirected, and each edge gets its reverse."
+        )
+    if "num-node-list.csv.gz" in layout.files and (graphs := len(column("num-node-list"))) > 1:
+        raise BadArray(f"it holds {graphs:,} graphs, and dlexp reads OGB's data sets of one")
     for name, file in {"y": "node-label", "num_nodes": "num-node-list", **_OGB_SPLITS}.items():
         if f"{file}.csv.gz" in layout.files:
             arrays[name] = partial(column, file)

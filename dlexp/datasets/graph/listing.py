@@ -1,6 +1,7 @@
 """Check a graph, build its CSR, and keep that for later runs."""
 
 import hashlib
+import math
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,19 +14,21 @@ from filelock import FileLock
 
 from dlexp.contracts import Read, Store
 from dlexp.datasets.graph import files
+from dlexp.datasets.volumes.arrays import BadArray
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.host import cache_dir
 from dlexp.index import Array, Index
 
-_FORMAT = 1
+_FORMAT = 2
 _TAIL = 1 << 16  # most zip and gzip files end in checksums, which show a change that kept the time
 _NOTE = "A graph is loaded before the epochs, so the storage affects only the listing time."
 
 
-def index_graph(store: Store, rebuild: bool) -> Index:
-    layout = files.find(store)
+def index_graph(store: Store, rebuild: bool, max_bytes: float = math.inf) -> Index:
+    layout = files.find(store)._replace(max_bytes=max_bytes)
     if rebuild:
-        return Index(_build(layout), [_NOTE])
+        index = _build(layout)
+        return replace(index, notes=[_NOTE, *index.notes])
     graphs, note, partial = cache_dir().absolute() / "graphs", _NOTE, None
     try:
         graphs.mkdir(parents=True, exist_ok=True)
@@ -36,7 +39,7 @@ def index_graph(store: Store, rebuild: bool) -> Index:
                 note += " This one was kept from an earlier run; dataset.rebuild=true times it."
             else:
                 shutil.rmtree(partial, ignore_errors=True)
-                Index(_build(layout)).save(partial)
+                _build(layout).save(partial)
                 partial.rename(folder)
     except OSError as error:
         if partial:
@@ -44,7 +47,8 @@ def index_graph(store: Store, rebuild: bool) -> Index:
         raise UsageError(
             f"Cannot keep the graph in {graphs}: {error}. Set DLEXP_CACHE_DIR."
         ) from None
-    return replace(Index.load(folder), notes=[note])
+    index = Index.load(folder)
+    return replace(index, notes=[note, *index.notes])
 
 
 def _identity(layout: files.Layout, graphs: Path) -> str:
@@ -53,14 +57,14 @@ def _identity(layout: files.Layout, graphs: Path) -> str:
     versions = store.versions([key for _, (key, _) in places])
     memo = None
     if len(versions) == len(places):
-        stamp = hashlib.sha256()
+        stamp = hashlib.sha256(bytes([_FORMAT]))
         for role, (key, size) in places:
             stamp.update(ascii((role, store.where(key), versions[key])).encode())
             stamp.update(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
         memo = graphs / f"{stamp.hexdigest()[:24]}.hash"
         if memo.exists() and (known := memo.read_text()):
             return known
-    digest = hashlib.sha256(bytes([_FORMAT]))
+    digest = hashlib.sha256(ascii((_FORMAT, layout.ogb_split)).encode())
     for role, _ in places:
         digest.update(role.encode() + hashlib.file_digest(layout.open(role), "sha256").digest())
     if memo:
@@ -74,6 +78,8 @@ def _reading(where: str) -> Iterator[None]:
         yield
     except DlexpError:
         raise
+    except BadArray as reason:
+        raise UsageError(f"Cannot read the graph in {where}: {reason}.") from None
     except Exception as error:  # zipfile, NumPy, torch and Arrow each have kinds of their own
         reason = describe(error).splitlines()[0][:200]
         if "Weights only" in reason:
@@ -81,10 +87,11 @@ def _reading(where: str) -> Iterator[None]:
         raise UsageError(f"Cannot read the graph in {where}: {reason}") from None
 
 
-def _build(layout: files.Layout) -> dict[str, Array]:
+def _build(layout: files.Layout) -> Index:
     where = layout.store.where()
+    notes: list[str] = []
     with _reading(where):
-        theirs = layout.read(layout)
+        theirs = layout.read(layout, notes)
         if absent := [name for name in ("edge_index", "x") if name not in theirs]:
             raise UsageError(f"{where} has no {absent[0]}. It holds: {', '.join(theirs)}.")
         arrays = {name: _per_node(theirs[name](), name, where) for name in "xy" if name in theirs}
@@ -102,7 +109,8 @@ def _build(layout: files.Layout) -> dict[str, Array]:
         for name in filter(re.compile(r"\w+_mask", re.ASCII).fullmatch, theirs):
             if (mask := theirs[name]()).ndim == 1:
                 arrays[name] = _seeds(mask, nodes, f"{name} of {where}")
-        return arrays | _csr(theirs["edge_index"](), nodes, f"edge_index of {where}")
+        arrays |= _csr(theirs["edge_index"](), nodes, f"edge_index of {where}")
+    return Index(arrays, list(dict.fromkeys(notes)))
 
 
 def _per_node(array: Array, name: str, where: str) -> Array:

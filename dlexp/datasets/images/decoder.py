@@ -9,11 +9,13 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from dlexp.contracts import Bytes, Scope
+from dlexp.datasets.images.formats import why_unidentified
 from dlexp.datasets.images.pillow_settings import pillow_settings
 from dlexp.datasets.images.recipes import Recipe
 from dlexp.index import Array
 
 PASSED_TO_PILLOW = "passed_to_pillow"
+_LONG_SIDE, _THINNEST = 65_535, 64
 
 
 class BadImage(Exception):
@@ -58,7 +60,8 @@ class Decoder(ABC):
             with pillow_settings(self.max_pixels):
                 image = Image.open(io.BytesIO(data))
         except UnidentifiedImageError:
-            raise BadImage("it is not an image" if len(data) else "the file is empty") from None
+            with pillow_settings(self.max_pixels):
+                raise BadImage(why_unidentified(data)) from None
         except Image.DecompressionBombError:
             raise BadImage(self._too_large("its header claims too many pixels")) from None
         except Exception as error:  # Pillow's plugins raise every kind on damaged input
@@ -69,6 +72,10 @@ class Decoder(ABC):
     def check_size(self, width: int, height: int) -> None:
         if width * height > self.max_pixels:
             raise BadImage(self._too_large(f"its header claims {width} x {height} pixels"))
+        # Decoding and resizing take memory for each row and column, however few pixels those have.
+        if (side := max(width, height)) > _LONG_SIDE and side * _THINNEST > self.max_pixels:
+            claim = f"its {width} x {height} pixels take the memory of {side * _THINNEST}"
+            raise BadImage(self._too_large(claim))
 
     def _too_large(self, claim: str) -> str:
         return f"{claim}, over dataset.max_pixels={self.max_pixels}"

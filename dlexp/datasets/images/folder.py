@@ -1,46 +1,63 @@
 """List an image folder in the order, and with the labels, of torchvision's `ImageFolder`."""
 
 import posixpath
-from collections import Counter
 
 import numpy as np
 
 from dlexp.contracts import Store
+from dlexp.datasets.images.classes import Classes, doubts, given_labels, unused_classes
+from dlexp.datasets.notes import LeftOut, mixed_splits
 from dlexp.datasets.per_file import is_clutter
 from dlexp.errors import UsageError
 from dlexp.index import Index, pack_keys
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_OTHER_IMAGES = (".avif", ".gif", ".jfif", ".jpe", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".ico")
 
 
-def index_images(store: Store) -> Index:
+def index_images(
+    store: Store, extensions: tuple[str, ...] = EXTENSIONS, classes: Classes = None
+) -> Index:
     sizes: dict[str, int] = {}
-    others: Counter[str] = Counter()
+    others = LeftOut()
     folders: set[str] = set()
     for key, size in store.list(is_clutter):
         if "/" in key:
             folders.add(_class_of(key))
-        if key.lower().endswith(EXTENSIONS):
+        if key.lower().endswith(extensions):
             sizes[key] = size
         else:
-            others[posixpath.splitext(key)[1].lower() or "no extension"] += 1
+            others.add(key)
     if not sizes:
-        raise UsageError(_nothing_found(store, others))
+        raise UsageError(_nothing_found(store, others, extensions))
 
     keys = [key for key in sizes if "/" in key] or list(sizes)
     keys.sort(key=lambda key: (_class_of(key), *posixpath.split(key)))
-    classes = sorted({_class_of(key) for key in keys})
-    labels = {name: label if name else -1 for label, name in enumerate(classes)}
-
+    found = sorted({_class_of(key) for key in keys})
     notes = []
-    if "" in labels:
-        notes.append(f"{store.where()} has no class folders, so every label is -1.")
-    elif loose := len(sizes) - len(keys):
+    if loose := [key for key in sizes if "/" not in key and found != [""]]:
         notes.append(
-            f"{loose} image(s) beside the class folders are left out, as ImageFolder does."
+            f"{len(loose)} image(s) beside the class folders are left out, as ImageFolder does, "
+            f"such as {min(loose)}."
         )
-    if empty := sorted(folders - labels.keys()):
-        notes.append(f"{len(empty)} folder(s) without images get no label, such as {empty[0]}.")
+    if found == [""]:
+        if classes is not None:
+            raise UsageError(f"{store.where()} has no class folders. Leave dataset.classes out.")
+        labels = {"": -1}
+        notes += [
+            f"{store.where()} has no class folders, so every label is -1.",
+            *mixed_splits(keys),
+        ]
+    elif classes is None:
+        labels = {name: label for label, name in enumerate(found)}
+        notes += doubts(store, found, folders)
+    else:
+        labels = given_labels(store, classes, found)
+        unnamed = LeftOut(key for key in keys if _class_of(key) not in labels)
+        keys = [key for key in keys if _class_of(key) in labels]
+        notes += unnamed.notes("image(s) are in folders that dataset.classes does not name")
+        notes += unused_classes(labels, set(found))
+    notes += others.notes("file(s) have other extensions", how_to_take_in(others, extensions))
     arrays = {
         "size": np.array([sizes[key] for key in keys], np.int64),
         "label": np.array([labels[_class_of(key)] for key in keys], np.int64),
@@ -53,11 +70,18 @@ def _class_of(key: str) -> str:
     return folder if slash else ""
 
 
-def _nothing_found(store: Store, others: Counter[str]) -> str:
-    if not others:
+def how_to_take_in(others: LeftOut, extensions: tuple[str, ...]) -> str:
+    """The override that adds those of the files that Pillow can decode, if there are any."""
+    if not (more := [kind for kind in _OTHER_IMAGES if kind in others.kinds]):
+        return ""
+    return f"To take the images in, set 'dataset.extensions=[{','.join([*extensions, *more])}]'."
+
+
+def _nothing_found(store: Store, others: LeftOut, extensions: tuple[str, ...]) -> str:
+    if not others.kinds:
         return f"No images in {store.where()}: it is empty or does not exist. Check dataset.path."
-    kinds = ", ".join(f"{kind}: {count}" for kind, count in others.most_common(5))
     return (
-        f"No images in {store.where()}: it holds {others.total()} other file(s) ({kinds}). "
-        f"Images end in {', '.join(EXTENSIONS)}. Check dataset.path."
+        f"No images in {store.where()}: it holds {others.kinds.total()} other file(s) "
+        f"{others.summary()}. Images end in {', '.join(extensions)}. "
+        f"{how_to_take_in(others, extensions) or 'Check dataset.path.'}"
     )

@@ -1,16 +1,19 @@
 """The tasks of an image folder: one file each."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from PIL import Image
 
-from dlexp.contracts import Bytes, EncodedImages, PlainScope, Rows, Scope, Task
+from dlexp.contracts import Bytes, EncodedImages, PlainScope, Read, Rows, Scope, Task, WholeFile
 from dlexp.datasets.images.decoder import BadImage, Decoder
+from dlexp.datasets.images.formats import DEEP_MODES, may_be_deep
 from dlexp.datasets.per_file import PerFile
 from dlexp.errors import Impossible, SampleError, UsageError
 from dlexp.index import Array
@@ -19,6 +22,11 @@ from dlexp.tally import Tally
 if TYPE_CHECKING:
     from dlexp.datasets.images.pillow import PillowDecoder
 
+_DEEP = (
+    "image(s) have 16-bit or float pixels. As in ImageFolder they are clipped to 0..255 and not "
+    "scaled, which leaves most white or black. Convert them to 8 bits."
+)
+
 
 @dataclass(frozen=True)
 class ImageSource(PerFile):
@@ -26,6 +34,19 @@ class ImageSource(PerFile):
     transform: Callable[[Image.Image, str], Any] | None
     details: dict[str, str]
     sample_bytes: int | None
+    max_file_bytes: float = math.inf
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        """Nothing of a file that is too large. Decoding nothing then fails, and says why."""
+        key, size = self.index.key(task.start), self.index.arrays["size"].item(task.start)
+        return (WholeFile(key, 0, size) if size <= self.max_file_bytes else Read(key, 0, 0),)
+
+    def check_size(self, sample: int) -> None:
+        if (size := self.index.arrays["size"].item(sample)) > self.max_file_bytes:
+            raise SampleError(
+                f"{self.name(sample)} has {size / 1e6:,.1f} MB, over "
+                f"dataset.max_file_mb={self.max_file_bytes / 1e6:g}."
+            ) from None
 
     def files(self, task: Task, data: Sequence[Bytes]) -> Sequence[Bytes]:
         """The bytes of each of the task's images."""
@@ -42,9 +63,23 @@ class ImageSource(PerFile):
         return self.index.key(sample)
 
     def encoded(self) -> EncodedImages:
-        return EncodedImages(
-            self.index, self._render, None if self.transform else self.decoder.recipe
-        )
+        self.check_size(self._largest)  # a loader that reads for itself would not ask
+        recipe = None if self.transform else self.decoder.recipe
+        return EncodedImages(self.index, self._render, recipe, open=self._open)
+
+    @cached_property
+    def _largest(self) -> int:
+        return int(self.index.arrays["size"].argmax())
+
+    def _open(self, file: Bytes, sample: int) -> Image.Image:
+        with self._named(sample):
+            return self.decoder.with_pillow(file)
+
+    def _notice_depth(self, files: Sequence[Bytes], ids: Iterable[int], tally: Tally) -> None:
+        """Call it once the files have been decoded."""
+        for file, sample in zip(files, ids, strict=True):
+            if may_be_deep(file) and self.decoder.header(file).mode in DEEP_MODES:
+                tally.notice(_DEEP, sample, self.name(sample))
 
     def _render(self, picture: Image.Image, sample: int, epoch: int) -> Array:
         if self.transform is None:
@@ -58,6 +93,7 @@ class ImageSource(PerFile):
         try:
             yield
         except BadImage as reason:
+            self.check_size(sample)
             raise SampleError(f"Cannot decode {self.name(sample)}: {reason}.") from None
 
     def decode_all(
@@ -68,16 +104,21 @@ class ImageSource(PerFile):
         ids = np.array([sample for start, stop in tasks for sample in range(start, stop)])
         files = list(chain.from_iterable(map(self.files, tasks, data)))
         try:
+            images = self.decoder.samples(files, ids, scope)
             labels = self.labels(ids, tasks, data, scope.tally)
-            return {"id": ids, "image": self.decoder.samples(files, ids, scope), "label": labels}
         except (BadImage, SampleError):
             return None
+        self._notice_depth(files, ids.tolist(), scope.tally)
+        return {"id": ids, "image": images, "label": labels}
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         if task.stop - task.start > 1 and (rows := self.decode_all([task], [data], scope)):
             return rows
         labels = self.labels(np.arange(*task), [task], [data], scope.tally)
-        return self._each(task, self.files(task, data), labels, self._whole, scope)
+        files = self.files(task, data)
+        rows = self._each(task, files, labels, self._whole, scope)
+        self._notice_depth(files, range(*task), scope.tally)
+        return rows
 
     def _each(
         self,
@@ -144,6 +185,7 @@ class _Keeper:
                 else:
                     made = source.decoder.image(file, apart)
             kept.append(np.require(made, requirements=["C", "W"]))
+        source._notice_depth(source.files(task, data), range(*task), scope.tally)
         return list(zip(kept, labels, strict=True)), sum(array.nbytes for array in kept)
 
     def finish(self, task: Task, kept: list[_Kept], scope: Scope) -> Rows:

@@ -84,6 +84,7 @@ class TurboDecoder(Decoder):
         """None for a file that has any flaw, or that is Pillow's to decode."""
         if data[:2] != b"\xff\xd8":
             return None
+        self.header(data)  # Pillow refuses some metadata that libjpeg never looks at
         try:
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
             self.check_size(width, height)

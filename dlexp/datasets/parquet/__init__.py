@@ -1,5 +1,6 @@
 """Rows of Parquet files. Only the chosen columns' bytes are read."""
 
+import math
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -16,6 +17,7 @@ class Parquet(Dataset):
 
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     max_group_mb: Annotated[float, Field(gt=0)] = 8000
+    stream_group_mb: Annotated[float, Field(gt=0)] | None = 150
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -32,7 +34,8 @@ class Parquet(Dataset):
     def index(self, store: Store) -> Index:
         from dlexp.datasets.parquet.listing import index_parquet
 
-        return index_parquet(store, self.columns, self.max_group_mb * 1e6)
+        streamed = (self.stream_group_mb or math.inf) * 1e6
+        return index_parquet(store, self.columns, self.max_group_mb * 1e6, streamed)
 
     def open(self, index: Index, context: Context) -> Source:
         from dlexp.datasets.parquet.source import ParquetSource

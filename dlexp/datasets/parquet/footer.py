@@ -7,10 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlexp.contracts import Read, Store
-from dlexp.errors import UsageError
+from dlexp.errors import BadFiles
 
 MAGIC = b"PAR1"
 _TAIL = 65536  # holds most footers, which saves a request
+_LONGEST_FOOTER = 500_000_000
 _PADDING = 8192  # some writers put metadata between adjacent chunks
 _NAMED = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
 
@@ -19,13 +20,17 @@ def read_footer(store: Store, key: str, size: int) -> bytes | None:
     """The file's last bytes, from its footer on. None if it never claimed to be Parquet."""
     tail = bytes(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
     if tail.endswith(b"PARE"):
-        raise UsageError(f"{store.where(key)} is encrypted, which dlexp does not support.")
+        raise BadFiles({key: f"{store.where(key)} is encrypted, which dlexp does not support."})
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(MAGIC) or length + len(MAGIC) > size:
         if key and not _NAMED.search(key) and store.read(Read(key, 0, min(size, 4))) != MAGIC:
             return None
-        raise UsageError(
-            f"{store.where(key)} has no Parquet footer. It is cut short, or no Parquet."
+        raise BadFiles(
+            {key: f"{store.where(key)} has no Parquet footer. It is cut short, or no Parquet."}
+        )
+    if length > _LONGEST_FOOTER:
+        raise BadFiles(
+            {key: f"{store.where(key)} has a damaged footer: it claims {length / 1e6:,.0f} MB."}
         )
     if length > len(tail):
         tail = bytes(store.read(Read(key, size - length, length - len(tail)))) + tail
@@ -62,3 +67,15 @@ def _start(chunk: Any) -> int:
     data: int = chunk.data_page_offset
     dictionary: int = chunk.dictionary_page_offset or 0
     return dictionary if 0 < dictionary < data else data
+
+
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # the last is an offset
+
+
+def decoded_bytes(metadata: Any, leaf: int, chunk: Any) -> int:
+    """The least that a column chunk decodes to. Runs and dictionaries store a value only once."""
+    if (kind := chunk.physical_type) == "FIXED_LEN_BYTE_ARRAY":
+        width = metadata.schema.column(leaf).length
+    else:
+        width = _WIDTHS.get(kind, 8)
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * width))

@@ -2,21 +2,32 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dlexp.contracts import COLUMN, Bytes, EncodedTable, Ranges, Read, Rows, Scope, Task
+from dlexp.contracts import COLUMN, Bytes, EncodedTable, Ranges, Read, Rows, Scope, Streamed, Task
+from dlexp.datasets.parquet.files import Fetched, OnDemand
 from dlexp.datasets.parquet.footer import parse
+from dlexp.datasets.parquet.strings import strings_exceed
 from dlexp.errors import SampleError
 from dlexp.index import Index
 from dlexp.memory import typed
 
 _PARSED_FOOTERS = 256
+# Of a row group that is streamed: a piece, the buffers of all its columns, and the shuffle window.
+_PIECE_BYTES, _PIECE_ROWS, _BUFFER_BYTES, _WINDOW_BYTES = 16 << 20, 65_536, 64 << 20, 128 << 20
+
+
+class _Footer(NamedTuple):
+    metadata: Any
+    string_leaves: list[int]
+    """Of the chosen columns."""
 
 
 class ParquetSource:
@@ -33,14 +44,28 @@ class ParquetSource:
             name: None if name in facts["with_nulls"] else _dtype(kind)
             for name, kind in self._types.items()
         }
-        self._metadata = lru_cache(_PARSED_FOOTERS)(self._parse_metadata)
+        self._footer = lru_cache(_PARSED_FOOTERS)(self._parse_footer)
+        self._max_group_bytes = facts["max_group_bytes"]
+        self._checked: set[int] = set()
+        """The row groups whose strings are known to fit that."""
+        self._streamed = index.arrays["group_bytes"] > facts["stream_group_bytes"]
+        self.stream_parts = len(self._types)
+        self.usual_window = None
+        if self._streamed.any():
+            self.usual_window = max(_WINDOW_BYTES // self.sample_bytes, 2)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ParquetSource, (self.index,)
 
-    def _parse_metadata(self, file: int) -> Any:
+    def _parse_footer(self, file: int) -> _Footer:
         start, stop = self.index.arrays["footer_offsets"][file : file + 2]
-        return parse(self.index.arrays["footer_bytes"][start:stop].tobytes()).metadata
+        parsed = parse(self.index.arrays["footer_bytes"][start:stop].tobytes())
+        leaves = [
+            leaf
+            for leaf, path in enumerate(parsed.reader.column_paths)
+            if path[0] in self._types and parsed.schema.column(leaf).physical_type == "BYTE_ARRAY"
+        ]
+        return _Footer(parsed.metadata, leaves)
 
     def blocks(self) -> Ranges:
         offsets = self.index.arrays["row_offsets"]
@@ -48,7 +73,8 @@ class ParquetSource:
 
     def split(self, start: int, stop: int) -> Sequence[Task]:
         """Part of a row group costs as much to read and decode as all of it."""
-        return (Task(start, stop),)
+        task = Task(start, stop)
+        return (Streamed(start, stop) if self._streamed[self._group(task)] else task,)
 
     def _group(self, task: Task) -> int:
         """Not `searchsorted`, which would hand the GIL over for a microsecond of work."""
@@ -68,18 +94,60 @@ class ParquetSource:
         first, last = self.index.arrays["row_offsets"][group : group + 2].tolist()
         folders = self._folders[file]
         stored = [name for name in self._types if name not in folders]
-        try:
-            fetched = _Fetched([read.offset for read in self.reads(task)], data)
-            reader = pq.ParquetFile(fetched, metadata=self._metadata(file), pre_buffer=False)
+        with self._named(file, number):
+            fetched = Fetched(self.reads(task), data)
+            self._check_strings(fetched, group)
+            reader = pq.ParquetFile(fetched, metadata=self._footer(file).metadata, pre_buffer=False)
             table = reader.read_row_group(number, stored, use_threads=False)
             if table.num_rows != last - first:
                 raise ValueError(f"it has {table.num_rows} rows, and claims {last - first}")
             table = table.slice(task.start - first, task.stop - task.start)
-            rows = self._rows(table, folders)
+            return {"id": np.arange(*task), **self._rows(table, folders)}
+
+    @contextmanager
+    def _named(self, file: int, number: int) -> Iterator[None]:
+        try:
+            yield
         except (pa.ArrowException, OSError, ValueError) as error:
             place = f"row group {number} of {self.index.key(file) or 'the file'}"
-            raise SampleError(f"Cannot decode {place}: {str(error).strip()}.") from None
-        return {"id": np.arange(*task), **rows}
+            raise SampleError(f"Cannot decode {place}: {str(error).strip().rstrip('.')}.") from None
+
+    def _check_strings(self, data: Any, group: int) -> None:
+        file, number = self.index.arrays["groups"][group].tolist()
+        metadata, leaves = self._footer(file)
+        if leaves and group not in self._checked:
+            if strings_exceed(data, metadata, number, leaves, self._max_group_bytes):
+                raise ValueError("its strings decode to more than dataset.max_group_mb")
+            self._checked.add(group)
+
+    def stream(
+        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    ) -> Iterator[Rows]:
+        """One of `parts` shares of the columns. All parts cut the rows at the same places."""
+        group = self._group(task)
+        file, number = self.index.arrays["groups"][group].tolist()
+        at, last = self.index.arrays["row_offsets"][group : group + 2].tolist()
+        size = self.index.arrays["group_bytes"].item(group)
+        rows = max(min(_PIECE_BYTES * (last - at) // size, _PIECE_ROWS), 1)
+        names = list(self._types)[
+            len(self._types) * part // parts : len(self._types) * (part + 1) // parts
+        ]
+        folders = {name: value for name, value in self._folders[file].items() if name in names}
+        with self._named(file, number):
+            data, metadata = OnDemand(self.reads(task), fetch), self._footer(file).metadata
+            self._check_strings(data, group)
+            buffer = max(min(_BUFFER_BYTES // metadata.num_columns, _PIECE_BYTES), 1 << 16)
+            reader = pq.ParquetFile(data, metadata=metadata, buffer_size=buffer, pre_buffer=False)
+            stored = [name for name in names if name not in folders]
+            for batch in reader.iter_batches(rows, [number], stored, use_threads=False):
+                if len(batch) != min(rows, last - at):
+                    break
+                start, stop = max(at, task.start), min(at + len(batch), task.stop)
+                table = pa.Table.from_batches([batch]).slice(start - at, max(stop - start, 0))
+                yield {"id": np.arange(start, stop), **self._rows(table, folders, names)}
+                if (at := at + len(batch)) >= task.stop:
+                    return
+            raise ValueError("it has fewer rows than it claims")
 
     def keeper(self) -> "ParquetSource":
         return self
@@ -100,12 +168,15 @@ class ParquetSource:
                 rows[name][...] = column
         return rows
 
-    def _rows(self, table: Any, folders: dict[str, Any] | None = None) -> Rows:
+    def _rows(
+        self, table: Any, folders: dict[str, Any] | None = None, names: list[str] | None = None
+    ) -> Rows:
         found = dict(zip(table.column_names, table.columns, strict=True))
         for name, value in (folders or {}).items():
             found[name] = pa.chunked_array([pa.repeat(value, table.num_rows)])
         rows = {}
-        for name, kind in self._types.items():
+        for name in names or self._types:
+            kind = self._types[name]
             column = found[name] if found[name].type == kind else found[name].cast(kind)
             whole = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
             rows[COLUMN + name] = _converted(whole, self._dtypes[name])
@@ -141,34 +212,3 @@ def _converted(array: Any, dtype: Any) -> Any:
     # Not `to_numpy`, whose result is read-only.
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
     return values if values.flags.writeable else values.copy()
-
-
-class _Fetched:
-    """A file, as pyarrow sees it, of which only the fetched ranges exist."""
-
-    closed = False
-
-    def __init__(self, offsets: list[int], data: Sequence[Bytes]) -> None:
-        self._offsets = offsets
-        self._data = [memoryview(part) for part in data]
-        self._size = offsets[-1] + len(data[-1]) if data else 0
-        self._at = 0
-
-    def seek(self, offset: int, whence: int = 0) -> None:
-        self._at = offset + (0, self._at, self._size)[whence]
-
-    def tell(self) -> int:
-        return self._at
-
-    def read_buffer(self, length: int) -> memoryview:
-        part = bisect_right(self._offsets, self._at) - 1
-        if part < 0:
-            raise OSError(f"byte {self._at} is outside its columns")
-        start = self._at - self._offsets[part]
-        self._at += length
-        return self._data[part][start : start + length]
-
-    read = read_buffer
-
-    def close(self) -> None:
-        self.closed = True

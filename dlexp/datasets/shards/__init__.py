@@ -8,16 +8,19 @@ from typing import ClassVar
 
 import numpy as np
 
-from dlexp.contracts import RELABELLED, Bytes, EncodedImages, Ranges, Read, Store, Task
+from dlexp.contracts import Bytes, EncodedImages, Ranges, Read, Store, Task
 from dlexp.datasets.images import Images
 from dlexp.datasets.images.source import ImageSource
 from dlexp.datasets.shards.headers import BLOCK, LONGEST_LABEL, label_as_read
 from dlexp.datasets.shards.listing import SIDECAR, index_shards, shard_keys
+from dlexp.datasets.shards.samples import Pictures
 from dlexp.errors import SampleError
 from dlexp.index import Array, Index
 from dlexp.tally import Tally
 
 _RUN = 8  # samples in one read: about a megabyte of ImageNet
+_GAP = 4 << 20  # bytes of other members, which end a run rather than being read with it
+_RELABELLED = "label(s) have changed since the data was indexed, and are given as they were read."
 
 
 @dataclass(frozen=True)
@@ -29,22 +32,28 @@ class ShardSource(ImageSource):
         return shard_keys(self.index)
 
     def blocks(self) -> Ranges:
-        shard = self.index.arrays["shard"]
-        starts = np.flatnonzero((np.arange(len(shard)) - shard.searchsorted(shard)) % _RUN == 0)
+        """Runs of neighbours in a shard. A sample that is too large to read is a run of its own."""
+        shard, offset, size = (self.index.arrays[name] for name in ("shard", "offset", "size"))
+        too_large = size > self.max_file_bytes
+        apart = (np.diff(shard) != 0) | (np.diff(offset) - size[:-1] > _GAP)
+        stretch = np.append(0, (apart | too_large[1:] | too_large[:-1]).cumsum())
+        starts = np.flatnonzero((np.arange(len(shard)) - stretch.searchsorted(stretch)) % _RUN == 0)
         return Ranges(starts, np.append(starts[1:], len(shard)))
 
     def _bounds(self, task: Task) -> tuple[int, int]:
-        """From the first header of its first sample to the last byte of its last."""
-        offset, size, label = (
-            self.index.arrays[n].item for n in ("offset", "size", "label_offset")
-        )
-        first, last = task.start, task.stop - 1
-        start = offset(first) if label(first) < 0 else min(offset(first), label(first))
-        return start - BLOCK, max(offset(last) + size(last), label(last) + LONGEST_LABEL)
+        """From the first header of its samples to their last byte."""
+        arrays, last = self.index.arrays, task.stop - 1
+        labels = [at for at in arrays["label_offset"][task.start : task.stop].tolist() if at >= 0]
+        start = min([arrays["offset"].item(task.start), *labels])
+        stop = arrays["offset"].item(last) + arrays["size"].item(last)
+        return start - BLOCK, max(stop, max(labels, default=0) + LONGEST_LABEL)
 
     def reads(self, task: Task) -> Sequence[Read]:
+        key = self._shards[self.index.arrays["shard"][task.start]]
+        if self.index.arrays["size"].item(task.start) > self.max_file_bytes:
+            return (Read(key, 0, 0),)
         start, stop = self._bounds(task)
-        return (Read(self._shards[self.index.arrays["shard"][task.start]], start, stop - start),)
+        return (Read(key, start, stop - start),)
 
     def files(self, task: Task, data: Sequence[Bytes]) -> Sequence[Bytes]:
         offsets, sizes = (self.index.arrays[n][slice(*task)].tolist() for n in ("offset", "size"))
@@ -63,6 +72,8 @@ class ShardSource(ImageSource):
         for task, (fetched,) in zip(tasks, data, strict=True):
             whole, start = memoryview(fetched), self._bounds(task)[0]
             for sample, *place in islice(places, task.stop - task.start):
+                if not fetched:
+                    self.check_size(sample)
                 if (label := label_as_read(whole, start, *place)) is None:
                     raise SampleError(
                         f"{self.name(sample)} is not where the index has it: the shard has "
@@ -70,8 +81,13 @@ class ShardSource(ImageSource):
                     )
                 found.append(label)
         labels = np.array(found, np.int64)
-        if newer := int((labels != self.index.arrays["label"][ids]).sum()):
-            tally.counts[RELABELLED] += newer
+        indexed = self.index.arrays["label"][ids]
+        for at in np.flatnonzero(labels != indexed).tolist():
+            sample = ids.item(at)
+            if self.index.arrays["label_offset"][sample] < 0:
+                labels[at] = indexed[at]
+            else:
+                tally.notice(_RELABELLED, sample, self.name(sample))
         return labels
 
     def name(self, sample: int) -> str:
@@ -86,6 +102,9 @@ class Shards(Images):
     encoding: ClassVar[str] = "shards"
     window: ClassVar[int] = 256
     source: ClassVar[type[ImageSource]] = ShardSource
+    companions: ClassVar[tuple[str, ...]] = (SIDECAR,)
+
+    pictures: Pictures = "auto"
 
     def index(self, store: Store) -> Index:
-        return index_shards(store)
+        return index_shards(store, self.endings, self.classes, self.pictures)

@@ -18,7 +18,7 @@ class Member(NamedTuple):
     size: int
     label: int
     label_offset: int
-    """Of the bytes of its `.cls`, or -1."""
+    """Of the bytes of its `.cls`, or -1 if no number lies near enough to be read with it."""
     stamp: int
 
 

@@ -1,170 +1,182 @@
-"""Find each sample's image and label in tar files."""
+"""Index tar shards: each sample's image and label, and what was left out or guessed."""
 
-import io
-import json
-import posixpath
 import tarfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from itertools import groupby
-from typing import IO, NamedTuple
+from functools import partial
+from typing import IO
 
 import numpy as np
 
-from dlexp.contracts import Read, Store
-from dlexp.datasets.images.folder import EXTENSIONS
+from dlexp.contracts import Store
+from dlexp.datasets.images.classes import Classes, given_labels, unused_classes
+from dlexp.datasets.images.folder import EXTENSIONS, how_to_take_in
+from dlexp.datasets.notes import LeftOut, mixed_splits
 from dlexp.datasets.per_file import is_clutter
-from dlexp.datasets.shards import headers
-from dlexp.datasets.shards.headers import BLOCK, Member
+from dlexp.datasets.shards.headers import Member
+from dlexp.datasets.shards.samples import BadMember, Pictures, Shard, pair_up
+from dlexp.datasets.shards.sidecar import SIDECAR, read_sidecar, sidecar
+from dlexp.datasets.shards.tar import read_entries
 from dlexp.datasets.stream import open_key
-from dlexp.errors import UsageError
-from dlexp.index import Index, pack_keys, pack_versions
+from dlexp.errors import BadFiles, SampleError, UsageError
+from dlexp.index import Array, Index, pack_keys, pack_versions
 
-SIDECAR = ".index.json"
+__all__ = ["SIDECAR", "index_shards", "scan", "shard_keys", "sidecar"]
+
 _AT_ONCE = 16
-_LONGEST_HEADER = 1 << 20
-
-
-class _Bounded(tarfile.TarInfo):
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        if self.size < 0 or (self.type in b"LKxgX" and self.size > _LONGEST_HEADER):
-            raise tarfile.ReadError(f"a header claims {self.size} bytes")
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
-
-
-def _stem(name: str) -> str:
-    """WebDataset's key: all up to the first dot of the last part."""
-    folder, base = posixpath.split(name)
-    return posixpath.join(folder, base.partition(".")[0])
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 
 
 def scan(file: IO[bytes], size: int) -> list[Member]:
-    """Members in a row with one key are a sample: its first image, and its `.cls` if it has one."""
-    entries = []
-    with tarfile.open(fileobj=file, mode="r:", tarinfo=_Bounded) as archive:
-        while info := archive.next():
-            if info.offset_data + info.size > size:
-                raise tarfile.ReadError(f"it ends inside {info.name}")
-            hidden = any(is_clutter(part) and part != "." for part in info.name.split("/"))
-            if info.islnk() or info.issym() or info.issparse():
-                raise tarfile.ReadError(f"{info.name} is a link, or sparse")
-            if info.isfile() and not hidden:
-                entries.append(_entry(file, info))
-        file.seek(archive.offset)  # tarfile takes a cut or a damaged header for the end
-        if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError(f"it is cut or damaged at byte {archive.offset}")
-    members = []
-    for _, group in groupby(entries, lambda entry: _stem(entry.info.name)):
-        parts = list(group)
-        images = [part for part in parts if part.info.name.lower().endswith(EXTENSIONS)]
-        classes = [part for part in parts if part.label is not None]
-        if images:
-            members.append(_member(images[0], classes[0] if classes else None))
-    return members
+    """The samples of one tar, with the default options."""
+    return pair_up(read_entries(file, size), EXTENSIONS, "auto").members
 
 
-class _Entry(NamedTuple):
-    info: tarfile.TarInfo
-    header_name: bytes
-    label: int | None
-
-
-def _entry(file: IO[bytes], info: tarfile.TarInfo) -> _Entry:
-    file.seek(info.offset_data - BLOCK)
-    header = file.read(BLOCK)
-    if not info.name.lower().endswith(".cls"):
-        return _Entry(info, headers.name_field(header), None)
-    text = file.read(min(info.size, headers.LONGEST_LABEL))
-    if (label := headers.class_number(text)) is None:
-        raise tarfile.ReadError(f"{info.name} holds {text!r}, and no class number")
-    return _Entry(info, headers.name_field(header), label)
-
-
-def _member(image: _Entry, label: _Entry | None) -> Member:
-    place = (image.info.name, image.info.offset_data, image.info.size)
-    if label is None or label.label is None:
-        return Member(*place, -1, -1, headers.stamp(image.header_name, b""))
-    stamp = headers.stamp(image.header_name, label.header_name)
-    return Member(*place, label.label, label.info.offset_data, stamp)
-
-
-def sidecar(shard: bytes) -> bytes:
-    """The index that `pack` puts beside a shard: each image's name, offset, size and label."""
-    members = [member[:4] for member in scan(io.BytesIO(shard), len(shard))]
-    return json.dumps({"size": len(shard), "members": members}).encode()
-
-
-def _packed_member(name: str, offset: int, size: int, label: int) -> Member:
-    """`pack` writes a sample's `.cls`, of one block, just before the header of its image."""
-    stamp = headers.stamp(name.encode(), f"{name.partition('.')[0]}.cls".encode())
-    return Member(name, int(offset), int(size), int(label), offset - 2 * BLOCK, stamp)
-
-
-def _from_sidecar(store: Store, key: str, sizes: dict[str, int]) -> list[Member] | None:
-    """None unless the index fits the shard: in size, and in the headers of its two ends.
-
-    Times are no guide, since copying changes them. The other headers are checked as they are read.
-    """
-    with suppress(ValueError, TypeError, KeyError, IndexError, AttributeError):  # it is not ours
-        known = json.loads(bytes(store.read(Read(key + SIDECAR, 0, sizes[key + SIDECAR]))))
-        members = [_packed_member(*member) for member in known["members"]]
-        ends = (members[0], members[-1])
-        if known["size"] == sizes[key] and all(_is_there(store, key, sizes[key], m) for m in ends):
-            return members
-    return None
-
-
-def _is_there(store: Store, key: str, size: int, member: Member) -> bool:
-    start = member.label_offset - BLOCK
-    if start < 0 or member.offset + member.size > size:
-        return False
-    data = memoryview(store.read(Read(key, start, member.offset - start)))
-    return headers.label_as_read(data, start, *member[1:3], *member[4:]) == member.label
-
-
-def _members(store: Store, key: str, sizes: dict[str, int]) -> tuple[list[Member], bool]:
-    """The shard's samples, and whether it has an index that does not fit it."""
+def _open_shard(
+    store: Store, sizes: dict[str, int], extensions: tuple[str, ...], pictures: Pictures, key: str
+) -> Shard | str:
+    """The shard, or the reason why it is bad."""
     indexed = key + SIDECAR in sizes
-    if indexed and (members := _from_sidecar(store, key, sizes)):
-        return members, False
     try:
+        known = read_sidecar(store, key, sizes) if indexed else None
+        if known and all(member.name.lower().endswith(extensions) for member in known):
+            return Shard(known)
         piece = 1 << 12 if store.local_path(key) else 1 << 22
-        return scan(open_key(store, key, sizes[key], piece), sizes[key]), indexed
-    except (tarfile.TarError, ValueError) as error:
-        raise UsageError(
-            f"{store.where(key)} is no whole, uncompressed tar file: {error}."
-        ) from None
+        entries = read_entries(open_key(store, key, sizes[key], piece), sizes[key])
+        shard = pair_up(entries, extensions, pictures)
+    except tarfile.TarError as error:
+        return f"{store.where(key)} is no whole, uncompressed tar file: {error}."
+    except BadMember as error:
+        return f"In {store.where(key)}, {error}."
+    except SampleError as error:
+        return str(error)
+    shard.misfit = indexed and not known
+    return shard
 
 
-def index_shards(store: Store) -> Index:
+def index_shards(
+    store: Store,
+    extensions: tuple[str, ...] = EXTENSIONS,
+    classes: Classes = None,
+    pictures: Pictures = "auto",
+) -> Index:
     own = store.file_size()
     sizes = {"": own} if own is not None else dict(store.list(is_clutter))
+    if packed := sorted(key for key in sizes if store.where(key).lower().endswith(_COMPRESSED)):
+        advice = "so no part of it can be read. Gunzip it, or the like"
+        if len(packed) < len(sizes):
+            advice += ", and end dataset.path in /*.tar to read the plain ones"
+        raise BadFiles({key: f"{store.where(key)} is compressed, {advice}." for key in packed})
     keys = sorted(key for key in sizes if not key or key.lower().endswith(".tar"))
-    if packed := [key for key in sizes if key.lower().endswith((".tar.gz", ".tgz"))]:
-        raise UsageError(
-            f"{store.where(packed[0])} is compressed, so no part of it can be read. Gunzip it."
-        )
     versions = store.versions(keys)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        listed = dict(zip(keys, pool.map(lambda k: _members(store, k, sizes), keys), strict=True))
-    found = [shard for shard, _ in listed.values()]
-    if not (members := [member for shard in found for member in shard]):
+        opened = pool.map(partial(_open_shard, store, sizes, extensions, pictures), keys)
+        found = dict(zip(keys, opened, strict=True))
+    if bad := {key: reason for key, reason in found.items() if isinstance(reason, str)}:
+        raise BadFiles(bad)
+    shards = {key: shard for key, shard in found.items() if isinstance(shard, Shard)}
+
+    not_shards = LeftOut(key for key in sizes if key.removesuffix(SIDECAR) not in shards)
+    others = LeftOut()
+    for shard in shards.values():
+        others.update(shard.others)
+    if not (members := [member for shard in shards.values() for member in shard.members]):
         raise UsageError(
-            f"No images in the {len(keys)} .tar file(s) of {store.where()}. Check dataset.path, "
-            "or write shards with `dlexp pack`."
+            _nothing_found(store, len(keys), others if keys else not_shards, extensions)
         )
     arrays = {n: np.array([getattr(m, n) for m in members], np.int64) for n in Member._fields[1:]}
-    arrays["shard"] = np.arange(len(keys)).repeat([len(shard) for shard in found])
+    arrays["shard"] = np.arange(len(keys)).repeat([len(shard.members) for shard in shards.values()])
     arrays["shard_keys"] = np.array(keys)
-    unlabelled = int((arrays["label"] == -1).sum())
-    notes = [f"{unlabelled:,} sample(s) have no class, so their label is -1."] * bool(unlabelled)
-    if stale := [key for key, (_, misfit) in listed.items() if misfit]:
+    notes = _number_classes(store, shards, classes, arrays["label"])
+    if len(unlabelled := np.flatnonzero(arrays["label"] == -1)):
+        notes.append(
+            f"{len(unlabelled):,} sample(s) have no class, so their label is -1, such as "
+            f"{members[unlabelled[0]].name}."
+        )
+    notes += _notes_on_members(shards)
+    notes += others.notes("member(s) are neither image nor label", _advice(others, extensions))
+    notes += not_shards.notes("file(s) are not .tar files") + mixed_splits(keys)
+    return Index(arrays | pack_versions(versions) | pack_keys(m.name for m in members), notes)
+
+
+def _advice(others: LeftOut, extensions: tuple[str, ...]) -> str:
+    if ".tar" in others.kinds:
+        return "Unpack the outer tar, and give the folder of the inner ones."
+    return how_to_take_in(others, extensions)
+
+
+def _nothing_found(store: Store, tars: int, others: LeftOut, extensions: tuple[str, ...]) -> str:
+    held = (
+        f" It holds {others.kinds.total():,} other file(s) {others.summary()}."
+        if others.kinds
+        else ""
+    )
+    advice = _advice(others, extensions) if tars else ""
+    return (
+        f"No images in the {tars} .tar file(s) of {store.where()}.{held} "
+        f"{advice or 'Check dataset.path, or write shards with `dlexp pack`.'}"
+    )
+
+
+def _number_classes(
+    store: Store, shards: dict[str, Shard], classes: Classes, labels: Array
+) -> list[str]:
+    """Fill in the labels whose `.cls` holds a name, and return the notes on that."""
+    names, first = {}, 0
+    for shard in shards.values():
+        names |= {first + position: name for position, name in shard.class_names.items()}
+        first += len(shard.members)
+    if not (found := sorted(set(names.values()))):
+        if classes is not None:
+            raise UsageError("No .cls of these shards holds a name. Leave dataset.classes out.")
+        return []
+    if (labels != -1).any():
+        raise UsageError(
+            f"Some .cls members of {store.where()} hold a name, such as {found[0]!r}, and others "
+            "a number. Give all one kind."
+        )
+    if classes is None:
+        numbers = {name: label for label, name in enumerate(found)}
+        notes = [
+            f"The .cls members hold {len(found):,} name(s), which are numbered in sorted order "
+            f"from {found[0]}. To give other shards the same labels, set dataset.classes."
+        ]
+    else:
+        numbers = given_labels(store, classes, found)
+        notes = unused_classes(numbers, set(found))
+        if unknown := [name for name in found if name not in numbers]:
+            raise UsageError(f"dataset.classes lacks {unknown[0]}, which a .cls holds. Add it.")
+    labels[list(names)] = [numbers[name] for name in names.values()]
+    return notes
+
+
+def _notes_on_members(shards: dict[str, Shard]) -> list[str]:
+    notes = []
+
+    def note(names: Callable[[Shard], list[str]], text: str, advice: str = "") -> None:
+        if some := [(key, shard) for key, shard in shards.items() if names(shard)]:
+            count, (key, shard) = sum(len(names(shard)) for _, shard in some), some[0]
+            example = f"{names(shard)[0]} in {key or 'the shard'}"
+            notes.append(f"{count:,} {text}, such as {example}. {advice}".strip())
+
+    note(
+        lambda shard: shard.passed_over,
+        "image(s) share a key with an earlier one and are left out",
+        "Choose one by its ending with dataset.extensions, or set dataset.pictures=all.",
+    )
+    note(
+        lambda shard: shard.split_up,
+        "image(s) share a key, which ends at the first dot, and are each taken for a sample",
+        "For one to a key, set dataset.pictures=first.",
+    )
+    note(lambda shard: shard.repeated, "name(s) come again in their shard, and start a new sample")
+    note(lambda shard: shard.spare_labels, ".cls member(s) label no image and are left out")
+    if stale := [key for key, shard in shards.items() if shard.misfit]:
         notes.append(
             f"{len(stale):,} shard(s) differ from their {SIDECAR}, such as {stale[0]}, "
             "so their own headers were read."
         )
-    arrays |= pack_versions(versions)
-    return Index(arrays | pack_keys(member.name for member in members), notes)
+    return notes
 
 
 def shard_keys(index: Index) -> tuple[str, ...]:

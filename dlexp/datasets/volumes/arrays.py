@@ -1,9 +1,16 @@
 """See the array in the bytes of an .npy or .npz file, without `numpy.load`'s copy."""
 
+import bz2
+import copy
 import io
+import lzma
 import math
+import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -13,6 +20,9 @@ from dlexp.index import Array
 from dlexp.process_state import ignoring
 
 _HEADER_BYTES = 10_016  # NumPy refuses a longer header
+_PIECE = 1 << 20
+_UNBOUNDED = (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+"""zipfile unpacks all that it has read of these, which can be gigabytes from a few kilobytes."""
 
 
 class BadArray(Exception):
@@ -41,23 +51,64 @@ def view(data: Bytes, member: str | None, max_bytes: float) -> Array:
     if size > there or min(shape, default=0) < 0:
         raise BadArray(f"its header claims {list(shape)} of {dtype}, and it has {there} bytes")
     flat = np.frombuffer(data, dtype, math.prod(shape), start.tell())
-    return flat.reshape(shape, order="F" if fortran else "C")
-
-
-def _unzipped(data: Bytes, member: str | None, max_bytes: float) -> bytes:
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-            if member is None and len(members) == 1:
-                (member,) = members
-            if member not in members:
-                raise BadArray(
-                    f"it holds {', '.join(members) or 'nothing'}. "
-                    "Choose with dataset.image_key and dataset.label_key"
-                )
-            if (size := members[member].file_size) > max_bytes:
-                raise BadArray(f"it claims {size / 1e6:,.0f} MB, over dataset.max_array_mb")
-            with archive.open(members[member]) as file:
-                return file.read(size)
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        return flat.reshape(shape, order="F" if fortran else "C")
+    except (ValueError, TypeError) as error:  # too many axes, or absurd ones beside an empty one
+        raise BadArray(f"its header claims the shape {list(shape)} ({error})") from None
+
+
+def _unzipped(data: Bytes, member: str | None, max_bytes: float) -> Bytes:
+    with _archive_errors(), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+        if member is None and len(members) == 1:
+            (member,) = members
+        if member not in members:
+            raise BadArray(
+                f"it holds {', '.join(members) or 'nothing'}. "
+                "Choose with dataset.image_key and dataset.label_key"
+            )
+        if (size := members[member].file_size) > max_bytes:
+            raise BadArray(f"it claims {size / 1e6:,.0f} MB, over dataset.max_array_mb")
+        return read_member(archive, members[member])
+
+
+@contextmanager
+def _archive_errors() -> Iterator[None]:
+    try:
+        yield
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+        struct.error,
+    ) as error:
         raise BadArray(f"it is a damaged archive ({error})") from None
+
+
+def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> memoryview:
+    """A member's bytes. It never unpacks more than the size that the member claims."""
+    data, done = np.empty(info.file_size, np.uint8).data, 0
+    with _open_member(archive, info) as file:
+        while done < len(data) and (count := file.readinto(data[done : done + _PIECE])):
+            done += count
+    if done < len(data) or (info.compress_type in _UNBOUNDED and zlib.crc32(data) != info.CRC):
+        raise BadArray(f"it is a damaged archive ({info.filename} is not what its entry says)")
+    return data
+
+
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
+    if info.compress_type not in _UNBOUNDED:
+        return archive.open(info)
+    packed = copy.copy(info)
+    packed.compress_type, packed.file_size = zipfile.ZIP_STORED, info.compress_size
+    del packed.CRC
+    data = archive.read(packed)
+    if info.compress_type == zipfile.ZIP_BZIP2:
+        return bz2.open(io.BytesIO(data))
+    # Zip has a version and a length before LZMA's 5 bytes of properties. A file has the size after.
+    return lzma.open(io.BytesIO(data[4:9] + info.file_size.to_bytes(8, "little") + data[9:]))

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from dlexp.contracts import Store
+from dlexp.datasets.notes import LeftOut, mixed_splits
 from dlexp.datasets.per_file import is_clutter
 from dlexp.errors import UsageError
 from dlexp.index import Index, pack_keys
@@ -18,8 +19,11 @@ def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
     matcher = re.compile(f"((?:.*/)?){before}([^/]*){after}", re.DOTALL)
     found: dict[tuple[str, str], str] = {}
     for key in keys:
-        match = matcher.fullmatch(key)
-        if match and (other := found.setdefault((match[1], match[2]), key)) != key:
+        if not (match := matcher.fullmatch(key)):
+            continue
+        other = found.setdefault((match[1], match[2]), key)
+        # In sorted order, the .npy that was unpacked comes before its archive.
+        if other != key and other[:-4] + ".npz" != key:
             raise UsageError(f"{other} and {key} are one sample twice. Move one of them away.")
     return found
 
@@ -58,5 +62,14 @@ def index_pairs(store: Store, image_pattern: str, label_pattern: str | None) -> 
     elif apart:
         notes.append(f"Nothing matches dataset.label_pattern={label_pattern}: there are no labels.")
     rows = [[images[stem], *([labels[stem]] if labels else [])] for stem in sorted(images)]
+    used = {key for row in rows for key in row}
+    unused = sizes.keys() - used
+    if archives := sorted(key for key in unused if key.endswith(".npz") and f"{key[:-1]}y" in used):
+        notes.append(
+            f"{len(archives):,} archive(s) have a .npy of their name beside them, which is read in "
+            f"their place, such as {archives[0]}."
+        )
+    notes += LeftOut(unused.difference(archives)).notes("file(s) match neither pattern")
+    notes += mixed_splits(row[0] for row in rows)
     arrays = {"sizes": np.array([[sizes[key] for key in row] for row in rows], np.int64)}
     return Index(arrays | pack_keys(key for row in rows for key in row), notes)

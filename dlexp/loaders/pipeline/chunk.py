@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp.contracts import Rows, Task
+from dlexp.contracts import Rows, Streamed, Task
 from dlexp.index import Array
-from dlexp.loaders.batcher import Piece
+from dlexp.loaders.batcher import Piece, deferred
 from dlexp.loaders.columns import is_arrow, join
 from dlexp.memory import BufferPool, typed
 from dlexp.tally import Tally
@@ -79,6 +79,8 @@ class Chunk:
 
     def piece(self) -> Piece:
         """Hand the rows over, and keep no reference to their memory."""
+        if isinstance(self.tasks[0], Streamed):
+            return deferred(self.tasks[0])
         if self.errors:
             raise self.errors[min(self.errors)]
         columns, self._columns = self._columns, {}

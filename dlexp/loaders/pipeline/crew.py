@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from dlexp.contracts import Allocate, Bytes, Rows, Work
+from dlexp.contracts import Allocate, Bytes, Rows, Streamed, Work
 from dlexp.errors import DlexpError, Overdue, StallError
 from dlexp.loaders import tasks
 from dlexp.loaders.draws import own_draws
@@ -73,6 +73,9 @@ class Crew:
         self._tallies.append(tally)
 
     def submit(self, chunk: Chunk) -> None:
+        if isinstance(chunk.tasks[0], Streamed):
+            chunk.finish(range(1))
+            return
         if self._pace.direct:
             self._pace.before_reading(self.work.source.reads(chunk.tasks[0]))
         if not self._pace.direct:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dlexp.contracts import Batch, Opaque, Picked, Rows, Task, Tasks, Work
+from dlexp.contracts import Batch, Opaque, Picked, Rows, Streamed, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import Piece, deliver
@@ -63,7 +63,7 @@ def _cells(outcome: Outcome) -> Any:
 
 
 def _packed(tasks: list[Task]) -> Run:
-    return tasks if isinstance(tasks[0], Picked) else np.array(tasks, np.int64)
+    return tasks if isinstance(tasks[0], Picked | Streamed) else np.array(tasks, np.int64)
 
 
 def _tasks(packed: Run) -> list[Task]:
@@ -78,7 +78,7 @@ def _read(parcel: Parcel, epoch: int, runs: list[Run]) -> Iterator[Any]:
         tasks = _tasks(edges)
         seed_worker(work, epoch, tasks)
         outcome = run(work, epoch, tasks, _collate)
-        if not isinstance(outcome, DlexpError):
+        if not isinstance(outcome, DlexpError) and not isinstance(tasks[0], Streamed):
             outcome[1].decoded_on[ray.util.get_node_ip_address()] += outcome[0].planned
         yield _cells(outcome)
         if isinstance(outcome, DlexpError):

@@ -1,8 +1,9 @@
 """WebDataset streams whole shards, decodes with Pillow, and batches in a DataLoader's workers."""
 
 import os
+from collections import defaultdict, deque
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -37,23 +38,38 @@ class _Stages:
     links: dict[str, int]
     planned: Array
     epoch: int
-    _ids: dict[str, dict[str, int]] = field(default_factory=dict)
 
-    def _find(self, sample: dict[str, Any]) -> tuple[int, str] | None:
-        if (link := sample["__url__"]) not in self._ids:
-            index = self.images.index
-            first, last = index.arrays["shard"].searchsorted(self.links[link] + np.arange(2))
-            self._ids[link] = {index.key(n).lower(): n for n in range(first, last)}
-        names = ((f"{sample['__key__']}.{part}".lower(), part) for part in sample)
-        return next(((self._ids[link][n], part) for n, part in names if n in self._ids[link]), None)
+    def pictures(self, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """The planned pictures among their members. Nothing else is decoded, or unpickled."""
+        link, ids = None, {}
+        for sample in samples:
+            if sample["__url__"] != link:
+                link = sample["__url__"]
+                ids = self._ids(self.links[link])
+            for part, data in sample.items():
+                same_name = ids.get(f"{sample['__key__']}.{part}".lower())
+                if same_name and self.planned[number := same_name.popleft()]:
+                    yield {"id": number, "data": data, "label": self._label(number, sample, part)}
 
-    def is_planned(self, sample: dict[str, Any]) -> bool:
-        return (found := self._find(sample)) is not None and bool(self.planned[found[0]])
+    def _ids(self, shard: int) -> dict[str, deque[int]]:
+        """By name, which a shard may have several times."""
+        index, ids = self.images.index, defaultdict(deque[int])
+        for number in range(*index.arrays["shard"].searchsorted([shard, shard + 1])):
+            ids[index.key(number).lower()].append(number)
+        return ids
 
-    def render(self, sample: dict[str, Any]) -> Rows:
-        number, part = self._find(sample) or (-1, "")
-        image = self.images.render(sample[part], number, self.epoch)
-        return {"id": number, "image": torch.from_numpy(image), "label": sample.get("cls", -1)}
+    def _label(self, number: int, sample: dict[str, Any], part: str) -> int:
+        """As the shard has it now, if the sample is a plain `KEY.jpg` with its `KEY.cls`."""
+        arrays = self.images.index.arrays
+        if "cls" in sample and "." not in part and arrays["label_offset"][number] >= 0:
+            return int(sample["cls"])
+        return int(arrays["label"][number])
+
+    def render(self, picture: dict[str, Any]) -> Rows:
+        assert self.images.open is not None
+        number = picture["id"]
+        image = self.images.render(self.images.open(picture["data"], number), number, self.epoch)
+        return {"id": number, "image": torch.from_numpy(image), "label": picture["label"]}
 
 
 def _all_of_them(shards: Iterator[Any]) -> Iterator[Any]:
@@ -83,11 +99,11 @@ class WebDatasetFeed(Feed):
         stages = _Stages(self._images, links, planned, epoch)
         dataset = wds.WebDataset(
             list(links), shardshuffle=False, nodesplitter=_all_of_them, empty_check=False
-        ).select(stages.is_planned)
+        ).compose(stages.pictures)
         if self._work.window:  # while the samples are still small
             dataset = dataset.shuffle(self._work.window, seed=self._work.seed + epoch)
         return wds.WebLoader(
-            dataset.decode("pil").map(stages.render),
+            dataset.map(stages.render),
             batch_size=options.batch_size,
             num_workers=options.workers,
             prefetch_factor=options.prefetch,

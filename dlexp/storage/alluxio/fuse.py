@@ -39,9 +39,11 @@ class FuseFolder(Folder):
     def preload(self) -> None:
         self._check_mount()
 
-    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+    def list_some(
+        self, ignore: Callable[[str], bool], may_enter: Callable[[str], bool]
+    ) -> Iterator[tuple[str, int]]:
         self._check_mount()
-        return super().list(ignore)
+        return super().list_some(ignore, may_enter)
 
     def _failure(self, path: str, error: OSError) -> DlexpError:
         self._check_mount()  # without it, every file would seem to be missing

@@ -6,7 +6,7 @@ alike. So a failure is first retried, and then explained by asking the worker ot
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
@@ -100,6 +100,10 @@ class PageFolder(RemoteStore):
                     folders.append(f"{key}/")
                 else:
                     yield key, int(entry["mLength"])
+
+    def folders(self) -> Sequence[str]:
+        entries = self._json(f"list {self.url}", "files", self.url)
+        return [entry["mName"] for entry in entries if entry["mType"] == "directory"]
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         view = memoryview(bytearray(read.length)) if into is None else into[: read.length]

@@ -43,7 +43,7 @@ class ProxyBucket(Bucket):
         try:
             return super().page(following)
         except NoBucket:  # only a folder that is not there
-            if following:
+            if "ContinuationToken" in following:
                 raise
             return {"IsTruncated": False}
 

@@ -79,16 +79,31 @@ class Bucket(RemoteStore):
         except Missing:
             return None
 
+    def folders(self) -> Sequence[str]:
+        names = set()
+        for page in self._pages(Delimiter="/"):
+            keys = [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+            keys += [
+                entry["Key"] for entry in page.get("Contents", ())
+            ]  # some ignore the delimiter
+            inside = [key[len(self.prefix) :] for key in keys if key.startswith(self.prefix)]
+            names |= {key.partition("/")[0] for key in inside if "/" in key}
+        return sorted(names)
+
     def _entries(self) -> Iterator[tuple[str, Any]]:
-        following: dict[str, str] = {}
-        while True:
-            page = self.ask(f"list {self.url}", partial(self.page, following))
+        for page in self._pages():
             for entry in page.get("Contents", ()):
                 if entry["Key"].startswith(self.prefix):  # some servers ignore the prefix
                     yield entry["Key"].removeprefix(self.prefix), entry
+
+    def _pages(self, **options: str) -> Iterator[Any]:
+        following = options
+        while True:
+            page = self.ask(f"list {self.url}", partial(self.page, following))
+            yield page
             if not page["IsTruncated"]:
                 return
-            following = {"ContinuationToken": page["NextContinuationToken"]}
+            following = options | {"ContinuationToken": page["NextContinuationToken"]}
 
     def page(self, following: dict[str, str]) -> Any:
         page = self.call("list_objects_v2", Prefix=self.prefix, **following)

@@ -9,6 +9,7 @@ from dlexp.native import compiled, compiled_with
 PEEK = 11
 """Codes shorter than this take one look-up, which also sees the sign of their value."""
 END_OF_BLOCK = 128
+_EXIF_START = 1024  # bytes, which hold its first directory
 # A table has an entry for each prefix, two for each symbol, and two for each code length.
 SYMBOLS, LIMITS, FIRSTS, TABLE = (2**PEEK + n for n in (0, 512, 529, 546))
 # The fields of a frame. Each of the last three has one for each component.
@@ -97,6 +98,22 @@ def _scan(body: Array, frame: Array, defined: int) -> bool:
     return bool(body[-3] == 0 and body[-2] == 63 and body[-1] == 0)
 
 
+@compiled
+def _pillow_may_refuse(marker: int, body: Array) -> bool:
+    """Whether an application segment is damaged in one of the ways that make Pillow give up."""
+    if marker == 0xE0 or marker == 0xE2:  # JFIF's version, or the count of an ICC profile's parts
+        return len(body) < 14
+    if marker == 0xED and len(body) >= 6:  # Photoshop's, cut just after "8BIM" and a code
+        return bool(body[-6] == 0x38 and body[-5] == 0x42 and body[-4] == 0x49)
+    if marker == 0xE1:  # Exif's XResolution (tag 0x011A) as bytes or text, in either byte order
+        for at in range(min(len(body) - 3, _EXIF_START)):
+            if body[at] == 0x1A and body[at + 1] == 1 and body[at + 3] == 0 and body[at + 2] != 5:
+                return True
+            if body[at] == 1 and body[at + 1] == 0x1A and body[at + 2] == 0 and body[at + 3] != 5:
+                return True
+    return False
+
+
 @compiled_with(place)
 def parse(data: Array, frame: Array, quantisers: Array, huffman: Array) -> bool:
     frame[:] = 0
@@ -119,6 +136,6 @@ def parse(data: Array, frame: Array, quantisers: Array, huffman: Array) -> bool:
         elif marker == 0xEE:  # Adobe's, which may say that the components are RGB
             if len(body) < 12 or (body[11] != 1):
                 return False
-        elif not (0xE0 <= marker <= 0xEF or marker == 0xFE):
+        elif not (0xE0 <= marker <= 0xEF or marker == 0xFE) or _pillow_may_refuse(marker, body):
             return False
     return False

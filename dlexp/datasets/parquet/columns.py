@@ -1,0 +1,120 @@
+"""One schema for the chosen columns of all files, Hive's folders included."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from dlexp.errors import UsageError
+
+
+def partitions(key: str) -> dict[str, str | None]:
+    """What Hive-style folders say about every row of a file."""
+    pairs = (folder.split("=", 1) for folder in key.split("/")[:-1] if "=" in folder[1:])
+    return {unquote(k): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
+
+
+def batchable(kind: Any) -> Any:
+    """A type with the same values, whose arrays Arrow can shuffle, and join across files."""
+
+    def within(field: Any) -> Any:
+        return field.with_type(batchable(field.type))
+
+    if pa.types.is_dictionary(kind):  # two files' categories may not fit the codes of one
+        codes = kind.index_type if kind.index_type.bit_width >= 32 else pa.int32()
+        return pa.dictionary(codes, batchable(kind.value_type), kind.ordered)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_struct(kind):
+        return pa.struct(map(within, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(within(kind.key_field), within(kind.item_field), kind.keys_sorted)
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(within(kind.value_field), kind.list_size)
+    if pa.types.is_list(kind):
+        return pa.list_(within(kind.value_field))
+    if pa.types.is_large_list(kind) or (
+        kind.num_fields == 1 and within(kind.field(0)) != kind.field(0)
+    ):
+        return pa.large_list(within(kind.value_field))
+    if isinstance(kind, pa.BaseExtensionType) and batchable(kind.storage_type) != kind.storage_type:
+        return batchable(kind.storage_type)
+    return kind
+
+
+class Columns:
+    """The chosen columns, widened to fit each file in turn."""
+
+    def __init__(self, chosen: list[str] | None) -> None:
+        self._chosen = chosen
+        self._first = ""
+        self.types: dict[str, Any] = {}
+        self.folders: list[dict[str, Any]] = []
+        self.with_nulls: set[str] = set()
+        self.notes: list[str] = []
+
+    def add(self, where: str, schema: Any, folders: dict[str, str | None]) -> None:
+        stored_index = (schema.pandas_metadata or {}).get("index_columns", ())
+        folders = {name: value for name, value in folders.items() if name not in schema.names}
+        there = [*schema.names, *folders]
+        names = self._chosen or [name for name in there if name not in stored_index] or there
+        if absent := [name for name in names if name not in there]:
+            raise UsageError(f"{where} has no column {absent[0]}. It has: {', '.join(there[:50])}.")
+        if twice := [name for name in names if there.count(name) > 1]:
+            raise UsageError(f"{where} has two columns called {twice[0]}. Set dataset.columns.")
+        left_out = [name for name in there if name not in names and not self._chosen]
+        if left_out and not self._first:
+            self.notes.append(
+                f"pandas' stored index is left out: {', '.join(left_out)}. To read it, name it in "
+                "dataset.columns."
+            )
+        self._first = self._first or where
+        if self.types and (odd := sorted(self.types.keys() ^ set(names))):
+            has, lacks = (where, self._first) if odd[0] in names else (self._first, where)
+            raise UsageError(
+                f"{has} has the column {odd[0]}, and {lacks} does not. "
+                "Choose columns that all have with dataset.columns."
+            )
+        for name in names:
+            kind = pa.null() if name in folders else batchable(schema.field(name).type)
+            self._widen(name, kind, where)
+        self.folders.append({name: folders[name] for name in names if name in folders})
+
+    def _widen(self, name: str, kind: Any, where: str) -> None:
+        if (known := self.types.setdefault(name, kind)) == kind:
+            return
+        plain = (k.value_type if pa.types.is_dictionary(k) else k for k in (known, kind))
+        try:
+            both = [pa.schema({name: each}) for each in plain]
+            self.types[name] = pa.unify_schemas(both, promote_options="permissive")[0].type
+        except pa.ArrowException:
+            raise UsageError(
+                f"The column {name} is {kind} in {where}, and {known} in the files before it."
+            ) from None
+
+    def type_partitions(self) -> None:
+        """Whole numbers if all the folders' values are, and stay apart as such. Else text."""
+        for name in {name for folders in self.folders for name in folders}:
+            holders = [folders for folders in self.folders if name in folders]
+            whole = all(re.fullmatch(r"-?[0-9]{1,18}", f[name] or "0") for f in holders)
+            if whole and (alike := _same_number({f[name] for f in holders if f[name]})):
+                whole = False
+                self.notes.append(f"The folders' {name} is text, since {alike} are one number.")
+            self._widen(name, pa.int64() if whole else pa.string(), "the folders' names")
+            for folders in holders:
+                if folders[name] is None:
+                    self.with_nulls.add(name)
+                elif whole:
+                    folders[name] = int(folders[name] or 0)
+
+
+def _same_number(values: set[str]) -> str | None:
+    """Such as "01234 and 1234"."""
+    seen: dict[int, str] = {}
+    for value in sorted(values):
+        if (other := seen.setdefault(int(value), value)) != value:
+            return f"{other} and {value}"
+    return None

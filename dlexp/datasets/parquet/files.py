@@ -1,0 +1,57 @@
+"""Parquet files as pyarrow sees them, whose bytes come from the loader."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+from dlexp.contracts import Bytes, Read
+
+
+class _File:
+    closed = False
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._at = 0
+
+    def seek(self, offset: int, whence: int = 0) -> None:
+        self._at = offset + (0, self._at, self._size)[whence]
+
+    def tell(self) -> int:
+        return self._at
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class Fetched(_File):
+    """Only the ranges that were fetched exist."""
+
+    def __init__(self, reads: Sequence[Read], data: Sequence[Bytes]) -> None:
+        super().__init__(reads[-1].offset + len(data[-1]) if data else 0)
+        self._offsets = [read.offset for read in reads]
+        self._data = [memoryview(part) for part in data]
+
+    def read_buffer(self, length: int) -> memoryview:
+        part = bisect_right(self._offsets, self._at) - 1
+        if part < 0:
+            raise OSError(f"byte {self._at} is outside its columns")
+        start = self._at - self._offsets[part]
+        self._at += length
+        return self._data[part][start : start + length]
+
+    read = read_buffer
+
+
+class OnDemand(_File):
+    """Each range is fetched when pyarrow asks for it."""
+
+    def __init__(self, reads: Sequence[Read], fetch: Callable[[Read], Bytes]) -> None:
+        super().__init__(reads[-1].offset + reads[-1].length if reads else 0)
+        self._key = reads[0].key if reads else ""
+        self._fetch = fetch
+
+    def read_buffer(self, length: int) -> Bytes:
+        start, self._at = self._at, max(min(self._at + length, self._size), self._at)
+        return self._fetch(Read(self._key, start, self._at - start))
+
+    read = read_buffer

@@ -1,0 +1,70 @@
+"""Fetch a task's bytes, and count or skip, in the same way for every loader."""
+
+import time
+from collections.abc import Sequence
+
+from dlexp.contracts import WHOLE, Allocate, Bytes, Picked, Read, Task, Work
+from dlexp.errors import Overdue, SampleError, changed
+from dlexp.memory import page_aligned
+from dlexp.tally import Tally
+
+LARGE_READ = 1 << 20
+"""Such a read may become a tensor as it is."""
+
+
+def ids_in(task: Task) -> Sequence[int]:
+    return task.ids.tolist() if isinstance(task, Picked) else range(*task)
+
+
+def fetch(
+    work: Work, task: Task, tally: Tally, memory: Allocate | None = None
+) -> list[Bytes] | None:
+    """The bytes of the task's reads, in `memory` if the store can use it. None if skipped.
+
+    The caller times it, since the CPU clock is a system call that several tasks can share.
+    """
+    data, origin = [], ""
+    try:
+        for read in work.source.reads(task):
+            origin = read.origin
+            data.append(fetch_one(work, read, tally, memory))
+    except Overdue as overdue:
+        overdue.waiting_for = f"the read of {where(work, task)}"
+        raise
+    except SampleError as error:
+        skip(
+            work, ids_in(task), tally, SampleError(f"{error} It is {origin}.") if origin else error
+        )
+        return None
+    return data
+
+
+def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = None) -> Bytes:
+    asked = time.perf_counter()
+    if work.delay_s:
+        time.sleep(work.delay_s)
+    if read.length == WHOLE:
+        data = work.store.read_whole(read.key, memory or page_aligned, tally)
+    else:  # `bytes` cannot become a tensor
+        allocate = memory or (page_aligned if read.length >= LARGE_READ else None)
+        data = work.store.read(read, allocate(read.length).data if allocate else None, tally)
+    tally.count_read(len(data), time.perf_counter() - asked)
+    # After the read, so that bytes from a file that was rewritten meanwhile are never used.
+    listed = work.versions.get(read.key) if work.versions else None
+    if listed and work.store.versions([read.key]).get(read.key) != listed:
+        raise changed(work.store.where(read.key))
+    return data
+
+
+def skip(work: Work, ids: Sequence[int], tally: Tally, error: SampleError) -> None:
+    """Pass over the samples if `on_error` allows it, and raise if not."""
+    if not work.skip_bad:
+        raise SampleError(f"{error} To pass over such samples, set on_error=skip.") from None
+    reason = str(error)
+    tally.skipped += [(sample, reason) for sample in ids]
+
+
+def where(work: Work, task: Task) -> str:
+    """The task as a user knows it, for messages."""
+    reads = work.source.reads(task)
+    return work.store.where(reads[0].key) if reads else f"sample {ids_in(task)[0]}"

@@ -1,0 +1,71 @@
+"""Globs and brace ranges in `dataset.path`, for every storage and dataset."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, islice
+
+from braceexpand import braceexpand
+
+from dlexp.errors import UsageError
+
+_GLOB = re.compile(r"[*?]|\[.+\]")
+_BRACES = re.compile(r"\{.*(,|\.\.)")
+_MOST_NAMES, _MOST_GLOBS = 1_000_000, 10_000
+
+
+def split(path: str, exists: Callable[[str], bool]) -> tuple[str, "Pattern | None"]:
+    """Cut a path into a folder and a pattern. What exists as typed is never part of the pattern."""
+    if "::" in path:  # fsspec's chained URLs
+        return path, None
+    parts = path.rstrip("/").split("/")
+    first = 3 if "://" in path else 0  # past a URL's host or bucket
+    for at in range(first, len(parts)):
+        special = _GLOB.search(parts[at]) or _BRACES.search(parts[at])
+        if special and not exists("/".join(parts[: at + 1])):
+            folder = "/".join(parts[:at]) or ("/" if at else ".")
+            return folder, Pattern("/".join(parts[at:]))
+    return path, None
+
+
+def _with_folders(key: str) -> Iterator[str]:
+    """`a`, `a/b` and `a/b/c` for the last of them."""
+    return accumulate(key.split("/"), lambda folder, name: f"{folder}/{name}")
+
+
+def _any_of(globs: Iterable[str]) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate
+
+    return re.compile("|".join(map(glob_translate, globs)) or "(?!)")
+
+
+class Pattern:
+    """Chooses keys as a shell chooses paths. A folder that matches brings all that it holds."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        try:
+            expanded = list(islice(braceexpand(text, escape=False), _MOST_NAMES + 1))
+            globs = [name for name in expanded if _GLOB.search(name)]
+            if len(expanded) > _MOST_NAMES or len(globs) > _MOST_GLOBS:
+                raise ValueError(f"it has over {_MOST_NAMES:,} names or {_MOST_GLOBS:,} globs")
+            self._globs = _any_of(globs)
+            self._glob_folders = _any_of({part for glob in globs for part in _with_folders(glob)})
+        except (ValueError, re.error) as error:
+            raise UsageError(f"Cannot use the pattern {text} of dataset.path: {error}.") from None
+        self._names = dict.fromkeys(name for name in expanded if not _GLOB.search(name))
+        self._name_folders = {part for name in self._names for part in _with_folders(name)}
+
+    def matches(self, key: str) -> bool:
+        return any(part in self._names or self._globs.match(part) for part in _with_folders(key))
+
+    def may_enter(self, folder: str) -> bool:
+        """Whether anything in the folder can match."""
+        on_the_way = folder in self._name_folders or self._glob_folders.match(folder)
+        return bool(on_the_way) or self.matches(folder)
+
+    def absent(self, keys: Iterable[str]) -> list[str]:
+        """The names that its braces spell out, and that are neither a key nor a key's folder."""
+        if not self._names:
+            return []
+        there = {part for key in keys for part in _with_folders(key)}
+        return [name for name in self._names if name not in there]

@@ -1,0 +1,16 @@
+"""A quick, seeded part of tests/fuzz.py. Each runs in a process, which a parser may bring down."""
+
+import pytest
+
+from tests.fuzz import PARSERS
+from tests.support import python
+
+FILES = 1500
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parser", PARSERS)
+def test_damaged_files(parser, tmp_path):
+    code = f"from tests.fuzz import main; main({parser!r}, {FILES})"
+    taken = int(python(code, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path)).split()[-1])
+    assert 0.05 * FILES < taken < 0.95 * FILES
