@@ -76,8 +76,6 @@ class Tally:
     """How many reads each server answered in each step of the histogram."""
     skipped: list[tuple[int, str]] = field(default_factory=list)
     """Each skipped id, with the reason."""
-    notices: dict[str, Seen] = field(default_factory=dict)
-    """What `notice` was told."""
     stacks: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
     """With `profile=true`, the seconds spent in each."""
     amounts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
@@ -90,6 +88,8 @@ class Tally:
     _wall: float = 0.0
     _cpu: float = 0.0
     _last_cpu_s: dict[str, float] = field(default_factory=dict)
+    notices: dict[str, Seen] = field(default_factory=dict)
+    """What `notice` was told."""
 
     def start(self) -> None:
         """Start the stopwatch."""

@@ -23,7 +23,7 @@ from dlexp.contracts import (
 from dlexp.index import Array
 
 
-class _StreamedPicks(Picked, Streamed):
+class _StreamedPicks(Picked, Streamed):  # type: ignore[misc]  # both are the same tuple
     pass
 
 

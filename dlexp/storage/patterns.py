@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, islice
+from itertools import accumulate
 
 from braceexpand import braceexpand
 
@@ -10,6 +10,7 @@ from dlexp.errors import UsageError
 
 _GLOB = re.compile(r"[*?]|\[.+\]")
 _BRACES = re.compile(r"\{.*(,|\.\.)")
+_BRACE_TOKEN = re.compile(r"\{[-\w]+\.\.[-\w.]+\}|[{,}]")
 _MOST_NAMES, _MOST_GLOBS = 1_000_000, 10_000
 
 
@@ -32,6 +33,33 @@ def _with_folders(key: str) -> Iterator[str]:
     return accumulate(key.split("/"), lambda folder, name: f"{folder}/{name}")
 
 
+def count_names(text: str) -> int:
+    """How many names the braces expand to. braceexpand builds inner lists before its first name."""
+    finished, current = [0], [1]  # of each open brace: its earlier alternatives, and this one
+    for token in _BRACE_TOKEN.findall(text):
+        if token == "{":
+            finished.append(0)
+            current.append(1)
+        elif token not in ",}":
+            current[-1] *= _range_length(token)
+        elif len(current) == 1:  # outside all braces
+            continue
+        elif token == ",":
+            finished[-1] += current[-1]
+            current[-1] = 1
+        else:
+            alternatives = finished.pop() + current.pop()
+            current[-1] *= alternatives
+    return max(map(sum, zip(finished, current, strict=True)))
+
+
+def _range_length(token: str) -> int:
+    if numbers := re.fullmatch(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", token):
+        first, last, step = map(int, numbers.groups("1"))
+        return abs(last - first) // max(step, 1) + 1
+    return len(list(braceexpand(token, escape=False)))  # letters, or no range at all
+
+
 def _any_of(globs: Iterable[str]) -> re.Pattern[str]:
     from fsspec.utils import glob_translate
 
@@ -44,10 +72,12 @@ class Pattern:
     def __init__(self, text: str) -> None:
         self.text = text
         try:
-            expanded = list(islice(braceexpand(text, escape=False), _MOST_NAMES + 1))
+            if count_names(text) > _MOST_NAMES:
+                raise ValueError(f"it has over {_MOST_NAMES:,} names")
+            expanded = list(braceexpand(text, escape=False))
             globs = [name for name in expanded if _GLOB.search(name)]
-            if len(expanded) > _MOST_NAMES or len(globs) > _MOST_GLOBS:
-                raise ValueError(f"it has over {_MOST_NAMES:,} names or {_MOST_GLOBS:,} globs")
+            if len(globs) > _MOST_GLOBS:
+                raise ValueError(f"it has over {_MOST_GLOBS:,} globs")
             self._globs = _any_of(globs)
             self._glob_folders = _any_of({part for glob in globs for part in _with_folders(glob)})
         except (ValueError, re.error) as error:

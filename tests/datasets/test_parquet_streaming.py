@@ -9,6 +9,7 @@ import pytest
 
 import dlexp
 from dlexp.datasets.parquet import source
+from dlexp.errors import StallError
 from dlexp.storage.posix import Folder
 from tests.datasets.test_parquet import counting
 from tests.support import table_rows, write_table
@@ -95,7 +96,7 @@ def test_a_read_that_hangs_and_a_pass_that_is_left(expected, monkeypatch):
             return (what.key != "1.parquet" or released.wait()) and read(self, what, *more)
 
         monkeypatch.setattr(Folder, "read", hanging)
-        with pytest.raises(dlexp.StallError, match=r"read of .*1\.parquet"):
+        with pytest.raises(StallError, match=r"read of .*1\.parquet"):
             list(batches)
         released.set()
 

@@ -5,13 +5,14 @@ import os
 from pathlib import Path
 
 import pytest
+from braceexpand import braceexpand
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dlexp
 from dlexp.cli import main
 from dlexp.config.jobs import expand
-from dlexp.storage.patterns import Pattern
+from dlexp.storage.patterns import Pattern, count_names
 from dlexp.storage.posix import Folder
 from tests.support import (
     QUICK,
@@ -100,6 +101,7 @@ def test_a_glob_chooses_what_the_glob_module_does(tmp_path_factory, files, parts
         ("data/val-*", "matches the pattern val-.* such files as test-000"),
         ("data/train-{000..004}.parquet", "lacks 2 of the names .* train-003.parquet"),
         ("data/{0..99999999}", "over 1,000,000 names"),
+        ("data/{a,{0..99999}{0..99999}}", "over 1,000,000 names"),
         ("data/a**b", "Cannot use the pattern"),
     ],
 )
@@ -148,3 +150,10 @@ def test_files_that_cannot_be_indexed_are_sample_errors_that_can_be_skipped(tabl
     assert "2 bad file(s) are skipped whole" in caplog.text
     with pytest.raises(dlexp.UsageError, match=r"No samples .* 2 bad file"):
         chosen("data/train-00[01]*", "on_error=skip")
+
+
+@pytest.mark.parametrize(
+    "text", ["a,b", "{a,b}{1..9..2}", "{a,{b,c}{09..1}}x{}", "{a..e}{x}", "{{a,b}}", "{-3..3}{a,}"]
+)
+def test_names_are_counted_as_they_expand(text):
+    assert count_names(text) == len(list(braceexpand(text)))

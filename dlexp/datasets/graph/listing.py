@@ -78,8 +78,8 @@ def _reading(where: str) -> Iterator[None]:
         yield
     except DlexpError:
         raise
-    except BadArray as reason:
-        raise UsageError(f"Cannot read the graph in {where}: {reason}.") from None
+    except BadArray as error:
+        raise UsageError(f"Cannot read the graph in {where}: {error}.") from None
     except Exception as error:  # zipfile, NumPy, torch and Arrow each have kinds of their own
         reason = describe(error).splitlines()[0][:200]
         if "Weights only" in reason:

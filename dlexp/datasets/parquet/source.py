@@ -110,7 +110,8 @@ class ParquetSource:
             yield
         except (pa.ArrowException, OSError, ValueError) as error:
             place = f"row group {number} of {self.index.key(file) or 'the file'}"
-            raise SampleError(f"Cannot decode {place}: {str(error).strip().rstrip('.')}.") from None
+            reason = "".join(filter(str.isprintable, " ".join(str(error).split())))
+            raise SampleError(f"Cannot decode {place}: {reason.rstrip('.')}.") from None
 
     def _check_strings(self, data: Any, group: int) -> None:
         file, number = self.index.arrays["groups"][group].tolist()

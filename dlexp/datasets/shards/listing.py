@@ -122,7 +122,8 @@ def _number_classes(
     store: Store, shards: dict[str, Shard], classes: Classes, labels: Array
 ) -> list[str]:
     """Fill in the labels whose `.cls` holds a name, and return the notes on that."""
-    names, first = {}, 0
+    names: dict[int, str] = {}
+    first = 0
     for shard in shards.values():
         names |= {first + position: name for position, name in shard.class_names.items()}
         first += len(shard.members)

@@ -148,7 +148,7 @@ class VolumeSource:
             if filled < 1:
                 row.fill(0)
             before = [slice(None)] * axes[name].start
-            row[(0, *before, *target)] = array[(*before, *source)]
+            row[0][(*before, *target)] = array[(*before, *source)]
         if filled < 0.5:
             scope.tally.notice(
                 _MOSTLY_PADDING, sample, f"{keys[0]}, of {list(arrays['image'].shape)}"

@@ -41,7 +41,8 @@ class _Stages:
 
     def pictures(self, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         """The planned pictures among their members. Nothing else is decoded, or unpickled."""
-        link, ids = None, {}
+        link = None
+        ids: dict[str, deque[int]] = {}
         for sample in samples:
             if sample["__url__"] != link:
                 link = sample["__url__"]
@@ -49,11 +50,13 @@ class _Stages:
             for part, data in sample.items():
                 same_name = ids.get(f"{sample['__key__']}.{part}".lower())
                 if same_name and self.planned[number := same_name.popleft()]:
-                    yield {"id": number, "data": data, "label": self._label(number, sample, part)}
+                    label = self._label(number, sample, part)
+                    yield {"id": number, "data": data, "label": label, "__key__": str(number)}
 
     def _ids(self, shard: int) -> dict[str, deque[int]]:
         """By name, which a shard may have several times."""
-        index, ids = self.images.index, defaultdict(deque[int])
+        index = self.images.index
+        ids: dict[str, deque[int]] = defaultdict(deque)
         for number in range(*index.arrays["shard"].searchsorted([shard, shard + 1])):
             ids[index.key(number).lower()].append(number)
         return ids
@@ -65,7 +68,7 @@ class _Stages:
             return int(sample["cls"])
         return int(arrays["label"][number])
 
-    def render(self, picture: dict[str, Any]) -> Rows:
+    def render(self, picture: dict[str, Any]) -> dict[str, Any]:
         assert self.images.open is not None
         number = picture["id"]
         image = self.images.render(self.images.open(picture["data"], number), number, self.epoch)
