@@ -27,7 +27,7 @@ def test_a_sweep_ranks_tracks_and_survives_failed_jobs(numbered):
     assert output.startswith("Sweep of 4 job(s)")
     assert len(re.findall(r"^=?[12] +loader=\w+ .* turbo +[\d,.]+ +±", output, re.MULTILINE)) == 2
     assert output.count("Failed: ") == 2
-    assert "No images in /no/such/<b>[red]" in output
+    assert "Nothing in /no/such matches the pattern <b>[red]" in output
     assert "loader=torch has no loader.readers" in output
     assert output.endswith("python -m dlexp ui\n")
     assert "\x1b" not in output
