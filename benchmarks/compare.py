@@ -7,7 +7,7 @@ import tempfile
 
 import dlexp
 from dlexp.analysis.compare import THRESHOLD, Pair, judge
-from dlexp.runner import forkserver
+from dlexp.processes import forkserver
 
 WORDS = "dataset=files dataset.limit=800 loader=pipeline loader.batch_size=16 step=sleep epochs=2"
 

@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import dlexp
-from dlexp.runner.resources import PeakMemory
+from dlexp.processes.memory import PeakMemory
 
 CONFIGS = (
     "loader=torch",

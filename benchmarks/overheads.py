@@ -10,13 +10,13 @@ import torch
 
 import dlexp
 from dlexp.devices.cpu import Cpu
-from dlexp.runner.audit import Ledger
-from dlexp.runner.loop import timed_pass
+from dlexp.measure.audit import IdCounter
+from dlexp.measure.loop import timed_pass
 
 
 def loop_microseconds(step) -> float:
     batch, count = {"id": torch.arange(64)}, 200_000
-    timing = timed_pass((batch for _ in range(count)), Cpu().open(), step, Ledger(64), [0])
+    timing = timed_pass((batch for _ in range(count)), Cpu().open(), step, IdCounter(64), [0])
     return timing.seconds / count * 1e6
 
 

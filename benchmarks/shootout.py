@@ -14,7 +14,7 @@ from pathlib import Path
 import simplejpeg
 
 import dlexp
-from dlexp.runner import forkserver
+from dlexp.processes import forkserver
 
 PEERS = {
     "Pillow DataLoader": "loader=torch duration_s=3",

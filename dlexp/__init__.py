@@ -1,9 +1,11 @@
 """`run` and `sweep` measure data loading. `batches` feeds a training loop; `watch` times one."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dlexp.errors import DlexpError, SampleError, UsageError
+from dlexp.moved import MovedModules
 from dlexp.process_state import keeping_random
 
 if TYPE_CHECKING:
@@ -26,6 +28,8 @@ __all__ = [
     "tune",
     "watch",
 ]
+
+sys.meta_path.append(MovedModules())
 
 # Imported on first use: every measuring process imports this package, and needs none of them.
 _HOMES = {

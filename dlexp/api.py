@@ -3,10 +3,10 @@
 import os
 from collections.abc import Sequence
 
-from dlexp.analysis import perform
 from dlexp.config.jobs import expand, single
+from dlexp.dispatch import perform
+from dlexp.display.console import Screen
 from dlexp.process_state import keeping_random
-from dlexp.results.console import Screen
 from dlexp.results.schema import Result
 from dlexp.secrets import masked_errors
 

@@ -13,20 +13,21 @@ from typing import NoReturn
 
 import yaml
 
-from dlexp.analysis import perform
 from dlexp.analysis.compare import THRESHOLD, compare
+from dlexp.cluster.launch import Launch
 from dlexp.config.compose import GROUPS, Composer
 from dlexp.config.jobs import expand, single
 from dlexp.contracts import Tracking
+from dlexp.dispatch import perform
+from dlexp.display import report, ui
+from dlexp.display.console import Screen
 from dlexp.errors import DlexpError, UsageError, describe, is_full_disk
-from dlexp.nodes.launch import Launch
-from dlexp.results import finding, report, ui
-from dlexp.results.console import Screen
+from dlexp.processes.signals import deferred_signals
+from dlexp.results import finding
 from dlexp.results.schema import Result
 from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
-from dlexp.session.signals import deferred_signals
 
 _VERBS = ("explain", "tune", "compare", "report", "ui", "generate", "pack")
 _HELP = """\
@@ -175,7 +176,8 @@ def _compare(words: list[str], threshold: float | None, screen: Screen) -> int:
         raise UsageError(
             f"{len(absent)} job(s) of {names[1]} have not run. Finish it with --resume."
         )
-    return compare(a, b, THRESHOLD if threshold is None else threshold, screen) * 1
+    regressed = compare(a, b, THRESHOLD if threshold is None else threshold, screen)
+    return 1 if regressed else 0
 
 
 def _report(words: list[str], screen: Screen) -> int:
@@ -189,12 +191,11 @@ def _report(words: list[str], screen: Screen) -> int:
 def _help(args: argparse.Namespace) -> str:
     composer = Composer(args.config_dir, args.config_name)
     chosen = composer.compose([]).hydra.runtime.choices
-    lines = [
-        f"  {f'{group}={option}' + ' *' * (chosen.get(group) == option):<30}"
-        + composer.description(group, option)
-        for group in GROUPS
-        for option in composer.options(group)
-    ]
+    lines = []
+    for group in GROUPS:
+        for option in composer.options(group):
+            name = f"{group}={option} *" if chosen.get(group) == option else f"{group}={option}"
+            lines.append(f"  {name:<30}{composer.description(group, option)}")
     return _HELP.format(groups="\n".join(line.rstrip() for line in lines))
 
 

@@ -17,7 +17,7 @@ class UsageError(DlexpError):
     """The command or its config is wrong. Exit status 2."""
 
 
-class Impossible(UsageError):
+class IncompatibleOptions(UsageError):
     """Options that are each valid do not go together. A sweep skips such a job."""
 
 
@@ -85,7 +85,7 @@ def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
-_KINDS = {"impossible": Impossible, "usage": UsageError, "run": DlexpError}
+_KINDS = {"impossible": IncompatibleOptions, "usage": UsageError, "run": DlexpError}
 
 
 def kind_of(error: BaseException) -> str:
@@ -120,3 +120,6 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
         return f"{error}. Install the package that provides it."
     return f"{type(error).__name__}: {error}"
+
+
+Impossible = IncompatibleOptions  # as released

@@ -1,49 +1,85 @@
-"""Take an iterator's items in a thread, a bounded number ahead of their consumer."""
+"""Produce items in a thread, a bounded number ahead of their consumer.
+
+The producing thread puts each item on `ready`, and then takes a token from `room`. The consumer
+adds a token for each item that it takes. So at most `depth` items are made and not yet taken.
+"""
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def ahead(
-    items: Iterator[T], depth: int, name: str, timeout_s: float | None = None
+class _Stopped(BaseException):
+    """Ends a producer whose consumer is gone."""
+
+
+def produced(
+    produce: Callable[[Callable[[T], None]], None],
+    depth: int,
+    name: str,
+    timeout_s: float | None = None,
+    interrupt: Callable[[], float] | None = None,
 ) -> Generator[T, None, None]:
-    """The items, of which none may be None, at most `depth` early. An error comes in its turn.
+    """Run `produce(put)` in a thread, and yield what it puts. Its error is raised in its turn.
 
-    If none comes for `timeout_s`, this raises `TimeoutError` and leaves the stuck thread behind.
-    Otherwise no thread is inside `items` once this has ended or is closed.
+    No item may be None. If none comes for `timeout_s`, this raises `TimeoutError` and leaves the
+    stuck thread behind. When it ends or is closed, it waits for the thread. `interrupt`, if given,
+    is called first: it wakes a producer that is waiting, and returns how long to wait for it.
     """
-    if not depth:
-        yield from items
-        return
     ready: SimpleQueue[T | BaseException | None] = SimpleQueue()
-    room, stopped = threading.Semaphore(depth), threading.Event()
+    room: SimpleQueue[None] = SimpleQueue()
+    stopped = False
 
-    def take() -> None:
+    def put(item: T) -> None:
+        ready.put(item)
+        del item  # its memory must be free for reuse as soon as the consumer drops it
+        if not stopped:
+            room.get()
+        if stopped:
+            raise _Stopped
+
+    def run() -> None:
         try:
-            while room.acquire() and not stopped.is_set():
-                ready.put(next(items))
-        except StopIteration:
-            ready.put(None)
+            produce(put)
         except BaseException as error:
             ready.put(error)
+        else:
+            ready.put(None)
 
-    thread = threading.Thread(target=take, name=name, daemon=True)
+    for _ in range(depth - 1):
+        room.put(None)
+    thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     try:
         while (item := ready.get(timeout=timeout_s)) is not None:
             if isinstance(item, BaseException):
                 raise item
-            room.release()
+            room.put(None)
             yield item
     except Empty:
         timeout_s = 0
         raise TimeoutError from None
     finally:
-        stopped.set()
-        room.release()
+        stopped = True
+        room.put(None)
+        if interrupt:
+            timeout_s = interrupt()
         if thread is not threading.current_thread():  # garbage collection can run anywhere
             thread.join(timeout_s)
+
+
+def ahead(
+    items: Iterator[T], depth: int, name: str, timeout_s: float | None = None
+) -> Generator[T, None, None]:
+    """Yield the items, which a thread takes at most `depth` early. With 0 there is no thread."""
+
+    def take(put: Callable[[T], None]) -> None:
+        with suppress(StopIteration):
+            while True:
+                put(next(items))
+
+    yield from produced(take, depth, name, timeout_s) if depth else items

@@ -11,7 +11,9 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
+
+from dlexp.hashing import scramble
 
 
 def kernel(**options: Any) -> Callable[[Any], Any]:
@@ -37,6 +39,7 @@ def _say_nothing_is_kept() -> None:
     )
 
 
+register_jitable(scramble)
 compiled = kernel()
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 LINE = 64

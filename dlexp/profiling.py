@@ -14,7 +14,7 @@ from dlexp.tally import Tally
 
 FILE_NAME = "profile.html"
 _INTERVAL_S = 0.002
-_CALLERS = ("dlexp/datasets/custom.py", "dlexp/datasets/images/transform.py")
+_CALLER = "dlexp/user_code.py"
 _thread = threading.local()
 
 
@@ -53,7 +53,7 @@ def costliest(stacks: Iterable[tuple[Sequence[str], float]]) -> dict[str, float]
     for stack, seconds in stacks:
         frames = [frame.partition("\1")[0].split("\0") for frame in stack]
         frames = [frame for frame in frames if len(frame) == 3]
-        ours = [n for n, frame in enumerate(frames) if frame[1].endswith(_CALLERS)]
+        ours = [n for n, frame in enumerate(frames) if frame[1].endswith(_CALLER)]
         theirs = frames[ours[-1] + 1 :] if ours else []
         if written := [frame for frame in theirs if not frame[1].startswith("<")]:
             name, file, line = written[-1]

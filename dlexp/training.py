@@ -6,24 +6,27 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from dlexp import process_state
 from dlexp.config.jobs import single
-from dlexp.contracts import Batch, Experiment, Store
-from dlexp.demo.servers import Servers
+from dlexp.contracts import Batch, Experiment, Served, Store
 from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.index import Index
-from dlexp.results import cautions
-from dlexp.runner.agreement import Agreement, distributed_place, fingerprint
-from dlexp.runner.plan import Plan, ids_of
-from dlexp.runner.rig import Opening, Rig
+from dlexp.input.agreement import Agreement, distributed_place, fingerprint
+from dlexp.input.location import exists, locate
+from dlexp.input.plan import Plan, ids_of
+from dlexp.input.preparation import make_ready
+from dlexp.input.rank import Opening, RankInput
+from dlexp.input.warnings import iterable_warning, local_server_warning, refill_warning
 from dlexp.scratch import Scratch
 from dlexp.secrets import masked_errors, redact
 from dlexp.seeding import global_states
-from dlexp.session.data import exists, locate, make_ready
 from dlexp.tally import Tally
 from dlexp.watchdog import Wait, Watchdog
+
+if TYPE_CHECKING:
+    from dlexp.demo.servers import Server
 
 logger = logging.getLogger("dlexp")
 
@@ -54,7 +57,7 @@ def batches(
         raise UsageError(
             f"Give both or neither of rank={rank} and world_size={world_size}, rank below it."
         )
-    job = single(overrides, config_dir, config_name).jobs[0]
+    job = single(overrides, config_dir, config_name, to_train=True).jobs[0]
     return Batches(job.sharing(int(os.environ.get("LOCAL_WORLD_SIZE", 1))).experiment, place)
 
 
@@ -65,7 +68,7 @@ class Batches:
         self._said: set[str] = set()
         resources = self._hold_resources()
         try:
-            self._open(experiment, resources.enter_context(Servers()))
+            self._open(experiment, resources)
         except BaseException:
             self._release()
             raise
@@ -90,7 +93,7 @@ class Batches:
         resources.callback(self._watchdog.stop)
         return resources
 
-    def _open(self, experiment: Experiment, servers: Servers) -> None:
+    def _open(self, experiment: Experiment, resources: ExitStack) -> None:
         if experiment.dataset.path is None and experiment.dataset.synthetic:
             self._say("dataset.path is not set, so these batches are synthetic.")
         listing = _Listing(experiment.stall_timeout_s)
@@ -99,11 +102,16 @@ class Batches:
             with self._watchdog.guard(listing.wait):
                 return exists(listing, store)
 
-        site = locate(experiment, servers, ask)
-        if site.server:
-            self._say(cautions.local_server_caution(site.server))
+        def start_server(storage: Served) -> "Server":
+            from dlexp.demo.servers import Servers, serve
+
+            return serve(resources.enter_context(Servers()), storage)
+
+        location = locate(experiment, start_server, ask)
+        if server := location.server:
+            self._say(local_server_warning(server.name, server.version, server.emulated))
         with self._watchdog.guard(listing.wait):
-            make_ready(listing, experiment.dataset, site, self._scratch / "index")
+            make_ready(listing, experiment.dataset, location, self._scratch / "index")
         self._index = Index.load(self._scratch / "index")
         for note in self._index.notes:
             self._say(note)
@@ -115,7 +123,7 @@ class Batches:
 
         with self._watchdog.guard(wait):
             port, opening = experiment.device.open(), Opening(announce, str(self._scratch))
-            self._rig = Rig(experiment, site.store, self._index, port, opening)
+            self._input = RankInput(experiment, location.store, self._index, port, opening)
 
     def _say(self, text: str) -> None:
         """Warn, once."""
@@ -126,7 +134,12 @@ class Batches:
     @cached_property
     def fingerprint(self) -> str:
         """Equal on ranks that listed the same data. Under torch.distributed dlexp compares them."""
-        return fingerprint(self._index, self._rig.rows)
+        return fingerprint(self._index, self._input.rows)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether samples arrive in the sampler's order, and not in one of the loader's own."""
+        return self._input.feed.ordered
 
     def set_epoch(self, epoch: int) -> None:
         """The epoch of the next pass, which seeds its order and its random crops."""
@@ -141,9 +154,9 @@ class Batches:
 
     def __len__(self) -> int:
         """This rank's batches per epoch."""
-        if self._rig.streams:
+        if self._input.iterable:
             raise TypeError("How many batches an iterable dataset gives is not known beforehand.")
-        return self._rig.count_batches(*self._share())
+        return self._input.count_batches(*self._share())
 
     @masked_errors()
     def __iter__(self) -> Iterator[Batch]:
@@ -155,31 +168,33 @@ class Batches:
         self._end_pass()
         epoch, rank, world, tail = self._share()
         self._check_sharding(rank, world)
-        plan, tally = self._rig.plan(epoch, rank, world, tail), Tally()
-        self._pass = self._rig.deliver(epoch, plan, tally)
+        plan, tally = self._input.plan(epoch, rank, world, tail), Tally()
+        self._pass = self._input.deliver(epoch, plan, tally)
         self._epoch += 1
         return self._deliver(self._pass, plan, tally, self._passes)
 
     def _take_over_after_fork(self) -> None:
-        _inherited.extend([self._pass, self._rig.feed])
+        _inherited.extend([self._pass, self._input.feed])
         self._pass = None
         self._hold_resources()
         try:
-            self._rig.reopen(str(self._scratch))
+            self._input.reopen(str(self._scratch))
         except BaseException:
             self._closed = True
             self._release()
             raise
 
     def _check_sharding(self, rank: int, world: int) -> None:
-        rig = self._rig
-        if rig.streams and world > 1:
-            self._say(cautions.RANKS_MAY_NOT_SPLIT)
-        elif rig.streams and rig.audit == "none" and rig.experiment.loader.workers > 1:
-            self._say(cautions.WORKERS_MAY_NOT_SPLIT)
+        rank_input = self._input
+        if rank_input.iterable:
+            workers = rank_input.experiment.loader.workers
+            if warning := iterable_warning(world, workers, rank_input.audit):
+                self._say(warning)
         elif world > 1 and self._agreement is None and (rank, world) == distributed_place():
-            where = rig.store.where()
-            self._agreement = Agreement(rig.experiment, where, self.fingerprint, rig.rows)
+            where = rank_input.store.where()
+            self._agreement = Agreement(
+                rank_input.experiment, where, self.fingerprint, rank_input.rows
+            )
         if self._agreement:
             self._agreement.check()
 
@@ -189,13 +204,13 @@ class Batches:
         owner, count, rows = self._owner, 0, 0
         try:
             with masked_errors():
-                self._rig.check_unchanged()
+                self._input.check_unchanged()
                 batch = self._first(source)
                 while batch is not None:
                     count, rows = count + 1, rows + len(batch["id"])
                     # Trainers take `len()` batches and ask for no more, so they are told now.
-                    last = self._rig.work.skip_bad and count == plan.batches
-                    if last and not self._rig.streams and self._next(source) is None:
+                    last = self._input.work.skip_bad and count == plan.batches
+                    if last and not self._input.iterable and self._next(source) is None:
                         self._conclude(plan, tally, rows)
                         yield batch
                         return
@@ -216,13 +231,13 @@ class Batches:
 
     def _first(self, source: Iterator[Batch]) -> Batch | None:
         """The trainer waits for this one, so any draw meanwhile is by the loader's threads."""
-        if not self._rig.work.own_code:
+        if not self._input.work.own_code:
             return self._next(source)
         before = global_states()
         batch = self._next(source)
         if shared := [name for name, state in global_states().items() if state != before[name]]:
             self._say(
-                f"{self._rig.experiment.dataset.own_code} draws from the global generator of "
+                f"{self._input.experiment.dataset.own_code} draws from the global generator of "
                 f"{' and '.join(shared)}, which the loader's threads share with your program. "
                 "`seed` does not reach it, and ranks that you seed alike will augment alike. "
                 "Workers in processes have their own: use loader=torch, or loader.processes."
@@ -230,32 +245,37 @@ class Batches:
         return batch
 
     def _next(self, source: Iterator[Batch]) -> Batch | None:
-        if self._rig.feed.times_out:
+        if self._input.feed.times_out:
             return next(source, None)
-        wait = Wait("the loader", self._rig.experiment.stall_timeout_s, grace_s=_GRACE_S)
+        wait = Wait("the loader", self._input.experiment.stall_timeout_s, grace_s=_GRACE_S)
         with self._watchdog.guard(wait):
             return next(source, None)
 
     def _conclude(self, plan: Plan, tally: Tally, rows: int) -> None:
         """Say what a whole pass left out or repeated, and check that its data held still."""
-        rig = self._rig
-        rig.check_unchanged()
+        rank_input = self._input
+        rank_input.check_unchanged()
         if self._agreement:
             self._agreement.check()
         self.skipped = sorted(dict(tally.skipped).items())
         bad = {sample for sample, _ in self.skipped}
-        again = (n for ranges in plan.refills for n in rig.to_ids(ids_of(ranges)).tolist())
+        again = (n for ranges in plan.refills for n in rank_input.to_ids(ids_of(ranges)).tolist())
         self.repeated = [sample for sample in again if sample not in bad]
         if self.skipped:
             first = redact(self.skipped[0][1])
             logger.warning("Skipped %d sample(s). First: %s", len(self.skipped), first)
         if self.repeated:
-            logger.warning(cautions.refill_caution(len(self.repeated)))
+            logger.warning(refill_warning(len(self.repeated)))
         self._say_notices(tally)
-        if rig.streams and rig.audit == "count" and rows > rig.rows and not plan.was_cut:
+        if (
+            rank_input.iterable
+            and rank_input.audit == "count"
+            and rows > rank_input.rows
+            and not plan.was_cut
+        ):
             self._say(
-                f"{rows:,} samples arrived, and this iterable dataset has {rig.rows:,}. Each "
-                "worker seems to read it all: shard it by get_worker_info()."
+                f"{rows:,} samples arrived, and this iterable dataset has {rank_input.rows:,}. "
+                "Each worker seems to read it all: shard it by get_worker_info()."
             )
 
     def _say_notices(self, tally: Tally) -> None:
@@ -277,7 +297,7 @@ class Batches:
             return
         try:
             self._end_pass()
-            self._rig.close()
+            self._input.close()
         finally:
             self._release()
 

@@ -1,5 +1,6 @@
-"""Build what a `_target_` names in the user's own code."""
+"""Build and call the user's own code."""
 
+from collections.abc import Callable
 from typing import Any
 
 from dlexp.errors import UsageError, describe
@@ -15,3 +16,8 @@ def build(config: dict[str, Any], key: str, advice: str) -> Any:
             f"Cannot build {key} ({config['_target_']}): {describe(error.__cause__ or error)}\n"
             f"{advice}"
         ) from None
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's code. A profile takes what lies under this frame to be theirs."""
+    return function(*arguments)

@@ -5,7 +5,7 @@ from hypothesis import settings
 
 from dlexp import forking, secrets
 from dlexp.demo.servers import Servers, real
-from dlexp.runner import forkserver
+from dlexp.processes import forkserver
 from tests import support
 from tests.support import NO_GPU, REPO, needs, write_numbered
 

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from dlexp.batching import StackedRows
 from dlexp.contracts import Context, Dataset, Device, Feed, Loader, Ranges, Read, Sampler, Task
 from dlexp.devices.cpu import HostPort
 from dlexp.index import Index, pack_keys
@@ -210,3 +211,31 @@ class _SlowPort(HostPort):
             return finish(batch, tally) if finish else batch
 
         return super().feed(batches, tally, moved)
+
+
+class Boastful(Posix):
+    def result_warnings(self, measured):
+        yield "Believe me."
+
+    def extra_figures(self, measured):
+        return {"luck": float("inf")}
+
+
+class Ragged(Table):
+    """Row i is `value` ones, and a batch is padded."""
+
+    def open(self, index, context):
+        return _RaggedSource(index)
+
+
+class _Padded(StackedRows):
+    def collate(self, batch):
+        longest = max(map(len, batch["ones"]))
+        return batch | {"ones": [np.pad(row, (0, longest - len(row))) for row in batch["ones"]]}
+
+
+class _RaggedSource(_TableSource):
+    batching = _Padded()
+
+    def decode(self, task, data, scope):
+        return {"id": np.arange(*task), "ones": [np.ones(count) for count in data[0]]}

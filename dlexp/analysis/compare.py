@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from dlexp.display.console import Screen
+from dlexp.display.tables import UNKNOWN, number, table
 from dlexp.errors import UsageError
-from dlexp.results.console import Screen
 from dlexp.results.intervals import ratio
 from dlexp.results.noise import EQUAL, EQUAL_WITHIN, UNDECIDED, is_equal
 from dlexp.results.schema import Ratio, Result
 from dlexp.results.statistics import foreign_share, rates, steady, stolen_share
-from dlexp.results.tables import UNKNOWN, number, table
 from dlexp.results.tracking import flatten
 
 THRESHOLD = 0.05

@@ -6,15 +6,16 @@ from importlib.util import find_spec
 from statistics import fmean, geometric_mean
 
 from dlexp.analysis import verdict as wording
-from dlexp.analysis.remedies import busy_share, remedies
-from dlexp.analysis.trials import Trials, only_job, rate, succeeded
+from dlexp.analysis.remedies import remedies
+from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Explain
+from dlexp.display.console import Screen
 from dlexp.results import noise
-from dlexp.results.console import Screen
 from dlexp.results.schema import Bottleneck, OwnCode, Ratio, Result, Suggestion, Verdict
 from dlexp.results.statistics import foreign_share, own_code, steady
-from dlexp.session.run import open_session
+from dlexp.session.leader import open_session
+from dlexp.session.summary import busy_share, measured
 
 WORTHWHILE = 1.1
 _CREDIBLE = 0.8
@@ -26,16 +27,17 @@ def explain(command: Command, screen: Screen) -> list[Result]:
     options = job.experiment.explain or Explain()
     with open_session(command, screen, brief=True) as session:
         screen.say(f"Explaining {job.name}", "bold")
+        check_loaders(command, "explain.loaders", options.loaders)
         trials = Trials(session, command, options.trial_s)
-        result = _Inquiry(trials, job, screen, options.budget_s).result()
+        result = _Inquiry(trials, job, screen, options).result()
         session.publish(job, result)
         wording.show(result, screen)
     return [result]
 
 
 class _Inquiry:
-    def __init__(self, trials: Trials, job: Job, screen: Screen, budget_s: float) -> None:
-        self._trials, self._job, self._screen, self._budget_s = trials, job, screen, budget_s
+    def __init__(self, trials: Trials, job: Job, screen: Screen, options: Explain) -> None:
+        self._trials, self._job, self._screen, self._options = trials, job, screen, options
         self._tried: dict[tuple[str, ...], list[Result]] = {}
         """The trials that succeeded, by their overrides."""
         self._failed: dict[tuple[str, ...], str | None] = {}
@@ -64,7 +66,7 @@ class _Inquiry:
         return result
 
     def _has_time(self, trials: int) -> bool:
-        return self._trials.spent_s + trials * self._trials.usual_s < self._budget_s
+        return self._trials.spent_s + trials * self._trials.usual_s < self._options.budget_s
 
     def result(self) -> Result:
         whole = self._whole
@@ -110,11 +112,8 @@ class _Inquiry:
     def _own_code(self) -> OwnCode | None:
         """With one worker, which then does not wait for another's hold on the GIL."""
         self._screen.say("  timing your code with one worker")
-        words = [
-            "loader.workers=1",
-            *["loader.processes=0"] * bool(self._whole.config["loader"].get("processes")),
-            f"loader.batch_size={min(self._job.experiment.loader.batch_size, 8)}",
-        ]
+        loader = self._job.experiment.loader
+        words = [*loader.one_worker(), f"loader.batch_size={min(loader.batch_size, 8)}"]
         own = own_code(succeeded(self._trials.run(words, "load", self._trials.seconds / 2)).summary)
         if own and find_spec("pyinstrument"):
             profiled = self._trials.run([*words, "profile=true"], "load", self._trials.seconds / 2)
@@ -140,7 +139,8 @@ class _Inquiry:
         return sorted(gains, key=lambda pair: -pair[1].value)
 
     def _suggestions(self, bottleneck: Bottleneck) -> list[Suggestion]:
-        for words in remedies(bottleneck, self._whole, self._job.experiment.form):
+        seen = measured(self._job, self._whole)
+        for words in remedies(bottleneck, seen, self._trials, self._options.loaders):
             if (len(self._tried) == 1 or self._has_time(3)) and self._trials.job(words):
                 self._try(words)
         # The best of several noisy trials flatters itself, so it is measured again. That also

@@ -8,11 +8,11 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.utils import instantiate
 
 from dlexp.config.jobs import Command
+from dlexp.display.console import Screen
 from dlexp.errors import DlexpError, UsageError, describe
-from dlexp.results.console import Screen
 from dlexp.results.schema import Result
 from dlexp.secrets import redact_override
-from dlexp.session.run import Session, open_session
+from dlexp.session.leader import Session, open_session
 
 
 @dataclass

@@ -3,11 +3,11 @@
 from dlexp.analysis.payoff_report import Report, compare, fastest, show
 from dlexp.analysis.trials import rate
 from dlexp.config.jobs import Command, Job
+from dlexp.display.console import Screen
 from dlexp.errors import UsageError
-from dlexp.results.console import Screen
 from dlexp.results.schema import Result, write_json
 from dlexp.results.tracking import run_name
-from dlexp.session.run import Session, open_session
+from dlexp.session.leader import Session, open_session
 
 FILE_NAME = "payoff.json"
 
@@ -78,7 +78,7 @@ def _keep(report: Report, session: Session, command: Command) -> None:
     write_json(file, report.model_dump())
     name = run_name("cache payoff", report.cache.local_server or report.store.local_server)
     figures = report.model_dump(exclude={"format"})
-    session.track(
+    session.logbook.track(
         command.jobs[0],
         lambda tracker: tracker.log_report(name, report.verdict, figures, file),
         str(command.folder),

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from dlexp.results.console import Screen
+from dlexp.display.console import Screen
+from dlexp.display.tables import UNKNOWN, number, percent, table
 from dlexp.results.schema import Epoch, LocalServer, Record, Result
 from dlexp.results.statistics import apart, histogram_percentiles, steady
-from dlexp.results.tables import UNKNOWN, number, percent, table
 
 _BUSY = 0.85
 _ALREADY_WARM = 0.5
 
 
-class Step(Record):
+class Rung(Record):
     readers: int
     samples_per_s: float
     folder: str
@@ -24,7 +24,7 @@ class Side(Record):
 
     name: str
     local_server: LocalServer | None
-    steps: list[Step]
+    steps: list[Rung]
     readers: int
     saturated: bool
     first_samples_per_s: float
@@ -61,7 +61,7 @@ def _side(name: str, results: Sequence[Result], first: Epoch) -> Side:
     best = fastest(results)
     summary, min_gain = best.summary, best.config["payoff"]["min_gain"]
     steps = [
-        Step(
+        Rung(
             readers=result.config["loader"]["readers"],
             samples_per_s=result.summary.samples_per_s or 0,
             folder=result.folder,

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from dlexp.analysis.remedies import MOST_WORKERS, cpus_of_a_rank, waits
 from dlexp.analysis.trials import Trials, rate
 from dlexp.config.jobs import Job
+from dlexp.contracts import Tunable
 from dlexp.results.schema import Result
+from dlexp.session.summary import cpus_of_a_rank, waits
 
 Choice = tuple[str, ...]
 """Overrides."""
-_LIMITS = {"readers": 512, "workers": MOST_WORKERS, "prefetch": 16}
 _STEP_GAIN = 1.04
 _CONTENDER = 0.75
 _FINALISTS = 3
@@ -20,16 +20,20 @@ _FINALISTS = 3
 def pinned(job: Job, plain: Job) -> set[str]:
     """The keys that the user typed, or that a config file of theirs moved from the default."""
     keys = {word.lstrip("+").partition("=")[0] for word in job.overrides}
-    keys |= {"loader"} if job.options["loader"] != plain.options["loader"] else set()
-    fields = type(job.experiment.loader).model_fields
-    for name in _LIMITS.keys() & job.asked["loader"].keys():
-        keys |= {f"loader.{name}"} if job.asked["loader"][name] != fields[name].default else set()
-    return keys | ({"dataset.decoder"} if job.asked["dataset"].get("decoder") != "auto" else set())
+    if job.options["loader"] != plain.options["loader"]:
+        keys.add("loader")
+    for axis, option in job.experiment.axes.items():
+        fields = type(option).model_fields
+        for name, value in job.asked[axis].items():
+            if name in fields and value != fields[name].default:
+                keys.add(f"{axis}.{name}")
+    return keys
 
 
 @dataclass
 class Search:
     trials: Trials
+    loaders: list[str]
     fixed: set[str]
     memory_bytes: float
     budget_s: float
@@ -57,13 +61,12 @@ class Search:
     def _families(self) -> Iterator[Choice]:
         """The start, and each loader with the fastest decoder that it may use."""
         yield ()
-        start = self.results[()][0]
-        for name in (
-            ("pipeline", "torch") if "loader" not in self.fixed else [start.options["loader"]]
-        ):
-            words = [f"loader={name}"] * (name != start.options["loader"])
-            free = "dataset.decoder" not in self.fixed and "decoder" in start.ran
-            yield (*words, *["dataset.decoder=turbo"] * (free and name != "pipeline"))
+        own = self.results[()][0].options["loader"]
+        for name in [own] if "loader" in self.fixed else self.loaders:
+            words = [] if name == own else [f"loader={name}"]
+            if job := self.trials.job(words):
+                faster = job.experiment.dataset.fastest_overrides(job.experiment.loader.prefers)
+                yield (*words, *(w for w in faster if w.partition("=")[0] not in self.fixed))
 
     def best(self) -> Choice:
         families = [
@@ -77,7 +80,8 @@ class Search:
             hopeful = (
                 self.score(family) >= _CONTENDER * lead or waits(result) or not self.fits(result)
             )
-            twin = not family and any(other == ("dataset.decoder=turbo",) for other in families)
+            # The start need not be climbed if its own loader is there with faster decoding.
+            twin = not family and any(f and not f[0].startswith("loader=") for f in families)
             if result.status == "ok" and hopeful and not twin:
                 self._climb(family, lead)
         ranked = sorted(self.results, key=self.score, reverse=True)[:_FINALISTS]
@@ -88,14 +92,21 @@ class Search:
         return min((c for c in self.results if self.score(c) >= 0.99 * top), key=len)
 
     def _climb(self, choice: Choice, lead: float) -> None:
-        for name, limit in _LIMITS.items():
-            key, here = f"loader.{name}", self.results[choice][0]
-            if key in self.fixed or name not in here.config["loader"]:
+        job = self.trials.job(choice)
+        assert job is not None
+        tunable = [
+            (axis, name, how)
+            for axis, option in job.experiment.axes.items()
+            for name, how in option.tunable_keys.items()
+        ]
+        for axis, name, how in tunable:
+            key, here = f"{axis}.{name}", self.results[choice][0]
+            if key in self.fixed:
                 continue
-            if name == "prefetch" and 0 < self.score(choice) < _CONTENDER * lead:
-                return
+            if how.kind == "buffer" and 0 < self.score(choice) < _CONTENDER * lead:
+                continue  # no buffer makes up for that much
             start = choice
-            for value in self._values(name, here, limit):
+            for value in self._values(how, here.config[axis][name], here):
                 moved = (*start, f"{key}={value}")
                 before = self.score(choice)
                 if self._try(moved) > before * _STEP_GAIN or (not before and moved in self.results):
@@ -105,14 +116,16 @@ class Search:
                 else:
                     break
 
-    def _values(self, name: str, here: Result, limit: int) -> Iterator[int]:
-        """Upward while CPUs are idle. Downward when they are not, or memory is short."""
-        value, cpus = here.config["loader"][name], cpus_of_a_rank(here)
-        if self.fits(here) and (waits(here) or name == "prefetch" or value < cpus):
-            while value < limit:
-                yield (value := min(max(2 * value, cpus), limit))
+    def _values(self, how: Tunable, value: int, here: Result) -> Iterator[int]:
+        """Yield values to try: upward while CPUs idle, downward if not or if memory is short."""
+        cpus = cpus_of_a_rank(here)
+        if self.fits(here) and (waits(here) or how.kind == "buffer" or value < cpus):
+            while value < how.most:
+                value = min(max(2 * value, cpus), how.most)
+                yield value
         elif not self.fits(here) or value > cpus:
             while value > 1:
-                yield (value := value // 2 if name != "readers" else max(value // 4, 1))
-        elif name == "workers":
-            yield min(2 * value, limit)
+                value = max(value // (4 if how.kind == "io" else 2), 1)
+                yield value
+        elif how.kind == "cpu":
+            yield min(2 * value, how.most)

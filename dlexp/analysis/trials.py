@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from dlexp.config.compose import Composer, suggest
 from dlexp.config.jobs import Command, Job
 from dlexp.errors import DlexpError, UsageError
 from dlexp.results.schema import Result
 from dlexp.results.statistics import steady
-from dlexp.session.run import Session
+from dlexp.session.leader import Session
 
 _MOST_EPOCHS = 16
 _HEADROOM = 8  # a trial may be this much faster than the start before it needs another epoch
@@ -27,6 +28,14 @@ def only_job(command: Command, verb: str) -> Job:
     if command.sweep:
         raise UsageError(f"`dlexp {verb}` takes one config, and this is a sweep.")
     return command.jobs[0]
+
+
+def check_loaders(command: Command, key: str, names: Sequence[str]) -> None:
+    """Refuse a name that is no option of the group. It would otherwise never be tried."""
+    known = Composer(command.config_dir, command.config_name).options("loader")
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{key} names {name}, which is no loader. {suggest(name, known)}")
 
 
 def succeeded(result: Result) -> Result:
@@ -93,8 +102,8 @@ class Trials:
         }
         changes = {"probe": probe, "duration_s": seconds, "epochs": _MOST_EPOCHS, "repeats": 1}
         changes |= {"tracking.enabled": False}
-        if getattr(loader, "decoded_cache", "none") != "none":
-            changes["loader.decoded_cache"] = "none"
+        asked = [c for option in job.experiment.axes.values() for c in option.trial_changes()]
+        changes |= {change.key: change.value for change in asked}
         if self.evicting and stage in ("whole", "read", "load"):
             changes["cache"] = "cold"
         elif stage in ("decode", "transfer", "step"):
@@ -102,15 +111,11 @@ class Trials:
         for key, value in changes.items():
             job = job.changed(key, value, folder)
         (result,) = self.session.run([job])
-        if "loader.decoded_cache" in changes:
-            result.warnings.append(
-                "Trials are first passes, so they ran without the decoded cache."
-            )
+        result.warnings += [change.warning for change in asked]
         read = sum(max(rank.samples for rank in epoch.ranks) for epoch in result.epochs)
-        self.read_rows += (
-            min(read, 256 * loader.batch_size)
-            if stage == "decode"
-            else read * (stage not in ("transfer", "step"))
-        )
+        if stage == "decode":  # it read only the tasks that it kept in memory
+            self.read_rows += min(read, 256 * loader.batch_size)
+        elif stage not in ("transfer", "step"):
+            self.read_rows += read
         self._durations.append(time.monotonic() - start)
         return result

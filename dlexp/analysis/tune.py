@@ -6,16 +6,16 @@ from statistics import fmean
 import psutil
 
 from dlexp.analysis.search import Choice, Search, pinned
-from dlexp.analysis.trials import Trials, only_job, rate, succeeded
+from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
 from dlexp.config import tuned
 from dlexp.config.jobs import Command, Job, expand
 from dlexp.contracts import Tune
+from dlexp.display.console import Screen
+from dlexp.display.tables import number, utilization
 from dlexp.errors import DlexpError, UsageError
-from dlexp.results.console import Screen
 from dlexp.results.intervals import ratio
 from dlexp.results.schema import Result, Tuning
-from dlexp.results.tables import number, utilization
-from dlexp.session.run import open_session
+from dlexp.session.leader import open_session
 
 _CONFIRMATIONS = 3
 
@@ -23,8 +23,9 @@ _CONFIRMATIONS = 3
 def tune(command: Command, screen: Screen) -> list[Result]:
     job = only_job(command, "tune")
     options = job.experiment.tune or Tune()
-    if options.accelerators and "floor" not in job.config["step"]:
+    if options.accelerators and job.experiment.step.utilization_floor() is None:
         raise UsageError("tune.accelerators needs a step preset, such as step=resnet50_h100.")
+    check_loaders(command, "tune.loaders", options.loaders)
     with open_session(command, screen, brief=True) as session:
         screen.say(f"Tuning {job.name}, for up to {options.budget_s:g} s", "bold")
         trials = Trials(session, command, options.trial_s)
@@ -48,9 +49,8 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
         screen.say(f"  {' '.join(choice) or 'as given'}: {outcome}")
 
     cap = (options.memory_gb or 0) * 1e9 or 0.8 * psutil.virtual_memory().available
-    search = Search(
-        trials, pinned(job, expand([]).jobs[0]), cap, options.budget_s, 2 * _CONFIRMATIONS, say
-    )
+    fixed = pinned(job, expand([]).jobs[0])
+    search = Search(trials, options.loaders, fixed, cap, options.budget_s, 2 * _CONFIRMATIONS, say)
     winner, start = search.best(), succeeded(search.results[()][0])
     if not search.score(winner):
         raise DlexpError(
@@ -88,7 +88,7 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
 def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result:
     """Double the ranks until they starve, and then bisect."""
     results: dict[int, Result] = {}
-    seconds = max(options.trial_s, 10 * job.config["step"]["ms"] / 1000)
+    seconds = max(options.trial_s, 10 * (job.experiment.step.known_seconds() or 0))
     fed, starved = 0, options.max_accelerators + 1
     while fed + 1 < starved and (not results or trials.spent_s + trials.usual_s < options.budget_s):
         count = (fed + starved) // 2 if starved in results else min(2 * fed or 1, starved - 1)

@@ -1,8 +1,8 @@
 """What `explain` prints."""
 
-from dlexp.results.console import Screen
+from dlexp.display.console import Screen
+from dlexp.display.tables import number, percent, table
 from dlexp.results.schema import OwnCode, Ratio, Result, Suggestion, Verdict
-from dlexp.results.tables import number, percent, table
 
 NOTABLE_S = 0.1
 """A shorter set-up is not worth a line."""

@@ -126,7 +126,9 @@ def expand(
     sweep: bool = False,
     config_dir: str | os.PathLike[str] | None = None,
     config_name: str = "config",
+    to_train: bool = False,
 ) -> Command:
+    """Return the command's jobs. With `to_train`, a `dataset.path` drops `dataset.synthetic`."""
     if isinstance(words, str):
         raise UsageError(f"Give the overrides as a list: {words.split()}.")
     learn_from_environment()
@@ -166,7 +168,7 @@ def expand(
             place = (
                 folder / str(resolve(config, "hydra.sweep.subdir", len(jobs))) if sweep else folder
             )
-            job = _job(config, kept, sorted(lacks - nowhere), varied, place)
+            job = _job(config, kept, sorted(lacks - nowhere), varied, place, to_train)
             jobs[kept] = replace(job, origin=len(jobs))
     return _checked(Command(list(jobs.values()), sweep, folder, words, config_dir, config_name))
 
@@ -221,9 +223,12 @@ def _job(
     lacks: list[str],
     varied: set[str],
     folder: Path,
+    to_train: bool,
 ) -> Job:
     options = {axis: str(composed.hydra.runtime.choices.get(axis)) for axis in AXES}
     config = resolve(composed)
+    if to_train and isinstance(config["dataset"], dict) and config["dataset"].get("path"):
+        config["dataset"]["synthetic"] = None  # building it would import its generator
     notes = []
     for key in lacks:
         axis, name = key.split(".")[:2]
@@ -277,9 +282,12 @@ def _checked(command: Command) -> Command:
 
 
 def single(
-    words: Sequence[str], config_dir: str | os.PathLike[str] | None, config_name: str
+    words: Sequence[str],
+    config_dir: str | os.PathLike[str] | None,
+    config_name: str,
+    to_train: bool = False,
 ) -> Command:
-    command = expand(words, False, config_dir, config_name)
+    command = expand(words, False, config_dir, config_name, to_train)
     if command.sweep:
         raise UsageError("This experiment is a sweep. Run it with dlexp.sweep or python -m dlexp.")
     return command

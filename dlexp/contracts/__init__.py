@@ -1,21 +1,22 @@
 """What each axis of an experiment promises the others.
 
-Each axis has a `Part`: validated options, built from a config group. Making one does no I/O and
-imports nothing heavy, so a bad config is refused at once. Its `open` returns the object that
-does the work, in the process that measures.
+Each axis has an `Option`: validated settings, built from a config group. Making one does no I/O
+and imports nothing heavy, so a bad config is refused at once. Its `open` returns the object that
+does the work, in the process that measures. `dlexp.testing` checks a part against these promises.
 """
 
 from dlexp.contracts.base import (
     COLUMN,
     ENDLESS,
+    OWN_DATA,
     STALL_TIMEOUT_S,
-    WHOLE,
+    UNKNOWN_LENGTH,
     Allocate,
     Batch,
     Bytes,
     Context,
+    IdBatchTask,
     Part,
-    Picked,
     Ranges,
     Read,
     Rows,
@@ -23,41 +24,57 @@ from dlexp.contracts.base import (
     Task,
     WholeFile,
 )
-from dlexp.contracts.dataset import (
-    Dataset,
-    EncodedImages,
-    EncodedTable,
-    ImageRecipe,
-    Keeper,
-    Opaque,
-    PlainScope,
-    Scope,
-    Source,
-    Streams,
-    Synthetic,
-    Whole,
-)
+from dlexp.contracts.batching import Batching, Piece, Shuffling
+from dlexp.contracts.dataset import Dataset, Synthetic
 from dlexp.contracts.device import Device, Emulated, Finish, Place, Port, Step
-from dlexp.contracts.experiment import Experiment, Explain, Payoff, Probe, Tracking, Tune
+from dlexp.contracts.encoded import EncodedImages, EncodedTable, ImageRecipe
+from dlexp.contracts.experiment import Experiment, Tracking
 from dlexp.contracts.graph import Adj, Csr, Expander, GraphSampler, Subgraph
+from dlexp.contracts.hooks import (
+    Cacheable,
+    CacheableDecode,
+    DecodesTogether,
+    Divisible,
+    Hooks,
+    KeptPerSample,
+    NamesBatching,
+    OffersEncoded,
+    Streams,
+    WrapsDataset,
+    offered,
+)
 from dlexp.contracts.loader import Feed, Loader, Tasks, Work
+from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tunable
 from dlexp.contracts.sampler import Sampler, permuted
-from dlexp.contracts.storage import CacheBytes, Served, Storage, Store
+from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
+from dlexp.contracts.storage import Access, CacheBytes, Served, Storage, Store
+from dlexp.contracts.studies import Explain, Payoff, Probe, Tune
+
+WHOLE, Keeper, Picked = UNKNOWN_LENGTH, CacheableDecode, IdBatchTask  # as released
 
 __all__ = [
     "COLUMN",
     "ENDLESS",
+    "OWN_DATA",
     "STALL_TIMEOUT_S",
+    "UNKNOWN_LENGTH",
     "WHOLE",
+    "Access",
     "Adj",
     "Allocate",
     "Batch",
+    "Batching",
+    "Bottleneck",
     "Bytes",
     "CacheBytes",
+    "Cacheable",
+    "CacheableDecode",
     "Context",
     "Csr",
     "Dataset",
+    "DecodesTogether",
     "Device",
+    "Divisible",
     "Emulated",
     "EncodedImages",
     "EncodedTable",
@@ -67,13 +84,21 @@ __all__ = [
     "Feed",
     "Finish",
     "GraphSampler",
+    "Hooks",
+    "IdBatchTask",
     "ImageRecipe",
     "Keeper",
+    "KeptPerSample",
     "Loader",
+    "Measured",
+    "NamesBatching",
+    "OffersEncoded",
     "Opaque",
+    "Option",
     "Part",
     "Payoff",
     "Picked",
+    "Piece",
     "Place",
     "PlainScope",
     "Port",
@@ -84,6 +109,7 @@ __all__ = [
     "Sampler",
     "Scope",
     "Served",
+    "Shuffling",
     "Source",
     "Step",
     "Storage",
@@ -95,9 +121,13 @@ __all__ = [
     "Task",
     "Tasks",
     "Tracking",
+    "TrialChange",
+    "Tunable",
     "Tune",
     "Whole",
     "WholeFile",
     "Work",
+    "WrapsDataset",
+    "offered",
     "permuted",
 ]

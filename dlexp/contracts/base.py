@@ -9,10 +9,12 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from dlexp.index import Array
 
 STALL_TIMEOUT_S = 120
-WHOLE = -1
-"""The length of a read of all of a key, whose size is not known."""
+UNKNOWN_LENGTH = -1
+"""As a `Read.length`: read all of the key, whose size was never listed."""
 COLUMN = "columns/"
-"""Rows with such a name appear in a batch under `columns`."""
+"""Rows whose name starts with this are a table's. They appear in a batch under `columns`."""
+OWN_DATA = "data"
+"""Under this name a `Whole` source's batch holds what a user's code made. It is never converted."""
 
 ENDLESS = 2**62
 """The length of a dataset that does not tell its own."""
@@ -20,7 +22,7 @@ Bytes = bytes | memoryview
 Batch = dict[str, Any]
 """Tensors by name, one row per sample. `id` holds int64 positions in the dataset's index."""
 Rows = dict[str, Any]
-"""A decoded task: NumPy arrays, CPU tensors or Arrow arrays by name, `id` among them."""
+"""A decoded task: NumPy arrays, CPU tensors, Arrow arrays or lists by name, `id` among them."""
 Allocate = Callable[[int], Array]
 """Returns that many bytes of host memory, as uint8."""
 
@@ -32,8 +34,11 @@ class Task(NamedTuple):
     stop: int
 
 
-class Picked(Task):
-    """Any `ids`, such as a whole batch. `start` and `stop` only count its rows."""
+class IdBatchTask(Task):
+    """A task of arbitrary `ids`, such as one whole batch.
+
+    Its `start` and `stop` are positions in the plan, and only give the number of its rows.
+    """
 
     ids: Array
 
@@ -45,6 +50,8 @@ class Streamed(Task):
 
 
 class Read(NamedTuple):
+    """A range of bytes of one key of a store."""
+
     key: str
     offset: int
     length: int
@@ -69,7 +76,7 @@ class Ranges(NamedTuple):
         return int((self.stops - self.starts).sum())
 
     def cut(self, first: int, last: int) -> "Ranges":
-        """The runs that hold rows `first` to `last - 1`, counting along the runs."""
+        """Return the runs that hold rows `first` to `last - 1`, counting along the runs."""
         lengths = self.stops - self.starts
         before = lengths.cumsum() - lengths
         starts = self.starts + (first - before).clip(0, lengths)
@@ -104,11 +111,14 @@ class Part(BaseModel):
 
 @dataclass(frozen=True)
 class Context:
-    """What parts need to know of each other."""
+    """What `Dataset.open` is told about the rest of the experiment."""
 
     seed: int
     prefers: Mapping[str, str]
-    """The loader's choice for settings that the user left at `auto`."""
+    """The loader's choice for dataset keys that the user left at `auto`."""
     sampler: Part | None = None
     device: str = "cpu"
-    """As torch knows it."""
+    """The rank's device as torch names it, such as `cuda:1`."""
+
+
+WHOLE, Picked = UNKNOWN_LENGTH, IdBatchTask  # as released

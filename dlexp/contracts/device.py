@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
-from dlexp.contracts.base import Allocate, Batch, Part
+from dlexp.contracts.base import Allocate, Batch
+from dlexp.contracts.option import Option
 from dlexp.memory import page_aligned
 from dlexp.tally import Tally
 
@@ -26,10 +27,10 @@ class Port(ABC):
     """One rank's open device."""
 
     name: str
-    """As torch knows it, such as `cuda:1`."""
+    """As torch names it, such as `cuda:1`."""
     details: dict[str, str]
     backend = "gloo"
-    """Of the ranks' process group."""
+    """The torch.distributed backend of the ranks' process group."""
 
     @property
     def allocate(self) -> Allocate:
@@ -40,9 +41,10 @@ class Port(ABC):
     def feed(
         self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
     ) -> Iterator[Batch]:
-        """Each batch once it has arrived, timed as `transfer`. `id` stays on the host.
+        """Move the batches to the device, apply `finish`, and yield each once it has arrived.
 
-        When this ends or is closed, no thread is inside `batches` any more.
+        Charge the time to `transfer`, and leave `id` on the host. A thread of the port's own may
+        take from `batches`, but none may still be inside it when this ends or is closed.
         """
 
     def wait(self) -> None:  # noqa: B027
@@ -53,17 +55,20 @@ class Port(ABC):
         self.wait()
 
 
-class Device(Part):
+class Device(Option):
     several: ClassVar[bool] = False
     """Whether a machine can have more than one."""
 
     def count(self) -> int:
-        """How many this machine has. It is asked in a process of its own."""
+        """Return how many this machine has. A process of its own calls this."""
         return 1
 
     @abstractmethod
     def open(self, place: Place | None = None) -> Port:
-        """With no place, the device that the calling program uses. An absent one is an error."""
+        """Open the rank's device, or with no place the one that the calling program uses.
+
+        Raise `UsageError` if there is none: never fall back to another.
+        """
 
 
 @runtime_checkable
@@ -74,16 +79,24 @@ class Emulated(Protocol):
     """How much longer its calls have taken so far than that work. An accelerator would be idle."""
 
 
-class Step(Part):
+class Step(Option):
     barrier: bool = False
 
     def usual_batch_size(self) -> int | None:
         """What `loader.batch_size=auto` stands for, if the step has a say."""
         return None
 
+    def utilization_floor(self) -> float | None:
+        """Return the utilization that its workload must reach, if it imitates a published one."""
+        return None
+
+    def known_seconds(self) -> float | None:
+        """Return how long one step takes, if that is known beforehand."""
+        return None
+
     @abstractmethod
     def open(self, port: Port) -> Callable[[Batch], None] | None:
-        """What the trainer does with each batch, or None for nothing at all.
+        """Return the function that the loop calls with each batch, or None for no step.
 
-        It returns when the work is done, and not when it is queued.
+        That function must return when its work is done, and not when it is only queued.
         """

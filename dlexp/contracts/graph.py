@@ -1,13 +1,17 @@
 """How a graph dataset and a graph sampler meet."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, field_validator
 
 from dlexp.contracts.base import Allocate, Ranges
 from dlexp.contracts.sampler import Sampler, permuted
+from dlexp.errors import UsageError
 from dlexp.index import Array
+
+if TYPE_CHECKING:
+    from dlexp.contracts.experiment import Experiment
 
 
 class Csr(NamedTuple):
@@ -26,7 +30,8 @@ class Adj(NamedTuple):
     size: tuple[int, int]
 
     def to(self, *arguments: Any, **options: Any) -> "Adj":
-        return Adj(*(part.to(*arguments, **options) for part in self[:2]), self.size)  # type: ignore[call-arg]
+        edge_index = self.edge_index.to(*arguments, **options)
+        return Adj(edge_index, self.e_id.to(*arguments, **options), self.size)
 
 
 class Subgraph(NamedTuple):
@@ -45,7 +50,11 @@ class Expander(ABC):
 
     @abstractmethod
     def expand(self, seeds: Any, stream: int, memory: Allocate) -> Subgraph:
-        """`seeds` is an int64 array, or a tensor on the device. `stream` is 32 random bits."""
+        """Sample the neighbourhood of `seeds`, an int64 array or a tensor on the device.
+
+        The draws must depend only on the seeds and on `stream`, which is 32 random bits. Large
+        outputs are best put into `memory`.
+        """
 
 
 class GraphSampler(Sampler):
@@ -63,6 +72,12 @@ class GraphSampler(Sampler):
 
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
         return permuted(blocks, seed, epoch) if self.shuffle else blocks
+
+    def check_conflicts(self, experiment: "Experiment") -> None:
+        if not experiment.dataset.is_graph:
+            raise UsageError(
+                "Graphs and graph samplers only go with each other. Use sampler=shuffle."
+            )
 
     @property
     def on_device(self) -> bool:

@@ -1,8 +1,9 @@
 """What a loader promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, field_validator
@@ -10,15 +11,17 @@ from pydantic import Field, field_validator
 from dlexp.contracts.base import (
     Allocate,
     Batch,
-    Part,
     Task,
 )
-from dlexp.contracts.dataset import (
-    Source,
-)
-from dlexp.contracts.storage import Store
+from dlexp.contracts.hooks import Hooks
+from dlexp.contracts.option import Bottleneck, Measured, Option, Tunable
+from dlexp.contracts.source import Source
+from dlexp.contracts.storage import Access, Store
 from dlexp.host import auto_workers
 from dlexp.tally import Tally
+
+MOST_WORKERS = 64
+"""The most that `explain` and `tune` try."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,13 @@ class Work:
     workers: int = 1
     """How many threads may share a `Streamed` task."""
 
+    @cached_property
+    def hooks(self) -> Hooks:
+        return Hooks.of(self.source)
+
     @property
     def divisible(self) -> bool:
-        return getattr(self.source, "divisible", False)
+        return self.hooks.divisible
 
 
 class Tasks(Protocol):
@@ -63,27 +70,33 @@ class Tasks(Protocol):
     def __iter__(self) -> Iterator[Task]: ...
 
     def overdue(self) -> bool:
-        """For a loader that takes all tasks at the start, or none: whether to stop."""
+        """Return True once `duration_s` is up.
+
+        Only a loader that takes all its tasks at the start, or takes none, needs to ask.
+        """
 
     def cut_short(self, delivered: int) -> None:
-        """Such a loader stopped, after the first rows."""
+        """Call this when you stop early because `overdue()` was true.
+
+        The audit then expects only the first `delivered` rows.
+        """
 
 
 class Feed(ABC):
-    """An open loader. Its memory is bounded, and it never overwrites a batch that is in use."""
+    """An open loader. Its memory must be bounded, and it must never overwrite a batch in use."""
 
     audit: Literal["ids", "count", "none"] = "ids"
     """What can be checked of its batches. Below `ids`, every id is -1."""
     details: Mapping[str, str] = {}
     """What actually runs, for the result."""
     ordered = True
-    """Whether its first rows are the plan's first, so that an epoch cut short can be audited."""
+    """False if it delivers in an order of its own. An epoch cut short is then not audited."""
     elsewhere = False
-    """Whether it works in processes whose CPU time and memory are out of sight."""
+    """True if its workers are not this process's descendants. CPU time and memory are then null."""
     times_out = False
-    """Whether no wait in `batches` can outlast `stall_timeout_s`. Others get a watchdog."""
+    """True if it raises `StallError` itself after `stall_timeout_s`. Else a watchdog does."""
     passing_processes = False
-    """Whether it starts and ends processes within an epoch, whose CPU time nobody collects."""
+    """True if workers exit mid-epoch without being waited for. CPU time is then null."""
 
     @property
     def has_worker_processes(self) -> bool:
@@ -92,17 +105,27 @@ class Feed(ABC):
 
     @abstractmethod
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
-        """Run the tasks, taking them only as needed, and pass errors on.
+        """Yield one epoch's batches, in the order of the tasks. Take tasks only as they are needed.
 
-        `tally` is complete once the generator ends. Closing it early stops the work.
+        One thread at a time calls it. Start no work before the first `next`, which is where the
+        clock starts. Raise a sample's error when its batch is due. Add the workers' counts to
+        `tally` before the generator ends, and stop all work if it is closed early.
         """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End all workers and free their memory. It may be called more than once."""
 
 
-class Loader(Part):
+class Loader(Option):
+    """The options of a loader. A subclass returns a `Feed` from `open`."""
+
+    tunable_keys: ClassVar[Mapping[str, Tunable]] = {
+        "workers": Tunable(MOST_WORKERS),
+        "prefetch": Tunable(16, "buffer"),
+    }
     prefers: ClassVar[Mapping[str, str]] = {}
+    """Its choice for dataset keys that are left at `auto`."""
     encodings: ClassVar[tuple[str, ...]] = ()
     """Those that it takes in the form `encoded`."""
 
@@ -121,6 +144,40 @@ class Loader(Part):
         """The forms of dataset that it takes."""
         return ("tasks",)
 
+    @property
+    def access(self) -> Access:
+        """How it needs to reach the data."""
+        return "store"
+
+    @property
+    def workers_are_local(self) -> bool:
+        """False if they run on other machines, and so take none of the rank's CPUs."""
+        return True
+
+    def one_worker(self) -> list[str]:
+        """Return the overrides that leave one worker, with which `explain` times a user's code."""
+        return ["loader.workers=1"]
+
+    def with_prefetch(self, overrides: str) -> str:
+        """Add what it takes for more workers to work ahead at all."""
+        return overrides if self.prefetch else f"{overrides} loader.prefetch=2"
+
+    def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
+        """Yield more workers, and working ahead. A subclass adds the remedies of its own keys."""
+        if bottleneck in ("storage", "decode"):
+            counts = [measured.cpus]
+            if measured.workers_idle:
+                counts += [min(max(self.workers, measured.cpus) * n, MOST_WORKERS) for n in (4, 8)]
+            for count in counts:
+                if count > self.workers:
+                    yield self.with_prefetch(f"loader.workers={count}")
+        yield from self.working_ahead(measured)
+
+    def working_ahead(self, measured: Measured) -> Iterable[str]:
+        """Yield the overrides that make it work ahead of the trainer, if it does not."""
+        if not (self.workers and self.prefetch):
+            yield f"loader.workers={self.workers or measured.cpus} loader.prefetch=2"
+
     @abstractmethod
     def open(self, work: Work) -> Feed:
-        """Get ready, but read and decode nothing."""
+        """Return the feed. Each rank calls this during start-up: read and decode nothing yet."""

@@ -5,7 +5,8 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from dlexp.contracts.base import Part, Ranges
+from dlexp.contracts.base import Ranges
+from dlexp.contracts.option import Option
 
 
 def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
@@ -14,7 +15,7 @@ def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
     return Ranges(blocks.starts[order], blocks.stops[order])
 
 
-class Sampler(Part):
+class Sampler(Option):
     tail: Literal["auto", "keep", "drop", "pad"] = "auto"
     shuffles: ClassVar[bool] = True
     permutes: ClassVar[bool] = False
@@ -23,9 +24,12 @@ class Sampler(Part):
     """Whether it is a `GraphSampler`."""
 
     def mixing(self, blocks: Ranges, usual: int = 65_536) -> int:
-        """Among how many decoded samples the loader is to shuffle."""
+        """Return the size of the shuffle window: among how many decoded rows to shuffle."""
         return 0
 
     @abstractmethod
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
-        """The blocks in the epoch's order. A pure function; ranks take consecutive shares."""
+        """Return the blocks in the epoch's order, of which ranks take consecutive shares.
+
+        Every rank calls this for itself, so it must depend on its arguments alone.
+        """

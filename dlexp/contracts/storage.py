@@ -1,8 +1,8 @@
 """What a storage promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, ClassVar, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -10,11 +10,14 @@ from dlexp.contracts.base import (
     STALL_TIMEOUT_S,
     Allocate,
     Bytes,
-    Part,
     Read,
 )
+from dlexp.contracts.option import Option
 from dlexp.errors import UsageError
 from dlexp.tally import Tally
+
+Access = Literal["store", "link", "file"]
+"""A way to reach data: by `Store.read`, at a `Store.link`, or at a `Store.local_path`."""
 
 
 class CacheBytes(NamedTuple):
@@ -39,18 +42,23 @@ class Store(ABC):
 
     @abstractmethod
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
-        """Every key with its size, in any order, less those with a path component to `ignore`."""
+        """Yield every key with its size, in any order. A folder that does not exist is empty.
+
+        Leave out each key that has a path component for which `ignore` is true.
+        """
 
     @abstractmethod
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        """All the bytes of the range, or an error: `SampleError` if just this key is at fault.
+        """Return exactly the bytes of the range. Many threads call this at once.
 
-        A `WholeFile` that has grown should be such an error too.
-        A remote store counts its `requests` and `retries` in `tally`, and names the `server`.
+        `into`, if given, is the caller's memory, at least as long as the range. Reading into it
+        and returning that part saves a copy. Raise `SampleError` if just this key is at fault:
+        it is missing, too short, or a `WholeFile` that has grown. A remote store counts its
+        `requests` and `retries` in `tally`, and names the `server`.
         """
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
-        """Like `read`, for a key that was never listed."""
+        """Return all the bytes of a key that was never listed, in `memory` if that saves a copy."""
         raise UsageError(f"The storage of {self.where()} reads only what it has listed.")
 
     def list_some(
@@ -63,12 +71,12 @@ class Store(ABC):
         """The names of its own subfolders, empty ones too. None if only a whole listing tells."""
         return None
 
-    def elsewhere(self, path: str) -> "Store | None":
-        """Another folder of the same storage. Only the store that `Dataset.index` gets has one."""
+    def open_other(self, path: str) -> "Store | None":
+        """Open another folder of the same storage. Only the store that `Dataset.index` gets can."""
         return None
 
     def file_size(self) -> int | None:
-        """Its size, if the path names one file and no folder. That file's key is ""."""
+        """Return its size if the path names one file, and else None. That file's key is empty."""
         return None
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
@@ -83,7 +91,11 @@ class Store(ABC):
         raise UsageError(f"{self.where()} is read-only.")
 
     def local_path(self, key: str) -> str | None:
-        """The file through which this machine's page cache holds the key, if there is one."""
+        """Return the key's path in this machine's file system, or None if it has none.
+
+        With a path, dlexp measures the page cache there, lets other libraries open the file, and
+        expects small reads to be quick.
+        """
         return None
 
     def link(self, key: str) -> str | None:
@@ -110,8 +122,14 @@ class Store(ABC):
         return {}
 
 
-class Storage(Part):
+class Storage(Option):
+    """The options of a storage. A subclass returns a `Store` from `open`."""
+
     address_keys: ClassVar[tuple[str, ...]] = ("endpoint",)
+    """The keys that say where a server is."""
+    client_keys: ClassVar[tuple[str, ...]] = ("delay_ms",)
+    """The keys that change how the data is fetched, and not which data it is."""
+    offers: ClassVar[tuple[Access, ...]] = ("store",)
 
     root: str | None = None
     delay_ms: Annotated[float, Field(ge=0)] = 0
@@ -122,11 +140,11 @@ class Storage(Part):
 
     def listing_options(self) -> str:
         """Jobs that agree on these, and on the folder, share one listing."""
-        return self.model_dump_json(exclude={"delay_ms", "client", "retries", "timeout_s"})
+        return self.model_dump_json(exclude=set(self.client_keys))
 
     @abstractmethod
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> Store:
-        """The folder that `dataset.path` names. No I/O; a path of the wrong kind is refused."""
+        """Return the folder that `dataset.path` names. Do no I/O, but refuse a malformed path."""
 
 
 class Served(Storage):
@@ -136,6 +154,10 @@ class Served(Storage):
     """Names from `demo.servers`. The first that is installed runs."""
 
     local: bool = False
+
+    def server_arguments(self, name: str) -> tuple[Hashable, ...]:
+        """Return what that local server must be started with, to match this storage's keys."""
+        return ()
 
     def check(self) -> None:
         if self.local and (given := self.addresses()):

@@ -11,7 +11,7 @@ from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
 from dlexp.errors import DlexpError, SampleError, UsageError, describe
 from dlexp.index import Index
 from dlexp.tally import Tally
-from dlexp.user_code import build
+from dlexp.user_code import build, call
 
 
 class Custom(Dataset):
@@ -74,7 +74,7 @@ class UserSource(Opaque):
     def _get(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> tuple[list[int], list[Any]]:
         if not skip_bad and getattr(self.dataset, "__getitems__", None):  # as DataLoader does
             try:
-                return list(ids), self.dataset.__getitems__(list(ids))
+                return list(ids), call(self.dataset.__getitems__, list(ids))
             except Exception as error:
                 raise _failure(f"the batch that starts with sample {ids[0]}", error) from error
         kept, samples = [], []
@@ -91,7 +91,7 @@ class UserSource(Opaque):
     def _one(self, sample: int) -> Any:
         from torch.utils.data import default_collate
 
-        value = self.dataset[sample]
+        value = call(self.dataset.__getitem__, sample)
         if value is None and self.collate is default_collate:  # the user's own may leave it out
             raise SampleError("it returned None.")
         return value
@@ -102,8 +102,8 @@ class UserSource(Opaque):
             tally = Tally()
             try:
                 with tally.own_code("dataset"):
-                    source = iter(self.dataset) if source is None else source
-                    samples = list(islice(source, batch_size))
+                    source = call(iter, self.dataset) if source is None else source
+                    samples = call(list, islice(source, batch_size))
             except Exception as error:
                 raise DlexpError(f"Your dataset failed: {describe(error)}") from error
             if len(samples) < (batch_size if drop_last else 1):
@@ -112,7 +112,7 @@ class UserSource(Opaque):
 
     def _batch(self, ids: list[int], samples: list[Any], tally: Tally) -> Rows:
         try:
-            data = self.collate(samples)
+            data = call(self.collate, samples)
         except Exception as error:
             raise DlexpError(
                 f"Cannot collate {_named(ids, samples)}: {describe(error)}. "

@@ -2,23 +2,17 @@
 
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Annotated, ClassVar
-
-from pydantic import Field
 
 from dlexp.contracts import Device, Place, Port
 from dlexp.devices.cpu import Cpu
 from dlexp.devices.cuda import Cuda
 from dlexp.devices.mps import Mps
+from dlexp.devices.prefetching import Prefetching
 from dlexp.devices.xla import Xla, runtime
 from dlexp.errors import UsageError
 
 
-class Auto(Device):
-    several: ClassVar[bool] = True
-
-    prefetch: Annotated[int, Field(ge=0, le=64)] = 2
-
+class Auto(Prefetching):
     def _best(self) -> Device:
         for device in (Cuda(prefetch=self.prefetch), Mps()):
             with suppress(UsageError):

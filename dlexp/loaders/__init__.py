@@ -1,1 +1,1 @@
-"""Loaders: all the concurrency."""
+"""Loaders: all the concurrency. `tasks` and `batcher` have what any loader of tasks needs."""

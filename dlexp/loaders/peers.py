@@ -7,28 +7,33 @@ from typing import Any
 import torch
 
 from dlexp.contracts import Batch, EncodedImages, ImageRecipe, Work
-from dlexp.errors import DlexpError, Impossible, SampleError
+from dlexp.errors import DlexpError, IncompatibleOptions, SampleError
 from dlexp.secrets import redact
 
 
 def encoded(work: Work) -> Any:
-    return work.source.encoded()  # type: ignore[attr-defined]
+    """Return the source's `EncodedImages` or `EncodedTable`, as the loader's `encodings` ask."""
+    if work.hooks.encoded is None:
+        raise IncompatibleOptions("This dataset lists the form `encoded`, and has no encoded().")
+    return work.hooks.encoded.encoded()
 
 
 def check(work: Work, name: str) -> None:
     if work.store.local_path("") is None:
-        raise Impossible(f"{name} reads only file systems. Use loader=pipeline or torch.")
+        raise IncompatibleOptions(f"{name} reads only file systems. Use loader=pipeline or torch.")
     check_no_skipping(work, name)
 
 
 def check_no_skipping(work: Work, name: str) -> None:
     if work.skip_bad:
-        raise Impossible(f"{name} cannot skip one sample. Use on_error=fail.")
+        raise IncompatibleOptions(f"{name} cannot skip one sample. Use on_error=fail.")
 
 
 def recipe_of(images: EncodedImages, name: str) -> ImageRecipe:
     if images.recipe is None:
-        raise Impossible(f"{name} has its own operators, and cannot run dataset.transform.")
+        raise IncompatibleOptions(
+            f"{name} has its own operators, and cannot run dataset.transform."
+        )
     return images.recipe
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from dlexp.contracts import WHOLE, Allocate, Bytes, Picked, Read, Task, Work
+from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, IdBatchTask, Read, Task, Work
 from dlexp.errors import Overdue, SampleError, changed
 from dlexp.memory import page_aligned
 from dlexp.tally import Tally
@@ -13,7 +13,7 @@ LARGE_READ = 1 << 20
 
 
 def ids_in(task: Task) -> Sequence[int]:
-    return task.ids.tolist() if isinstance(task, Picked) else range(*task)
+    return task.ids.tolist() if isinstance(task, IdBatchTask) else range(*task)
 
 
 def fetch(
@@ -43,7 +43,7 @@ def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = No
     asked = time.perf_counter()
     if work.delay_s:
         time.sleep(work.delay_s)
-    if read.length == WHOLE:
+    if read.length == UNKNOWN_LENGTH:
         data = work.store.read_whole(read.key, memory or page_aligned, tally)
     else:  # `bytes` cannot become a tensor
         allocate = memory or (page_aligned if read.length >= LARGE_READ else None)

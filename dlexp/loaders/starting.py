@@ -25,10 +25,10 @@ def start_method(asked: str) -> str | None:
 
 
 def main_hider(work: Work | None) -> Callable[[], AbstractContextManager[None]]:
-    """A spawned worker runs the user's script again, unless there seems to be none.
+    """Return a context manager that hides `__main__` while a worker is spawned.
 
-    The user did not ask for spawn, so the script may lack a `__main__` guard. It stays in sight
-    if there is no `work` to spawn, or if that needs the script's own code.
+    A spawned worker runs the main script again. The user did not ask for spawn, so that script
+    may lack a guard. Nothing is hidden if `work` is None, or needs the script's own code.
     """
     return nullcontext if work is None or b"__main__" in pickle.dumps(work) else _main_hidden
 

@@ -5,9 +5,8 @@ No worker could hand such a task over without holding all of it.
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from typing import cast
 
-from dlexp.contracts import Bytes, Read, Rows, Streams, Task, Work
+from dlexp.contracts import Bytes, Read, Rows, Task, Work
 from dlexp.errors import SampleError, StallError
 from dlexp.loaders.reading import fetch_one, ids_in, skip, where
 from dlexp.lookahead import ahead
@@ -16,7 +15,8 @@ from dlexp.tally import Tally
 
 def stream(work: Work, task: Task, total: Tally) -> Generator[tuple[Rows | None, int], None, None]:
     """Each piece's rows and their count. After a bad piece, the rest of the task is skipped."""
-    parts, done = max(min(work.workers, cast(Streams, work.source).stream_parts), 1), 0
+    assert work.hooks.streams is not None
+    parts, done = max(min(work.workers, work.hooks.streams.stream_parts), 1), 0
     with ExitStack() as threads:
         readers = []
         for part in range(parts):
@@ -50,7 +50,8 @@ def _timed(work: Work, task: Task, part: int, parts: int) -> Iterator[tuple[Rows
         return data
 
     tally.start()
-    for rows in cast(Streams, work.source).stream(task, part, parts, fetch):
+    assert work.hooks.streams is not None
+    for rows in work.hooks.streams.stream(task, part, parts, fetch):
         tally.lap("decode")
         yield rows, tally
         tally = Tally()

@@ -3,12 +3,10 @@
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import torch
-from threadpoolctl import ThreadpoolController
-
+from dlexp.batching.columns import join
 from dlexp.contracts import (
     Bytes,
-    Opaque,
+    Piece,
     PlainScope,
     Rows,
     Scope,
@@ -17,9 +15,9 @@ from dlexp.contracts import (
     Work,
 )
 from dlexp.errors import DlexpError, SampleError
-from dlexp.loaders.batcher import Piece, deferred
-from dlexp.loaders.columns import join
+from dlexp.loaders.batcher import deferred
 from dlexp.loaders.draws import own_draws
+from dlexp.loaders.openmp import one_core_each as one_core_each
 from dlexp.loaders.reading import LARGE_READ as LARGE_READ
 from dlexp.loaders.reading import fetch as fetch
 from dlexp.loaders.reading import ids_in, skip
@@ -33,7 +31,10 @@ Outcome = tuple[Piece, Tally] | DlexpError
 
 
 def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
-    """Runs of tasks that each complete a batch or end the epoch. A streamed task runs alone."""
+    """Yield runs of tasks that each complete a batch or end the epoch.
+
+    A `Streamed` task is a run of its own.
+    """
     run: list[Task] = []
     rows = 0
     for task in tasks:
@@ -82,16 +83,19 @@ def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[R
 def run(
     work: Work, epoch: int, tasks: Sequence[Task], collate: Callable[[list[Rows]], Rows] = join
 ) -> Outcome:
-    """Read, decode and collate a run of tasks, one after another, as a worker does."""
+    """Read, decode and join one run of tasks. Any worker thread or process may call this.
+
+    It returns a bad sample's error and does not raise it: give the outcome to `unpack`.
+    """
     tally, planned = Tally(), sum(stop - start for start, stop in tasks)
     if isinstance(tasks[0], Streamed):
         return deferred(tasks[0]), tally
     try:
         first = ids_in(tasks[0])[0]
         with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
-            if isinstance(work.source, Opaque):
+            if work.hooks.opaque is not None:
                 ids = [sample for task in tasks for sample in ids_in(task)]
-                return Piece(work.source.load(ids, tally, work.skip_bad), planned), tally
+                return Piece(work.hooks.opaque.load(ids, tally, work.skip_bad), planned), tally
             parts = _each(work, epoch, tasks, tally)
             collated = collate(parts) if parts else None
             tally.lap("collate")
@@ -106,28 +110,15 @@ def seed_worker(work: Work, epoch: int, tasks: Sequence[Task]) -> None:
 
 
 def portable(error: DlexpError) -> DlexpError:
-    """Pickling drops an error's cause, which here is the user's own code. It keeps notes."""
+    """Return the error with its cause's traceback as a note: pickling keeps only notes."""
     if error.__cause__:
         error.add_note("".join(traceback.format_exception(error.__cause__)))
     return error
 
 
 def unpack(outcome: Outcome, total: Tally) -> Piece:
+    """Return a worker's piece and add its counts to `total`, or raise its error."""
     if isinstance(outcome, DlexpError):
         raise outcome
     total.add(outcome[1])
     return outcome[0]
-
-
-def one_core_each() -> Callable[[], None]:
-    """What a thread calls to stop torch from starting a team of threads under it.
-
-    `torch.set_num_threads` would change the trainer's threads too; OpenMP's is per thread.
-    """
-    openmp = ThreadpoolController().select(user_api="openmp")
-
-    def limit() -> None:
-        torch.get_num_threads()  # torch sets a new thread's limit on first use, so do that first
-        openmp.limit(limits=1)
-
-    return limit

@@ -3,25 +3,18 @@
 from collections.abc import Iterator
 
 from dlexp.results.ranks import rank_rows
-from dlexp.results.schema import LocalServer, Result
+from dlexp.results.schema import Result
 from dlexp.results.statistics import others_share, steady
 
 SHORT_EPOCH_S = 1.0
 FEW_BATCHES = 10
 NOISY = 0.10
 BUSY_MACHINE = 0.10
-UNLIKE = 1.5
 LATE_STEPS = 0.05
 
-_COUNTED_TWICE = "If each reads it all, samples are counted several times."
-RANKS_MAY_NOT_SPLIT = f"Nothing checks that the ranks split this iterable dataset. {_COUNTED_TWICE}"
-WORKERS_MAY_NOT_SPLIT = (
-    f"Nothing checks that the workers split this iterable dataset. {_COUNTED_TWICE} "
-    "Give it a __len__, and run a whole epoch."
-)
 
-
-def cautions(result: Result) -> Iterator[str]:
+def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
+    """Yield the warnings that hold whatever the parts are. Those add their own."""
     used, summary = steady(result.epochs), result.summary
     brief = result.config.get("probe")  # a trial of explain or tune is short on purpose
     seconds = min(e.seconds for e in used)
@@ -34,7 +27,7 @@ def cautions(result: Result) -> Iterator[str]:
     each = result.config["loader"]["workers"]
     crowds = [(each * node.ranks, node.cpus) for node in result.topology]
     workers, cpus = max(crowds or [(each, result.environment.cpus)], key=lambda c: c[0] / c[1])
-    if workers > cpus and result.ran.get("ray") != "cluster":
+    if workers > cpus and workers_are_local:
         yield (
             f"{workers} workers share {cpus} usable CPU(s). That helps only while they wait for "
             "storage, and stage times include their wait for a CPU."
@@ -60,21 +53,12 @@ def cautions(result: Result) -> Iterator[str]:
     other = max(map(others_share, spans), default=0)
     if other > BUSY_MACHINE and not result.environment.local_server:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
-    if served := sum(e.counts.get("from_the_decoded_cache", 0) for e in used):
-        share = served / sum(e.samples for e in used)
-        yield f"The decoded cache served {share:.0%} of the samples, which were not read again."
     if result.profile:
         yield "Profiling slows Python code. Quote figures from a run with profile=false."
-    yield from _of_devices(result)
-    if result.ran.get("style") == "iterable" and len(used[0].ranks) > 1:
-        yield RANKS_MAY_NOT_SPLIT
-    elif used[0].audit.level == "none" and result.ran.get("style") == "iterable" and workers > 1:
-        yield WORKERS_MAY_NOT_SPLIT
+    yield from _of_the_loop(result)
     worst = max(result.epochs, key=lambda e: e.audit.skipped)
     if worst.skipped:
         yield f"{worst.audit.skipped} sample(s) skipped. First: {worst.skipped[0].reason}"
-    if repeated := max(epoch.audit.repeated for epoch in result.epochs):
-        yield refill_caution(repeated)
     for text in dict.fromkeys(text for epoch in result.epochs for text in epoch.notices):
         yield max(e.notices[text].seen for e in result.epochs if text in e.notices).sentence(text)
     if result.ran.get("subset") == "rows":
@@ -84,16 +68,7 @@ def cautions(result: Result) -> Iterator[str]:
         )
 
 
-def refill_caution(samples: int) -> str:
-    return (
-        f"{samples:,} sample(s) were repeated in place of batches that were skipped whole, so that "
-        "every rank gives as many batches."
-    )
-
-
-def _of_devices(result: Result) -> Iterator[str]:
-    if result.ran.get("xla_runtime") == "CPU":
-        yield "XLA ran on its CPU runtime, on the loader's CPUs. The figures do not describe a TPU."
+def _of_the_loop(result: Result) -> Iterator[str]:
     used = steady(result.epochs)
     late = sum(epoch.stages.get("overrun") or 0 for epoch in used)
     if (share := late / sum(rank.seconds for e in used for rank in e.ranks)) > LATE_STEPS:
@@ -104,27 +79,11 @@ def _of_devices(result: Result) -> Iterator[str]:
     for row in rank_rows(result):
         if row.straggler:
             yield f"Rank {row.rank} on {row.host} straggles: {row.lag:.1f}x the others' time."
-    theirs, summary = result.config["step"].get("sample_bytes"), result.summary
-    if theirs and summary.bytes_per_s and summary.samples_per_s:
-        ours = summary.bytes_per_s / summary.samples_per_s
-        if not theirs / UNLIKE <= ours <= theirs * UNLIKE:
-            yield (
-                f"These samples have {ours / 1e6:,.3g} MB, and those of the step's workload "
-                f"{theirs / 1e6:,.3g} MB. The utilization says little about that workload."
-            )
 
 
-def local_server_caution(server: LocalServer) -> str:
-    kind = "an emulator" if server.emulated else "a real server"
-    return (
-        f"This ran against {server.name} {server.version}, {kind} that dlexp started on this "
-        "machine's own CPUs. The figures do not describe a real cluster."
-    )
-
-
-def remarks(result: Result) -> Iterator[str]:
+def remarks(result: Result, own_dataset: bool = False) -> Iterator[str]:
     if result.summary.bytes_per_s is None:
-        reader = "Your dataset" if "style" in result.ran else "This loader"
+        reader = "Your dataset" if own_dataset else "This loader"
         unknown = "bytes, read latency and the time of reading against decoding"
         yield f"{reader} reads for itself, so {unknown} are unknown."
     if result.summary.cpu_s_per_sample is None:

@@ -3,11 +3,8 @@
 from statistics import fmean, median
 from typing import NamedTuple
 
-from rich.table import Table
-
 from dlexp.results.schema import Rank, Result
 from dlexp.results.statistics import steady
-from dlexp.results.tables import number, percent, table
 
 STRAGGLER = 1.2
 _NOTICEABLE_S = 0.1
@@ -65,23 +62,3 @@ def rank_rows(result: Result) -> list[RankRow]:
             )
         )
     return rows
-
-
-def ranks_table(result: Result, node: int | None = None) -> Table:
-    rows = [row for row in rank_rows(result) if node in (None, row.node)]
-    columns = {
-        "samples": [f"{row.samples:,.0f}" for row in rows],
-        "seconds": [number(row.seconds) for row in rows],
-        "waiting s": [number(row.waiting_s) for row in rows],
-        "barrier s": [number(row.barrier_s) for row in rows],
-        "read p50 ms": [number(row.read_p50_s, 1e3) for row in rows],
-        "p99": [number(row.read_p99_s, 1e3) for row in rows],
-        "utilization": [percent(row.utilization) for row in rows],
-    }
-    columns = {name: cells for name, cells in columns.items() if set(cells) != {number(None)}}
-    left = [
-        (f"{row.rank}{' straggler' * row.straggler}", f"{row.node} {row.host}", row.device)
-        for row in rows
-    ]
-    lines = [(*names, *cells) for names, *cells in zip(left, *columns.values(), strict=True)]
-    return table(("rank", "node", "device"), list(columns), lines)

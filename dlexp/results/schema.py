@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
+from dlexp.contracts import Bottleneck as Bottleneck
 from dlexp.errors import UsageError, writing
 from dlexp.secrets import redact
 from dlexp.tally import Seen
@@ -14,7 +15,6 @@ from dlexp.tally import Seen
 FORMAT = 1
 FILE_NAME = "result.json"
 CacheState = Literal["cold", "warm", "mixed", "unknown"]
-Bottleneck = Literal["storage", "decode", "transfer", "step"]
 
 
 class Record(BaseModel):
@@ -171,6 +171,8 @@ class Summary(Record):
     stage_s_per_sample: dict[str, float | None] = {}
     stage_cpu_s_per_sample: dict[str, float | None] = {}
     stage_blocked_s_per_sample: dict[str, float | None] = {}
+    figures: dict[str, float] = {}
+    """The parts' own, by title."""
 
 
 class LocalServer(Record):

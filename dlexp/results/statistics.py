@@ -155,7 +155,7 @@ def apart(first: Result, second: Result) -> bool:
     return noise.outcome(slower, faster, noise.risk_of_a_pair(2)) == noise.FASTER
 
 
-class Place(NamedTuple):
+class Standing(NamedTuple):
     place: int | None
     """None where a comparison would be one of emulators."""
     tied: bool
@@ -164,12 +164,12 @@ class Place(NamedTuple):
     """How it compares with the job below it."""
 
 
-def ranking(results: Iterable[Result]) -> list[Place]:
+def ranking(results: Iterable[Result]) -> list[Standing]:
     """Finished jobs, fastest first."""
     return rank_all([result for result in results if result.status == "ok"])
 
 
-def rank_all(results: Sequence[Result]) -> list[Place]:
+def rank_all(results: Sequence[Result]) -> list[Standing]:
     """Jobs share a place only if none of them is faster than another."""
     unranked = _incomparable(results)
     ranked = [result for result in results if not any(result is other for other in unranked)]
@@ -191,8 +191,8 @@ def rank_all(results: Sequence[Result]) -> list[Place]:
     for group in groups:
         for job in group:
             below = outcome(job, job + 1) if job + 1 < len(ranked) else None
-            places.append(Place(group[0] + 1, len(group) > 1, ranked[job], below))
-    return places + [Place(None, False, result) for result in unranked]
+            places.append(Standing(group[0] + 1, len(group) > 1, ranked[job], below))
+    return places + [Standing(None, False, result) for result in unranked]
 
 
 def _incomparable(results: Sequence[Result]) -> list[Result]:

@@ -11,13 +11,14 @@ from typing import Any
 
 from dlexp.config.jobs import Job
 from dlexp.contracts import ENDLESS
-from dlexp.errors import DlexpError, Impossible, UsageError, describe
-from dlexp.results.console import Screen
+from dlexp.display.console import Screen
+from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, describe
+from dlexp.input.warnings import iterable_warning
+from dlexp.measure.merge import RankReport, merge
+from dlexp.measure.trial import ENOUGH, Ready
+from dlexp.processes.supervisor import ChildError
 from dlexp.results.environment import environment
 from dlexp.results.schema import Result, Trial
-from dlexp.runner.merge import Share, merge
-from dlexp.runner.process import ChildError
-from dlexp.runner.trial import ENOUGH, Ready
 from dlexp.secrets import redact
 
 _NEARLY = 0.7
@@ -35,6 +36,7 @@ class Recorder:
     """Waits for background work, which must not run beside a clock."""
     elsewhere: bool = False
     _rows: int = 0
+    _iterable: bool = False
     _start: float = field(default_factory=time.perf_counter)
 
     def __call__(self, topic: str, values: list[Any]) -> str | None:
@@ -42,7 +44,7 @@ class Recorder:
         if topic == "ready":
             self._ready([Ready.model_validate(value) for value in values])
         elif topic == "epoch":
-            self._epoch([Share.model_validate(value) for value in values])
+            self._epoch([RankReport.model_validate(value) for value in values])
             timed = sum(epoch.seconds - (epoch.setup_s or 0) for epoch in self.result.epochs[1:])
             if experiment.probe and timed > _NEARLY * (experiment.duration_s or 0):
                 return ENOUGH
@@ -52,11 +54,12 @@ class Recorder:
         result, limit = self.result, self.job.experiment.dataset.limit
         result.trials.append(Trial(repeat=self.repeat, startup_s=time.perf_counter() - self._start))
         self.elsewhere, self._rows = ranks[0].elsewhere, ranks[0].samples
+        self._iterable = ranks[0].iterable
         for name in dict.fromkeys(name for rank in ranks for name in rank.ran):
             result.ran[name] = " and ".join(
                 dict.fromkeys(r.ran[name] for r in ranks if name in r.ran)
             )
-        if len(sizes := sorted({rank.samples for rank in ranks})) > 1 and not self._streams:
+        if len(sizes := sorted({rank.samples for rank in ranks})) > 1 and not self._iterable:
             raise DlexpError(
                 f"The ranks see different datasets: of {sizes[0]} and {sizes[-1]} samples."
             )
@@ -66,11 +69,7 @@ class Recorder:
             result.notes.append(f"dataset.limit is over the {self._rows} samples there are.")
         self.settle()
 
-    @property
-    def _streams(self) -> bool:
-        return self.result.ran.get("style") == "iterable"
-
-    def _epoch(self, shares: list[Share]) -> None:
+    def _epoch(self, shares: list[RankReport]) -> None:
         experiment = self.job.experiment
         epoch, fault = merge(
             shares, None if experiment.probe else self._rows, experiment.sampler.tail
@@ -79,6 +78,10 @@ class Recorder:
         self.screen.epoch_done(epoch)
         if fault:
             raise DlexpError(f"The audit of epoch {epoch.epoch} failed: {fault}.")
+        if self._iterable:
+            warning = iterable_warning(len(shares), experiment.loader.workers, epoch.audit.level)
+            if warning and warning not in self.result.warnings:
+                self.result.warnings.append(warning)
         if experiment.probe and not epoch.epoch:
             return  # its few samples may all be bad ones
         if not epoch.samples and not epoch.skipped:
@@ -107,7 +110,7 @@ def record_failure(result: Result, error: BaseException, in_sweep: bool) -> None
         return
     result.error = describe(error)
     result.error_kind = "usage" if isinstance(error, UsageError) else "run"
-    if in_sweep and isinstance(error, Impossible):
+    if in_sweep and isinstance(error, IncompatibleOptions):
         result.error_kind = "skipped"
     if isinstance(error, ChildError) or not isinstance(error, DlexpError):
         trace = getattr(error, "traceback", None) or "".join(traceback.format_exception(error))

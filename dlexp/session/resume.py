@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from dlexp.cluster.launch import Launch
 from dlexp.config.jobs import CONFIG_FILE, Command, Job, expand
 from dlexp.errors import UsageError, describe
-from dlexp.nodes.launch import Launch
 from dlexp.results.finding import read_sweep
 from dlexp.results.schema import FILE_NAME, Result, load
 from dlexp.results.tracking import flatten

@@ -11,14 +11,15 @@ import numpy as np
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Experiment, Ranges, Store
 from dlexp.datasets.images.folder import EXTENSIONS
-from dlexp.demo.shards import pack as write_shards
+from dlexp.datasets.shards.packing import pack as write_shards
+from dlexp.display.console import Screen
 from dlexp.errors import UsageError
-from dlexp.results.console import Screen
-from dlexp.runner import plan
-from dlexp.runner.process import Supervisor
-from dlexp.session.data import ensure_synthetic, exists, open_origin, refuse_writing_into, select
-from dlexp.session.listing import Progress, Selection, StoreView, build_index, shown
-from dlexp.session.signals import deferred_signals
+from dlexp.input import plan
+from dlexp.input.listing import Progress, Selection, StoreView, build_index, shown
+from dlexp.input.location import exists, open_origin, refuse_writing_into, select
+from dlexp.input.preparation import ensure_synthetic
+from dlexp.processes.signals import deferred_signals
+from dlexp.processes.supervisor import Supervisor
 
 
 def _in_a_child(job: Job, screen: Screen, *call: Any) -> Any:

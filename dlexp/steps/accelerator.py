@@ -1,11 +1,14 @@
 """A pause as long as a published step of a real accelerator."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import Field
 
-from dlexp.contracts import Port
+from dlexp.contracts import Measured, Port
 from dlexp.steps.sleep import Pause, Sleep
+
+_UNLIKE = 1.5
 
 
 class Accelerator(Sleep):
@@ -16,6 +19,19 @@ class Accelerator(Sleep):
 
     def usual_batch_size(self) -> int:
         return self.batch_size
+
+    def utilization_floor(self) -> float:
+        return self.floor
+
+    def result_warnings(self, measured: Measured) -> Iterable[str]:
+        if not measured.bytes_read:
+            return
+        ours, theirs = measured.bytes_read / measured.samples, self.sample_bytes
+        if not theirs / _UNLIKE <= ours <= theirs * _UNLIKE:
+            yield (
+                f"These samples have {ours / 1e6:,.3g} MB, and those of the step's workload "
+                f"{theirs / 1e6:,.3g} MB. The utilization says little about that workload."
+            )
 
     def open(self, port: Port) -> Pause:
         return Pause(self.ms / 1000, self.batch_size)

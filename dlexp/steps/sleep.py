@@ -12,6 +12,9 @@ from dlexp.host import timer_slack_s
 class Sleep(Step):
     ms: Annotated[float, Field(gt=0, le=3_600_000)] = 100
 
+    def known_seconds(self) -> float:
+        return self.ms / 1000
+
     def open(self, port: Port) -> "Pause":
         return Pause(self.ms / 1000)
 

@@ -25,11 +25,11 @@ from dlexp.storage.faults import (
 from dlexp.storage.gcs import quiet_gcsfs
 from dlexp.storage.paths import names, scheme
 from dlexp.storage.remote import (
-    Patience,
+    ObjectPool,
     PerProcess,
     Remote,
     RemoteStore,
-    Spares,
+    RetryPolicy,
     bounds,
     joined,
     wanted,
@@ -63,7 +63,7 @@ class _Files:
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._open = partial(_open, url, options)
         self._shared, self.root = self._open()
-        self._spares = Spares(lambda: self._open()[0])
+        self._spares = ObjectPool(lambda: self._open()[0])
 
     @contextmanager
     def one(self) -> Iterator[Any]:
@@ -106,7 +106,7 @@ def _faults() -> Iterator[None]:
 
 
 class FsspecFolder(RemoteStore):
-    def __init__(self, url: str, options: dict[str, Any], patience: Patience) -> None:
+    def __init__(self, url: str, options: dict[str, Any], patience: RetryPolicy) -> None:
         super().__init__(redact(url), "", patience)
         self._protocol = scheme(url) or ""
         self._local = url.removeprefix("file://") if self._protocol == "file" else None

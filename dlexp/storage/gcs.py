@@ -20,10 +20,10 @@ from dlexp.storage.faults import (
 )
 from dlexp.storage.paths import Address, bucket_path
 from dlexp.storage.remote import (
-    Patience,
     PerProcess,
     Remote,
     RemoteStore,
+    RetryPolicy,
     bounds,
     joined,
     single_attempt,
@@ -68,7 +68,7 @@ def quiet_gcsfs() -> None:
     process_state.default_variable("GCSFS_NO_TELEMETRY", "1")
 
 
-def _new_client(options: dict[str, Any], patience: Patience) -> Any:
+def _new_client(options: dict[str, Any], patience: RetryPolicy) -> Any:
     quiet_gcsfs()
     import aiohttp
     from gcsfs.core import GCSFileSystem  # the package's own export is an experimental gRPC client
@@ -112,7 +112,7 @@ def _faults() -> Iterator[None]:
 
 class GcsFolder(RemoteStore):
     def __init__(
-        self, bucket: str, prefix: str, options: dict[str, Any], patience: Patience
+        self, bucket: str, prefix: str, options: dict[str, Any], patience: RetryPolicy
     ) -> None:
         url = f"gs://{bucket}/{prefix}".rstrip("/")
         super().__init__(url, options["endpoint_url"] or "", patience)

@@ -11,17 +11,17 @@ from typing import Any
 
 from dlexp.storage.faults import Fault, NoReply, Transient, Unreachable, from_network, from_status
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import Patience, Spares
+from dlexp.storage.remote import ObjectPool, RetryPolicy
 
 
 class Http:
     """For the threads of one process. Every failure is a `Fault`."""
 
-    def __init__(self, patience: Patience, verify: bool | str = True) -> None:
+    def __init__(self, patience: RetryPolicy, verify: bool | str = True) -> None:
         self._patience = patience
         self._verify = verify
         self._tls: ssl.SSLContext | None = None
-        self._pools: dict[Address, Spares[HTTPConnection]] = {}
+        self._pools: dict[Address, ObjectPool[HTTPConnection]] = {}
 
     def _new(self, server: Address) -> HTTPConnection:
         timeout = self._patience.connect_s
@@ -60,7 +60,7 @@ class Http:
     ) -> Iterator[HTTPResponse]:
         """The connection is kept if the block reads the whole reply."""
         if server not in self._pools:
-            self._pools.setdefault(server, Spares(partial(self._new, server)))
+            self._pools.setdefault(server, ObjectPool(partial(self._new, server)))
         with self._pools[server].one() as connection:
             reply = None
             try:

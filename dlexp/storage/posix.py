@@ -8,8 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
-from dlexp.contracts import STALL_TIMEOUT_S, WHOLE, Allocate, Bytes, Read, Storage, Store, WholeFile
+from dlexp.contracts import (
+    STALL_TIMEOUT_S,
+    UNKNOWN_LENGTH,
+    Access,
+    Allocate,
+    Bytes,
+    Read,
+    Storage,
+    Store,
+    WholeFile,
+)
 from dlexp.errors import DlexpError, SampleError, UsageError
 from dlexp.storage.paths import scheme, wrong_url
 from dlexp.tally import Tally
@@ -26,6 +37,8 @@ _FILE_FAULTS = {
 
 
 class Posix(Storage):
+    offers: ClassVar[tuple[Access, ...]] = ("store", "link", "file")
+
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "Folder":
         parts = [part.removeprefix("file://") for part in (self.root or "", path)]
         for part in parts:
@@ -99,7 +112,7 @@ class Folder(Store):
         return self._read(read, into)
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
-        return self._read(Read(key, 0, WHOLE), None, memory)
+        return self._read(Read(key, 0, UNKNOWN_LENGTH), None, memory)
 
     def _read(self, read: Read, into: memoryview | None, memory: Allocate | None = None) -> Bytes:
         path, length = self.where(read.key), read.length

@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
-from dlexp.contracts import WHOLE, Allocate, Bytes, Read, Storage, Store, WholeFile
+from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.storage.faults import Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
 from dlexp.storage.paths import Url
@@ -29,7 +29,7 @@ _JITTER = random.SystemRandom()  # forked workers would share a seeded one, and 
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     retries: int
     timeout_s: float
     """The longest silence within one request."""
@@ -41,16 +41,18 @@ class Patience:
 
 
 class Remote(Storage):
+    client_keys: ClassVar[tuple[str, ...]] = ("delay_ms", "client", "retries", "timeout_s")
+
     endpoint: Url | None = None
     retries: Annotated[int, Field(ge=0, le=100)] = 8
     timeout_s: Annotated[float, Field(gt=0, le=1e6)] = 30
 
-    def patience(self, stall_timeout_s: float) -> Patience:
-        return Patience(self.retries, min(self.timeout_s, stall_timeout_s), stall_timeout_s)
+    def patience(self, stall_timeout_s: float) -> RetryPolicy:
+        return RetryPolicy(self.retries, min(self.timeout_s, stall_timeout_s), stall_timeout_s)
 
 
 class RemoteStore(Store):
-    def __init__(self, url: str, server: str, patience: Patience) -> None:
+    def __init__(self, url: str, server: str, patience: RetryPolicy) -> None:
         self.url = url
         self.server = server
         self.patience = patience
@@ -60,7 +62,10 @@ class RemoteStore(Store):
 
     @abstractmethod
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        """One request, for a range that is not empty or for `WHOLE`. It fails with a `Fault`."""
+        """Make one request, for a range that is not empty or for all of the key.
+
+        Raise a `Fault` if it fails, and do not retry: `read` does that, and counts it.
+        """
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         counted = tally or Tally()
@@ -70,7 +75,7 @@ class RemoteStore(Store):
 
         def request() -> Bytes:
             if whole:
-                data = self.get(Read(read.key, 0, WHOLE), None, counted)
+                data = self.get(Read(read.key, 0, UNKNOWN_LENGTH), None, counted)
             else:
                 data = self.get(read, into, counted)
             if len(data) < read.length:
@@ -79,7 +84,7 @@ class RemoteStore(Store):
                 raise Missing(
                     f"it has {len(data)} bytes, not {read.length}: longer than when listed"
                 )
-            if len(data) > read.length != WHOLE:
+            if len(data) > read.length != UNKNOWN_LENGTH:
                 raise Fault(f"it gave {len(data)} bytes for a range of {read.length}")
             return data
 
@@ -92,7 +97,7 @@ class RemoteStore(Store):
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         """The client checks the body against the length in the reply."""
-        return self.read(Read(key, 0, WHOLE), None, tally)
+        return self.read(Read(key, 0, UNKNOWN_LENGTH), None, tally)
 
     def file_size(self) -> int | None:
         def request() -> int | None:
@@ -116,7 +121,7 @@ class RemoteStore(Store):
 
 
 def _retry(
-    patience: Patience, request: Callable[[], T], tally: Tally, reconnects: int | None = None
+    patience: RetryPolicy, request: Callable[[], T], tally: Tally, reconnects: int | None = None
 ) -> T:
     """The request's value, or its last fault. `reconnects` limits retries without a connection."""
     start, attempts = time.monotonic(), 0
@@ -138,7 +143,7 @@ def _retry(
         time.sleep(pause * _JITTER.uniform(0.5, 1))
 
 
-def ask(patience: Patience, what: str, server: str, request: Callable[[], T]) -> T:
+def ask(patience: RetryPolicy, what: str, server: str, request: Callable[[], T]) -> T:
     """A request outside the timed loop. There, no connection mostly means a wrong address."""
     try:
         return _retry(patience, request, Tally(), reconnects=2)
@@ -173,12 +178,16 @@ def joined(folder: str, key: str) -> str:
 
 def bounds(read: Read) -> dict[str, int]:
     """A range as fsspec takes it."""
-    return {} if read.length == WHOLE else {"start": read.offset, "end": read.offset + read.length}
+    return (
+        {}
+        if read.length == UNKNOWN_LENGTH
+        else {"start": read.offset, "end": read.offset + read.length}
+    )
 
 
 def range_header(read: Read) -> dict[str, str]:
     last = read.offset + read.length - 1
-    return {} if read.length == WHOLE else {"Range": f"bytes={read.offset}-{last}"}
+    return {} if read.length == UNKNOWN_LENGTH else {"Range": f"bytes={read.offset}-{last}"}
 
 
 def wanted(key: str, ignore: Callable[[str], bool]) -> bool:
@@ -207,7 +216,7 @@ class PerProcess(Generic[T]):
         return {"_make": self._make, "_values": {}, "_locks": {}}
 
 
-class Spares(Generic[T]):
+class ObjectPool(Generic[T]):
     """Things that one thread at a time may use, and that outlive the threads of an epoch."""
 
     def __init__(self, make: Callable[[], T]) -> None:
@@ -224,3 +233,6 @@ class Spares(Generic[T]):
         thing = self._make() if thing is None else thing
         yield thing
         self._idle.append(thing)
+
+
+Patience, Spares = RetryPolicy, ObjectPool  # as released

@@ -11,8 +11,8 @@ import dlexp
 from dlexp.analysis.explain import _bottleneck
 from dlexp.cli import main
 from dlexp.contracts import Ranges
-from dlexp.runner.probes import _window
-from dlexp.runner.setup_time import SetupTime
+from dlexp.measure.probes import _rows_from
+from dlexp.measure.setup_time import SetupTime
 from dlexp.tally import Tally
 from tests.datasets.test_custom import custom
 from tests.support import SMALL, mlflow_runs, noted, noting, results_here
@@ -95,7 +95,7 @@ def test_a_datasets_set_up_is_told_from_its_steady_rate(capsys):
 
 def test_set_up_is_what_the_first_batches_took_beyond_the_later_ones(monkeypatch):
     now, tally, setup = [0.0], Tally(), SetupTime(workers=2)
-    monkeypatch.setattr("dlexp.runner.setup_time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("dlexp.measure.setup_time.perf_counter", lambda: now[0])
 
     def batches():
         for seconds in (3, 0, 1, 0, 1, 0):  # two workers take 2 s to start, and 1 s for a batch
@@ -132,7 +132,7 @@ def test_a_step_that_waits_for_data_is_not_the_bottleneck():
 
 
 def test_a_window_starts_at_a_block_and_goes_round():
-    window = _window(Ranges(np.array([0, 20, 10]), np.array([10, 30, 20])), 50, 15)
+    window = _rows_from(Ranges(np.array([0, 20, 10]), np.array([10, 30, 20])), 50, 15)
     assert (window.starts.tolist(), window.stops.tolist()) == ([10, 0], [20, 5])
 
 

@@ -9,8 +9,8 @@ import dlexp
 from dlexp.analysis.payoff_report import break_even, compare
 from dlexp.contracts import CacheBytes
 from dlexp.demo.servers import real
+from dlexp.measure import reads
 from dlexp.results.schema import LocalServer
-from dlexp.runner import reads
 from tests.support import REPO, cli, mlflow_runs, needs, results_here
 
 PAYOFF = "experiment=cache_payoff"

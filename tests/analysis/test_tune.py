@@ -8,7 +8,7 @@ from dlexp.analysis.search import pinned
 from dlexp.config import tuned
 from dlexp.config.jobs import expand
 from dlexp.contracts import Tune
-from dlexp.results.console import Screen
+from dlexp.display.console import Screen
 from dlexp.results.schema import Node
 from tests.results.test_results import made_up
 

@@ -1,13 +1,10 @@
 import os
-import re
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import dlexp
-from tests.support import QUICK, REPO, cli, mlflow_runs, results_here
+from tests.support import mlflow_runs
 
 
 def custom(name, *more, **arguments):
@@ -103,20 +100,6 @@ def test_an_iterable_dataset_is_counted_where_it_can_be():
 def test_refusals(words, message):
     with pytest.raises(dlexp.UsageError, match=message):
         epoch(words)
-
-
-def test_the_tutorials_storage_works_from_outside_the_package(numbered):
-    Path("mine/storage").mkdir(parents=True)
-    page = (REPO / "docs/your-own.md").read_text()
-    for name, code in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
-        Path(name).write_text(code)
-    with closing(sqlite3.connect("images.db")) as db, db:
-        db.execute("CREATE TABLE files (name, data)")
-        files = [(str(f.relative_to(numbered)), f.read_bytes()) for f in numbered.rglob("*.jpg")]
-        db.executemany("INSERT INTO files VALUES (?, ?)", files)
-    status, output = cli(*page.rpartition("python -m dlexp")[2].split()[:4], *QUICK)
-    assert status == 0, output
-    assert results_here()[0]["epochs"][0]["bytes_read"] == sum(len(data) for _, data in files)
 
 
 def test_a_sample_that_is_none_is_named_or_skipped():

@@ -115,7 +115,7 @@ def test_odd_files_match_imagefolder(odd, decoder):
 
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_synthetic_files_match_imagefolder(decoder):
-    from dlexp.session.data import open_origin
+    from dlexp.input.location import open_origin
 
     few = ["dataset.synthetic.count=60", f"dataset.decoder={decoder}"]
     ours = whole_epoch(*few)

@@ -2,6 +2,7 @@ import datetime
 import decimal
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -306,3 +307,12 @@ def test_the_limit_is_on_what_a_row_group_decodes_to(tmp_path, kind, streamed):
     with pytest.raises(dlexp.SampleError, match=r"dataset\.max_group_mb"):
         rows(file, *words, "dataset.max_group_mb=10")
     assert len(rows(file, *words, "dataset.max_group_mb=30")) == len(column)
+
+
+def test_a_footer_on_which_pyarrow_would_abort_is_a_bad_file():
+    pq.write_table(pa.table({"list": [[1.5], None]}), "a.parquet", store_schema=False)
+    whole = Path("a.parquet").read_bytes()
+    repeated = whole.rindex(b"\x35\x04\x18\x04list")  # the inner group's repetition
+    Path("a.parquet").write_bytes(whole[: repeated + 1] + b"\0" + whole[repeated + 2 :])
+    with pytest.raises(dlexp.SampleError, match="damaged footer.* histogram size mismatch"):
+        table_rows("dataset.path=a.parquet")

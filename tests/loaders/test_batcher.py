@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlexp.contracts import Task
-from dlexp.loaders.batcher import Piece, rebatch
+from dlexp.batching.cutting import rebatch
+from dlexp.contracts import Piece, Task
 from dlexp.loaders.tasks import group
 
 SIZES = st.lists(st.integers(1, 30), max_size=20)

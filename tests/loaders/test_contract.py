@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import dlexp
-from tests.support import SMALL, checked_ids, eventually, numbered_path, write_numbered
+from dlexp.testing import check_loader
+from tests.support import SMALL, checked_ids, eventually, experiment, numbered_path, write_numbered
 
 MODES = [
     "loader=torch loader.workers=0",
@@ -33,24 +34,9 @@ def opened(request):
     return open_batches
 
 
-def test_sequential_batches_come_in_order(opened, numbered):
-    with opened(numbered) as batches:
-        assert len(batches) == 7
-        assert [checked_ids(b) for b in batches] == [
-            list(range(i, min(i + 8, 50))) for i in range(0, 50, 8)
-        ]
-    with opened(numbered, "loader.drop_last=true") as batches:
-        assert len(batches) == 6
-        assert [i for batch in batches for i in checked_ids(batch)] == list(range(48))
-
-
-def test_shuffling_is_seeded_and_new_in_each_epoch(opened, numbered):
-    with opened(numbered, "sampler=shuffle") as batches:
-        first, second = ([i for batch in batches for i in checked_ids(batch)] for _ in range(2))
-        batches.set_epoch(0)
-        assert [i for batch in batches for i in checked_ids(batch)] == first
-    assert sorted(first) == sorted(second) == list(range(50))
-    assert len({tuple(first), tuple(second), tuple(range(50))}) == 3
+@pytest.mark.parametrize("mode", [mode for mode in MODES if "dataset." not in mode])
+def test_the_checks_that_ship(mode):
+    check_loader(experiment(*mode.split()).loader)
 
 
 @pytest.mark.parametrize("sampler", ["sequential", "shuffle"])

@@ -1,14 +1,19 @@
 """DALI, SPDL and WebDataset, on the real libraries."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 import dlexp
 from dlexp.cli import main
+from dlexp.loaders.ray.instance import Instance
+from dlexp.testing import check_loader
 from tests.support import (
     QUICK,
     SMALL,
     checked_ids,
+    experiment,
     numbered_path,
     on_gpu,
     whole_epoch,
@@ -44,6 +49,15 @@ def test_ranks_get_their_shares_and_kept_batches_stay(words, recipe):
             assert [len(batch["id"]) for batch in batches] == [8, 8, 8, 1]
         seen += [sample for batch in kept for sample in checked_ids(batch)]
     assert seen != sorted(seen) == list(range(50))
+
+
+@pytest.mark.parametrize("loader", ["dali", "spdl", "webdataset", "ray", "ray loader.native=true"])
+def test_the_checks_that_ship(loader):
+    options = experiment(*f"loader={loader} loader.workers=2".split()).loader
+    with ExitStack() as stack:
+        if loader.startswith("ray"):  # one for all the checks
+            stack.callback(Instance(None, 2).close)
+        check_loader(options)
 
 
 def test_a_run_is_audited_and_ends_on_time(words):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.errors import StallError
-from dlexp.loaders.pipeline.crew import Crew
+from dlexp.loaders.pipeline.schedulers import Scheduler
 from dlexp.memory import BufferPool, carving, page_aligned
 from dlexp.storage.posix import Folder
 from tests import fakes
@@ -49,8 +49,10 @@ def test_no_workers_and_no_prefetch_is_synchronous(watched):
     ],
 )
 def test_reads_run_ahead_by_a_bounded_amount(watched, overrides, ahead, monkeypatch):
-    submitted, submit = [], Crew.submit
-    monkeypatch.setattr(Crew, "submit", lambda c, n: submitted.append(len(n.tasks)) or submit(c, n))
+    submitted, submit = [], Scheduler.submit
+    monkeypatch.setattr(
+        Scheduler, "submit", lambda c, n: submitted.append(len(n.tasks)) or submit(c, n)
+    )
     large = ["dataset.resize=160", "dataset.crop=160"]
     with dlexp.batches([*watched, *large, "loader.workers=2", *overrides.split()]) as batches:
         assert not fakes.READS
@@ -68,8 +70,8 @@ def test_read_ahead_mb_bounds_the_bytes_in_flight(tmp_path, monkeypatch, listed)
     for n, size in enumerate(sizes):
         (tmp_path / f"{n:02d}.bin").write_bytes(bytes(size))
     Path("list.csv").write_text("\n".join(f"{n:02d}.bin" for n in range(40)))
-    started, submit = [], Crew.submit
-    monkeypatch.setattr(Crew, "submit", lambda *given: started.append(1) or submit(*given))
+    started, submit = [], Scheduler.submit
+    monkeypatch.setattr(Scheduler, "submit", lambda *given: started.append(1) or submit(*given))
     words = ["dataset=files", f"dataset.path={tmp_path}", "loader=pipeline", "loader.batch_size=1"]
     words += ["loader.workers=0", "loader.read_ahead_mb=5.5", *["dataset.list=list.csv"] * listed]
     with dlexp.batches(words) as batches:

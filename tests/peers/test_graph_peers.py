@@ -6,7 +6,9 @@ import torch
 from torch_geometric.data import Batch, Data, InMemoryDataset
 
 import dlexp
+from dlexp.testing import check_dataset
 from tests.graphs import CORA, check_epoch, graph_batches, save_odd_graph, uniformity
+from tests.support import experiment
 
 
 @pytest.mark.parametrize("fanout", [[4, 3], [-1], [2, -1, 1]])
@@ -61,3 +63,11 @@ def test_several_graphs_are_pygs_own_batch_of_them():
         edges, e_id, _ = ours["adjs"][0]
         assert ours["n_id"][edges[:, e_id.argsort()]].equal(theirs.edge_index)
         assert ours["x"].equal(theirs.x) and ours["y"].equal(theirs.y)
+
+
+@pytest.mark.parametrize("sampler", ["pyg", "quiver"])
+def test_the_checks_that_ship(sampler):
+    """With every neighbour, since these samplers draw from their libraries' own generators."""
+    words = ["dataset=graph", f"dataset.path={CORA}", f"sampler={sampler}", "sampler.fanout=-1"]
+    built = experiment(*words)
+    check_dataset(built.dataset, sampler=built.sampler)

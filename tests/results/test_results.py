@@ -6,8 +6,8 @@ import pytest
 from scipy.stats import ttest_ind
 
 import dlexp
+from dlexp.display.console import Screen
 from dlexp.results.cautions import cautions
-from dlexp.results.console import Screen
 from dlexp.results.statistics import ranking, significant, summarise
 
 STORED = Path(__file__).with_name("format1.json")

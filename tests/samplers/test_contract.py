@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlexp.contracts import Ranges
-from dlexp.runner.plan import ids_of, select, shard
+from dlexp.input.plan import ids_of, select, shard
 from dlexp.samplers.sequential import Sequential
 from dlexp.samplers.shuffle import Shuffle
 

@@ -6,7 +6,7 @@ import pytest
 
 import dlexp
 from dlexp.cli import main
-from dlexp.session.run import Session
+from dlexp.session.leader import Session
 from tests.results.test_results import made_up
 
 WORDS = ["dataset=files", "dataset.synthetic.count=4", "repeats=auto", "tracking.enabled=false"]

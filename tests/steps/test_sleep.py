@@ -8,8 +8,8 @@ import torch
 
 from dlexp import host
 from dlexp.devices.cpu import HostPort
-from dlexp.runner import loop
-from dlexp.runner.audit import Ledger
+from dlexp.measure import loop
+from dlexp.measure.audit import IdCounter
 from dlexp.steps import sleep
 
 
@@ -37,6 +37,6 @@ def test_a_wait_for_the_gil_is_neither_refunded_nor_counted_as_work(clock):
     pause = sleep.Sleep(ms=100).open(None)
     clock.late = itertools.cycle([70e-6] * 9 + [0.5])
     batches = ({"id": torch.tensor([n])} for n in range(101))
-    timing = loop.timed_pass(batches, HostPort(), pause, Ledger(0), [0])
+    timing = loop.timed_pass(batches, HostPort(), pause, IdCounter(0), [0])
     assert (timing.seconds, timing.overrun_s) == pytest.approx((15.1, 5), rel=0.001)
     assert timing.utilization == pytest.approx(10 / 15, rel=0.001)

@@ -14,7 +14,7 @@ from dlexp.demo.servers.daemon import free_ports, program, status
 from dlexp.storage.alluxio.ring import Ring, Worker, file_id, file_key
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import Patience
+from dlexp.storage.remote import RetryPolicy
 from dlexp.tally import Tally
 from tests.storage.conftest import hosts_of, two_workers
 from tests.support import QUICK, experiment, listed, needs, open_store
@@ -139,7 +139,7 @@ def test_workers_found_in_etcd_each_serve_their_own_files(etcd, tmp_path):
         (tmp_path / f"bench/{i:02d}").write_bytes(DATA)
 
     def post(route, **body):
-        Http(Patience(0, 30, 30)).json(etcd, f"/v3/{route}", body)
+        Http(RetryPolicy(0, 30, 30)).json(etcd, f"/v3/{route}", body)
 
     for name in ("lab", "lab2"):  # a sibling cluster, whose workers must not be used
         for number, (address, identifier, _) in enumerate(w.identity for w in cluster.workers):

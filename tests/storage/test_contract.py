@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,7 +16,8 @@ from dlexp.cli import main
 from dlexp.contracts import Read, WholeFile
 from dlexp.demo.files import SyntheticFiles
 from dlexp.tally import Tally
-from tests.support import SMALL, checked_ids, listed, whole_epoch
+from dlexp.testing import check_store
+from tests.support import SMALL, checked_ids, experiment, listed, whole_epoch
 
 MIB = 2**20
 ODD = [
@@ -70,6 +70,18 @@ def store(target, tree):
 
 def whole(store, key):
     return bytes(store.read(Read(key, 0, SIZES[key])))
+
+
+def test_the_checks_that_ship(target, tree):
+    few = [] if target.name in ("posix", "alluxio_fuse", "yours") else ["storage.retries=1"]
+    store = target.open(f"{target.put(tree)}/val", *few)
+    check_store(store, {key: content(key, size) for key, size in SIZES.items()})
+
+
+def test_it_offers_what_it_declares(target, store):
+    offers = experiment(*target.overrides, "dataset.path=val").storage.offers
+    assert "link" not in offers or store.link("empty")
+    assert "file" not in offers or store.local_path("empty")
 
 
 def test_a_listing_has_all_of_the_folder_and_nothing_else(store):
@@ -146,22 +158,6 @@ def test_a_path_may_be_one_file(target, tree):
     file.prepare(lambda done: None)
     assert file.file_size() == 7
     assert file.read(Read("", 2, 5)) == content("a/b/c/deep", 7)[2:]
-
-
-def test_threads(store):
-    keys = [key for key in SIZES if key.startswith("many")][::7]
-    with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(lambda key: whole(store, key), keys))
-    assert found == [content(key, SIZES[key]) for key in keys]
-
-
-def test_a_missing_or_shortened_file_is_a_bad_sample(target, tree):
-    few = [] if target.name in ("posix", "alluxio_fuse", "yours") else ["storage.retries=1"]
-    store = target.open(f"{target.put(tree)}/val", *few)
-    store.prepare(lambda done: None)
-    for read in (Read("absent", 0, 5), Read("a/b/c/deep", 0, 8)):
-        with pytest.raises(SampleError, match=f"val/{read.key}"):
-            store.read(read)
 
 
 def test_a_whole_file_is_read_only_at_its_listed_length(store):

@@ -93,7 +93,7 @@ def test_a_start_up_says_what_it_waits_for_and_ends(monkeypatch, caplog):
 
 @pytest.mark.slow
 def test_so_does_that_of_a_run(monkeypatch, capsys):
-    monkeypatch.setattr("dlexp.runner.process.SLOW_START_S", 2)
+    monkeypatch.setattr("dlexp.processes.supervisor.SLOW_START_S", 2)
     step = ["step=custom", "step.factory._target_=tests.user_code.never_ready"]
     result = dlexp.run(custom("Squares", *step, "startup_timeout_s=5"), quiet=False)
     assert result.error.startswith("Start-up was still waiting for the step after 5 s")

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.contracts import Ranges
-from dlexp.runner.plan import ids_of
-from dlexp.runner.refill import stand_ins
+from dlexp.input.plan import ids_of
+from dlexp.input.refill import stand_ins
 from tests.datasets.test_custom import custom
 from tests.support import QUICK, SMALL, checked_ids, numbered_path, write_numbered, write_table
 

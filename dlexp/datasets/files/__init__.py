@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from dlexp.contracts import WHOLE, Bytes, Context, Dataset, Read, Rows, Scope, Store, Task
+from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Context, Dataset, Read, Rows, Scope, Store, Task
 from dlexp.datasets.files.lists import index_list
 from dlexp.datasets.notes import mixed_splits
 from dlexp.datasets.per_file import PerFile, is_clutter
@@ -72,7 +72,7 @@ class FileSource(PerFile):
         if self.list is None:
             return super().reads(task)
         origin = f"line {self.index.arrays['line'][task.start]} of {self.list}"
-        return (Read(self.index.key(task.start), 0, WHOLE, origin),)
+        return (Read(self.index.key(task.start), 0, UNKNOWN_LENGTH, origin),)
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         return {"id": np.array([task.start], np.int64), "size": np.array([len(data[0])], np.int64)}

@@ -14,7 +14,7 @@ import numpy as np
 from dlexp.errors import UsageError
 from dlexp.index import Array, Index
 
-_BLOCK = 1 << 14  # rows parsed at a time
+_BLOCK = 256  # rows parsed at a time; more would outlive the youngest garbage collection
 _SAMPLE = 200  # lines that decide the delimiter and the header
 _TITLE_ROWS = 10
 _MOST = 0.8

@@ -1,13 +1,24 @@
 """One graph with node features. A sample is a seed node, and a batch their neighbourhood."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 import psutil
 from pydantic import Field, field_validator
 
-from dlexp.contracts import Context, Dataset, Finish, Port, Source, Store
-from dlexp.errors import require_quiver
+from dlexp.contracts import (
+    Bottleneck,
+    Context,
+    Dataset,
+    Experiment,
+    Finish,
+    Measured,
+    Port,
+    Source,
+    Store,
+)
+from dlexp.errors import UsageError, require_quiver
 from dlexp.index import Index
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMG]?)(?:i?B)?|(%))", re.IGNORECASE | re.ASCII)
@@ -41,6 +52,24 @@ class Graph(Dataset):
     def check(self) -> None:
         if self.features == "quiver":
             require_quiver("dataset.features=quiver", "dataset.features=cached")
+
+    def check_conflicts(self, experiment: Experiment) -> None:
+        if not experiment.sampler.expands:
+            raise UsageError(
+                "Graphs and graph samplers only go with each other. "
+                "Use sampler=neighbor, pyg or quiver."
+            )
+        if experiment.storage.delay_ms or experiment.cache == "cold":
+            raise UsageError(
+                "A graph is in memory during the epochs, so storage.delay_ms and cache=cold would "
+                "change nothing. To time the storage, use dataset.rebuild=true."
+            )
+
+    def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
+        if bottleneck == "decode" and self.features == "index":
+            yield "dataset.features=host"
+        elif bottleneck == "transfer" and self.features in ("index", "host"):
+            yield "dataset.features=cached"
 
     def index_options(self) -> str:
         return f"{self.rebuild} {self.max_graph_mb}"

@@ -6,7 +6,7 @@ from dlexp.index import Array
 from dlexp.native import LINE, compiled, copy_bytes, fence, prefetch, stream_bytes
 
 _LINES_AHEAD = 64
-_STAGE = 4096  # bytes that are collected in the first-level cache, and then written out
+_BUFFERED = 4096  # bytes that are collected in the first-level cache, and then written out
 
 
 @compiled
@@ -41,19 +41,19 @@ def collect(addresses: Array, out: Array) -> None:
     """Copy a row of bytes from each address."""
     size, last = out.shape[1], len(addresses) - 1
     ahead = max(_LINES_AHEAD * LINE // size, 1)
-    buffer = np.empty(_STAGE + size + LINE, np.uint8)
-    stage, target, held = np.int64(buffer.ctypes.data), np.int64(out.ctypes.data), 0
+    buffer = np.empty(_BUFFERED + size + LINE, np.uint8)
+    line_buffer, target, held = np.int64(buffer.ctypes.data), np.int64(out.ctypes.data), 0
     for i in range(len(addresses)):
         coming = addresses[min(i + ahead, last)]
         for address in range(coming & -LINE, coming + size, LINE):
             prefetch(address)
-        copy_bytes(stage + held, addresses[i], size)
+        copy_bytes(line_buffer + held, addresses[i], size)
         held += size
-        if held >= _STAGE:
+        if held >= _BUFFERED:
             done = held - (target + held) % LINE
-            stream_bytes(target, stage, done)
+            stream_bytes(target, line_buffer, done)
             target, held = target + done, held - done
-            copy_bytes(stage, stage + done, held)
-    copy_bytes(target, stage, held)
+            copy_bytes(line_buffer, line_buffer + done, held)
+    copy_bytes(target, line_buffer, held)
     buffer[0] = 0  # or numba would free it once its address is taken
     fence()

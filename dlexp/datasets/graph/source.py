@@ -16,7 +16,7 @@ from dlexp.contracts import (
     Csr,
     Expander,
     GraphSampler,
-    Picked,
+    IdBatchTask,
     Port,
     Ranges,
     Rows,
@@ -81,7 +81,7 @@ class GraphSource(Whole):
         return Ranges(ids, ids + 1)
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        assert isinstance(task, Picked)
+        assert isinstance(task, IdBatchTask)
         seeds = self._seeds[task.ids]
         entropy = [self.context.seed, scope.epoch, int(task.ids[0]), task.start]
         stream = int(np.random.SeedSequence(entropy).generate_state(1)[0])

@@ -36,7 +36,7 @@ def given_labels(
         if not set(names) & set(found):  # such as ImageNet's "n01440764 tench, Tinca tinca"
             names = [re.split(r"[\s,;]", name)[0] for name in names]
     else:
-        other = store.elsewhere(classes)
+        other = store.open_other(classes)
         names = subfolders(other) if other else []
     if not names:
         raise UsageError(
@@ -100,7 +100,7 @@ def _missing_from_training(store: Store, classes: list[str]) -> str | None:
     if SPLITS.get(name.lower(), "train") == "train":
         return None
     with suppress(DlexpError):  # there need be no such folder, nor leave to look at it
-        train = store.elsewhere(f"{parent}/train")
+        train = store.open_other(f"{parent}/train")
         theirs = subfolders(train) if train else []
         if set(classes) < set(theirs) and theirs[: len(classes)] != classes:
             absent = sorted(set(theirs) - set(classes))

@@ -1,15 +1,19 @@
 """The options of `dataset=images`, and its tasks: one file each."""
 
 import math
+from collections.abc import Iterable, Mapping
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
 from dlexp.contracts import (
+    Bottleneck,
     Context,
     Dataset,
+    Experiment,
     Finish,
+    Measured,
     Port,
     Source,
     Store,
@@ -79,6 +83,22 @@ class Images(Dataset):
                 f"dataset.crop={self.crop} is larger than dataset.resize={self.resize}"
             )
 
+    def check_conflicts(self, experiment: Experiment) -> None:
+        if experiment.form == "encoded" and self.decoder not in ("auto", "pillow"):
+            raise UsageError("This loader decodes for itself. Leave dataset.decoder out.")
+
+    def _decoder(self, prefers: Mapping[str, str]) -> str:
+        return prefers.get("decoder", "pillow") if self.decoder == "auto" else self.decoder
+
+    def fastest_overrides(self, prefers: Mapping[str, str]) -> list[str]:
+        return [] if self._decoder(prefers) == "turbo" else ["dataset.decoder=turbo"]
+
+    def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
+        if bottleneck == "decode":
+            yield from self.fastest_overrides(measured.experiment.loader.prefers)
+        elif bottleneck == "transfer":
+            yield f"dataset.normalise={'host' if self.normalise == 'device' else 'device'}"
+
     @property
     def own_code(self) -> str | None:
         return f"dataset.transform ({self.transform.get('_target_')})" if self.transform else None
@@ -90,7 +110,7 @@ class Images(Dataset):
         return index_images(store, self.endings, self.classes)
 
     def open(self, index: Index, context: Context) -> ImageSource:
-        name = context.prefers.get("decoder", "pillow") if self.decoder == "auto" else self.decoder
+        name = self._decoder(context.prefers)
         floats = self.dtype == "float32" and self.normalise == "host"
         recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
         decoder = resolve_name(_DECODERS[name])(recipe, self.max_pixels)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dlexp.hashing import GOLDEN, scramble
 from dlexp.index import Array
 
 MEAN = (0.485, 0.456, 0.406)
@@ -13,7 +14,7 @@ STD = (0.229, 0.224, 0.225)
 Axis = tuple[int, int, int, int]
 
 
-class Span(NamedTuple):
+class AxisCrop(NamedTuple):
     """Along one axis: take `length` pixels from `start`, resize them, and crop at `origin`."""
 
     start: int
@@ -23,8 +24,8 @@ class Span(NamedTuple):
 
 
 class View(NamedTuple):
-    across: Span
-    down: Span
+    across: AxisCrop
+    down: AxisCrop
     flip: bool
 
 
@@ -38,16 +39,10 @@ def geometry(
         h = resize if height <= width else int(resize * height / width)
         return (0, width, w, round((w - crop) / 2)), (0, height, h, round((h - crop) / 2)), False
 
-    def scramble(x: int) -> int:
-        x &= 0xFFFFFFFF
-        x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
-        x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
-        return x ^ (x >> 15)
-
     key = scramble(scramble(scramble(scramble(seed >> 32) ^ seed) + epoch) ^ scramble(sample))
 
     def uniform(draw: int) -> float:
-        return scramble(key + (draw + 1) * 0x61C88647) / 2**32
+        return float(scramble(key + (draw + 1) * GOLDEN) / 2**32)
 
     # The distribution of `RandomResizedCrop` and `RandomHorizontalFlip` at their defaults.
     widest, flip = 4 / 3, uniform(0) < 0.5
@@ -81,4 +76,4 @@ class Recipe:
 
     def view(self, width: int, height: int, epoch: int, sample: int) -> View:
         across, down, flip = geometry(self.numbers(epoch), sample, width, height)
-        return View(Span(*across), Span(*down), flip)
+        return View(AxisCrop(*across), AxisCrop(*down), flip)

@@ -115,16 +115,16 @@ def reach(span: tuple[int, int, int, int], size: int) -> tuple[int, int]:
 @_compiled
 def normalise(crop: Array, affine: Array, out: Array) -> None:
     """The last step of `resample`, for a channel in each row."""
-    stage = np.empty(256, out.dtype)
+    line_buffer = np.empty(256, out.dtype)
     for c in range(3):
         g, b = affine[0, c], affine[1, c]
-        for at in range(0, crop.shape[1], len(stage)):
-            line = crop[c, at : at + len(stage)]
+        for at in range(0, crop.shape[1], len(line_buffer)):
+            line = crop[c, at : at + len(line_buffer)]
             for x in range(len(line)):
-                stage[x] = np.float32(line[x]) * g + b
+                line_buffer[x] = np.float32(line[x]) * g + b
             target = np.int64(out.ctypes.data) + c * out.strides[0] + at * out.itemsize
-            stream_bytes(target, np.int64(stage.ctypes.data), len(line) * out.itemsize)
-    stage[0] = 0  # or numba would free it once its address is taken
+            stream_bytes(target, np.int64(line_buffer.ctypes.data), len(line) * out.itemsize)
+    line_buffer[0] = 0  # or numba would free it once its address is taken
     fence()
 
 
@@ -160,7 +160,7 @@ def resample(
     """Write `round(view of pixels) * affine[0] + affine[1]` to `out`.
 
     Both are contiguous: `pixels` uint8, H x W x 3, and `out` 3 x size x size. `across` and `down`
-    are the recipe's `Span`s, and only their `reach` of `pixels` matters. Bounds are not checked.
+    are `AxisCrop`s, and only their `reach` of `pixels` matters. Bounds are not checked.
     """
     size = out.shape[1]
     columns, column_weights = _filter(across[0], across[1], across[2], across[3], size)
@@ -176,7 +176,7 @@ def resample(
     turned = np.empty(wide * LANES, np.float32)  # [x, channel, row]
     narrow = np.empty(padded * 3 * LANES, np.float32)  # [output x, channel, row]
     planes = np.empty(LANES * padded, np.float32)  # [row, output x] of one channel
-    stage = np.empty(size, out.dtype)
+    line_buffer = np.empty(size, out.dtype)
 
     for y in range(0, size, LANES):
         count = min(LANES, size - y)
@@ -197,8 +197,8 @@ def resample(
             for r in range(count):
                 line = planes[r * padded : r * padded + size]
                 for x in range(size):
-                    stage[x] = np.floor(line[x] + np.float32(0.5)) * g + b
+                    line_buffer[x] = np.floor(line[x] + np.float32(0.5)) * g + b
                 target = np.int64(out.ctypes.data) + c * out.strides[0] + (y + r) * out.strides[1]
-                stream_bytes(target, np.int64(stage.ctypes.data), size * out.itemsize)
-    stage[0] = 0  # or numba would free it once its address is taken
+                stream_bytes(target, np.int64(line_buffer.ctypes.data), size * out.itemsize)
+    line_buffer[0] = 0  # or numba would free it once its address is taken
     fence()

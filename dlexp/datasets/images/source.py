@@ -15,7 +15,7 @@ from dlexp.contracts import Bytes, EncodedImages, PlainScope, Read, Rows, Scope,
 from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.images.formats import DEEP_MODES, may_be_deep
 from dlexp.datasets.per_file import PerFile
-from dlexp.errors import Impossible, SampleError, UsageError
+from dlexp.errors import IncompatibleOptions, SampleError, UsageError
 from dlexp.index import Array
 from dlexp.tally import Tally
 
@@ -156,7 +156,7 @@ class ImageSource(PerFile):
 
     def keeper(self) -> "_Keeper":
         if self.details["decoder"] == "torchvision":
-            raise Impossible("The decoded cache needs dataset.decoder=turbo or pillow.")
+            raise IncompatibleOptions("The decoded cache needs dataset.decoder=turbo or pillow.")
         if self.transform or (recipe := self.decoder.recipe).train:
             return _Keeper(self, None)
         cropper = type(self.decoder)(replace(recipe, normalise=False), self.decoder.max_pixels)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from dlexp.errors import DlexpError, UsageError, describe
-from dlexp.user_code import build
+from dlexp.user_code import build, call
 
 
 class Transform:
@@ -27,7 +27,7 @@ class Transform:
     def __call__(self, image: Image.Image, key: str) -> torch.Tensor:
         """The transform's output as one row. Its errors are the code's, and never skipped."""
         try:
-            out = self._call(image)
+            out = call(self._call, image)
         except Exception as error:
             raise DlexpError(f"dataset.transform failed on {key}: {describe(error)}") from error
         if isinstance(out, np.ndarray):

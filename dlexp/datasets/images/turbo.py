@@ -9,9 +9,9 @@ from PIL import Image
 
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.decoder import Decoder
+from dlexp.datasets.images.jpeg.render import AT_ONCE, render
 from dlexp.datasets.images.recipes import Recipe, geometry
 from dlexp.datasets.images.resample import normalise, resample
-from dlexp.datasets.images.window.render import AT_ONCE, render
 from dlexp.index import Array
 
 PASSED_TO_LIBJPEG = "passed_to_libjpeg"

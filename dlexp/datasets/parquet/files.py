@@ -55,3 +55,10 @@ class OnDemand(_File):
         return self._fetch(Read(self._key, start, self._at - start))
 
     read = read_buffer
+
+
+class Unread(_File):
+    """It has a size, and raises `EOFError` at the first read."""
+
+    def read(self, length: int) -> Bytes:
+        raise EOFError

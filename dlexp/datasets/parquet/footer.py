@@ -1,12 +1,14 @@
 """Read a Parquet file's footer, and find its columns' bytes in it."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlexp.contracts import Read, Store
+from dlexp.datasets.parquet.files import Unread
 from dlexp.errors import BadFiles
 
 MAGIC = b"PAR1"
@@ -40,6 +42,16 @@ def read_footer(store: Store, key: str, size: int) -> bytes | None:
 def parse(footer: bytes) -> Any:
     """A `ParquetFile` that has its metadata, and no data."""
     return pq.ParquetFile(pa.BufferReader(MAGIC + footer))
+
+
+def check_chunks(metadata: Any, groups: list[int], size: int) -> None:
+    """Raise if a column chunk's metadata is damaged. `RowGroupMetaData.column` would abort on it.
+
+    Planning a buffered read goes through every chunk, and catches C++ exceptions.
+    """
+    with suppress(EOFError):
+        file = pq.ParquetFile(Unread(size), metadata=metadata, pre_buffer=True)
+        next(file.iter_batches(row_groups=groups, use_threads=False), None)
 
 
 def spans(metadata: Any, group: Any, leaves: set[int], size: int) -> list[tuple[int, int]]:

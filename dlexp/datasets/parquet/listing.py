@@ -12,7 +12,7 @@ import pyarrow as pa
 from dlexp.contracts import Store
 from dlexp.datasets.notes import LeftOut, mixed_splits
 from dlexp.datasets.parquet.columns import Columns, partitions
-from dlexp.datasets.parquet.footer import decoded_bytes, parse, read_footer, spans
+from dlexp.datasets.parquet.footer import check_chunks, decoded_bytes, parse, read_footer, spans
 from dlexp.datasets.per_file import is_clutter
 from dlexp.errors import BadFiles, SampleError, UsageError
 from dlexp.index import Index, pack_keys, pack_versions
@@ -75,6 +75,7 @@ def _groups(where: str, key: str, size: int, footer: bytes, columns: Columns) ->
     numbers = [n for n in range(metadata.num_row_groups) if metadata.row_group(n).num_rows]
     if not numbers:
         return []
+    check_chunks(metadata, numbers, size)
     columns.add(where, file.schema_arrow, partitions(key))
     tops = [path[0] for path in file.reader.column_paths]
     leaves = {leaf for leaf, name in enumerate(tops) if name in columns.types}

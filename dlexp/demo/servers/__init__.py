@@ -1,10 +1,11 @@
 """Servers on loopback, for trying a storage without an account. The tests use them too."""
 
+from collections.abc import Callable
+
 from dlexp.contracts import Served
 from dlexp.demo.servers import emulated, real
 from dlexp.demo.servers.pool import Server, Servers
 from dlexp.errors import UsageError
-from dlexp.storage.alluxio import AlluxioPages
 
 __all__ = ["Server", "Servers", "serve"]
 
@@ -13,16 +14,18 @@ _REAL = {
     "alluxio": (real.alluxio, real.has_alluxio),
     "alluxio_fuse": (real.alluxio_fuse, real.has_alluxio_fuse),
 }
-_EMULATED = {"moto": emulated.moto, "gcs_emulator": emulated.gcs_emulator}
+_EMULATED: dict[str, Callable[..., Server]] = {
+    "moto": emulated.moto,
+    "gcs_emulator": emulated.gcs_emulator,
+    "page_emulator": emulated.page_emulator,
+}
 
 
 def serve(servers: Servers, storage: Served) -> Server:
     """The first of the storage's servers that is installed."""
     for name in storage.local_servers:
-        if name == "page_emulator" and isinstance(storage, AlluxioPages):
-            return servers.get(emulated.page_emulator, storage.page_bytes())
         if name in _EMULATED:
-            return servers.get(_EMULATED[name])
+            return servers.get(_EMULATED[name], *storage.server_arguments(name))
         start, installed = _REAL[name]
         if installed():
             return servers.get(start)

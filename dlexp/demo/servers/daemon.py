@@ -14,12 +14,12 @@ from typing import Any
 
 import psutil
 
-from dlexp.demo.servers import keeper
+from dlexp.demo.servers import reaper
 from dlexp.errors import DlexpError
 from dlexp.storage.faults import Fault
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import Patience
+from dlexp.storage.remote import RetryPolicy
 
 HOST = "127.0.0.1"
 _START_S = 180
@@ -44,7 +44,7 @@ def free_ports(count: int) -> list[int]:
 
 def status(url: str) -> int | None:
     """The status of a GET, or None if nothing answers."""
-    with suppress(Fault), Http(Patience(0, 5, 5)).request(Address.parse(url), "") as reply:
+    with suppress(Fault), Http(RetryPolicy(0, 5, 5)).request(Address.parse(url), "") as reply:
         return reply.status
     return None
 
@@ -52,31 +52,31 @@ def status(url: str) -> int | None:
 def fetch(url: str) -> Any:
     """The JSON at a URL, or None."""
     with suppress(Fault):
-        return Http(Patience(0, 5, 5)).json(Address.parse(url), "")
+        return Http(RetryPolicy(0, 5, 5)).json(Address.parse(url), "")
     return None
 
 
 class Daemon:
-    """A server process with a scratch folder. A keeper process ends both when we end."""
+    """A server process with a scratch folder. A reaper process ends both when we end."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = Path(tempfile.mkdtemp(prefix="dlexp-server-")).resolve()
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
         self.process: psutil.Process | None = None
 
     def start(self, command: Sequence[object], env: Mapping[str, str] | None = None) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", keeper.__file__, self.folder, *map(str, command)],
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__, self.folder, *map(str, command)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             env={**inherited, "AWS_EC2_METADATA_DISABLED": "true", **(env or {})},
             start_new_session=True,  # Ctrl-C must not reach a server before its readers
         )
-        assert self._keeper.stdout is not None
-        with self._keeper.stdout as said:
+        assert self._reaper.stdout is not None
+        with self._reaper.stdout as said:
             if not (pid := said.readline()):
                 raise DlexpError(f"Cannot start {self.name} from {command[0]}.")
         self.process = psutil.Process(int(pid))
@@ -86,7 +86,7 @@ class Daemon:
         self.start([sys.executable, "-m", module, *arguments], {"PYTHONPATH": path})
 
     def failure(self, what: str) -> DlexpError:
-        lines = (self.folder / keeper.LOG).read_text(errors="replace").strip().splitlines()
+        lines = (self.folder / reaper.LOG).read_text(errors="replace").strip().splitlines()
         last = "\n".join(line[:300] for line in lines if not line.startswith("\tat "))[-1500:]
         return DlexpError(f"The local {self.name} {what}. Its log ends:\n{last}")
 
@@ -107,10 +107,10 @@ class Daemon:
             time.sleep(0.1)
 
     def stop(self) -> None:
-        if self._keeper is None:
+        if self._reaper is None:
             shutil.rmtree(self.folder, ignore_errors=True)
-        elif self._keeper.returncode is None:
-            assert self._keeper.stdin is not None
-            with suppress(BrokenPipeError), self._keeper.stdin as lifeline:
+        elif self._reaper.returncode is None:
+            assert self._reaper.stdin is not None
+            with suppress(BrokenPipeError), self._reaper.stdin as lifeline:
                 lifeline.write(b".")  # closing it is not enough: forked workers hold it open
-            self._keeper.wait()
+            self._reaper.wait()

@@ -8,7 +8,7 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
-from dlexp.demo.servers import keeper
+from dlexp.demo.servers import reaper
 from dlexp.demo.servers.daemon import HOST, Daemon, fetch, free_ports, program, services_dir, status
 from dlexp.demo.servers.pool import ROOT, Server, Servers
 from dlexp.results.schema import LocalServer
@@ -102,7 +102,7 @@ def alluxio(servers: Servers) -> Server:
 
 def alluxio_fuse(servers: Servers) -> Server:
     cluster, daemon = servers.get(alluxio), servers.daemon("Alluxio FUSE mount")
-    mount = daemon.folder / keeper.MOUNT
+    mount = daemon.folder / reaper.MOUNT
     mount.mkdir()
     _java(daemon, cluster.daemon.folder, "alluxio.fuse.AlluxioFuse", "-m", mount, "-a", "/")
     daemon.wait(mount.is_mount, servers.check_interrupt)

@@ -1,19 +1,13 @@
 """One NVIDIA GPU for each rank."""
 
 import os
-from typing import Annotated, ClassVar
 
-from pydantic import Field
-
-from dlexp.contracts import Device, Place, Port
+from dlexp.contracts import Place, Port
+from dlexp.devices.prefetching import Prefetching
 from dlexp.errors import UsageError
 
 
-class Cuda(Device):
-    several: ClassVar[bool] = True
-
-    prefetch: Annotated[int, Field(ge=0, le=64)] = 2
-
+class Cuda(Prefetching):
     def count(self) -> int:
         import torch
 

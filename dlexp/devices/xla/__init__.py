@@ -5,15 +5,15 @@ import os
 import platform
 import sys
 import sysconfig
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any
 
-from pydantic import Field
-
-from dlexp.contracts import Device, Place, Port
+from dlexp.contracts import Measured, Place, Port
+from dlexp.devices.prefetching import Prefetching
 from dlexp.errors import UsageError, require
 
 
@@ -37,11 +37,7 @@ def runtime() -> str:
     return os.environ["PJRT_DEVICE"]
 
 
-class Xla(Device):
-    several: ClassVar[bool] = True
-
-    prefetch: Annotated[int, Field(ge=0, le=64)] = 2
-
+class Xla(Prefetching):
     def check(self) -> None:
         if (sys.platform, platform.machine()) != ("linux", "x86_64") and not find_spec("torch_xla"):
             raise UsageError("device=xla cannot run here: torch_xla exists only for x86-64 Linux.")
@@ -50,6 +46,13 @@ class Xla(Device):
         if ours.split(".")[:2] != theirs.split(".")[:2]:
             raise UsageError(
                 f"torch_xla {theirs} does not work with torch {ours}. Run: pip install 'dlexp[xla]'"
+            )
+
+    def result_warnings(self, measured: Measured) -> Iterable[str]:
+        if measured.ran.get("xla_runtime") == "CPU":
+            yield (
+                "XLA ran on its CPU runtime, on the loader's CPUs. "
+                "The figures do not describe a TPU."
             )
 
     def count(self) -> int:

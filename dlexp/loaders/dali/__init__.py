@@ -3,7 +3,7 @@
 import sys
 from typing import ClassVar, Literal
 
-from dlexp.contracts import Feed, Loader, Work
+from dlexp.contracts import Access, Feed, Loader, Work
 from dlexp.errors import UsageError, require
 
 
@@ -15,6 +15,10 @@ class Dali(Loader):
     @property
     def forms(self) -> tuple[str, ...]:
         return ("encoded",)
+
+    @property
+    def access(self) -> Access:
+        return "file"
 
     def check(self) -> None:
         if sys.platform != "linux":

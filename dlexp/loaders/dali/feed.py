@@ -9,7 +9,7 @@ from nvidia.dali import Pipeline, fn, types
 from torch.utils.dlpack import from_dlpack
 
 from dlexp.contracts import Batch, EncodedImages, Feed, Tasks, Work
-from dlexp.errors import Impossible
+from dlexp.errors import IncompatibleOptions
 from dlexp.loaders import peers
 from dlexp.tally import Tally
 
@@ -25,7 +25,7 @@ class DaliFeed(Feed):
         self._recipe = peers.recipe_of(self._images, "loader=dali")
         self._gpu = torch.device(work.device).index if options.backend == "mixed" else None
         if options.backend == "mixed" and not work.device.startswith("cuda"):
-            raise Impossible("loader.backend=mixed decodes on a GPU. Use device=cuda.")
+            raise IncompatibleOptions("loader.backend=mixed decodes on a GPU. Use device=cuda.")
         self.details = {"decoder": f"dali {options.backend}"}
 
     def _operators(self, files: Any) -> Any:

@@ -1,78 +1,68 @@
 """Shuffle, join and cut rows in a thread, so that the trainer does not wait for that."""
 
-import threading
 from collections.abc import Callable, Generator, Iterator
-from queue import SimpleQueue
+from contextlib import closing
 
-from dlexp.contracts import Batch
-from dlexp.loaders.batcher import Piece
+from dlexp.contracts import Batch, Piece, Work
+from dlexp.loaders.batcher import with_streams
+from dlexp.loaders.pipeline.threads import JOIN_S
+from dlexp.lookahead import produced
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
 _HANDFUL = 64  # batches; handing over each alone would cost more than making it
-_JOIN_S = 2.0
-
-
-class _Stopped(Exception):
-    pass
 
 
 def assembled(
     pieces: Iterator[Piece],
     cut: Callable[[Iterator[Piece], Tally], Iterator[Batch]],
-    ahead: int,
+    work: Work,
+    depth: int,
     interrupt: Callable[[], None],
-    profile: bool,
     total: Tally,
 ) -> Generator[Batch, None, None]:
-    """`cut(pieces)`, at most `ahead` handfuls early. `interrupt` ends a wait for the next piece."""
-    ready: SimpleQueue[list[Batch] | BaseException | None] = SimpleQueue()
-    room: SimpleQueue[bool] = SimpleQueue()
-    handful: list[Batch] = []
-    tally = Tally()
+    """Yield `cut(pieces)`, which a thread runs at most `depth` handfuls of batches ahead.
 
-    def hand_over() -> None:
-        if handful:
-            ready.put(handful[::-1])
-            handful.clear()
-            if not room.get():
-                raise _Stopped
+    `interrupt` must end that thread's wait for the next piece.
+    """
+    finished: list[Tally] = []
 
-    def paced() -> Iterator[Piece]:
-        for piece in pieces:
-            yield piece
-            del piece
-            hand_over()  # before waiting for the next
+    def assemble(put: Callable[[list[Batch]], None]) -> None:
+        handful: list[Batch] = []
+        tally = Tally()
 
-    def assemble() -> None:
-        end: BaseException | None = None
+        def hand_over() -> None:
+            if handful:
+                backwards = handful[::-1]
+                handful.clear()
+                put(backwards)
+
+        def paced() -> Iterator[Piece]:
+            for piece in with_streams(pieces, work, tally):
+                yield piece
+                del piece
+                hand_over()  # before waiting for the next
+
         try:
-            with sampled(profile, "assembling thread", tally):
+            with sampled(work.profile, "assembling thread", tally):
                 for batch in cut(paced(), tally):
                     handful.append(batch)
                     del batch
                     if len(handful) == _HANDFUL:
                         hand_over()
-        except BaseException as error:
-            end = error
-        ready.put(handful[::-1])
-        ready.put(end)
+        finally:
+            finished.append(tally)
+            hand_over()  # an error comes after the batches before it
 
-    for _ in range(ahead - 1):
-        room.put(True)
-    thread = threading.Thread(target=assemble, name="dlexp-assemble", daemon=True)
-    thread.start()
-    try:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            room.put(True)
-            while item:
-                yield item.pop()
-    finally:
+    def wake() -> float:
         interrupt()
-        room.put(False)
-        if thread is not threading.current_thread():  # garbage collection can run anywhere
-            thread.join(_JOIN_S)
-        if not thread.is_alive():
+        return JOIN_S
+
+    try:
+        with closing(produced(assemble, depth, "dlexp-assemble", interrupt=wake)) as handfuls:
+            for backwards in handfuls:
+                while backwards:  # popped, so that only the trainer refers to a batch
+                    yield backwards.pop()
+    finally:
+        for tally in finished:
             total.add(tally)

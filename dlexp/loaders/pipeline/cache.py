@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlexp.contracts import Bytes, Keeper, Rows, Scope, Source, Task
+from dlexp.contracts import (
+    Bytes,
+    CacheableDecode,
+    Hooks,
+    KeptPerSample,
+    Rows,
+    Scope,
+    Source,
+    Task,
+    offered,
+)
 
 SERVED = "from_the_decoded_cache"
 _ENTRY_BYTES = 400  # the Python objects around each
@@ -25,17 +35,21 @@ class _KeepsBytes:
 
 
 class DecodedCache:
-    """It fills once and evicts nothing: every epoch needs each task once, so none is worth more."""
+    """It fills once and evicts nothing: every epoch needs each task once, so none is worth more.
+
+    Decoder threads share it. Adding takes the lock. Looking up does not, since no entry ever goes.
+    """
 
     def __init__(self, source: Source, budget: float) -> None:
-        keeper = getattr(source, "keeper", None)
-        self._keeper: Keeper = keeper() if keeper else _KeepsBytes(source)
+        cacheable = Hooks.of(source).cacheable
+        self._keeper: CacheableDecode = cacheable.keeper() if cacheable else _KeepsBytes(source)
+        grouping = offered(self._keeper, KeptPerSample)
         self._room = budget
         self._lock = threading.Lock()
-        self._per_sample = getattr(self._keeper, "per_sample", False)
+        self._per_sample = grouping is not None and grouping.per_sample
         self._kept: dict[Task | int, Any] = {}
         """By sample where that can be: a shuffled epoch cuts its tasks at other places."""
-        self.details = {"decoded_cache": "decoded" if keeper else "bytes"}
+        self.details = {"decoded_cache": "decoded" if cacheable else "bytes"}
 
     @property
     def full(self) -> bool:

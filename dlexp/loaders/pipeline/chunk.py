@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp.contracts import Rows, Streamed, Task
+from dlexp.batching.columns import is_dense, join
+from dlexp.contracts import Piece, Rows, Streamed, Task
 from dlexp.index import Array
-from dlexp.loaders.batcher import Piece, deferred
-from dlexp.loaders.columns import is_arrow, join
+from dlexp.loaders.batcher import deferred
 from dlexp.memory import BufferPool, typed
 from dlexp.tally import Tally
 
@@ -18,7 +18,13 @@ POOLED_FROM = 64_000  # bytes; malloc reuses smaller blocks by itself
 
 
 class Chunk:
-    """Threads fill different spans of its tasks at once. `done` is set when all are finished."""
+    """Several threads fill it at once, each at positions in `tasks` that no other has.
+
+    So only making a column takes the lock. `unread`, `unfinished` and `errors` change by single
+    operations, which the GIL makes atomic: copy one before iterating over it. Whichever thread
+    finishes last sets `done`. After that only the consumer touches the chunk, and `piece` passes
+    its memory on. That returns to the pool when the last tensor over it is gone.
+    """
 
     def __init__(self, tasks: list[Task], pool: BufferPool) -> None:
         self.tasks = tasks
@@ -33,8 +39,8 @@ class Chunk:
         self._rows: dict[int, Rows] = {}
         self._in_place = True
 
-    def slot(self, span: range, name: str, shape: tuple[int, ...], dtype: Any) -> Array | None:
-        """The span's rows of a column, or None if an earlier task gave that column another form."""
+    def slot(self, positions: range, name: str, shape: tuple[int, ...], dtype: Any) -> Array | None:
+        """Return a column's rows for these tasks, or None if it has another shape or type."""
         column = self._columns.get(name)
         if column is None:
             with self._lock:
@@ -43,21 +49,21 @@ class Chunk:
                 column = self._columns[name]
         if column.shape[1:] != shape or column.dtype != dtype:
             return None
-        return column[self.offsets[span.start] : self.offsets[span.stop]]
+        return column[self.offsets[positions.start] : self.offsets[positions.stop]]
 
     def buffer(self, size: int) -> Array:
         return np.empty(size, np.uint8) if size < POOLED_FROM else self._pool.take(size)
 
-    def put(self, span: range, rows: Rows, lent: dict[str, Array]) -> None:
-        """Take a span's rows, copying in those columns that were not decoded in place."""
-        if len(span) < len(self.tasks):
+    def put(self, positions: range, rows: Rows, lent: dict[str, Array]) -> None:
+        """Take these tasks' rows, and copy in the columns that were not decoded in place."""
+        if len(positions) < len(self.tasks):
             for name, column in rows.items():
                 if column is not lent.get(name):
-                    rows[name] = self._copy_in(span, name, column)
-        self._rows[span.start] = rows
+                    rows[name] = self._copy_in(positions, name, column)
+        self._rows[positions.start] = rows
 
-    def _copy_in(self, span: range, name: str, column: Any) -> Any:
-        if is_arrow(column):
+    def _copy_in(self, positions: range, name: str, column: Any) -> Any:
+        if not is_dense(column):
             self._in_place = False
             return column
         try:
@@ -65,15 +71,15 @@ class Chunk:
         except TypeError:  # a type that NumPy lacks, such as bfloat16
             slot = None
         else:
-            slot = self.slot(span, name, array.shape[1:], array.dtype)
+            slot = self.slot(positions, name, array.shape[1:], array.dtype)
         if slot is None or len(slot) != len(array):  # never let NumPy broadcast a missing row
             self._in_place = False
             return column
         slot[...] = array
         return slot
 
-    def finish(self, span: range) -> None:
-        self.unfinished.difference_update(span)
+    def mark_done(self, positions: range) -> None:
+        self.unfinished.difference_update(positions)
         if not self.unfinished:
             self.done.set()
 
@@ -92,22 +98,24 @@ class Chunk:
 
 
 class ChunkScope:
-    """The `Scope` of a span of a chunk's tasks."""
+    """The `Scope` of some of a chunk's tasks. `lent` has the columns that it handed out."""
 
-    __slots__ = ("_chunk", "_span", "epoch", "lent", "tally")
+    __slots__ = ("_chunk", "_positions", "epoch", "lent", "tally")
 
-    def __init__(self, chunk: Chunk, span: range, epoch: int, tally: Tally) -> None:
+    def __init__(self, chunk: Chunk, positions: range, epoch: int, tally: Tally) -> None:
         self._chunk = chunk
-        self._span = span
+        self._positions = positions
         self.epoch = epoch
         self.tally = tally
         self.lent: dict[str, Array] = {}
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        slot = self._chunk.slot(self._span, name, shape, dtype)
+        slot = self._chunk.slot(self._positions, name, shape, dtype)
         if slot is None:
             offsets = self._chunk.offsets
-            return np.empty((offsets[self._span.stop] - offsets[self._span.start], *shape), dtype)
+            return np.empty(
+                (offsets[self._positions.stop] - offsets[self._positions.start], *shape), dtype
+            )
         self.lent[name] = slot
         return slot
 

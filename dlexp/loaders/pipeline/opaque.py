@@ -16,11 +16,12 @@ from itertools import islice
 
 import torch
 
-from dlexp.contracts import Batch, Feed, Opaque, Task, Tasks, Work
+from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
 from dlexp.errors import DlexpError, StallError
-from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.batcher import deliver
+from dlexp.loaders.openmp import one_core_each
 from dlexp.loaders.starting import main_hider, start_method
-from dlexp.loaders.tasks import Outcome, group, one_core_each, run, seed_worker, unpack
+from dlexp.loaders.tasks import Outcome, group, run, seed_worker, unpack
 from dlexp.loaders.workers import OUT_OF_SHARED_MEMORY, follow_the_trainer, shortage
 from dlexp.tally import Tally
 
@@ -41,13 +42,13 @@ def _run_in_process(epoch: int, tasks: list[Task]) -> Outcome:
 
 class OpaqueFeed(Feed):
     def __init__(self, work: Work, workers: int, batch_size: int, prefetch: int) -> None:
-        assert isinstance(work.source, Opaque)
-        work.source.refuse_iterable("pipeline")
+        assert work.hooks.opaque is not None
+        work.hooks.opaque.refuse_iterable("pipeline")
         self._work = work
         self._workers = workers
         self._batch_size = batch_size
         self._in_flight = workers + prefetch
-        self._threads = work.source.thread_safe
+        self._threads = work.hooks.opaque.thread_safe
         self._pool: Executor | None = None
         self._owner = os.getpid()
         self.times_out = workers > 0
@@ -75,11 +76,11 @@ class OpaqueFeed(Feed):
             yield from (unpack(run(self._work, epoch, tasks), tally) for tasks in runs)
             return
         futures = map(partial(self._submit, epoch), runs)
-        window = deque(islice(futures, self._in_flight))
-        while window:
+        in_flight = deque(islice(futures, self._in_flight))
+        while in_flight:
             try:
-                outcome = window.popleft().result(self._work.stall_timeout_s)
-                window.extend(islice(futures, 1))
+                outcome = in_flight.popleft().result(self._work.stall_timeout_s)
+                in_flight.extend(islice(futures, 1))
             except TimeoutError:
                 raise StallError.after(self._work.stall_timeout_s, "your dataset") from None
             except BrokenExecutor as error:

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dlexp.contracts import Batch, Feed, Task, Tasks, Work
+from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
 from dlexp.errors import DlexpError, StallError, describe
-from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.batcher import deliver
 from dlexp.loaders.pipeline.chunk import Chunk
-from dlexp.loaders.pipeline.crew import Crew
 from dlexp.loaders.pipeline.feed import PipelineFeed
+from dlexp.loaders.pipeline.schedulers import Scheduler
 from dlexp.loaders.pipeline.shared import Borrower, Lender
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import group, portable, seed_worker
@@ -33,19 +33,23 @@ _PATIENCE_S = 1.5  # past the timeout, at which a process itself names what stal
 
 
 def _serve(connection: Connection, options: "Pipeline", work: Work) -> None:
-    """Take runs of tasks, and None at the end of an epoch. Another thread sends the answers."""
+    """Be a worker process: run the pipeline's threads on the runs of tasks that arrive.
+
+    The main thread receives a run, or None at the end of an epoch, and submits it. A second thread
+    waits for each chunk in turn and sends the answer, so that receiving never waits for decoding.
+    """
     follow_the_trainer(work.scratch)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
     lender = Lender(connection)
     feed = PipelineFeed(options, replace(work, allocate=lender.allocate), spare=1 << 20)
-    due: SimpleQueue[tuple[Crew, Chunk | None]] = SimpleQueue()
+    due: SimpleQueue[tuple[Scheduler, Chunk | None]] = SimpleQueue()
 
-    def answer(crew: Crew, chunk: Chunk | None) -> Any:
+    def answer(scheduler: Scheduler, chunk: Chunk | None) -> Any:
         if chunk is None:
-            crew.stop(tally := Tally())
+            scheduler.stop(tally := Tally())
             return tally
-        crew.wait(chunk)
+        scheduler.wait(chunk)
         return chunk.piece()
 
     def answer_all() -> None:
@@ -57,21 +61,21 @@ def _serve(connection: Connection, options: "Pipeline", work: Work) -> None:
                 lender.send(portable(failure))
 
     threading.Thread(target=answer_all, daemon=True).start()
-    crew = None
+    scheduler = None
     while True:
         try:
             epoch, run, unused = connection.recv()
         except (EOFError, ConnectionError):  # the trainer is gone
             return
         lender.take_back(unused)
-        if crew is None:
-            crew = feed.crew(epoch)
+        if scheduler is None:
+            scheduler = feed.scheduler(epoch)
             if run:
                 seed_worker(work, epoch, run)
         if run:
-            crew.submit(chunk := feed.chunk(run))
-        due.put((crew, chunk if run else None))
-        crew = crew if run else None
+            scheduler.submit(chunk := feed.chunk(run))
+        due.put((scheduler, chunk if run else None))
+        scheduler = scheduler if run else None
 
 
 class _Worker:
@@ -140,10 +144,10 @@ class ProcessFeed(Feed):
         )
         threads = -(-self._options.workers // len(self._workers))
         each = max(self._options.prefetch, -(-threads // self._options.batch_size))
-        window = deque(islice(asked, each * len(self._workers)))
-        while window:
-            pieces = [window.popleft().answer()]
-            window.extend(islice(asked, 1))
+        in_flight = deque(islice(asked, each * len(self._workers)))
+        while in_flight:
+            pieces = [in_flight.popleft().answer()]
+            in_flight.extend(islice(asked, 1))
             yield pieces.pop()
         for worker in [worker.ask(epoch, None) for worker in self._workers]:
             tally.add(worker.answer())

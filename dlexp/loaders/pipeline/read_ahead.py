@@ -3,7 +3,7 @@
 from collections import deque
 from typing import TYPE_CHECKING
 
-from dlexp.contracts import WHOLE, Task, Whole, Work
+from dlexp.contracts import UNKNOWN_LENGTH, Task, Work
 
 if TYPE_CHECKING:
     from dlexp.loaders.pipeline import Pipeline
@@ -18,6 +18,7 @@ class ReadAhead:
 
     def __init__(self, work: Work, options: "Pipeline") -> None:
         self._source, self._options = work.source, options
+        self._task_is_batch = work.hooks.task_is_batch
         self.most = options.prefetch
         """As many as would keep all threads busy."""
         self._held: deque[tuple[int, int]] = deque()
@@ -26,7 +27,7 @@ class ReadAhead:
 
     def add(self, run: list[Task]) -> None:
         options, known, unlisted = self._options, 0, 0
-        if options.prefetch and isinstance(self._source, Whole):  # a batch for each worker
+        if options.prefetch and self._task_is_batch:  # a batch for each worker
             self.most = max(options.prefetch, options.workers + options.prefetch - 1)
         elif options.prefetch:
             busy = -(-max(options.readers + options.workers, 8 * options.workers) // len(run))
@@ -41,8 +42,8 @@ class ReadAhead:
     def _size(self, run: list[Task]) -> tuple[int, int]:
         """A sample of no stated size is taken to decode to as much as was read for it."""
         lengths = [read.length for task in run for read in self._source.reads(task)]
-        unlisted = lengths.count(WHOLE)
-        encoded = sum(length for length in lengths if length != WHOLE)
+        unlisted = lengths.count(UNKNOWN_LENGTH)
+        encoded = sum(length for length in lengths if length != UNKNOWN_LENGTH)
         if (each := self._source.sample_bytes) is None:
             return 2 * encoded, 2 * unlisted
         return encoded + each * sum(stop - start for start, stop in run), unlisted

@@ -24,7 +24,10 @@ def _anonymous_file() -> int:
 
 
 class Lender:
-    """The side that allocates. A buffer that was sent stays alive until it is given back."""
+    """The worker's side, which allocates and owns the shared memory.
+
+    Each array that it sends is a loan. Its memory is not reused until `take_back` gets that loan.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -67,6 +70,8 @@ class Lender:
 
 
 class Borrower:
+    """The trainer's side. It maps each block once, and notes each loan whose last array is gone."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._blocks: dict[int, mmap.mmap] = {}

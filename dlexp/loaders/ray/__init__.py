@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from dlexp.contracts import Feed, Loader, Work
+from dlexp.contracts import Access, Feed, Loader, Work
 from dlexp.errors import UsageError, require
 
 
@@ -19,6 +19,14 @@ class Ray(Loader):
     @property
     def forms(self) -> tuple[str, ...]:
         return ("encoded",) if self.native else ("tasks", "opaque")
+
+    @property
+    def access(self) -> Access:
+        return "file" if self.native else "store"
+
+    @property
+    def workers_are_local(self) -> bool:
+        return self.address is None
 
     def check(self) -> None:
         require("ray", "ray", "pyarrow", "pandas")

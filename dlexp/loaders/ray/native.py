@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pyarrow.fs import LocalFileSystem
 
+from dlexp.batching.cutting import as_batch
 from dlexp.contracts import Batch, EncodedImages, EncodedTable, Tasks, Work
-from dlexp.loaders.batcher import as_batch
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.peers import check, encoded
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed

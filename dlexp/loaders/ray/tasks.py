@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dlexp.contracts import Batch, Opaque, Picked, Rows, Streamed, Task, Tasks, Work
+from dlexp.batching.columns import join
+from dlexp.contracts import Batch, IdBatchTask, Piece, Rows, Streamed, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
-from dlexp.loaders.batcher import Piece, deliver
-from dlexp.loaders.columns import join
+from dlexp.loaders.batcher import deliver
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
 from dlexp.loaders.tasks import Outcome, group, run, seed_worker, unpack
 from dlexp.memory import BufferPool
@@ -63,7 +63,7 @@ def _cells(outcome: Outcome) -> Any:
 
 
 def _packed(tasks: list[Task]) -> Run:
-    return tasks if isinstance(tasks[0], Picked | Streamed) else np.array(tasks, np.int64)
+    return tasks if isinstance(tasks[0], IdBatchTask | Streamed) else np.array(tasks, np.int64)
 
 
 def _tasks(packed: Run) -> list[Task]:
@@ -87,8 +87,8 @@ def _read(parcel: Parcel, epoch: int, runs: list[Run]) -> Iterator[Any]:
 
 class TaskFeed(RayFeed):
     def __init__(self, options: "Ray", work: Work) -> None:
-        if isinstance(work.source, Opaque):
-            work.source.refuse_iterable("ray")
+        if work.hooks.opaque is not None:
+            work.hooks.opaque.refuse_iterable("ray")
         self._pool = BufferPool(work.allocate, spare=64)
         super().__init__(options, work)
 

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from dlexp.contracts import Feed, Loader, Work
+from dlexp.contracts import Access, Feed, Loader, Work
 from dlexp.errors import UsageError, require
 
 
@@ -12,6 +12,10 @@ class Spdl(Loader):
     @property
     def forms(self) -> tuple[str, ...]:
         return ("encoded",)
+
+    @property
+    def access(self) -> Access:
+        return "file"
 
     def check(self) -> None:
         require("spdl", "spdl")

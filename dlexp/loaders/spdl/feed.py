@@ -12,9 +12,9 @@ import torch
 from spdl.pipeline import PipelineBuilder
 
 from dlexp.contracts import Batch, EncodedImages, Feed, Task, Tasks, Work
-from dlexp.errors import DlexpError, Impossible, SampleError, StallError, describe
+from dlexp.errors import DlexpError, IncompatibleOptions, SampleError, StallError, describe
 from dlexp.loaders import peers
-from dlexp.loaders.tasks import one_core_each
+from dlexp.loaders.openmp import one_core_each
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class SpdlFeed(Feed):
         try:
             spdl.io.utils.set_ffmpeg_log_level(8)  # it warns of each JPEG's colour range
         except Exception:
-            raise Impossible(
+            raise IncompatibleOptions(
                 "loader=spdl needs FFmpeg's libraries. Debian: apt install ffmpeg"
             ) from None
         with suppress(ValueError, TypeError):  # not in the main thread
@@ -42,10 +42,14 @@ class SpdlFeed(Feed):
 
     def _filters(self, width: int, height: int, epoch: int, sample: int) -> str:
         (x, y, flip), size = self._recipe.view(width, height, epoch, sample), self._recipe.crop
-        steps = [f"crop={x.length}:{y.length}:{x.start}:{y.start}:exact=1"] * self._recipe.train
-        steps += [f"scale={x.resized}:{y.resized}:flags=bilinear", "format=rgb24"]
-        steps += [f"crop={size}:{size}:{x.origin}:{y.origin}"] * (not self._recipe.train)
-        return ",".join(steps + ["hflip"] * flip)
+        steps = [f"scale={x.resized}:{y.resized}:flags=bilinear", "format=rgb24"]
+        if self._recipe.train:
+            steps.insert(0, f"crop={x.length}:{y.length}:{x.start}:{y.start}:exact=1")
+        else:
+            steps.append(f"crop={size}:{size}:{x.origin}:{y.origin}")
+        if flip:
+            steps.append("hflip")
+        return ",".join(steps)
 
     def _decode(self, epoch: int, task: Task) -> tuple[int, Any]:
         """SPDL would log an error and go on, so it travels as the result."""

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch.utils.data import Dataset, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from dlexp.contracts import COLUMN, Opaque, Rows, Task, Whole, Work
+from dlexp.batching import batching_of
+from dlexp.contracts import Piece, Task, Work
 from dlexp.errors import DlexpError
-from dlexp.loaders.batcher import Piece
-from dlexp.loaders.columns import check_alike, join, tensor, whole_batch
 from dlexp.loaders.tasks import Outcome, portable, run
 from dlexp.loaders.workers import follow_the_trainer
 from dlexp.profiling import sampled
@@ -27,8 +25,9 @@ def start_worker(number: int) -> None:
     """A user's dataset expects to find itself in `get_worker_info()`, not our wrapper."""
     info: Any = get_worker_info()
     follow_the_trainer(info.dataset.work.scratch)
-    if (dataset := getattr(info.dataset.work.source, "dataset", None)) is not None:
-        object.__setattr__(info, "dataset", dataset)
+    wraps = info.dataset.work.hooks.wraps
+    if wraps is not None and wraps.dataset is not None:
+        object.__setattr__(info, "dataset", wraps.dataset)
 
 
 class TaskDataset(Dataset[Outcome]):
@@ -36,23 +35,7 @@ class TaskDataset(Dataset[Outcome]):
         self.work = work
 
     def __getitem__(self, order: Order) -> Outcome:
-        whole = isinstance(self.work.source, Whole)  # as tensors, it travels in shared memory
-        return run(self.work, *order, (lambda parts: whole_batch(parts[0])) if whole else _collate)
-
-
-def _collate(parts: list[Rows]) -> Rows:
-    if any(name.startswith(COLUMN) for name in parts[0]):
-        return join(parts)  # as tensors, a table's columns would each take a file descriptor
-    check_alike(parts)
-    return {name: _stacked([part[name] for part in parts]) for name in parts[0]}
-
-
-def _stacked(columns: list[Any]) -> Any:
-    # Ids and labels travel as arrays. As tensors, each that a trainer keeps would hold a file open.
-    if all(isinstance(column, np.ndarray) and column.ndim == 1 for column in columns):
-        return np.concatenate(columns)
-    # In a worker, `default_collate` stacks straight into shared memory.
-    return default_collate([row for column in columns for row in tensor(column)])
+        return run(self.work, order.epoch, order.tasks, batching_of(self.work.hooks).for_transfer)
 
 
 class StreamDataset(IterableDataset[Outcome]):
@@ -61,8 +44,8 @@ class StreamDataset(IterableDataset[Outcome]):
         self._batching = (batch_size, drop_last)
 
     def __iter__(self) -> Iterator[Outcome]:
-        assert isinstance(self.work.source, Opaque)
-        batches = self.work.source.stream(*self._batching)
+        assert self.work.hooks.opaque is not None
+        batches = self.work.hooks.opaque.stream(*self._batching)
         try:
             while True:
                 with sampled(self.work.profile, "workers", profile := Tally()):

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
-from dlexp.contracts import Batch, Feed, Opaque, Tasks, Work
+from dlexp.contracts import Batch, Feed, Piece, Tasks, Work
 from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.loaders import tasks as task_runner
-from dlexp.loaders.batcher import Piece, deliver
+from dlexp.loaders.batcher import deliver
 from dlexp.loaders.draws import own_draws, worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import unpack
@@ -59,10 +59,11 @@ class TorchFeed(Feed):
         self._loader: DataLoader[Any] | None = None
         self._iterator: Any = None
         self._stream = None
-        if isinstance(work.source, Opaque) and work.source.iterable:
+        opaque = work.hooks.opaque
+        if opaque is not None and opaque.iterable:
             self._stream = StreamDataset(work, options.batch_size, options.drop_last)
             self._limited = work.samples < work.source.blocks().rows
-            self.audit = "count" if work.source.length and not options.drop_last else "none"
+            self.audit = "count" if opaque.length and not options.drop_last else "none"
 
     @property
     def has_worker_processes(self) -> bool:

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 import webdataset as wds
 
-from dlexp.contracts import Batch, EncodedImages, Feed, Rows, Tasks, Work
-from dlexp.errors import Impossible, StallError
+from dlexp.batching.cutting import rebatch
+from dlexp.contracts import Batch, EncodedImages, Feed, Piece, Rows, Tasks, Work
+from dlexp.errors import IncompatibleOptions, StallError
 from dlexp.index import Array
 from dlexp.loaders import peers
-from dlexp.loaders.batcher import Piece, rebatch
 from dlexp.loaders.draws import worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.workers import (
@@ -91,7 +91,9 @@ class WebDatasetFeed(Feed):
         self._options, self._work = options, work
         self._images: EncodedImages = peers.encoded(work)
         if work.store.link(self._images.shards[0]) is None:
-            raise Impossible("loader=webdataset reads file systems and S3. Use loader=pipeline.")
+            raise IncompatibleOptions(
+                "loader=webdataset reads file systems and S3. Use loader=pipeline."
+            )
 
     def _loader(self, epoch: int, tasks: Tasks, method: str | None) -> Any:
         options, shard = self._options, self._images.index.arrays["shard"]

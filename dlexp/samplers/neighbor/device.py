@@ -5,18 +5,14 @@ import triton
 import triton.language as tl
 
 from dlexp.contracts import Adj, Allocate, Csr, Expander, Subgraph
+from dlexp.hashing import scramble
 from dlexp.memory import page_aligned, shared_tensor
 from dlexp.samplers.neighbor.host import EVERY, hop_stream
 
 _TILE = 1024
 
 
-@triton.jit
-def _scramble(x):  # type: ignore[no-untyped-def]
-    x &= 0xFFFFFFFF
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
-    return x ^ (x >> 15)
+_scramble = triton.jit(scramble)
 
 
 @triton.jit

@@ -5,19 +5,11 @@ Nothing here checks bounds: the dataset has checked every id.
 
 import numpy as np
 
+from dlexp.hashing import GOLDEN, scramble
 from dlexp.index import Array
-from dlexp.native import LINE, compiled, prefetch
+from dlexp.native import LINE, compiled, compiled_with, prefetch
 
 _AHEAD = 64
-
-
-@compiled
-def _scramble(x: int) -> int:
-    """32 bits to 32 bits. Draws are hashes of counters, so a GPU makes the same ones."""
-    x &= 0xFFFFFFFF
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
-    return x ^ (x >> 15)
 
 
 @compiled
@@ -33,7 +25,7 @@ def look_up(indptr: Array, targets: Array, fanout: int, spans: Array) -> int:
     return total
 
 
-@compiled
+@compiled_with(scramble)
 def pick(
     spans: Array, first: int, fanout: int, stream: int, marks: Array, picks: Array, owners: Array
 ) -> None:
@@ -47,10 +39,10 @@ def pick(
                 at += np.uint64(1)
             continue
         stamp += 1
-        key = _scramble(stream ^ _scramble(first + i))
+        key = scramble(stream ^ scramble(first + i))
         for j in range(fanout):
             top = degree - fanout + j
-            drawn = (_scramble(key + j * 0x61C88647) * (top + 1)) >> 32
+            drawn = (scramble(key + j * GOLDEN) * (top + 1)) >> 32
             drawn = top if marks[np.uint64(drawn)] == stamp else drawn
             marks[np.uint64(drawn)] = stamp
             picks[at], owners[at] = start + drawn, first + i

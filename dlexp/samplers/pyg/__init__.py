@@ -1,9 +1,10 @@
 """PyTorch Geometric's samplers."""
 
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Literal
 
-from dlexp.contracts import Csr, Expander, GraphSampler
+from dlexp.contracts import Bottleneck, Csr, Expander, GraphSampler, Measured
 from dlexp.errors import UsageError
 
 
@@ -20,6 +21,9 @@ class Pyg(GraphSampler):
                     "pytorch_sparse, and `make peers` builds an environment with them. "
                     "sampler=neighbor needs neither."
                 )
+
+    def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
+        return ["sampler=neighbor"] if bottleneck == "decode" else []
 
     def open(self, csr: Csr, device: str) -> Expander:
         from dlexp.samplers.pyg.adapters import Legacy, Loaders

@@ -44,7 +44,8 @@ class Loaders(Peer):
             return self._call(self._whole, seeds)
         adjs: list[Adj] = []
         for hop in self._hops:
-            seeds, adjs[:0], _ = self._call(hop, seeds)
+            sampled = self._call(hop, seeds)
+            seeds, adjs = sampled.n_id, [*sampled.adjs, *adjs]
         return resampled(seeds, adjs)
 
 

@@ -1,8 +1,9 @@
 """Quiver's GraphSageSampler."""
 
+from collections.abc import Iterable
 from typing import Literal
 
-from dlexp.contracts import Csr, Expander, GraphSampler
+from dlexp.contracts import Bottleneck, Csr, Expander, GraphSampler, Measured
 from dlexp.errors import UsageError, require_quiver
 
 
@@ -17,6 +18,9 @@ class Quiver(GraphSampler):
     @property
     def on_device(self) -> bool:
         return self.mode != "CPU"
+
+    def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
+        return ["sampler=neighbor"] if bottleneck == "decode" else []
 
     def open(self, csr: Csr, device: str) -> Expander:
         if self.on_device and not device.startswith("cuda"):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import field_validator
 
-from dlexp.contracts import STALL_TIMEOUT_S, Served, Store
+from dlexp.contracts import STALL_TIMEOUT_S, Access, Served, Store
 from dlexp.errors import UsageError, require
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.counters import Counters
@@ -115,6 +115,9 @@ class AlluxioPages(_Workers):
         if self.endpoint and (self.hosts or self.etcd):
             raise UsageError("storage.endpoint names a lone worker. Leave it out, or the others.")
 
+    def server_arguments(self, name: str) -> tuple[int, ...]:
+        return (self.page_bytes(),) if name == "page_emulator" else ()
+
     def page_bytes(self) -> int:
         return Properties.read(self.properties, self.page_size).page_bytes
 
@@ -194,6 +197,7 @@ class AlluxioS3(_Workers, _Counted):
 
 
 class AlluxioFuse(_Counted):
+    offers: ClassVar[tuple[Access, ...]] = ("store", "link", "file")
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio_fuse",)
     address_keys: ClassVar[tuple[str, ...]] = ("mount", "master")
 
@@ -215,6 +219,7 @@ class AlluxioFuse(_Counted):
 class Alluxio(AlluxioPages, AlluxioS3, AlluxioFuse):
     """One of the three, by the address that is given."""
 
+    offers: ClassVar[tuple[Access, ...]] = ("store",)  # more only with storage.mount
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio", "page_emulator")
     address_keys: ClassVar[tuple[str, ...]] = ("endpoint", "hosts", "etcd", "mount", "master")
 

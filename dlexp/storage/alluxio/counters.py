@@ -7,9 +7,9 @@ from dlexp.errors import DlexpError
 from dlexp.storage.faults import Fault
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import Patience, ask
+from dlexp.storage.remote import RetryPolicy, ask
 
-_PATIENCE = Patience(retries=5, timeout_s=15, stall_timeout_s=30)
+_PATIENCE = RetryPolicy(retries=5, timeout_s=15, stall_timeout_s=30)
 
 
 @dataclass(frozen=True)

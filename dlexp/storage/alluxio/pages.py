@@ -18,7 +18,7 @@ from dlexp.storage.alluxio.ring import Ring, file_id
 from dlexp.storage.faults import Fault, Missing, NoReply, Short, Transient
 from dlexp.storage.http import Http, fill
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import Patience, PerProcess, RemoteStore, joined
+from dlexp.storage.remote import PerProcess, RemoteStore, RetryPolicy, joined
 from dlexp.tally import Tally
 
 _UNSENDABLE = re.compile(r"[^!-~]|[&=#]|%(2F|3A|3F)")
@@ -41,7 +41,7 @@ class PageFolder(RemoteStore):
         page_bytes: int,
         load: bool,
         verify: bool | str,
-        patience: Patience,
+        patience: RetryPolicy,
     ) -> None:
         super().__init__(folder, "", patience)
         self._cluster = cluster

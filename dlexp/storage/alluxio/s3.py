@@ -9,7 +9,7 @@ from http.client import HTTPResponse
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from dlexp.contracts import WHOLE, Bytes, CacheBytes, Read
+from dlexp.contracts import UNKNOWN_LENGTH, Bytes, CacheBytes, Read
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.counters import Counters
 from dlexp.storage.alluxio.ring import Ring
@@ -140,7 +140,7 @@ class WorkerBucket(ProxyBucket):
         with self._request(
             "GET", joined(self.prefix, read.key), range_header(read), tally
         ) as reply:
-            if read.length == WHOLE:
+            if read.length == UNKNOWN_LENGTH:
                 return reply.read()
             view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
             if read.offset and reply.status != 206 and "Content-Range" not in reply.headers:

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator
 
-from dlexp.contracts import STALL_TIMEOUT_S, Served
+from dlexp.contracts import STALL_TIMEOUT_S, Access, Served
 from dlexp.errors import UsageError, require
 from dlexp.storage.paths import Address, bucket_path
 from dlexp.storage.remote import Remote
@@ -26,6 +26,7 @@ def check_bundle(verify: bool | str) -> None:
 
 
 class S3(Remote, Served):
+    offers: ClassVar[tuple[Access, ...]] = ("store", "link")
     local_servers: ClassVar[tuple[str, ...]] = ("minio", "moto")
     secret_keys: ClassVar[tuple[str, ...]] = ("access_key", "secret_key")
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from dlexp.process_state import ignoring
 from dlexp.storage.faults import Fault, Transient, from_network, from_status
-from dlexp.storage.remote import Patience
+from dlexp.storage.remote import RetryPolicy
 
 _CONNECTIONS = 1024  # kept open; the default of 10 would make more threads connect for each read
 
 
 @dataclass(frozen=True)
 class Account:
-    patience: Patience
+    patience: RetryPolicy
     endpoint: str | None
     access_key: str | None = field(repr=False)
     secret_key: str | None = field(repr=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlexp import forking
-from dlexp.contracts import WHOLE, Bytes, Read
+from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Read
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
 from dlexp.storage.remote import bounds, range_header, single_attempt
@@ -97,7 +97,7 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
         if _UNPARSED.search(key):
             raise Fault("obstore cannot ask for such a name. Use storage.client=boto3")
         try:
-            if read.length == WHOLE:
+            if read.length == UNKNOWN_LENGTH:
                 return memoryview(store.get(key).bytes())
             return memoryview(store.get_range(key, start=read.offset, length=read.length))
         except Exception as error:

@@ -1,0 +1,77 @@
+"""The usual ways in which a source's rows become batches."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from dlexp.batching.columns import check_alike, is_dense, join, tensor
+from dlexp.batching.cutting import mix, rebatch
+from dlexp.contracts import COLUMN, OWN_DATA, Adj, Batch, Batching, Hooks, Piece, Rows, Shuffling
+from dlexp.tally import Tally
+
+
+class StackedRows(Batching):
+    """Join the tasks' columns, shuffle them within the window, and cut them into batches.
+
+    A column of samples that differ in shape is a Python list. To pad such a column, or to collate
+    in any other way, subclass this and override `collate`.
+    """
+
+    def collate(self, batch: Batch) -> Batch:
+        """Return the batch as the trainer is to get it. Its `id` must stay."""
+        return batch
+
+    def for_transfer(self, parts: list[Rows]) -> Rows:
+        # As tensors, a table's columns would each take a file descriptor.
+        if any(name.startswith(COLUMN) or not is_dense(c) for name, c in parts[0].items()):
+            return join(parts)
+        check_alike(parts)
+        return {name: _stacked([part[name] for part in parts]) for name in parts[0]}
+
+    def batches(
+        self, pieces: Iterable[Piece], batch_size: int, shuffling: Shuffling, tally: Tally
+    ) -> Iterator[Batch]:
+        if shuffling.window > 1:
+            pieces = mix(pieces, shuffling.window, shuffling.seed, shuffling.epoch, tally)
+        return map(self.collate, rebatch(pieces, batch_size))
+
+
+def _stacked(columns: list[Any]) -> Any:
+    # Ids and labels travel as arrays. As tensors, each that a trainer keeps would hold a file open.
+    if all(isinstance(column, np.ndarray) and column.ndim == 1 for column in columns):
+        return np.concatenate(columns)
+    # In a worker, `default_collate` stacks straight into shared memory.
+    return default_collate([row for column in columns for row in tensor(column)])
+
+
+class WholeBatches(Batching):
+    """Pass each task's rows on as one batch, with tensors in place of arrays."""
+
+    task_is_batch: ClassVar[bool] = True
+
+    def for_transfer(self, parts: list[Rows]) -> Rows:
+        return _with_tensors(parts[0])  # tensors travel in shared memory
+
+    def batches(
+        self, pieces: Iterable[Piece], batch_size: int, shuffling: Shuffling, tally: Tally
+    ) -> Iterator[Batch]:
+        return (_with_tensors(rows) for rows, _ in pieces if rows)
+
+
+def _with_tensors(rows: Rows) -> Rows:
+    return {name: value if name == OWN_DATA else _tensors(value) for name, value in rows.items()}
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(hop, Adj) for hop in value):
+        return [Adj(tensor(hop.edge_index), tensor(hop.e_id), hop.size) for hop in value]
+    return tensor(value)
+
+
+def batching_of(hooks: Hooks) -> Batching:
+    """Return the strategy that a source names, or the usual one for its kind."""
+    if hooks.batching is not None:
+        return hooks.batching
+    return WholeBatches() if hooks.task_is_batch else StackedRows()

@@ -1,0 +1,116 @@
+"""Join and reorder columns, which are NumPy arrays, tensors, Arrow arrays or lists."""
+
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlexp.contracts import Rows
+from dlexp.errors import UsageError
+from dlexp.index import Array
+
+
+def is_dense(column: Any) -> bool:
+    """Whether it is one block of numbers, and not an Arrow array or a list."""
+    return isinstance(column, np.ndarray | torch.Tensor)
+
+
+def tensor(column: Any) -> Any:
+    """Return a NumPy array as a tensor over the same memory, and any other column as it is."""
+    return torch.from_numpy(column) if isinstance(column, np.ndarray) else column
+
+
+class Columns(MutableMapping[str, Any]):
+    """A batch's rows of a decoded table. A column's view is made when it is asked for.
+
+    Making and freeing a tensor for each column of each batch costs as much as decoding them, and
+    hands the interpreter lock to the workers every time.
+    """
+
+    def __init__(self, table: Rows, span: slice | None = None) -> None:
+        """With no span it holds these very values: Lightning rebuilds a mapping by its class."""
+        self._table = table  # shared with other batches, and so never changed
+        self._span = span
+
+    def __getitem__(self, name: str) -> Any:
+        column = self._table[name]
+        return column if self._span is None else tensor(column[self._span])
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._own()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._own()[name]
+
+    def _own(self) -> Rows:
+        if self._span is not None:
+            self._table, self._span = dict(self), None
+        return self._table
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def join(parts: Sequence[Rows]) -> Rows:
+    """All the parts' rows. A single part is not copied."""
+    if len(parts) == 1:
+        return parts[0]
+    check_alike(parts)
+    return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
+
+
+def _concatenated(columns: list[Any]) -> Any:
+    if all(isinstance(column, np.ndarray) for column in columns):
+        return np.concatenate(columns)
+    if all(map(is_dense, columns)):
+        return torch.cat([tensor(column) for column in columns])
+    if isinstance(columns[0], list):
+        return [sample for column in columns for sample in column]
+    import pyarrow as pa
+
+    arrow = next(column for column in columns if not is_dense(column))
+    return pa.concat_arrays(
+        [pa.array(c.tolist(), arrow.type) if is_dense(c) else c for c in columns]
+    )
+
+
+def take(rows: Rows, order: Array) -> Rows:
+    """Return the rows at these positions."""
+    return {name: _taken(column, order) for name, column in rows.items()}
+
+
+def _taken(column: Any, order: Array) -> Any:
+    if isinstance(column, list):
+        return [column[at] for at in order.tolist()]
+    return column[order] if is_dense(column) else column.take(order)
+
+
+def check_alike(parts: Sequence[Rows]) -> None:
+    """Refuse rows that cannot share a batch; torch would promote differing types in silence."""
+    for name, first in parts[0].items():
+        for part in parts[1:]:
+            other = part[name]
+            if not (is_dense(first) and is_dense(other)):
+                continue
+            same = other.shape[1:] == first.shape[1:] and other.dtype == first.dtype
+            if not same and _kind(other) != _kind(first):
+                raise UsageError(
+                    f"Samples {int(parts[0]['id'][0])} and {int(part['id'][0])} cannot share a "
+                    f"batch: '{name}' is {_kind(first)} in one and {_kind(other)} in the other. "
+                    "Give them one shape with dataset.crop or your transform, or set "
+                    "loader.batch_size=1."
+                )
+
+
+def _kind(column: Any) -> str:
+    return f"{str(column.dtype).removeprefix('torch.')} {list(column.shape[1:])}"

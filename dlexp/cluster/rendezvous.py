@@ -1,0 +1,211 @@
+"""Find the other nodes, and check that all were given the same work."""
+
+import itertools
+import os
+import platform
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from dlexp.cluster import transport
+from dlexp.cluster.agent import through_agent
+from dlexp.cluster.coordinator import Coordinator
+from dlexp.cluster.launch import Launch
+from dlexp.errors import DlexpError, UsageError, describe, kind_of, of_kind
+from dlexp.processes.supervisor import Supervisor
+from dlexp.secrets import redact
+
+_TICK_S = 0.2
+_HELLO_S = 5
+_LEAST_JOIN_S = 20  # however short a stall may be, the others need time to start
+_commands = itertools.count()
+
+
+@contextmanager
+def joined(
+    launch: Launch, work: dict[str, Any], timeout_s: float, check: Callable[[], None]
+) -> Iterator[Coordinator]:
+    """Connect to the other nodes, yield the coordinator, and say goodbye afterwards.
+
+    Each process sends node 0 a hello with its rank and `work`. Once all have, node 0 answers each
+    with its node number, or with an error if their `work` differs.
+    """
+    if launch.world == 1:
+        yield Coordinator(check)
+        return
+    hello = {"rank": launch.rank, "spare": launch.spare, "host": platform.node()}
+    hello["work"] = {"WORLD_SIZE": launch.world, **work}
+    with ExitStack() as sockets:
+        rendezvous = _Rendezvous(launch, hello, timeout_s, check, sockets)
+        coordinator = rendezvous.follow() if launch.rank else rendezvous.lead()
+        reason = "it has finished."
+        try:
+            yield coordinator
+        except BaseException as error:
+            reason = str(error) if isinstance(error, KeyboardInterrupt) else describe(error)
+            raise
+        else:
+            if launch.rank == 0:
+                coordinator.announce({"kind": "done"})
+        finally:
+            for peer in (*coordinator.peers, *coordinator.spares):
+                peer.say_goodbye(redact(reason))
+            for peer in (*coordinator.peers, *coordinator.spares):
+                peer.close()
+
+
+def interface_of(address: str) -> str | None:
+    """Gloo would go by the host's name, which often resolves to a loopback address."""
+    plain = address.removeprefix("::ffff:").partition("%")[0]
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == plain for entry in entries):
+            return name
+    return None
+
+
+def difference(ours: Any, theirs: Any, key: str = "") -> tuple[str, Any, Any] | None:
+    """The first key whose values differ."""
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return None if ours == theirs else (key, ours, theirs)
+    for name in ours | theirs:
+        if found := difference(ours.get(name), theirs.get(name), f"{key}.{name}".lstrip(".")):
+            return found
+    return None
+
+
+class _Rendezvous:
+    def __init__(
+        self,
+        launch: Launch,
+        hello: transport.Message,
+        timeout_s: float,
+        check: Callable[[], None],
+        sockets: ExitStack,
+    ) -> None:
+        self._launch = launch
+        self._hello = hello
+        self._timeout_s = timeout_s
+        self._patience = max(timeout_s, _LEAST_JOIN_S)
+        self._deadline = time.monotonic() + self._patience
+        self._check = check
+        self._sockets = sockets
+        self._address = "127.0.0.1" if launch.one_machine else launch.address
+
+    def _port(self, ours: int | None) -> int:
+        """Under torchrun MASTER_PORT is taken, by a store in which ours can be published."""
+        if not self._launch.agent_has_port:
+            return self._launch.port
+        key = f"dlexp/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_commands)}"
+        supervisor = Supervisor(lambda *progress: None, self._check)
+        return int(supervisor.call(through_agent, key, ours, self._patience))
+
+    def _listen(self) -> socket.socket:
+        port = 0 if self._launch.agent_has_port else self._launch.port
+        host = self._address if self._address.startswith("127.") else ""
+        both = not host and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        try:
+            return socket.create_server(
+                (host, port), family=family, backlog=4096, dualstack_ipv6=both
+            )
+        except OSError as error:
+            raise UsageError(
+                f"Node 0 cannot listen on MASTER_PORT={port}: {error.strerror}. Choose another "
+                "port, and check that only one node has RANK=0."
+            ) from None
+
+    def _accept_all(self) -> list[tuple[transport.Message, socket.socket]]:
+        found: list[tuple[transport.Message, socket.socket]] = []
+        with self._listen() as listener:
+            self._port(listener.getsockname()[1])
+            listener.settimeout(_TICK_S)
+            while len(found) < self._launch.world - 1 and time.monotonic() < self._deadline:
+                self._check()
+                with suppress(OSError):  # none yet, or a stranger such as a health check
+                    connection = self._sockets.enter_context(listener.accept()[0])
+                    connection.settimeout(_HELLO_S)
+                    found.append((transport.read(connection), connection))
+        return sorted(found, key=lambda pair: pair[0]["rank"])
+
+    def _objection(self, hellos: list[transport.Message]) -> DlexpError | None:
+        for hello in hellos:
+            if found := difference(self._hello["work"], hello["work"]):
+                return UsageError(
+                    "All nodes need the same command and config, but {} is {!r} with RANK=0 and "
+                    "{!r} with RANK={rank} (on {host}).".format(*found, **hello)
+                )
+        ranks = [hello["rank"] for hello in hellos]
+        if twice := [a for a, b in itertools.pairwise(ranks) if a == b]:
+            return UsageError(f"Two nodes have RANK={twice[0]}. Give each its own.")
+        if absent := sorted(set(range(1, self._launch.world)) - set(ranks)):
+            return DlexpError(
+                f"RANK={','.join(map(str, absent[:10]))} of WORLD_SIZE={self._launch.world} did "
+                f"not join within {self._patience:g} s. If it is only slow, raise stall_timeout_s."
+            )
+        return None
+
+    def lead(self) -> Coordinator:
+        found = self._accept_all()
+        if error := self._objection([hello for hello, _ in found]):
+            for _, connection in found:
+                with suppress(OSError):
+                    transport.write(connection, {"error": str(error), "error_kind": kind_of(error)})
+            raise error
+        nodes = list(itertools.accumulate((not hello["spare"] for hello, _ in found), initial=0))
+        peers: list[transport.NodeConnection] = []
+        spares: list[transport.NodeConnection] = []
+        own = "127.0.0.1"
+        for node, (hello, connection) in zip(nodes[1:], found, strict=True):
+            with suppress(OSError):  # its peer will say that it was lost
+                welcome = {"node": node, "launched": nodes.count(node), "host": platform.node()}
+                transport.write(connection, welcome)
+            peer = transport.NodeConnection(
+                connection, f"Node {node} ({hello['host']})", self._timeout_s
+            )
+            (spares if hello["spare"] else peers).append(peer)
+            own = own if hello["spare"] else connection.getsockname()[0]
+        address = self._address if peers else None
+        return Coordinator(self._check, 0, nodes.count(0), peers, spares, address, own)
+
+    def follow(self) -> Coordinator:
+        place = (self._address, self._port(None))
+        while True:
+            self._check()
+            try:
+                connection = self._sockets.enter_context(socket.create_connection(place, _HELLO_S))
+                welcome = self._greet(connection)
+                break
+            except OSError as error:  # not there yet, or not yet in the cluster's DNS
+                if time.monotonic() > self._deadline:
+                    raise DlexpError(
+                        f"Node 0 did not answer at {place[0]}:{place[1]} within {self._patience:g} "
+                        f"s ({error.strerror or error}). Check MASTER_ADDR and MASTER_PORT, or "
+                        "raise stall_timeout_s."
+                    ) from None
+                time.sleep(_TICK_S)
+        if "error" in welcome:
+            raise of_kind(welcome["error_kind"], welcome["error"])
+        leader = transport.NodeConnection(
+            connection, f"Node 0 ({welcome['host']})", self._timeout_s
+        )
+        own = connection.getsockname()[0]
+        return Coordinator(
+            self._check, welcome["node"], welcome["launched"], [leader], (), self._address, own
+        )
+
+    def _greet(self, connection: socket.socket) -> transport.Message:
+        transport.write(connection, self._hello)
+        # Node 0 answers when all are there, or when its own patience ends.
+        deadline = time.monotonic() + self._patience + _HELLO_S
+        connection.settimeout(_TICK_S)
+        while time.monotonic() < deadline:
+            self._check()
+            with suppress(TimeoutError):
+                connection.recv(1, socket.MSG_PEEK)
+                break
+        connection.settimeout(_HELLO_S)
+        return transport.read(connection)

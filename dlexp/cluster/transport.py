@@ -1,0 +1,112 @@
+"""One connection between supervisors. It carries JSON and raw bytes, and nothing is unpickled."""
+
+import json
+import socket
+import struct
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+Message = dict[str, Any]
+_HEADER = struct.Struct("!6sQQ")
+_MAGIC = b"dlexp1"
+_PIECE = 1 << 20
+_LINGER_S = 2.0
+
+
+def write(connection: socket.socket, message: Message, data: bytes = b"") -> None:
+    text = json.dumps(message).encode()
+    whole = memoryview(_HEADER.pack(_MAGIC, len(text), len(data)) + text + data)
+    for at in range(0, len(whole), _PIECE):  # the timeout is for silence, and not for the whole
+        connection.sendall(whole[at : at + _PIECE])
+
+
+def read(connection: socket.socket) -> Message:
+    """The next message, with its bytes under "data"."""
+
+    def exactly(size: int) -> bytearray:
+        got = bytearray()
+        while len(got) < size:
+            if not (piece := connection.recv(min(size - len(got), _PIECE))):
+                raise ConnectionError("its connection closed")
+            got += piece
+        return got
+
+    magic, text, data = _HEADER.unpack(exactly(_HEADER.size))
+    with suppress(ValueError):
+        if magic == _MAGIC and isinstance(message := json.loads(exactly(text)), dict):
+            return message | {"data": exactly(data)}
+    raise ConnectionError("what answers there is not dlexp")
+
+
+class NodeConnection:
+    """The connection to another node's supervisor.
+
+    A listener thread alone reads the socket: it sorts messages into `inbox`, `orders` and
+    `failures`, and sets `gone`. A second thread sends a pulse every second, so that a cut link
+    shows as silence. Any thread may `send`.
+    """
+
+    def __init__(self, connection: socket.socket, name: str, timeout_s: float) -> None:
+        self.name = name
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
+        self.orders: SimpleQueue[Message] = SimpleQueue()
+        """What belongs to no turn, or opens one."""
+        self.failures: dict[int, Message] = {}
+        """By turn. They do not queue, since they must be seen while ranks run."""
+        self.gone: str | None = None
+        """Why nothing more will come."""
+        self._connection = connection
+        self._timeout_s = timeout_s
+        self._sending = threading.Lock()
+        self._closed = threading.Event()
+        connection.settimeout(timeout_s)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._pulse, daemon=True).start()
+
+    def send(self, message: Message, data: bytes = b"") -> None:
+        """Send a message. A failure is not raised: the listener then sets `gone`."""
+        with self._sending:
+            try:
+                write(self._connection, message, data)
+            except OSError:
+                self._shut(socket.SHUT_WR)  # half a message may have gone
+
+    def _listen(self) -> None:
+        try:
+            while (message := read(self._connection))["kind"] != "bye":
+                if message["kind"] == "failed":
+                    self.failures[message["turn"]] = message
+                elif message["kind"] in ("value", "file"):
+                    self.inbox.put(message)
+                elif message["kind"] != "pulse":
+                    self.orders.put(message)
+            self.gone = f"{self.name} left: {message['reason']}"
+        except TimeoutError:
+            self.gone = (
+                f"{self.name} has been silent for {self._timeout_s:g} s: its machine or the link "
+                "is down. If it is only slow, raise stall_timeout_s."
+            )
+        except OSError as error:
+            self.gone = f"{self.name} was lost: {error.strerror or error}. Was it killed?"
+        self._shut(socket.SHUT_RDWR)
+
+    def _pulse(self) -> None:
+        while not self._closed.wait(min(1, self._timeout_s / 5)) and not self.gone:
+            self.send({"kind": "pulse"})
+
+    def _shut(self, how: int) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(how)
+
+    def say_goodbye(self, reason: str) -> None:
+        self._closed.set()
+        self.send({"kind": "bye", "reason": reason})
+
+    def close(self) -> None:
+        self._listener.join(_LINGER_S)  # closing over unread pulses would discard what we sent
+        self._shut(socket.SHUT_RDWR)
+        self._connection.close()

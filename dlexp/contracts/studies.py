@@ -1,0 +1,41 @@
+"""The options of the studies: commands that choose each job by the results so far."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from dlexp.contracts.base import Part
+
+
+class Payoff(Part):
+    """Makes a sweep over two storages a study of the second as a cache of the first."""
+
+    max_readers: Annotated[int, Field(ge=1, le=1024)] = 256
+    min_gain: Annotated[float, Field(ge=0)] = 0.05
+
+
+class Explain(Part):
+    trial_s: Annotated[float, Field(gt=0)] = 1.5
+    budget_s: Annotated[float, Field(gt=0)] = 32
+    loaders: list[str] = Field(default_factory=lambda: ["pipeline"])
+    """Options of the group `loader` to try in place of the user's."""
+
+
+class Tune(Part):
+    trial_s: Annotated[float, Field(gt=0)] = 1.5
+    budget_s: Annotated[float, Field(gt=0)] = 120
+    memory_gb: Annotated[float, Field(gt=0)] | None = None
+    accelerators: bool = False
+    max_accelerators: Annotated[int, Field(ge=1, le=256)] = 16
+    loaders: list[str] = Field(default_factory=lambda: ["pipeline", "torch"])
+    """Options of the group `loader` to search, unless the user has chosen one."""
+
+
+class Probe(Part):
+    """Makes a job a short trial of one stage. `explain` and `tune` set it."""
+
+    stage: Literal["whole", "load", "read", "decode", "transfer", "step"]
+    first: Annotated[int, Field(ge=0)]
+    """How far into its share of the data a rank starts."""
+    rows: Annotated[int, Field(ge=1)]
+    warm_up_rows: Annotated[int, Field(ge=1)]

@@ -1,0 +1,1 @@
+"""Show results to people: the console, its tables, the HTML report and MLflow's UI."""

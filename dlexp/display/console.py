@@ -1,0 +1,158 @@
+"""What the user sees: a progress bar on a terminal, plain lines elsewhere, and the tables."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+
+from dlexp.display import tables
+from dlexp.display.tables import number, plain
+from dlexp.results.noise import UNDECIDED
+from dlexp.results.schema import Epoch, Node, Result
+from dlexp.results.statistics import ranking
+
+
+class Screen:
+    """With `quiet`, only errors and warnings that no result holds are printed."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        width = None if sys.stdout.isatty() else 200  # a log has no width to fit
+        self._out = Console(quiet=quiet, width=width, highlight=False)
+        self._err = Console(stderr=True, highlight=False)
+        self._bar: Progress | None = None
+        self._activity = ""
+        self.brief = False
+        """Whether to leave out each job's lines, as a study of many short trials does."""
+
+    def detail(self, text: str) -> None:
+        if not self.brief:
+            self.say(text)
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self._out.print(plain(text, style), soft_wrap=True)
+
+    def show(self, table: Table) -> None:
+        self._out.print(table)
+        self.say()
+
+    def warn(self, text: str) -> None:
+        self._err.print(plain(f"Warning: {text}", "yellow"), soft_wrap=True)
+
+    def error(self, text: str) -> None:
+        self._err.print(plain(f"Error: {text}", "red"), soft_wrap=True)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Show `progress` inside this block. The bar has no thread: it is drawn only when told."""
+        self._activity = ""
+        if not self._out.is_interactive or self._out.quiet:
+            yield
+            return
+        columns = (
+            TextColumn("  {task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+        )
+        with Progress(*columns, console=self._out, transient=True, auto_refresh=False) as bar:
+            bar.add_task("", total=None, visible=False)
+            self._bar = bar
+            try:
+                yield
+            finally:
+                self._bar = None
+
+    def progress(self, activity: str, done: int, total: int) -> None:
+        if self._bar:
+            task = self._bar.tasks[0]
+            task.total = total or None
+            self._bar.update(
+                task.id, description=activity, completed=done, visible=True, refresh=True
+            )
+        elif activity != self._activity:
+            of_a_job = activity.startswith(("starting", "epoch", "evicting"))
+            (self.detail if of_a_job else self.say)(f"  {activity}...")
+        self._activity = activity
+
+    def topology(self, nodes: Sequence[Node]) -> None:
+        self.detail(f"  {sum(node.ranks for node in nodes)} rank(s) on {len(nodes)} node(s)")
+        for node in nodes if len(nodes) > 1 else ():
+            self.say(f"    node {node.node}: {node.host}, {node.ranks} rank(s), {node.cpus} CPU(s)")
+
+    def node_done(self, result: Result, node: int) -> None:
+        """What a node shows that does not write the result."""
+        if result.status == "ok":
+            self.say(
+                f"{result.name}: {number(result.summary.samples_per_s)} samples/s in all", "bold"
+            )
+            self.show(tables.ranks_table(result, node))
+        else:
+            self._without_figures(result)
+
+    def _without_figures(self, result: Result) -> None:
+        word, style = ("Skipped", "") if result.error_kind == "skipped" else ("Failed", "red")
+        self.say(f"{word}: {result.name}: {result.error}", style)
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        if not self._bar:
+            self.detail(
+                f"  epoch {epoch.epoch}: {epoch.samples:,} samples in {epoch.seconds:.2f} s, "
+                f"{number(epoch.samples_per_s)} samples/s"
+            )
+
+    def run_done(self, result: Result) -> None:
+        if result.status == "ok":
+            self.say()
+            self.say(tables.what_ran(result), "bold")
+            self.show(tables.epochs_table(result))
+            if len(result.epochs[0].ranks) > 1:
+                self.show(tables.ranks_table(result))
+            self.show(tables.summary_table(result))
+            self.remarks([result])
+        else:
+            self.error(result.error or "")
+        if result.profile:
+            self.say(f"Profile: {result.folder}/{result.profile}")
+        self.where_saved(result)
+
+    def where_saved(self, result: Result) -> None:
+        if not result.unsaved:
+            self.say(f"Result: {result.folder}/result.json")
+
+    def sweep_done(self, results: Sequence[Result], folder: str) -> None:
+        places = ranking(results)
+        self.say()
+        for place in places:
+            if len(place.result.epochs[0].ranks) > 1:
+                self.say(place.result.name, "bold")
+                self.show(tables.ranks_table(place.result))
+        if places:
+            self.show(tables.ranked_table(results))
+            if any(place.place is None for place in places):
+                self.say("'-' marks no rank: emulated stores are not compared with other stores.")
+            self.say(
+                "Spread is the standard deviation over repeats, or over the later epochs of a "
+                "single one. '=' marks jobs of which none is shown to be faster."
+            )
+            fixed = all(place.result.config["repeats"] != "auto" for place in places)
+            if fixed and any(place.against_next == UNDECIDED for place in places):
+                self.say("repeats=auto runs such jobs again until they are decided.")
+            self.remarks([place.result for place in places])
+        for result in results:
+            if result.status != "ok":
+                self._without_figures(result)
+        self.say(f"Results: {folder}")
+
+    def remarks(self, results: Sequence[Result]) -> None:
+        """Each once, naming its jobs unless it holds for all."""
+        jobs: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for result in results:
+            for kind, texts in (("Note", result.notes), ("Warning", result.warnings)):
+                for text in texts:
+                    jobs[kind, text].append(result.name)
+        for (kind, text), names in sorted(jobs.items(), key=lambda item: item[0][0]):
+            whose = "" if len(names) == len(results) else f" ({'; '.join(names)})"
+            self.say(f"{kind}{whose}: {text}", "yellow" if kind == "Warning" else "")

@@ -1,0 +1,208 @@
+"""The tables after a run and after a sweep."""
+
+import math
+from collections.abc import Sequence
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from dlexp.results.ranks import rank_rows
+from dlexp.results.schema import Epoch, Percentiles, Result
+from dlexp.results.statistics import Standing, own_code, ranking, steady
+from dlexp.secrets import redact
+
+UNKNOWN = "-"
+_AUDITS = {
+    "ids": "every planned sample arrived",
+    "count": "the count is right; there are no ids",
+    "none": "none: there are no ids, and no count",
+}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that stays text: no markup, no terminal control codes, no secrets."""
+    safe = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in redact(text))
+    return Text("".join(safe), style)
+
+
+def number(value: float | None, scale: float = 1) -> str:
+    """Three figures, or all of a larger whole number."""
+    if value is None:
+        return UNKNOWN
+    value *= scale
+    decimals = sum(abs(value) < bound * 0.9995 for bound in (1, 10, 100)) if value else 0
+    if 0 < value < 0.1:  # such as the milliseconds for one row of a table
+        decimals = 2 - math.floor(math.log10(value))
+    return f"{value:,.{decimals}f}"
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.1%}"
+
+
+def table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in left:
+        table.add_column(plain(header), overflow="fold")
+    for header in right:
+        table.add_column(plain(header), justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(plain, row))
+    return table
+
+
+def what_ran(result: Result) -> str:
+    return " ".join(f"{axis}={name}" for axis, name in (result.options | result.ran).items())
+
+
+def _counts(epochs: Sequence[Epoch]) -> list[str]:
+    """Such as "3 passed to pillow": the most that any epoch counted."""
+    names = sorted({name for epoch in epochs for name in epoch.counts})
+    return [f"{max(e.counts.get(n, 0) for e in epochs):,} {n.replace('_', ' ')}" for n in names]
+
+
+def _spread(result: Result) -> str:
+    rate, deviation = result.summary.samples_per_s, result.summary.samples_per_s_stdev
+    return UNKNOWN if not rate or deviation is None else f"±{deviation / rate:.1%}"
+
+
+def utilization(result: Result) -> str:
+    summary = result.summary
+    if summary.meets_floor is None:
+        return percent(summary.utilization)
+    verdict = "meets" if summary.meets_floor else "is under"
+    return f"{percent(summary.utilization)}, {verdict} the floor of {summary.utilization_floor:.0%}"
+
+
+def epochs_table(result: Result) -> Table:
+    repeated = len(result.trials) > 1
+    counted = any(e.store_hit_rate is not None for e in result.epochs)
+    rows = [
+        (
+            (f"{e.repeat}/" if repeated else "")
+            + f"{e.epoch}"
+            + (" (first)" if e.epoch == 0 else ""),
+            e.cache,
+            f"{e.samples:,}",
+            number(e.seconds),
+            number(e.samples_per_s),
+            number(e.bytes_per_s, 1e-6),
+            number(e.first_batch_s, 1e3),
+            *([percent(e.store_hit_rate)] if counted else []),
+        )
+        for e in result.epochs
+    ]
+    left = ("repeat/epoch" if repeated else "epoch", "cache")
+    right = ("samples", "seconds", "samples/s", "MB/s", "first batch ms")
+    return table(left, (*right, *(["hits"] if counted else [])), rows)
+
+
+def _milliseconds(times: Percentiles | None) -> str | None:
+    return ", ".join(f"{p} {number(t, 1e3)}" for p, t in times) if times else None
+
+
+def _part_cells(result: Result) -> dict[str, str]:
+    """The figures that only some parts have."""
+    return {
+        "M edges/s": number(result.summary.edges_per_s, 1e-6),
+        "gather GB/s": number(result.summary.gather_bytes_per_s, 1e-9),
+        "cache hits": percent(result.summary.cache_hit_rate),
+        **{title: number(value) for title, value in result.summary.figures.items()},
+    }
+
+
+def summary_table(result: Result) -> Table:
+    summary = result.summary
+    spread = _spread(result)
+    stages = (
+        f"{s} {number(t, 1e3)}" for s, t in summary.stage_s_per_sample.items() if t is not None
+    )
+    own = own_code(summary)
+    skipped = max(e.audit.skipped for e in result.epochs)
+    rows = {
+        "samples/s": number(summary.samples_per_s) + ("" if spread == UNKNOWN else f" {spread}"),
+        "MB/s": number(summary.bytes_per_s, 1e-6),
+        **{name: cell for name, cell in _part_cells(result).items() if cell != UNKNOWN},
+        "first batch, ms": number(summary.first_batch_s, 1e3),
+        "wait per batch, ms": _milliseconds(summary.wait_s),
+        "read latency, ms": _milliseconds(summary.read_latency_s),
+        "requests": summary.requests and f"{summary.requests:,}, with {summary.retries:,} retries",
+        "stages, ms per sample": ", ".join(stages),
+        "your code, ms per sample": own
+        and f"{number(own.cpu_s_per_sample, 1e3)} on a CPU, "
+        f"{number(own.blocked_s_per_sample, 1e3)} blocked",
+        "utilization": summary.utilization is not None and utilization(result),
+        "CPU, ms per sample": number(summary.cpu_s_per_sample, 1e3),
+        "peak memory, MB": number(summary.peak_memory_bytes, 1e-6),
+        "decoded on": len(nodes := result.epochs[-1].decoded_on) > 1
+        and ", ".join(f"{node}: {count:,}" for node, count in sorted(nodes.items())),
+        "samples per epoch": ", ".join(_counts(result.epochs)),
+        "listing, s": result.data and number(result.data.listing_s),
+        "loading the cache, s": result.data and result.data.load_s and number(result.data.load_s),
+        "start-up, s": number(max(trial.startup_s for trial in result.trials)),
+        "audit": _AUDITS[result.epochs[-1].audit.level]
+        + (f", but for {skipped} skipped" if skipped else ""),
+    }
+    which = "later epochs" if steady(result.epochs)[0].epoch else "first epoch"
+    return table(
+        ("summary", which), (), [(k, v) for k, v in rows.items() if isinstance(v, str) and v]
+    )
+
+
+def ranked_cells(places: Sequence[Standing]) -> list[dict[str, str]]:
+    """A row for each place, without the columns that no job has."""
+    titles = [title for place in places for title in _part_cells(place.result)]
+    rows = [
+        {
+            "rank": f"{'=' if tied else ''}{place or UNKNOWN}",
+            "job": result.name
+            + (f" ({s.label})" if (s := result.environment.local_server) else ""),
+            "decoder": ", ".join(
+                [*filter(None, [result.ran.get("decoder")]), *_counts(result.epochs)]
+            ),
+            "samples/s": number(result.summary.samples_per_s),
+            "spread": _spread(result),
+            "95% interval": " to ".join(map(number, result.summary.samples_per_s_interval or ())),
+            "MB/s": number(result.summary.bytes_per_s or None, 1e-6),
+            **dict.fromkeys(titles, UNKNOWN),
+            **_part_cells(result),
+            "peak MB": number(result.summary.peak_memory_bytes, 1e-6),
+            "utilization": utilization(result),
+            "against the next": against_next or "",
+        }
+        for place, tied, result, against_next in places
+    ]
+    shown = {name for row in rows for name, cell in row.items() if cell not in ("", UNKNOWN)}
+    return [{n: cell for n, cell in row.items() if n in shown or n == "rank"} for row in rows]
+
+
+def ranked_table(results: Sequence[Result]) -> Table:
+    rows = ranked_cells(ranking(results))
+    names = list(rows[0])
+    left = names.index("samples/s")
+    return table(names[:left], names[left:], [list(row.values()) for row in rows])
+
+
+def ranks_table(result: Result, node: int | None = None) -> Table:
+    rows = [row for row in rank_rows(result) if node in (None, row.node)]
+    columns = {
+        "samples": [f"{row.samples:,.0f}" for row in rows],
+        "seconds": [number(row.seconds) for row in rows],
+        "waiting s": [number(row.waiting_s) for row in rows],
+        "barrier s": [number(row.barrier_s) for row in rows],
+        "read p50 ms": [number(row.read_p50_s, 1e3) for row in rows],
+        "p99": [number(row.read_p99_s, 1e3) for row in rows],
+        "utilization": [percent(row.utilization) for row in rows],
+    }
+    columns = {name: cells for name, cells in columns.items() if set(cells) != {number(None)}}
+    left = [
+        (
+            f"{row.rank} straggler" if row.straggler else str(row.rank),
+            f"{row.node} {row.host}",
+            row.device,
+        )
+        for row in rows
+    ]
+    lines = [(*names, *cells) for names, *cells in zip(left, *columns.values(), strict=True)]
+    return table(("rank", "node", "device"), list(columns), lines)

@@ -1,0 +1,150 @@
+"""Index a dataset, through a view of its store that applies the pattern and shows progress."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, cast
+
+from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
+from dlexp.errors import BadFiles, UsageError
+from dlexp.index import Index
+from dlexp.storage.patterns import Pattern
+from dlexp.tally import Tally
+
+
+class Progress(Protocol):
+    """The part of a child's `Link` that these steps use."""
+
+    progress: Any
+
+    def begin(self, name: str, total: int = 0, waits_for: str = "") -> None: ...
+
+
+def shown(link: Progress, name: str) -> Callable[[int, int], None]:
+    def progress(done: int, total: int) -> None:
+        if not done:
+            link.begin(name, total)
+        link.progress[0] = done
+
+    return progress
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which of a folder's files are the dataset, and how to reach other folders."""
+
+    pattern: Pattern | None = None
+    skip_bad: bool = False
+    storage: Storage | None = None
+
+
+@dataclass
+class StoreView:
+    """A store while it is indexed. That shows as progress, so that one that hangs is noticed."""
+
+    store: Store
+    link: Progress
+    selection: Selection = field(default_factory=Selection)
+    companions: tuple[str, ...] = ()
+    load_s: float | None = None
+    bad: dict[str, str] = field(default_factory=dict)
+    """Keys that it no longer shows, each with the reason."""
+    was_listed: bool = False
+    _files: int = 0
+    _prepared: bool = False
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        self.was_listed = True
+        if pattern := self.selection.pattern:
+            entries = self._matching(pattern, ignore)
+        else:
+            entries = self._counted(self.store.list(ignore))
+        return (entry for entry in entries if entry[0] not in self.bad) if self.bad else entries
+
+    def _counted(self, entries: Iterator[tuple[str, int]]) -> Iterator[tuple[str, int]]:
+        self._files = 0
+        for entry in entries:
+            self._files += 1
+            self.link.progress[0] += 1
+            yield entry
+
+    def _matching(
+        self, pattern: Pattern, ignore: Callable[[str], bool]
+    ) -> Iterator[tuple[str, int]]:
+        sizes, example = {}, None
+        for key, size in self._counted(self.store.list_some(ignore, pattern.may_enter)):
+            owners = [key, *(key.removesuffix(end) for end in self.companions if key.endswith(end))]
+            if any(map(pattern.matches, owners)):
+                sizes[key] = size
+            elif example is None or key < example:
+                example = key
+        where = self.store.where()
+        if not sizes:
+            held = (
+                f"holds such files as {example}" if example else "has no files there, or is absent"
+            )
+            raise UsageError(f"Nothing in {where} matches the pattern {pattern.text}. It {held}.")
+        if absent := pattern.absent(sizes):
+            raise UsageError(
+                f"{where} lacks {len(absent):,} of the names in {pattern.text}, such as "
+                f"{absent[0]}. To read those that are there, use * in place of the braces."
+            )
+        return iter(sizes.items())
+
+    def open_other(self, path: str) -> Store | None:
+        storage = self.selection.storage
+        return storage.open(path) if storage else None
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        """Some formats are indexed from their content."""
+        self.prepare_once()
+        self.link.progress[0] += 1
+        return self.store.read(read, into, tally)
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        self.prepare_once()
+        self.link.progress[0] += 1
+        return self.store.read_whole(key, memory, tally)
+
+    def prepare_once(self) -> None:
+        with self._lock:
+            if not self._prepared:
+                show, start = shown(self.link, "loading the store's cache"), time.perf_counter()
+                if self.store.prepare(lambda done: show(done, self._files)):
+                    self.load_s = time.perf_counter() - start
+                self._prepared = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.store, name)
+
+
+def build_index(dataset: Dataset, view: StoreView) -> Index:
+    """The dataset's index. Under `on_error=skip` it leaves bad files out, and has a note of it."""
+    while True:
+        try:
+            index = dataset.index(cast(Store, view))
+            break
+        except BadFiles as error:
+            if "" in error.reasons or error.reasons.keys() <= view.bad.keys():
+                raise
+            if not view.selection.skip_bad:
+                key, reason = next(iter(error.reasons.items()))
+                advice = f"{reason} To pass over such files, set on_error=skip."
+                raise BadFiles(error.reasons | {key: advice}) from None
+            view.bad |= error.reasons
+        except UsageError as error:
+            if not view.bad:
+                raise
+            raise UsageError(f"{error} {_skipped(view.bad)}") from None
+    if (pattern := view.selection.pattern) and not view.was_listed:
+        raise UsageError(
+            f"dataset.path ends in the pattern {pattern.text}, and this dataset lists no files to "
+            "choose from. Give the folder."
+        )
+    return replace(index, notes=[*index.notes, _skipped(view.bad)]) if view.bad else index
+
+
+def _skipped(reasons: dict[str, str]) -> str:
+    return f"{len(reasons):,} bad file(s) are skipped whole. First: {reasons[min(reasons)]}"

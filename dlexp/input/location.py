@@ -1,0 +1,148 @@
+"""Find an experiment's data, and start a local server for it where that is asked for."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from dlexp.contracts import Bytes, Experiment, Read, Served, Storage, Store
+from dlexp.errors import UsageError
+from dlexp.input.listing import Progress, Selection
+from dlexp.storage import patterns
+from dlexp.storage.paths import scheme
+from dlexp.storage.posix import Posix
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.demo.servers import Server
+    from dlexp.results.schema import LocalServer
+
+
+class _NoStore(Store):
+    """For a dataset that reads for itself, from places that dlexp does not know."""
+
+    def where(self, key: str = "") -> str:
+        return "your dataset"
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        return iter(())
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        raise KeyError(read.key)
+
+
+def _is_served(experiment: Experiment) -> bool:
+    storage = experiment.storage
+    return isinstance(storage, Served) and (storage.local or experiment.dataset.path is None)
+
+
+def _origin_storage(experiment: Experiment) -> Storage:
+    return Posix(root=experiment.storage.root) if _is_served(experiment) else experiment.storage
+
+
+def open_origin(experiment: Experiment) -> Store:
+    """Where the data is before any local server gets a copy, with `dataset.path` as typed."""
+    dataset, storage = experiment.dataset, experiment.storage
+    if experiment.form == "opaque":
+        if "file" not in storage.offers or storage.addresses() or _is_served(experiment):
+            raise UsageError("Your dataset reads for itself, so leave storage at its default.")
+        return storage.open(dataset.path) if dataset.path else _NoStore()
+    if (path := dataset.path) is None:
+        from dlexp.demo.generate import kept_folder
+
+        assert dataset.synthetic is not None
+        path = str(kept_folder(dataset.synthetic))
+    if _is_served(experiment) and scheme(path) not in (None, "file"):
+        raise UsageError(
+            f"storage.local=true copies a folder of this machine, and {path} is a URL."
+        )
+    return _origin_storage(experiment).open(path, experiment.stall_timeout_s)
+
+
+def exists(link: Progress, store: Store) -> bool:
+    """Ask a remote store whether its path names a file, or a folder that holds one."""
+    link.begin("listing", waits_for=store.where())
+    return store.file_size() is not None or next(store.list(lambda name: False), None) is not None
+
+
+def select(
+    experiment: Experiment, ask: Callable[[Store], bool] | None = None
+) -> tuple[Store, Selection]:
+    """Like `open_origin`, but a path that ends in a pattern gives the folder above that.
+
+    `ask` runs `exists` for a remote store. Without it, a remote path is taken as typed.
+    """
+    origin, storage = open_origin(experiment), _origin_storage(experiment)
+
+    def is_there(path: str) -> bool:
+        store = storage.open(path, experiment.stall_timeout_s)
+        if local := store.local_path(""):
+            return os.path.lexists(local)
+        return ask is None or ask(store)
+
+    pattern = None
+    if experiment.dataset.path and experiment.form != "opaque":
+        folder, pattern = patterns.split(experiment.dataset.path, is_there)
+        origin = storage.open(folder, experiment.stall_timeout_s)
+    return origin, Selection(pattern, experiment.on_error == "skip", storage)
+
+
+@dataclass(frozen=True)
+class DataLocation:
+    """The store to read from, and how the data gets into it."""
+
+    store: Store
+    origin: Store
+    """Where the data is now. It differs from `store` only if that is a local server."""
+    backing: Store | None = None
+    """Where to copy the data, for a local server to have it."""
+    room: int = 0
+    """How many bytes may be copied there."""
+    server: "LocalServer | None" = None
+    selection: Selection = field(default_factory=Selection)
+
+    def where(self) -> str:
+        """The store's folder, with the pattern if there is one."""
+        pattern = self.selection.pattern
+        return self.store.where(pattern.text) if pattern else self.store.where()
+
+
+def locate(
+    experiment: Experiment,
+    serve: Callable[[Served], "Server"],
+    ask: Callable[[Store], bool] | None = None,
+) -> DataLocation:
+    """Return where the data is read from. `serve` starts a local server, if one is needed."""
+    (origin, selection), storage = select(experiment, ask), experiment.storage
+    if not (_is_served(experiment) and isinstance(storage, Served)):
+        return DataLocation(origin, origin, selection=selection)
+    server = serve(storage)
+    name = "data-" + hashlib.sha256(ascii(origin.where()).encode()).hexdigest()[:8]
+    room = shutil.disk_usage(server.daemon.folder).free // 2  # a cache holds it a second time
+    if server.in_memory:
+        room = min(room, psutil.virtual_memory().available // 2)
+    storage = server.reach(storage)
+    storage.check()
+    store = storage.open(name, experiment.stall_timeout_s)
+    return DataLocation(store, origin, server.backing.open(name), room, server.about, selection)
+
+
+def refuse_writing_into(
+    store: Store, *outputs: Path | None, pattern: patterns.Pattern | None = None
+) -> None:
+    if not (data := store.local_path("")):
+        return
+    folder = Path(data).resolve()
+    for output in filter(None, outputs):
+        if not output.resolve().is_relative_to(folder):
+            continue
+        if pattern is None or pattern.matches(str(output.resolve().relative_to(folder))):
+            raise UsageError(
+                f"{output} lies inside the dataset {data}, and dlexp never writes into one. "
+                "Run from another folder."
+            )

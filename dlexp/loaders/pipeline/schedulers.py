@@ -1,0 +1,199 @@
+"""Which thread reads and decodes each task of an epoch. Tasks finish in any order.
+
+One thread, the caller, submits chunks, and one waits for them. They are the same thread except in
+a worker process. From `submit` until `wait` returns, a chunk belongs to the worker threads.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import Empty
+
+from dlexp.contracts import Streamed
+from dlexp.errors import DlexpError, Overdue, StallError
+from dlexp.loaders.pipeline.chunk import Chunk
+from dlexp.loaders.pipeline.read_policy import ReadPolicy
+from dlexp.loaders.pipeline.stages import Stages
+from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
+from dlexp.loaders.reading import where
+from dlexp.memory import carving
+from dlexp.tally import Tally
+
+
+class Scheduler:
+    """Reader threads fetch each task, and hand its bytes to the decoder threads."""
+
+    def __init__(
+        self, stages: Stages, readers: int, decoders: int, set_up: Callable[[], None]
+    ) -> None:
+        """Each decoder calls `set_up` first. Readers start only as reads come to them."""
+        self.stages = stages
+        self.more_coming = False
+        """The caller sets this while chunks that it has not yet submitted will follow."""
+        self._work = stages.work
+        self._readers = WorkerThreads("read", readers, self._work.profile)
+        self._decoders = WorkerThreads("decode", decoders, self._work.profile, set_up)
+        self._interrupted = False
+        self._awaited = threading.Event()
+        for _ in range(decoders):
+            self._decoders.grow()
+
+    def submit(self, chunk: Chunk) -> None:
+        """Start work on the chunk, and return at once."""
+        if isinstance(chunk.tasks[0], Streamed):  # it is read when its turn comes
+            chunk.mark_done(range(1))
+        else:
+            self._start(chunk)
+
+    def _start(self, chunk: Chunk) -> None:
+        self._to_readers(chunk, range(len(chunk.tasks)))
+
+    def _to_readers(self, chunk: Chunk, positions: range) -> None:
+        for position in positions:
+            if self._readers.most and self.stages.is_cached(chunk, position):
+                chunk.unread.discard(position)
+                one = range(position, position + 1)
+                self._decoders.put(partial(self.stages.decode, chunk, one, [[]]))
+            else:
+                self._readers.put(partial(self._read, chunk, position))
+                self._readers.grow()
+
+    def _read(self, chunk: Chunk, position: int, tally: Tally) -> None:
+        tally.start()
+        data = self.stages.fetch(tally, chunk, position, self.stages.memory)
+        tally.lap("read")
+        one = range(position, position + 1)
+        self._decoders.put(partial(self.stages.decode, chunk, one, [data]))
+
+    def wait(self, chunk: Chunk) -> None:
+        """Return when the chunk is done. Raise `StallError` after `stall_timeout_s`."""
+        self._awaited = chunk.done
+        finished = self._interrupted or chunk.done.is_set()
+        if not finished and not chunk.done.wait(self._work.stall_timeout_s):
+            raise self._stall(chunk)
+        if self._interrupted:
+            raise DlexpError("The epoch was ended.")
+
+    def _stall(self, chunk: Chunk) -> BaseException:
+        if chunk.errors:
+            return chunk.errors[min(chunk.errors)]
+        unread = chunk.unread.copy()
+        task = chunk.tasks[min(unread or chunk.unfinished.copy(), default=0)]
+        what = f"the {'read' if unread else 'decoding'} of {where(self._work, task)}"
+        return StallError.after(self._work.stall_timeout_s, what)
+
+    def interrupt(self) -> None:
+        """Make `wait` fail, in whichever thread it is."""
+        self._interrupted = True
+        self._awaited.set()
+
+    def stop(self, total: Tally) -> None:
+        """End the threads, dropping queued tasks, and add what they counted to `total`."""
+        self._interrupted = True
+        pools = (self._readers, self._decoders)
+        for pool in pools:
+            pool.stop()
+        deadline = time.monotonic() + JOIN_S
+        for pool in pools:
+            pool.join(deadline, total)
+        for pool in pools:
+            pool.drop_jobs()
+
+
+class DirectScheduler(Scheduler):
+    """Each decoder claims several tasks and reads them itself, which saves the hand-over.
+
+    Once `ReadPolicy` sees reads wait, the rest of the epoch goes through the readers.
+    """
+
+    def __init__(
+        self, stages: Stages, readers: int, decoders: int, set_up: Callable[[], None]
+    ) -> None:
+        self._policy = ReadPolicy()
+        self._lock = threading.Lock()
+        """Guards `_unclaimed`, and is never held during a read or a decode."""
+        self._unclaimed: deque[tuple[Chunk, int]] = deque()
+        """The chunks that have tasks left, oldest first, each with the first such position."""
+        super().__init__(stages, readers, decoders, set_up)
+
+    def _start(self, chunk: Chunk) -> None:
+        if self._policy.direct:
+            self._policy.before_reading(self._work.source.reads(chunk.tasks[0]))
+        if not self._policy.direct:
+            super()._start(chunk)
+            return
+        with self._lock:
+            self._unclaimed.append((chunk, 0))
+        for _ in range(min(len(chunk.tasks), self._decoders.most)):
+            self._decoders.put(self._work_directly)
+
+    def _claim(self) -> tuple[Chunk, range] | None:
+        """Take the next tasks. Ever fewer toward the end, so that all threads end together."""
+        with self._lock:
+            if not self._unclaimed or self._interrupted:
+                return None
+            chunk, start = self._unclaimed.popleft()
+            count = left = len(chunk.tasks) - start
+            if self._policy.direct:
+                due = left + len(self._unclaimed) * len(chunk.tasks)
+                if self.more_coming:
+                    due = max(due, len(chunk.tasks))
+                fair_share = math.ceil(due / self._decoders.most)
+                count = min(self._policy.tasks_at_once, left, fair_share)
+            if count < left:
+                self._unclaimed.appendleft((chunk, start + count))
+        return chunk, range(start, start + count)
+
+    def _work_directly(self, tally: Tally) -> None:
+        policy, stages = self._policy, self.stages
+        while claim := self._claim():
+            chunk, positions = claim
+            if not policy.direct:
+                self._to_readers(chunk, positions)
+                continue
+            tally.start()
+            began, size = tally.began, tally.bytes_read
+            # malloc would hand these pages back to the system, with the GIL held.
+            memory = carving(stages.memory, len(positions) * policy.task_bytes)
+            data = [stages.fetch(tally, chunk, position, memory) for position in positions]
+            waited = tally.lap("read")
+            policy.after_reading(len(positions), tally.bytes_read - size, waited)
+            stages.decode(chunk, positions, data, tally)
+            policy.after_working(len(positions), time.perf_counter() - began)
+            del claim, chunk, data, memory
+
+    def stop(self, total: Tally) -> None:
+        super().stop(total)
+        self._unclaimed.clear()
+
+
+class CallerScheduler(Scheduler):
+    """For `loader.workers=0`: the thread in `wait` decodes, and with no readers it also reads."""
+
+    def __init__(self, stages: Stages, readers: int) -> None:
+        super().__init__(stages, readers, 0, lambda: None)
+        self._tally = Tally()
+
+    def wait(self, chunk: Chunk) -> None:
+        timeout_s = self._work.stall_timeout_s
+        while chunk.unfinished:
+            try:
+                if not self._readers.most:
+                    self._readers.run_one_here(self._tally, timeout_s)
+                self._decoders.run_one_here(self._tally, timeout_s)
+            except Empty:
+                raise self._stall(chunk) from None
+            errors = chunk.errors.copy()
+            for error in errors.values():
+                if isinstance(error, KeyboardInterrupt | Overdue):
+                    raise error
+            # No earlier task can fail any more, and each later one might wait out the timeout too.
+            if errors and min(errors) < min(chunk.unfinished, default=0):
+                raise errors[min(errors)]
+
+    def stop(self, total: Tally) -> None:
+        super().stop(total)
+        total.add(self._tally)

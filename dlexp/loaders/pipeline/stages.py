@@ -1,0 +1,92 @@
+"""The two things that the pipeline's threads do to a chunk: read its tasks, and decode them.
+
+Any thread may call these, each with its own `Tally` and for positions that no other thread has.
+Neither raises. An error is left in the chunk, and is raised when its batch is due.
+"""
+
+from typing import cast
+
+from dlexp.contracts import Allocate, Bytes, Rows, Work
+from dlexp.loaders import tasks
+from dlexp.loaders.draws import own_draws
+from dlexp.loaders.pipeline.cache import DecodedCache
+from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
+from dlexp.tally import Tally
+
+Fetched = list[Bytes] | None
+"""A task's bytes. Empty if the cache has the task, and None if it failed or is skipped."""
+
+
+class Stages:
+    def __init__(
+        self, work: Work, epoch: int, memory: Allocate, cache: DecodedCache | None
+    ) -> None:
+        self.work = work
+        self.memory = memory
+        """For the bytes that are read."""
+        self.largest_read = 0
+        """In bytes, so far. Threads race to set it, so it is only a guide."""
+        self._epoch = epoch
+        self._cache = cache
+
+    def is_cached(self, chunk: Chunk, position: int) -> bool:
+        return self._cache is not None and self._cache.has(chunk.tasks[position])
+
+    def fetch(self, tally: Tally, chunk: Chunk, position: int, memory: Allocate) -> Fetched:
+        """Read one task's bytes into `memory`. The caller times it."""
+        try:
+            if self._cache and self.is_cached(chunk, position):
+                return []
+            data = tasks.fetch(self.work, chunk.tasks[position], tally, memory)
+            if data:
+                self.largest_read = max(self.largest_read, *map(len, data))
+            return data
+        except BaseException as error:
+            chunk.errors[position] = error
+            return None
+        finally:
+            chunk.unread.discard(position)
+
+    def decode(self, chunk: Chunk, positions: range, data: list[Fetched], tally: Tally) -> None:
+        """Decode the tasks into the chunk's memory, and mark them as done."""
+        try:
+            if not self._decode_together(tally, chunk, positions, data):
+                for position, own in zip(positions, data, strict=True):
+                    if own is not None:
+                        self._decode_one(tally, chunk, position, own)
+        except BaseException as error:
+            chunk.errors.setdefault(positions.start, error)
+        chunk.mark_done(positions)
+
+    def _decode_together(
+        self, tally: Tally, chunk: Chunk, positions: range, data: list[Fetched]
+    ) -> bool:
+        """Try the source's `decode_all`, and return whether that gave the rows."""
+        source = self.work.hooks.together
+        if len(positions) < 2 or source is None or self._cache or None in data:
+            return False
+        scope, counts = ChunkScope(chunk, positions, self._epoch, tally), tally.counts.copy()
+        own_tasks = chunk.tasks[positions.start : positions.stop]
+        rows = source.decode_all(own_tasks, cast(list[list[Bytes]], data), scope)
+        if rows is None:  # one at a time then finds what is wrong
+            tally.counts = counts
+        else:
+            chunk.put(positions, rows, scope.lent)
+        tally.lap("decode")  # the stopwatch has run since this thread read them
+        return rows is not None
+
+    def _decode_one(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes]) -> None:
+        positions, task, cache = range(position, position + 1), chunk.tasks[position], self._cache
+        scope = ChunkScope(chunk, positions, self._epoch, tally)
+        rows: Rows | None
+        with own_draws(self.work, self._epoch, task.start):
+            if cache and cache.has(task):
+                tally.start()
+                rows = cache.serve(task, scope)
+                tally.lap("decode")
+            else:
+                keeping = cache.decode if cache and not cache.full else None
+                rows = tasks.decode(self.work, task, data, scope, keeping)
+        if rows is not None:
+            chunk.put(positions, rows, scope.lent)
+            tally.lap("collate")

@@ -1,0 +1,95 @@
+"""Compare the ids that arrived with the plan."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from dlexp.contracts import Ranges
+from dlexp.index import Array
+from dlexp.input.plan import ids_of
+from dlexp.results.schema import Audit
+
+_AT_ONCE = 1 << 16
+
+
+class IdCounter:
+    """How often each id arrived. It takes two bytes an id, since tables have very many."""
+
+    def __init__(self, ids: int) -> None:
+        """With 0, rows are only counted."""
+        self.rows = self._skipped = 0
+        self._balance = np.full(ids, 0, np.int16)  # not `zeros`: its page faults would be timed
+        self._pending = bytearray()
+        self._strangers: list[int] = []
+
+    def add(self, ids: Array) -> None:
+        self.rows += len(ids)
+        self._pending += ids.tobytes()
+        if len(self._pending) >= 8 * _AT_ONCE:
+            self._settle()
+
+    def _settle(self) -> None:
+        ids, self._pending = np.frombuffer(self._pending, np.int64), bytearray()
+        if len(ids) and len(self._balance):
+            if ids.min() < 0 or ids.max() >= len(self._balance):
+                known = (ids >= 0) & (ids < len(self._balance))
+                self._strangers += ids[~known][:5].tolist()
+                ids = ids[known]
+            np.add.at(self._balance, ids, np.int16(1))
+
+    def add_skipped(self, ids: Sequence[int]) -> None:
+        self._skipped += len(ids)
+        self._pending += np.array(ids, np.int64).tobytes()
+
+    def seen(self) -> Ranges:
+        """The ids so far. Ask before `audit`, which strikes out the planned ones."""
+        self._settle()
+        edges = np.flatnonzero(np.diff(self._balance != 0, prepend=False, append=False))
+        return Ranges(edges[::2], edges[1::2])
+
+    def audit(self, planned: Ranges) -> tuple[Audit, str | None]:
+        """The counts, and what is wrong if anything is. An unplanned id counts as a duplicate."""
+        self._settle()
+        step, balance = 16 * _AT_ONCE, self._balance
+        for first in range(0, planned.rows, step):
+            np.add.at(balance, ids_of(planned.cut(first, first + step)), np.int16(-1))
+        wrong = np.flatnonzero(balance)
+        short, extra = wrong[balance[wrong] < 0], wrong[balance[wrong] > 0]
+        missing = -int(balance[short].sum(dtype=np.int64))
+        duplicated = self.rows + self._skipped - planned.rows + missing
+        counts = Audit(
+            level="ids",
+            planned=planned.rows,
+            delivered=self.rows,
+            missing=missing,
+            duplicated=duplicated,
+            skipped=self._skipped,
+        )
+        faults = [
+            f"{count} sample(s) {what} (first ids: {', '.join(map(str, which[:5]))})"
+            for count, what, which in (
+                (missing, "missing", short),
+                (duplicated, "duplicated or unplanned", [*self._strangers, *extra[:5]]),
+            )
+            if count
+        ]
+        return counts, " and ".join(faults) or None
+
+    def audit_count(self, planned: int | None) -> tuple[Audit, str | None]:
+        """For rows without ids. One lost and one repeated would cancel out."""
+        level: Literal["count", "none"] = "none" if planned is None else "count"
+        counts = Audit(
+            level=level,
+            planned=planned,
+            delivered=self.rows,
+            missing=None if planned is None else max(planned - self.rows, 0),
+            duplicated=None if planned is None else max(self.rows - planned, 0),
+            skipped=0,
+        )
+        if planned in (None, self.rows):
+            return counts, None
+        fault = f"{self.rows} sample(s) arrived, and there are {planned}"
+        if planned and self.rows > planned and self.rows % planned == 0:
+            fault += ". Each worker seems to read it all: shard it by get_worker_info()"
+        return counts, fault

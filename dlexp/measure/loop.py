@@ -1,0 +1,73 @@
+"""The timed loop. Whatever is added here is charged to every loader."""
+
+from collections.abc import Callable, Generator, MutableSequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from dlexp.contracts import Batch, Emulated, Port
+from dlexp.measure.audit import IdCounter
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    waits: list[float]
+    step_s: float | None
+    barrier_s: float | None
+    utilization: float | None
+    overrun_s: float | None
+    """What an emulated step took beyond its work. It is no part of `step_s`."""
+
+
+def timed_pass(
+    batches: Generator[Batch, None, None],
+    port: Port,
+    step: Callable[[Batch], None] | None,
+    counter: IdCounter,
+    progress: MutableSequence[int],
+    barrier: Callable[[], object] | None = None,
+) -> Timing:
+    """Consume an epoch. `batches` has not started, so all of its work is on the clock.
+
+    `progress[0]` counts samples, for another process to draw.
+    """
+    waits: list[float] = []
+    step_s = barrier_s = first_step_s = first_done = 0.0
+    emulated = step if isinstance(step, Emulated) else None
+    overrun_before = emulated.overrun_s if emulated else 0
+
+    def overrun_s() -> float:
+        return emulated.overrun_s - overrun_before if emulated else 0
+
+    start = asked = perf_counter()
+    try:
+        for batch in batches:
+            arrived = perf_counter()
+            waits.append(arrived - asked)
+            if step is not None:
+                step(batch)
+                step_s += perf_counter() - arrived
+            if barrier is not None:
+                stepped = perf_counter()
+                barrier()
+                barrier_s += perf_counter() - stepped
+            if not first_done:
+                first_step_s, first_done = step_s - overrun_s(), perf_counter()
+            counter.add(batch["id"].numpy())
+            progress[0] = counter.rows
+            asked = perf_counter()
+        port.wait()
+        end = perf_counter()
+    finally:
+        batches.close()
+    step_s -= overrun_s()
+    measurable = step is not None and len(waits) > 1
+    utilization = (step_s - first_step_s) / (end - first_done) if measurable else None
+    return Timing(
+        seconds=end - start,
+        waits=waits,
+        step_s=step_s if step else None,
+        barrier_s=barrier_s if barrier else None,
+        utilization=utilization,
+        overrun_s=overrun_s() if emulated else None,
+    )

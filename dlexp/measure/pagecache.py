@@ -1,0 +1,154 @@
+"""Measure and evict this machine's page cache, for the dataset's files only and without root."""
+
+import ctypes
+import mmap
+import os
+import random
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from dlexp.contracts import UNKNOWN_LENGTH, Ranges, Read, Source, Store
+from dlexp.errors import IncompatibleOptions, UsageError
+from dlexp.results.schema import CacheState
+
+COLD, WARM = 0.05, 0.95
+_PROBED_BLOCKS = 1000
+
+
+@dataclass(frozen=True)
+class Residency:
+    """Before an epoch: (position in the plan, bytes, share cached) of a sample of its reads."""
+
+    probes: list[tuple[int, int, float]]
+
+    def share(self, rows: int | None = None) -> float | None:
+        """Among the plan's first `rows`, which are all that an epoch that ended early has read."""
+        probes = [p for p in self.probes if rows is None or p[0] < rows]
+        total = sum(size for _, size, _ in probes)
+        return sum(size * cached for _, size, cached in probes) / total if total else None
+
+
+def state(share: float | None) -> CacheState:
+    if share is None:
+        return "unknown"
+    return "cold" if share <= COLD else "warm" if share >= WARM else "mixed"
+
+
+def _reads(source: Source, start: int, stop: int) -> Iterator[Read]:
+    for task in source.split(start, stop):
+        yield from source.reads(task)
+
+
+def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
+    lengths = ranges.stops - ranges.starts
+    before = lengths.cumsum() - lengths
+    probes = []
+    for block in np.linspace(0, len(lengths) - 1, min(len(lengths), _PROBED_BLOCKS), dtype=int):
+        for read in _reads(source, int(ranges.starts[block]), int(ranges.stops[block])):
+            path = store.local_path(read.key)
+            if path is None or sys.platform != "linux":
+                return Residency([])
+            try:
+                if read.length == UNKNOWN_LENGTH:
+                    read = read._replace(length=os.path.getsize(path) * os.path.isfile(path))
+                if read.length:
+                    probes.append((int(before[block]), read.length, _cached_share(path, read)))
+            except (FileNotFoundError, PermissionError):
+                continue  # the epoch reports such a file
+            except OSError:
+                return Residency([])
+    return Residency(probes)
+
+
+def evict(store: Store, source: Source, ranges: Ranges) -> Residency:
+    """Evict the files that `ranges` read, and refuse to go on unless that is seen to work."""
+    if sys.platform == "linux":
+        blocks = zip(ranges.starts.tolist(), ranges.stops.tolist(), strict=True)
+        keys = {read.key for start, stop in blocks for read in _reads(source, start, stop)}
+        paths = [path for key in keys if (path := store.local_path(key))]
+        for flush in (False, True):  # pages of new files stay until they are written out
+            for path in paths:
+                with suppress(OSError), _opened(path) as fd:
+                    if flush:
+                        os.fdatasync(fd)
+                    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            residency = measure(store, source, ranges)
+            share = residency.share()
+            if share == 0 or (flush and state(share) == "cold"):
+                return residency
+        if share is not None:
+            raise UsageError(
+                f"cache=cold failed: {share:.0%} of {store.where()} is still cached. "
+                "It is on a file system in memory, or another program is reading it."
+            )
+    raise IncompatibleOptions(
+        f"cache=cold cannot be checked for {store.where()}: that needs files on Linux whose place "
+        "in the page cache can be seen. Use cache=keep."
+    )
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _cached_share(path: str, read: Read) -> float:
+    with _opened(path) as fd:
+        # Linux tells others that every page of a file is cached, whatever the truth.
+        may_look = os.fstat(fd).st_uid == os.geteuid() or os.access(path, os.W_OK)
+        return _mincore(fd, read) if may_look else _try_one_page(fd, read)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mincore.argtypes = [pointer, size, pointer]
+    libc.munmap.argtypes = [pointer, size]
+    return libc
+
+
+def _mincore(fd: int, read: Read) -> float:
+    libc = _libc()
+    start = read.offset - read.offset % mmap.PAGESIZE
+    length = read.offset + read.length - start
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, fd, start)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), "mmap")
+    pages = np.empty(-(-length // mmap.PAGESIZE), np.uint8)
+    failed = libc.mincore(address, length, pages.ctypes.data)
+    libc.munmap(address, length)
+    if failed:
+        raise OSError(ctypes.get_errno(), "mincore")
+    return float((pages & 1).mean())
+
+
+def _try_one_page(fd: int, read: Read) -> float:
+    """Ask for a random byte without waiting for the disk.
+
+    A miss may fetch that one page, so the probe is judged by whether this thread caused any I/O.
+    """
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
+    offset = read.offset + random.SystemRandom().randrange(read.length)
+    before = _blocks_read()
+    try:
+        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
+    except BlockingIOError:
+        return 0.0
+    return float(_blocks_read() == before)
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock

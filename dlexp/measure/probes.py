@@ -1,0 +1,175 @@
+"""Short trials of a whole pipeline or of one stage, for `explain` and `tune`."""
+
+import math
+import time
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from dlexp.contracts import (
+    Batch,
+    Experiment,
+    Place,
+    Port,
+    Ranges,
+    Store,
+    Task,
+    Work,
+)
+from dlexp.index import Index
+from dlexp.input.plan import Plan
+from dlexp.input.rank import Opening, RankInput
+from dlexp.measure.setup_time import SetupTime
+from dlexp.measure.stand_ins import MemoryStore, UndecodedSource
+from dlexp.tally import Tally
+
+_AT_ONCE = 16
+_HELD_BYTES, _HELD_TASKS, _HOLDING_S = 64e6, 256, 0.7
+_MOST_REPEATS = 200
+
+
+def _rows_from(ranges: Ranges, first: int, rows: int) -> Ranges:
+    """Up to `rows` rows, from the block that holds row `first`, going round the end."""
+    if not ranges.rows:
+        return ranges
+    block = int((ranges.stops - ranges.starts).cumsum().searchsorted(first % ranges.rows, "right"))
+    return Ranges(*(np.roll(edge, -block) for edge in ranges)).cut(0, rows)
+
+
+class ProbeInput(RankInput):
+    """The probe `whole`: everything, on a short stretch of the rank's share.
+
+    Epoch 0 only warms up. Each epoch starts where the last one stopped reading.
+    """
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        store: Store,
+        index: Index,
+        port: Port,
+        opening: Opening,
+        place: Place,
+    ) -> None:
+        assert experiment.probe is not None
+        self._probe, self._place = experiment.probe, place
+        self._at = self._probe.first
+        self._last: Plan | None = None
+        self.setup = SetupTime(experiment.loader.workers)
+        super().__init__(experiment, store, index, port, opening)
+
+    def _share(self, rows: int) -> Ranges:
+        ranges = super().plan(0, self._place.rank, self._place.world).ranges
+        return _rows_from(ranges, self._at, rows)
+
+    def _epoch_rows(self, rows: int) -> Ranges:
+        return self._share(rows)
+
+    def plan(self, epoch: int, rank: int = 0, world: int = 1, auto_tail: str = "keep") -> Plan:
+        size = self.experiment.loader.batch_size
+        if self.iterable:
+            return Plan(self.blocks, self.source, size, rank=rank)
+        self._at += self._last.rows if self._last else 0
+        rows = self._probe.rows if epoch else self._probe.warm_up_rows
+        self._last = Plan(self._epoch_rows(rows), self.source, size)
+        return self._last
+
+    def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        batches = self.feed.batches(epoch, plan, tally)
+        if epoch and self.work.hooks.opaque is not None:
+            self.setup = SetupTime(self.experiment.loader.workers)
+            return self.setup.watch(batches, plan, tally)
+        return batches
+
+
+class _LoadProbe(ProbeInput):
+    """The loader alone: its batches stay on the host."""
+
+    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        return self.load(epoch, plan, tally)
+
+
+class _ReadProbe(_LoadProbe):
+    """The loader reads, and decodes nothing."""
+
+    def adapt(self, work: Work) -> Work:
+        undecoded: Any = UndecodedSource(work.source)
+        return replace(work, source=undecoded, window=0)
+
+
+class _DecodeProbe(_LoadProbe):
+    """The loader decodes a few tasks again and again, from memory."""
+
+    def adapt(self, work: Work) -> Work:
+        return replace(work, store=self._hold(), delay_s=0, versions={})
+
+    def _hold(self) -> Store:
+        store, size, end = MemoryStore(self.store), 0, time.monotonic() + _HOLDING_S
+        tasks, held = iter(Plan(self._share(self.blocks.rows), self.source, 1)), list[Task]()
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            while size < _HELD_BYTES and len(held) < _HELD_TASKS and time.monotonic() < end:
+                # Two at first, since nothing is known of their size.
+                more = list(islice(tasks, min(2 * len(held) or 2, _AT_ONCE)))
+                if not more:
+                    break
+                reads = [read for task in more for read in self.source.reads(task)]
+                size += sum(pool.map(lambda read: store.hold(self.store, read), reads))
+                held += more
+        self._held = Ranges(*np.array(held, np.int64).reshape(-1, 2).T)
+        return store
+
+    def _epoch_rows(self, rows: int) -> Ranges:
+        ranges = self._share(rows)
+        if not self._held.rows:
+            return ranges
+        times = math.ceil(ranges.rows / self._held.rows)
+        return Ranges(*(np.tile(edge, times) for edge in self._held)).cut(0, rows)
+
+
+class _TransferProbe(ProbeInput):
+    """One batch is loaded during start-up, and goes to the device again and again."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        size = self.experiment.loader.batch_size
+        plan = Plan(self.blocks if self.iterable else self._share(size), self.source, size)
+        with closing(self.feed.batches(0, plan, Tally())) as batches:
+            self._ready = list(islice(batches, 1))
+        self.feed.close()
+        self.audit = "none"
+
+    def _copies(self, epoch: int, plan: Plan) -> Generator[Batch, None, None]:
+        for batch in self._ready * (_MOST_REPEATS if epoch else 1):
+            yield dict(batch)
+            if plan.overdue():
+                return
+
+    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        yield from self.port.feed(self._copies(epoch, plan), tally, self.finish)
+
+
+class _StepProbe(_TransferProbe):
+    """That batch goes to the device once, and the step gets it again and again."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._ready = list(self.port.feed(iter(self._ready), Tally(), self.finish))
+
+    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        return self._copies(epoch, plan)
+
+
+PROBES: dict[str, type[ProbeInput]] = {
+    "whole": ProbeInput,
+    "load": _LoadProbe,
+    "read": _ReadProbe,
+    "decode": _DecodeProbe,
+    "transfer": _TransferProbe,
+    "step": _StepProbe,
+}
+"""By `Probe.stage`."""

@@ -1,0 +1,106 @@
+"""What a rank reports after an epoch: its audit and its raw figures."""
+
+import platform
+
+from dlexp.contracts import Place
+from dlexp.input.plan import Plan
+from dlexp.input.rank import RankInput
+from dlexp.measure import pagecache, reads
+from dlexp.measure.audit import IdCounter
+from dlexp.measure.loop import Timing
+from dlexp.measure.merge import SKIPS_NAMED, pack
+from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Rank, Skipped
+from dlexp.results.statistics import histogram_percentiles
+from dlexp.tally import Tally
+
+_STAGES = ("read", "decode", "transfer", "step")
+
+
+def audit_epoch(
+    rank_input: RankInput, plan: Plan, arrived: IdCounter, tally: Tally, world: int
+) -> tuple[Audit, str | None, str]:
+    """Check what arrived as closely as the loader allows.
+
+    Return the counts, what is wrong if anything is, and with several ranks the packed ids.
+    """
+    seen = ""
+    if rank_input.audit == "ids" and not rank_input.feed.ordered and plan.was_cut:
+        counts, fault = arrived.audit_count(None)
+    elif rank_input.audit == "ids":
+        arrived.add_skipped([sample for sample, _ in tally.skipped])
+        seen = pack(arrived.seen()) if world > 1 else ""
+        counts, fault = arrived.audit(rank_input.due(plan))
+        counts.repeated = sum(ranges.rows for ranges in plan.refills)
+    else:  # an iterable's length may be one rank's, or that of all
+        countable = rank_input.audit == "count" and not plan.was_cut and world == 1
+        counts, fault = arrived.audit_count(plan.rows if countable else None)
+    return counts, fault, seen
+
+
+def rank_epoch(
+    rank_input: RankInput,
+    place: Place,
+    repeat: int,
+    number: int,
+    timing: Timing,
+    tally: Tally,
+    audit: Audit,
+    cached: float | None,
+) -> Epoch:
+    """Return one rank's raw figures. `merge` derives the rest."""
+    size = tally.bytes_read if rank_input.experiment.form == "tasks" else None
+    servers = reads.servers(tally)
+    rank = Rank(
+        rank=place.rank,
+        node=place.node,
+        host=platform.node(),
+        device=rank_input.port.name,
+        seconds=timing.seconds,
+        samples=audit.delivered,
+        bytes_read=size,
+        waits_s=[round(wait, 7) for wait in timing.waits],
+        barrier_s=timing.barrier_s,
+        utilization=timing.utilization,
+        read_latency_s=histogram_percentiles(server.histogram for server in servers),
+        cache=pagecache.state(cached),
+    )
+    stages = {**dict.fromkeys(_STAGES), **tally.seconds, "step": timing.step_s}
+    for name, seconds in (("overrun", timing.overrun_s), ("barrier", timing.barrier_s)):
+        if seconds is not None:
+            stages[name] = seconds
+    return Epoch(
+        repeat=repeat,
+        epoch=number,
+        seconds=rank.seconds,
+        samples=rank.samples,
+        batches=len(timing.waits),
+        bytes_read=size,
+        requests=tally.requests or None,
+        retries=None if size is None else tally.retries,
+        samples_per_s=rank.samples / rank.seconds,
+        utilization=timing.utilization,
+        cache=rank.cache,
+        cached_share=cached,
+        store_hit_rate=1.0 if rank_input.store.always_cached else None,
+        audit=audit,
+        skipped=[Skipped(id=i, reason=why) for i, why in sorted(tally.skipped)[:SKIPS_NAMED]],
+        ranks=[rank],
+        servers=servers,
+        stages=stages,
+        stages_cpu=dict(tally.cpu_seconds),
+        stages_blocked=dict(tally.blocked_seconds),
+        counts=dict(tally.counts),
+        notices={text: Notice(**seen._asdict()) for text, seen in tally.notices.items()},
+        decoded_on=dict(tally.decoded_on),
+        graph=_graph(tally) if "edges" in tally.amounts else None,
+    )
+
+
+def _graph(tally: Tally) -> GraphWork:
+    one_clock = len(tally.decoded_on) < 2
+    return GraphWork(
+        cache_hits=tally.amounts.get("cache_hits"),
+        sample_active_s=tally.active_s("sample") if one_clock else None,
+        gather_active_s=tally.active_s("gather") if one_clock else None,
+        **{name: tally.amounts[name] for name in ("edges", "nodes", "gather_bytes")},
+    )

@@ -1,0 +1,99 @@
+"""A source that decodes nothing and a store that reads nothing, to time each stage alone."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlexp.contracts import (
+    UNKNOWN_LENGTH,
+    Allocate,
+    Bytes,
+    Hooks,
+    IdBatchTask,
+    Read,
+    Rows,
+    Scope,
+    Source,
+    Store,
+    Task,
+)
+from dlexp.errors import SampleError
+from dlexp.memory import page_aligned
+from dlexp.tally import Tally
+
+_STREAMED_READ = 8 << 20
+
+
+@dataclass(frozen=True)
+class UndecodedSource:
+    source: Source
+    sample_bytes: int | None = 8
+
+    @property
+    def divisible(self) -> bool:
+        return Hooks.of(self.source).divisible
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return self.source.reads(task)
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        return {"id": task.ids.copy() if isinstance(task, IdBatchTask) else np.arange(*task)}
+
+    stream_parts = 1
+    usual_window = None
+
+    def stream(
+        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    ) -> Iterator[Rows]:
+        """It reads as large a share of the bytes as the task has of its block's rows."""
+        starts, stops = self.source.blocks()
+        block = starts.searchsorted(task.start, "right") - 1
+        share = (task.stop - task.start) / (stops[block] - starts[block])
+        for key, offset, length, _ in self.reads(task):
+            stop = offset + math.ceil(length * share)
+            for start in range(offset, stop, _STREAMED_READ):
+                fetch(Read(key, start, min(_STREAMED_READ, stop - start)))
+                yield {"id": np.arange(0)}
+        yield {"id": task.ids.copy() if isinstance(task, IdBatchTask) else np.arange(*task)}
+
+
+class MemoryStore(Store):
+    """Answers some reads from memory."""
+
+    def __init__(self, store: Store) -> None:
+        self._place, self._folder = store.where(), store.local_path("")
+        self.data: dict[tuple[str, int], bytearray | SampleError] = {}
+
+    def hold(self, store: Store, read: Read) -> int:
+        try:
+            whole = read.length == UNKNOWN_LENGTH
+            data = store.read_whole(read.key, page_aligned, Tally()) if whole else store.read(read)
+        except SampleError as error:
+            self.data[read[:2]] = error
+            return 0
+        self.data[read[:2]] = bytearray(data)
+        return len(data)
+
+    def where(self, key: str = "") -> str:
+        return f"{self._place}/{key}"
+
+    def local_path(self, key: str) -> str | None:
+        """So that a loader works as it does on the real store. Nothing is read from there."""
+        return self._folder and f"{self._folder}/{key}"
+
+    def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        return iter(())
+
+    def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
+        start = read.offset
+        if read[:2] not in self.data:  # a streamed task asks for parts of its reads
+            start = max(at for key, at in self.data if key == read.key and at < read.offset)
+        if isinstance(data := self.data[read.key, start], SampleError):
+            raise data
+        rest = memoryview(data)[read.offset - start :]
+        return rest if read.length == UNKNOWN_LENGTH else rest[: read.length]
+
+    def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
+        return self.read(Read(key, 0, UNKNOWN_LENGTH))

@@ -1,0 +1,184 @@
+"""One rank's epochs of one repeat, in a fresh process."""
+
+import gc
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from dlexp.contracts import ENDLESS, Experiment, Place, Store
+from dlexp.index import Index
+from dlexp.input.plan import Plan
+from dlexp.input.rank import Opening, RankInput
+from dlexp.measure import group, pagecache, reads
+from dlexp.measure.audit import IdCounter
+from dlexp.measure.cpu import CpuTimes
+from dlexp.measure.loop import timed_pass
+from dlexp.measure.merge import RankReport
+from dlexp.measure.probes import PROBES, ProbeInput
+from dlexp.measure.report import audit_epoch, rank_epoch
+from dlexp.processes.child import Link
+from dlexp.profiling import sampled
+from dlexp.results.schema import Record
+from dlexp.seeding import seed_globals
+from dlexp.tally import Tally
+
+ENOUGH = "enough"
+"""The answer to an epoch that ends a probe."""
+
+
+class Ready(Record):
+    """Start-up is over."""
+
+    ran: dict[str, str]
+    samples: int
+    elsewhere: bool
+    iterable: bool = False
+
+
+def run_trial(
+    link: Link,
+    experiment: Experiment,
+    store: Store,
+    index: Index,
+    repeat: int,
+    place: Place,
+    address: group.GroupAddress,
+) -> list[Any]:
+    """Be one rank: open the parts, and run the epochs. Return the profile's stacks.
+
+    It sends `Ready` at the barrier "ready", and a `RankReport` at each barrier "epoch".
+    """
+    link.begin("starting")
+    gc.disable()  # imports make millions of objects and no garbage
+    link.awaiting("the device")
+    port, barrier = experiment.device.open(place), None
+    if place.world > 1:  # before the user's code is built, which may ask for its rank
+        link.awaiting("the other ranks")
+        group.join(place, address, port.backend, partial(link.barrier, "first"))
+        barrier = group.Barrier()
+    _seed(experiment.seed)  # the same on all ranks, as a model's first weights should be
+    scratch = tempfile.gettempdir()  # the supervisor made it for this process, and removes it
+    parts = (experiment, store, index, port, Opening(link.awaiting, scratch, place.node == 0))
+    rank_input = (
+        PROBES[experiment.probe.stage](*parts, place) if experiment.probe else RankInput(*parts)
+    )
+    with closing(rank_input):
+        link.awaiting("the step")
+        trial = _Trial(link, rank_input, place, repeat, barrier)
+        _seed(experiment.seed + place.rank)
+        link.awaiting("")
+        ran = {
+            **store.details,
+            **rank_input.source.details,
+            **rank_input.feed.details,
+            **port.details,
+        }
+        ready = Ready(
+            ran=ran,
+            samples=rank_input.rows,
+            elsewhere=rank_input.feed.elsewhere,
+            iterable=rank_input.iterable,
+        )
+        gc.freeze()
+        gc.enable()
+        link.barrier("ready", ready.model_dump())
+        for number in range(experiment.epochs):
+            if link.barrier("epoch", trial.run_epoch(number).model_dump()) == ENOUGH:
+                break
+    return list(trial.stacks.stacks.items())
+
+
+def _seed(seed: int) -> None:
+    """For users' own code, on every device."""
+    seed_globals(seed)
+    import_module("torch").manual_seed(seed)
+
+
+@dataclass
+class _Trial:
+    link: Link
+    rank_input: RankInput
+    place: Place
+    repeat: int
+    barrier: group.Barrier | None
+
+    def __post_init__(self) -> None:
+        self.stacks = Tally()
+        step, probe = self.rank_input.experiment.step, self.rank_input.experiment.probe
+        stepping = probe is None or probe.stage in ("whole", "step")
+        self.step = step.open(self.rank_input.port) if stepping else None
+        self.each_step = self.barrier if stepping and step.barrier else None
+
+    def run_epoch(self, number: int) -> RankReport:
+        link, rank_input, place, experiment = (
+            self.link,
+            self.rank_input,
+            self.place,
+            self.rank_input.experiment,
+        )
+        plan, tally = rank_input.plan(number, place.rank, place.world), Tally()
+        self._check_unchanged()
+        residency = self._page_cache(plan)
+        counters = (
+            rank_input.store.cache_counters if place.rank == 0 else dict
+        )  # they cover all ranks
+        counted = counters()
+        arrived = IdCounter(rank_input.ids if rank_input.audit == "ids" else 0)
+        batches = rank_input.deliver(number, plan, tally)
+        each_step = self.each_step
+        total = 0 if plan.rows == ENDLESS else plan.rows
+        link.begin(f"epoch {number}", total, waits_for="the loader or the step", timed=True)
+        link.barrier()
+
+        before = CpuTimes.now()
+        if self.barrier:  # supervisors let their ranks go at slightly different times
+            self.barrier()
+        if experiment.duration_s:
+            warming = experiment.probe and not number
+            plan.deadline = time.perf_counter() + experiment.duration_s / (4 if warming else 1)
+        with sampled(experiment.profile, "training loop", self.stacks):
+            timing = timed_pass(
+                batches, rank_input.port, self.step, arrived, link.progress, each_step
+            )
+        after = CpuTimes.now()
+        link.end()
+        if each_step:
+            each_step.drain()
+        link.barrier()  # the audit must take no CPU from a rank that is still on the clock
+
+        self._check_unchanged()
+        self.stacks.add(Tally(stacks=tally.stacks))
+        counts, fault, seen = audit_epoch(rank_input, plan, arrived, tally, place.world)
+        cached = residency.share(plan.rows)
+        epoch = rank_epoch(rank_input, place, self.repeat, number, timing, tally, counts, cached)
+        epoch.cache_servers = reads.cache_servers(counted, counters())
+        if isinstance(rank_input, ProbeInput):
+            epoch.setup_s = rank_input.setup.seconds
+        if not (rank_input.feed.elsewhere or rank_input.feed.passing_processes):
+            epoch.cpu_s = after.since(before)
+        return RankReport(
+            epoch=epoch,
+            fault=fault,
+            seen=seen,
+            left_out=plan.dropped + plan.ranges.rows - plan.rows,
+            cpus_busy_s=after.busy - before.busy,
+            cpus_idle_s=after.idle - before.idle,
+            cpus_stolen_s=after.stolen - before.stolen,
+        )
+
+    def _check_unchanged(self) -> None:
+        if self.place.local_rank == 0:  # a node's ranks all see the same files
+            self.rank_input.check_unchanged()
+
+    def _page_cache(self, plan: Plan) -> pagecache.Residency:
+        rank_input = self.rank_input
+        if rank_input.experiment.form == "opaque" or not plan.rows:
+            return pagecache.Residency([])
+        if rank_input.experiment.cache == "keep":
+            return pagecache.measure(rank_input.store, rank_input.source, plan.ranges)
+        self.link.begin("evicting the page cache")
+        return pagecache.evict(rank_input.store, rank_input.source, plan.ranges)

@@ -1,0 +1,1 @@
+"""Start child processes, watch them, and end them with all their descendants."""

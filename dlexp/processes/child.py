@@ -1,0 +1,115 @@
+"""The child's half of `process.Supervisor`."""
+
+import mmap
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import MutableSequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from dlexp.errors import DlexpError, describe, is_full_disk, kind_of
+
+_DEFER_S = 6
+
+
+class Activity(NamedTuple):
+    name: str
+    total: int = 0
+    waits_for: str = ""
+    """If set, the supervisor ends the child when the count stands still, and blames this."""
+    timed: bool = False
+
+
+class Awaiting(NamedTuple):
+    """What the child's start-up waits for now. Empty once it is over."""
+
+    what: str
+
+
+class AtBarrier(NamedTuple):
+    """The child waits for a reply."""
+
+    topic: str
+    value: Any
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    message: str
+    kind: str
+    traceback: str | None
+
+
+def counter(path: Path) -> MutableSequence[int]:
+    """One shared integer. Writing it costs the timed loop no system call."""
+    with path.open("r+b") as file:
+        return cast(MutableSequence[int], memoryview(mmap.mmap(file.fileno(), 8)).cast("q"))
+
+
+class Link:
+    """How a child's function talks to its supervisor."""
+
+    def __init__(self, connection: Connection, progress: MutableSequence[int]) -> None:
+        self._connection = connection
+        self.progress = progress
+
+    def send(self, message: Any) -> None:
+        self._connection.send(message)
+
+    def begin(self, name: str, total: int = 0, waits_for: str = "", timed: bool = False) -> None:
+        """Start an activity, whose count is `progress[0]`. The supervisor shows and watches it."""
+        self.progress[0] = 0
+        self.send(Activity(name, total, waits_for, timed))
+
+    def awaiting(self, what: str) -> None:
+        self.send(Awaiting(what))
+
+    def end(self) -> None:
+        self.send(Activity(""))
+
+    def barrier(self, topic: str = "", value: Any = None) -> Any:
+        """Send `value` to the supervisor, block until all ranks have, and return its reply.
+
+        Call it outside timed code: the supervisor records the values meanwhile.
+        """
+        self.send(AtBarrier(topic, value))
+        return self._connection.recv()
+
+
+def main(connection: Connection, lifeline_fd: int) -> None:
+    folder = connection.recv()
+    threading.Thread(target=_die_with_supervisor, args=(lifeline_fd, folder), daemon=True).start()
+    link = Link(connection, counter(Path(folder, "progress")))
+    outcome: Returned | Raised
+    try:
+        function, arguments = pickle.loads(connection.recv_bytes())
+        outcome = Returned(function(link, *arguments))
+    except BaseException as error:
+        if "/gloo/" in str(error):  # a peer is gone, and its supervisor is about to say why
+            time.sleep(_DEFER_S)
+        unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
+        unexpected &= not is_full_disk(error)
+        unexpected |= hasattr(error, "__notes__")  # a worker's traceback
+        trace = traceback.format_exc() if unexpected else None
+        outcome = Raised(describe(error), kind_of(error), trace)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker dies
+    sys.stdout.flush()
+    link.send(outcome)
+    threading.Event().wait()  # to be ended with our descendants, while they can still be found
+
+
+def _die_with_supervisor(lifeline_fd: int, folder: str) -> None:
+    """Even when it is killed outright: its end of the pipe closes then."""
+    os.read(lifeline_fd, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,200 @@
+"""Run a function in fresh processes, watch them, and leave nothing of them behind."""
+
+import os
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlexp.errors import DlexpError, StallError, of_kind, writing
+from dlexp.processes import forkserver
+from dlexp.processes.child import Activity, AtBarrier, Awaiting, Raised, Returned, counter
+from dlexp.processes.groups import end_groups
+from dlexp.processes.memory import PeakMemory
+from dlexp.scratch import TMPDIR_REMEDY
+from dlexp.watchdog import SLOW_START_S
+
+_TICK_S = 0.1
+_DRAW_S = 0.5
+_GRACE_S = 2.0
+
+
+class ChildError(DlexpError):
+    """An error that was not foreseen. Its traceback is worth keeping."""
+
+    def __init__(self, message: str, traceback: str) -> None:
+        super().__init__(message)
+        self.traceback = traceback
+
+
+class Call(NamedTuple):
+    """What one of several children gets."""
+
+    arguments: Sequence[Any]
+    env: Mapping[str, str] = {}
+    name: str = ""
+    """For messages, such as "Rank 3"."""
+
+
+@dataclass
+class _Child:
+    name: str
+    process: forkserver.Forked
+    connection: Connection
+    progress: Sequence[int]
+    activity: Activity = field(default_factory=lambda: Activity(""))
+    count: int = 0
+    moved: float = field(default_factory=time.monotonic)
+    arrived: AtBarrier | Returned | None = None
+    awaiting: str = ""
+    started: float = field(default_factory=time.monotonic)
+    reminders: int = 0
+
+    def named(self, text: str) -> str:
+        return f"{self.name}: {text}" if self.name else text
+
+    def send(self, message: Any) -> None:
+        try:
+            self.connection.send_bytes(pickle.dumps(message))
+        except ConnectionError:
+            raise self.died() from None
+        self.arrived, self.moved = None, time.monotonic()
+
+    def receive(self) -> None:
+        try:
+            message = self.connection.recv()
+        except (EOFError, ConnectionError):
+            raise self.died() from None
+        self.moved = time.monotonic()
+        match message:
+            case Raised(text, "run", str() as trace):
+                raise ChildError(self.named(text), trace)
+            case Raised(text, kind):
+                raise of_kind(kind, self.named(text))
+            case Activity():
+                self.activity = message
+            case Awaiting(what):
+                self.awaiting = what
+            case _:
+                self.arrived = message
+
+    def check(self, limit: float | None) -> None:
+        if self.process.poll() is not None:  # its workers may hold the pipe open
+            raise self.died()
+        now, activity = time.monotonic(), self.activity
+        if self.progress[0] != self.count or self.arrived:
+            self.count, self.moved = self.progress[0], now
+        # Loaders time out first and name the key. This is for those that cannot.
+        if activity.waits_for and limit and now - self.moved > limit + 2 * _GRACE_S:
+            place = f"{self.count} {'samples' if activity.timed else 'files'} into {activity.name}"
+            stall = StallError.after(limit, f"{activity.waits_for}, {place}")
+            raise StallError(self.named(str(stall)))
+
+    def check_start_up(self, limit: float | None, say: Callable[[str], None]) -> None:
+        waited = time.monotonic() - self.started
+        if not self.awaiting or self.arrived:
+            return
+        if limit and waited > limit:
+            raise StallError(self.named(str(StallError.starting(limit, self.awaiting))))
+        if waited > SLOW_START_S + 60 * self.reminders:
+            self.reminders += 1
+            say(self.named(f"Still waiting for {self.awaiting}, after {waited:.0f} s."))
+
+    def died(self) -> DlexpError:
+        who, status = self.name or "The measuring process", self.process.poll(_GRACE_S)
+        if status is None or status >= 0:
+            return DlexpError(f"{who} ended without a result (exit status {status}).")
+        hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+        return DlexpError(f"{who} was killed by {signal.Signals(-status).name}.{hint}")
+
+
+@dataclass
+class Supervisor:
+    show: Callable[[str, int, int], None]
+    """Draws an activity, its count and its total."""
+    check_interrupt: Callable[[], None]
+    on_barrier: Callable[[str, list[Any], Callable[[], None]], Any] = lambda *given: None
+    """Gets the topic, each child's value, and a check to call while it waits. Returns the reply."""
+    stall_timeout_s: float | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    startup_timeout_s: float | None = None
+    say: Callable[[str], None] = lambda text: None
+    peak_memory_bytes: int | None = None
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `function(link, *arguments)`, or raise its error."""
+        return self.call_each(function, [Call(arguments)], ["dlexp.contracts"])[0]
+
+    def call_each(
+        self, function: Callable[..., Any], calls: Sequence[Call], preload: Sequence[str] = ()
+    ) -> list[Any]:
+        """The same in several processes at once. The first failure ends them all."""
+        children: list[_Child] = []
+        with forkserver.kept(), ExitStack() as stack:
+            try:
+                for call in calls:
+                    children.append(self._start(stack, preload, call))
+                for child, call in zip(children, calls, strict=True):
+                    child.send((function, call.arguments))
+                return self._watch(children)
+            finally:
+                end_groups([child.process for child in children])
+
+    def _watch(self, children: list[_Child]) -> list[Any]:
+        memory = PeakMemory([child.process.pid for child in children], children[0].process.server)
+        drawn, shown = 0.0, ""
+
+        def watch() -> None:
+            self.check_interrupt()
+            for child in children:
+                child.check(self.stall_timeout_s)
+                child.check_start_up(self.startup_timeout_s, self.say)
+
+        while True:
+            readable = wait([child.connection for child in children], _TICK_S)
+            for child in children:
+                if child.connection in readable:
+                    child.receive()
+            watch()
+            active = [child for child in children if child.activity.name]
+            if active and (active[0].activity.name != shown or time.monotonic() > drawn + _DRAW_S):
+                drawn, shown = time.monotonic(), active[0].activity.name
+                total = sum(child.activity.total for child in active)
+                self.show(shown, sum(child.count for child in active), total)
+            if len(arrived := [c.arrived for c in children if c.arrived]) < len(children):
+                if not readable and any(child.activity.timed for child in children):
+                    memory.sample_if_due()
+                continue
+            values = [message.value for message in arrived]
+            if isinstance(arrived[0], Returned):
+                self.peak_memory_bytes = memory.bytes
+                return values
+            memory.sample()
+            reply = self.on_barrier(arrived[0].topic, values, watch)
+            drawn = time.monotonic()
+            for child in children:
+                child.send(reply)
+
+    def _start(self, stack: ExitStack, modules: Sequence[str], call: Call) -> _Child:
+        with writing("a temporary file", TMPDIR_REMEDY):
+            scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
+            folder = stack.enter_context(scratch)
+            Path(folder, "progress").write_bytes(bytes(8))
+        ours, theirs = Pipe()
+        their_lifeline, lifeline = Pipe(duplex=False)
+        stack.enter_context(ours)
+        stack.enter_context(lifeline)
+        # TMPDIR, because killed workers leave temporary files.
+        env = {**os.environ, "TMPDIR": folder, **self.env, **call.env}
+        with theirs, their_lifeline:
+            fds = [theirs.fileno(), their_lifeline.fileno()]
+            process = forkserver.fork(modules, env, ours, fds, self.check_interrupt)
+        ours.send(folder)
+        return _Child(call.name, process, ours, counter(Path(folder, "progress")))

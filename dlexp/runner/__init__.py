@@ -1,1 +1,0 @@
-"""Measurement. The runner knows the contracts, and no part by name."""

@@ -1,0 +1,272 @@
+"""Run a command's jobs: each trial in a fresh process, each result on disk before MLflow."""
+
+import itertools
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from dlexp import process_state, profiling
+from dlexp.config.jobs import Command, Job
+from dlexp.display import report
+from dlexp.display.console import Screen
+from dlexp.errors import CannotWrite, IncompatibleOptions, UsageError
+from dlexp.input.location import refuse_writing_into, select
+from dlexp.input.warnings import local_server_warning
+from dlexp.results.schema import FILE_NAME, Data, Result, write_json
+from dlexp.results.tracking import database_file
+from dlexp.secrets import redact
+from dlexp.session.logbook import Logbook
+from dlexp.session.node import NodeRunner, Setup, open_node
+from dlexp.session.record import Recorder, blank_result, record_failure
+from dlexp.session.repeats import limit_reached, undecided
+from dlexp.session.resume import CHECKPOINT, as_stored, earlier
+from dlexp.session.summary import conclude
+
+
+def execute(command: Command, screen: Screen) -> list[Result]:
+    """A job's failure is in its result. Only bad usage and interrupts raise."""
+    with open_session(command, screen) as session:
+        jobs, notes = as_stored(command) if command.resume else (command.jobs, [])
+        for note in notes:
+            screen.say(note)
+        if command.sweep:
+            screen.say(f"Sweep of {len(command.jobs)} job(s)", "bold")
+        try:
+            return session.run(jobs)
+        finally:
+            if command.sweep:
+                session.wrap_up()
+            elif session.results:
+                screen.run_done(session.results[0])
+
+
+@contextmanager
+def open_session(command: Command, screen: Screen, brief: bool = False) -> Iterator["Session"]:
+    """Its jobs share listings, local servers and MLflow clients."""
+    _check_places(command)
+    screen.brief = brief
+    with process_state.held(), open_node(command, screen) as runner:
+        session = Session(command, runner)
+        try:
+            yield session
+        finally:
+            session.logbook.settle()
+            for line in dict.fromkeys(session.logbook.ui_commands):
+                screen.say(f"Open the MLflow UI with: {line}")
+
+
+def _check_places(command: Command) -> None:
+    for job in command.jobs:
+        try:
+            store, selection = select(job.experiment)
+        except UsageError:  # that fails the job, and only the job
+            continue
+        settings = job.experiment.tracking
+        database = database_file(settings.uri) if settings.enabled else None
+        refuse_writing_into(store, command.folder, job.folder, database, pattern=selection.pattern)
+
+
+class Session:
+    """Node 0, which chooses each job and alone writes results."""
+
+    def __init__(self, command: Command, runner: NodeRunner) -> None:
+        self._command = command
+        self._runner = runner
+        self._coordinator = runner.coordinator
+        self._screen = runner.screen
+        self._jobs: list[Job] = []
+        self._begun: dict[int, Result] = {}
+        self._finished: dict[int, Result] = {}
+        self.logbook = Logbook(self._screen)
+
+    @property
+    def results(self) -> list[Result]:
+        return [self._finished[number] for number in sorted(self._finished)]
+
+    def run(self, jobs: Sequence[Job]) -> list[Result]:
+        """Repeats take turns across jobs, so that a slow minute of the machine hits all alike."""
+        first = len(self._jobs)
+        self._jobs += jobs
+        if self._command.resume:
+            self._take_over(jobs, first)
+        self._command.save_config(self._jobs)
+        for number, job in enumerate(jobs, first):  # all at once, for --resume
+            if number not in self._finished:
+                job.save_config()
+        began, due = time.monotonic(), range(first, len(self._jobs))
+        try:
+            for repeat in itertools.count():
+                if not (waiting := self._due(due, time.monotonic() - began)):
+                    break
+                for number in waiting:
+                    if self._repeats_done(number) <= repeat:  # a resumed job may be ahead
+                        self._coordinator.check_interrupt()
+                        count = f"[{number + 1}/{len(self._jobs)}] " if len(jobs) > 1 else ""
+                        self._take_turn(number, self._jobs[number], count)
+        except KeyboardInterrupt as interrupt:
+            for number in sorted(self._begun.keys() - self._finished.keys()):
+                self._finish(number, interrupt)
+            raise
+        return self.results[first:]
+
+    def _repeats_done(self, number: int) -> int:
+        return len(self._begun[number].trials) if number in self._begun else 0
+
+    def _due(self, numbers: range, spent_s: float) -> list[int]:
+        """The jobs that need another repeat. If none does, those of `repeats=auto` are finished.
+
+        They stay open until then, since a neighbour's next repeat may leave them undecided again.
+        """
+        unfinished = [number for number in numbers if number not in self._finished]
+        auto = [n for n in unfinished if self._jobs[n].experiment.repeats == "auto"]
+        if due := [n for n in unfinished if n not in auto or not self._repeats_done(n)]:
+            return due
+        measured = {n: r for n, r in self._finished.items() if n in numbers and r.status == "ok"}
+        close = undecided(measured | {n: self._begun[n] for n in auto}) if auto else set()
+        limits = {
+            number: limit_reached(self._jobs[number].experiment, self._begun[number], spent_s)
+            for number in auto
+            if number in close
+        }
+        if due := [number for number, limit in limits.items() if limit is None]:
+            return due
+        for number in auto:
+            if number in limits:
+                note = f"repeats=auto ended at {limits[number]}, with this job still undecided."
+                self._begun[number].notes.append(note)
+            self._finish(number, None)
+        return []
+
+    def _take_over(self, jobs: Sequence[Job], first: int) -> None:
+        for number, (job, result) in enumerate([(job, earlier(job)) for job in jobs], first):
+            if result and result.status == "ok":
+                self._screen.say(f"Keeping {job.name}")
+                self._finished[number] = result
+                self._share(number, job, result)
+            elif result:
+                self._begun[number] = result
+
+    def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
+        order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
+        return self._coordinator.turn(order | {"name": job.name, "repeat": repeat})
+
+    def prepare(self, job: Job) -> None:
+        """Generate and list now, and open MLflow, so that none of that slows a later trial."""
+        tracker = self.logbook.tracker(job)
+        with self._order(job, None), self._screen.working():
+            self._runner.listing(*self._runner.fit(job, self._runner.topology(job)))
+        if tracker:
+            tracker.settle()
+
+    def _take_turn(self, number: int, job: Job, count: str) -> None:
+        repeat, repeats = self._repeats_done(number), job.experiment.repeats
+        turn = f" (repeat {repeat + 1} of {repeats})" if repeats != 1 else ""
+        self._screen.detail(f"{count}Running {job.name}{turn}")
+        if number not in self._begun:
+            for stale in (FILE_NAME, CHECKPOINT):
+                (job.folder / stale).unlink(missing_ok=True)
+            self._begun[number] = blank_result(job)
+        try:
+            if job.refusal:
+                raise IncompatibleOptions(job.refusal)
+            with self._order(job, repeat), self._screen.working():
+                self._trial(job, self._begun[number], repeat)
+        except Exception as error:
+            self._finish(number, error)
+        else:
+            if repeat + 1 == repeats:
+                self._finish(number, None)
+            else:
+                self._save_checkpoint(self._begun[number])
+
+    def _save_checkpoint(self, result: Result) -> None:
+        try:
+            write_json(Path(result.folder, CHECKPOINT), result.redacted().model_dump())
+        except CannotWrite as error:
+            self._screen.warn(f"{error} Until then, --resume cannot keep finished repeats.")
+
+    def _trial(self, job: Job, result: Result, repeat: int) -> None:
+        runner, dataset = self._runner, job.experiment.dataset
+        result.topology = runner.topology(job)
+        job, location = runner.fit(job, result.topology)
+        result.config = job.config
+        if server := location.server:
+            result.environment.local_server = server
+            result.warnings = [local_server_warning(server.name, server.version, server.emulated)]
+        listing = runner.listing(job, location)
+        synthetic = dataset.path is None and dataset.synthetic is not None
+        where = location.where()
+        result.data = Data(location=where, synthetic=synthetic, **listing.timings._asdict())
+        result.notes = [*job.notes, *listing.index.notes]
+        if synthetic:
+            result.notes.append("The data is synthetic. Set dataset.path to measure your own.")
+
+        tracker = self.logbook.tracker(job)
+        settle = tracker.settle if tracker else lambda: None
+        recorder = Recorder(job, result, repeat, self._screen, settle)
+        peak, stacks = runner.measure(
+            Setup(job, result.topology, location, listing), repeat, recorder
+        )
+        result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
+        if job.experiment.profile:  # of the last repeat
+            try:
+                result.profile = profiling.write(stacks, job.folder, job.name).name
+            except CannotWrite as error:
+                self._screen.warn(str(error))
+            result.costliest = profiling.costliest(stacks)
+
+    def _finish(self, number: int, error: BaseException | None) -> None:
+        job, result = self._jobs[number], self._begun[number]
+        if error is None:
+            conclude(job, result)
+        else:
+            record_failure(result, error, self._command.sweep)
+        result = self._finished[number] = result.redacted()
+        self._save(result)
+        if error is None and not result.unsaved:
+            (job.folder / CHECKPOINT).unlink(missing_ok=True)
+        self._share(number, job, result)
+
+    def _save(self, result: Result) -> None:
+        """What was measured is still shown and returned if it cannot be stored."""
+        try:
+            result.save()
+        except CannotWrite as error:
+            self._screen.error(str(error))
+            result.warnings.append("This result could not be stored.")
+
+    def _share(self, number: int, job: Job, result: Result) -> None:
+        self._coordinator.announce(
+            {"kind": "result", "number": number, "result": result.model_dump()}
+        )
+        if result.error_kind != "skipped":
+            self.logbook.log(job, result, once=self._command.resume)
+
+    def publish(self, job: Job, trial: Result) -> None:
+        """Make one trial's result that of the whole study."""
+        trial.folder = str(self._command.folder)
+        trial.config |= {"probe": None, "tracking": redact(job.config["tracking"])}
+        trial.overrides = job.overrides
+        job.save_config()
+        self._save(trial)
+        self._share(len(self._jobs), job, trial)
+
+    def wrap_up(self) -> None:
+        """The ranking of a sweep, and its report, which each of its MLflow runs gets too."""
+        folder = self._command.folder
+        self._screen.sweep_done(self.results, str(folder))
+        if self.results:
+            absent = [
+                job.folder.name for n, job in enumerate(self._jobs) if n not in self._finished
+            ]
+            try:
+                files = report.write(self.results, folder, absent)
+            except UsageError as error:
+                self._screen.error(f"{error} Once it can, `dlexp report` writes it.")
+                return
+            self._screen.say(f"Report: {files[0]}")
+            if absent or any(result.error_kind == "interrupted" for result in self.results):
+                self._screen.say(f"To go on: python -m dlexp --resume {shlex.quote(str(folder))}")
+            self.logbook.attach(files, str(folder))

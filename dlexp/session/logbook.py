@@ -1,0 +1,58 @@
+"""A session's MLflow runs. A failure to log is a warning, since the result is on disk."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from dlexp.config.jobs import Job
+from dlexp.contracts import Tracking
+from dlexp.display import ui
+from dlexp.display.console import Screen
+from dlexp.errors import describe
+from dlexp.results.schema import Result
+from dlexp.results.tracking import Tracker
+
+
+class Logbook:
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
+        self._trackers: dict[Tracking, Tracker] = {}
+        self._runs: list[tuple[Job, str]] = []
+        self.ui_commands: list[str] = []
+
+    def settle(self) -> None:
+        """Wait for MLflow's background work, which needs the environment that it began in."""
+        for tracker in self._trackers.values():
+            tracker.settle()
+
+    def tracker(self, job: Job) -> Tracker | None:
+        settings = job.experiment.tracking
+        if settings.enabled and settings not in self._trackers:
+            self._trackers[settings] = Tracker(settings.uri, settings.experiment, self._screen.warn)
+        return self._trackers.get(settings)
+
+    def log(self, job: Job, result: Result, once: bool) -> None:
+        """Log the result as a run. With `once`, not if an earlier session already has."""
+
+        def log(tracker: Tracker) -> None:
+            self._runs.append((job, tracker.log(result, once=once)))
+
+        self.track(job, log, None if result.unsaved else result.folder)
+
+    def attach(self, files: list[Path], folder: str) -> None:
+        """Add the files to every run that was logged."""
+        for job, run in self._runs:
+            self.track(job, partial(Tracker.attach, run=run, files=files), folder)
+
+    def track(self, job: Job, log: Callable[[Tracker], None], folder: str | None) -> None:
+        settings = job.experiment.tracking
+        if tracker := self.tracker(job):
+            try:
+                log(tracker)
+                self.ui_commands.append(ui.command(settings))
+            except Exception as failure:
+                kept = f" The result is in {folder}." if folder else ""
+                self._screen.warn(
+                    f"Could not log to MLflow at {settings.uri}: {describe(failure)[:300]}\n"
+                    f"Mend that, or set tracking.uri or tracking.enabled=false.{kept}"
+                )

@@ -1,0 +1,195 @@
+"""One node's part in a trial. Every node runs these same steps."""
+
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlexp.cluster.coordinator import Coordinator
+from dlexp.cluster.launch import Launch
+from dlexp.cluster.ranks import places, rank_environment
+from dlexp.cluster.rendezvous import joined
+from dlexp.config.jobs import Command, Job
+from dlexp.contracts import Device
+from dlexp.demo.servers import Servers, serve
+from dlexp.display.console import Screen
+from dlexp.errors import UsageError
+from dlexp.host import usable_cpus
+from dlexp.index import Index
+from dlexp.input.location import DataLocation, exists, locate
+from dlexp.input.preparation import Timings, make_ready, place_copy
+from dlexp.measure.group import GroupAddress
+from dlexp.measure.trial import run_trial
+from dlexp.processes import forkserver
+from dlexp.processes.signals import deferred_signals
+from dlexp.processes.supervisor import Call, Supervisor
+from dlexp.results.schema import Node
+from dlexp.scratch import Scratch
+from dlexp.secrets import redact
+
+
+@dataclass(frozen=True)
+class Listing:
+    index: Index
+    timings: Timings
+
+
+class Setup(NamedTuple):
+    job: Job
+    topology: list[Node]
+    location: DataLocation
+    listing: Listing
+
+
+class Measured(NamedTuple):
+    peak_memory_bytes: int | None
+    """Of the node that needed most."""
+    stacks: list[Any]
+
+
+@contextmanager
+def open_node(command: Command, screen: Screen) -> Iterator["NodeRunner"]:
+    launch = Launch.find()
+    timeout = max(job.experiment.stall_timeout_s for job in command.jobs)
+    work = {"dlexp's version": version("dlexp"), "the number of jobs": len(command.jobs)}
+    for job in command.jobs:
+        name = f"job {job.origin}" if command.sweep else ""
+        work[name] = redact(job.asked | {"tracking": None})
+    if launch.world > 1:
+        screen.say(f"Joining as RANK={launch.rank} of {launch.world}, at {launch.address}")
+    with (
+        deferred_signals() as check,
+        forkserver.kept(),
+        joined(launch, work, timeout, check) as coordinator,
+        Scratch() as scratch,
+        Servers(screen.say, check) as servers,
+    ):
+        yield NodeRunner(coordinator, screen, scratch.path, servers)
+
+
+def _count(link: object, device: Device) -> int:
+    return device.count()
+
+
+@dataclass
+class NodeRunner:
+    """Lists the data and runs this node's ranks. Its trials share listings and local servers."""
+
+    coordinator: Coordinator
+    screen: Screen
+    scratch: Path
+    servers: Servers
+    _listings: dict[tuple[object, ...], Listing] = field(default_factory=dict)
+    _devices: dict[tuple[object, ...], int] = field(default_factory=dict)
+    _topology: list[Node] = field(default_factory=list)
+
+    def _supervisor(self, job: Job) -> Supervisor:
+        return Supervisor(
+            self.screen.progress,
+            self.coordinator.check,
+            stall_timeout_s=job.experiment.stall_timeout_s,
+            env=job.env,
+            startup_timeout_s=job.experiment.startup_timeout_s,
+            say=lambda text: self.screen.say(f"  {text}"),
+        )
+
+    def topology(self, job: Job) -> list[Node]:
+        ours = Node(
+            node=self.coordinator.node,
+            host=platform.node(),
+            ranks=self._ranks(job),
+            cpus=usable_cpus(),
+        )
+        nodes = [Node.model_validate(node) for node in self.coordinator.gather(ours.model_dump())]
+        if nodes != self._topology:
+            self.screen.topology(nodes)
+        self._topology = nodes
+        return nodes
+
+    def _ranks(self, job: Job) -> int:
+        asked, device, launched = (
+            job.experiment.ranks,
+            job.experiment.device,
+            self.coordinator.launched,
+        )
+        if launched > 1 and asked not in ("auto", launched):
+            raise UsageError(
+                f"ranks={asked}, but the launcher started {launched} processes on this node. "
+                "Leave ranks out."
+            )
+        if asked != "auto":
+            return asked
+        if launched > 1 or not device.several:
+            return launched
+        if (key := (type(device), *job.env.items())) not in self._devices:
+            self._devices[key] = self._supervisor(job).call(_count, device)
+        return self._devices[key]
+
+    def listing(self, job: Job, location: DataLocation) -> Listing:
+        """Node 0 lists, and the others get a copy, so that an id means the same everywhere."""
+        dataset, storage = job.experiment.dataset, job.experiment.storage
+        place = (
+            type(storage),
+            storage.listing_options(),
+            location.where(),
+            job.experiment.on_error,
+        )
+        key = (*place, type(dataset), dataset.index_options())
+        if all(self.coordinator.gather(key in self._listings)):
+            return self._listings[key]
+        folder, timings = Path(tempfile.mkdtemp(dir=self.scratch), "index"), Timings(0, None)
+        if self.coordinator.node == 0:
+            timings = self._supervisor(job).call(make_ready, dataset, location, folder)
+        elif location.backing or dataset.path is None:
+            self._supervisor(job).call(place_copy, dataset, location)
+        self.coordinator.share(folder)
+        self._listings[key] = Listing(Index.load(folder), timings)
+        return self._listings[key]
+
+    def fit(self, job: Job, topology: list[Node]) -> tuple[Job, DataLocation]:
+        tightest = min(topology, key=lambda node: node.cpus / node.ranks)
+        job = job.sharing(tightest.ranks, tightest.cpus)
+        ask = partial(self._supervisor(job).call, exists)
+        return job, locate(job.experiment, partial(serve, self.servers), ask)
+
+    def measure(
+        self,
+        setup: Setup,
+        repeat: int,
+        record: Callable[[str, list[Any]], Any] = lambda topic, values: None,
+    ) -> Measured:
+        """On node 0, `record` gets what every rank sends at each barrier."""
+        job, topology, location, listing = setup
+        coordinator, experiment = self.coordinator, job.experiment
+
+        def on_barrier(topic: str, values: list[Any], watch: Callable[[], None]) -> Any:
+            def decide(nodes: list[list[Any]]) -> Any:
+                answer = record(topic, [value for node in nodes for value in node])
+                return values[0] if topic == "first" else answer
+
+            return coordinator.gather(values, decide, watch)
+
+        file = os.path.join(tempfile.mkdtemp(dir=self.scratch), "group")
+        address = GroupAddress(file, coordinator.address, experiment.stall_timeout_s)
+        calls = [
+            Call(
+                (experiment, location.store, listing.index, repeat, place, address),
+                rank_environment(place, job.env, coordinator.own_address)
+                if place.world > 1
+                else {},
+                f"Rank {place.rank}" if place.world > 1 else "",
+            )
+            for place in places(topology, coordinator.node)
+        ]
+        supervisor = self._supervisor(job)
+        supervisor.on_barrier = on_barrier
+        profiles = supervisor.call_each(run_trial, calls, [run_trial.__module__, "torch"])
+        ours = [supervisor.peak_memory_bytes, [entry for stacks in profiles for entry in stacks]]
+        peaks, stacks = zip(*coordinator.gather(ours), strict=True)
+        return Measured(None if None in peaks else max(peaks), [e for node in stacks for e in node])

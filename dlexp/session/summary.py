@@ -1,0 +1,75 @@
+"""Derive a finished job's summary, and ask its parts for their warnings and figures."""
+
+import math
+from collections import Counter
+
+from dlexp.config.jobs import Job
+from dlexp.contracts import Measured
+from dlexp.errors import describe
+from dlexp.input.warnings import refill_warning
+from dlexp.results.cautions import cautions, remarks
+from dlexp.results.schema import Result
+from dlexp.results.statistics import others_share, steady, summarise
+
+_BUSY = 0.7
+
+
+def cpus_of_a_rank(result: Result) -> int:
+    return max(min(node.cpus // node.ranks for node in result.topology), 1)
+
+
+def busy_share(result: Result) -> float | None:
+    """How much the workers used of the CPUs that they could have had, beside other programs."""
+    if (cpu := result.summary.cpu_s_per_sample) is None:
+        return None
+    workers = max(result.config["loader"]["workers"], 1)
+    free = 1 - others_share(steady(result.epochs))
+    could = sum(min(free * node.cpus, workers * node.ranks) for node in result.topology)
+    return cpu * (result.summary.samples_per_s or 0) / could if could else None
+
+
+def waits(result: Result) -> bool:
+    """Whether the workers are often idle, so that more of them than CPUs may help."""
+    return (busy_share(result) or 0) < _BUSY
+
+
+def measured(job: Job, result: Result) -> Measured:
+    """Return what the job's parts are told of its result, which must have its summary."""
+    used, counts = steady(result.epochs), Counter[str]()
+    for epoch in used:
+        counts.update(epoch.counts)
+    sizes = [epoch.bytes_read for epoch in used if epoch.bytes_read is not None]
+    tightest = min(result.topology, key=lambda node: node.cpus / node.ranks)
+    return Measured(
+        experiment=job.sharing(tightest.ranks, tightest.cpus).experiment,
+        ran=result.ran,
+        samples=sum(epoch.samples for epoch in used),
+        seconds=sum(epoch.seconds for epoch in used),
+        bytes_read=sum(sizes) if sizes else None,
+        counts=counts,
+        cpus=cpus_of_a_rank(result),
+        workers_idle=waits(result),
+    )
+
+
+def conclude(job: Job, result: Result) -> None:
+    """Fill in the summary, warnings and notes of a job whose trials all succeeded."""
+    experiment = job.experiment
+    result.status = "ok"
+    result.summary = summarise(result.epochs, result.trials, experiment.step.utilization_floor())
+    result.warnings += cautions(result, experiment.loader.workers_are_local)
+    if repeated := max(epoch.audit.repeated for epoch in result.epochs):
+        result.warnings.append(refill_warning(repeated))
+    result.notes += remarks(result, experiment.form == "opaque")
+    seen = measured(job, result)
+    for axis, option in seen.experiment.axes.items():
+        try:
+            result.warnings += map(str, option.result_warnings(seen))
+            for title, value in option.extra_figures(seen).items():
+                if not math.isfinite(value):
+                    raise ValueError(f"{title} is {value}")
+                result.summary.figures[str(title)] = float(value)
+        except Exception as error:  # a user's part must not cost them the measurement
+            result.warnings.append(
+                f"The warnings or figures of {axis}={job.options[axis]} failed: {describe(error)}"
+            )
