@@ -1,12 +1,10 @@
 """The hash behind dlexp's own random draws. Python, numba and Triton all run this one source."""
 
-from typing import Any
-
 GOLDEN = 0x61C88647
 """The step between the counters of successive draws: 2**32 over the golden ratio squared."""
 
 
-def scramble(x: Any) -> Any:
+def scramble(x: int) -> int:
     """Mix the low 32 bits of an integer into 32 others, one to one.
 
     A draw is the hash of a counter, so that any thread or device makes the same one.

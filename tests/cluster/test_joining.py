@@ -68,10 +68,10 @@ def test_three_nodes_share_files_and_recover_from_a_failed_turn(nodes, tmp_path)
         with pytest.raises(DlexpError, match="no luck"), team.turn(next(orders)):
             if team.node == 2:
                 raise DlexpError("no luck")
-            team.meet("stale")
+            team.gather("stale")
         with team.turn(next(orders)):
             team.share(tmp_path / str(team.node))
-            answer = team.meet(team.node)
+            answer = team.gather(team.node)
         assert not list(orders)
         return answer
 

@@ -91,7 +91,7 @@ def test_an_iterable_dataset_is_counted_where_it_can_be():
         (custom("Squares", "storage=s3"), "leave storage at its default"),
         (custom("Squares", "storage.delay_ms=5"), "delay_ms"),
         (custom("Squares", "cache=cold"), "cache=cold"),
-        (custom("Squares", "loader=ray", "loader.native=true"), "Use loader=torch"),
+        (custom("Squares", "loader=ray", "loader.native=true"), "Leave loader out"),
         (custom("Stream", "loader=pipeline"), "Use loader=torch"),
         (custom("Stream", "loader=ray"), "Use loader=torch"),
         (custom("Stream", "sampler=shuffle"), "its own order"),

@@ -312,7 +312,7 @@ def test_the_limit_is_on_what_a_row_group_decodes_to(tmp_path, kind, streamed):
 def test_a_footer_on_which_pyarrow_would_abort_is_a_bad_file():
     pq.write_table(pa.table({"list": [[1.5], None]}), "a.parquet", store_schema=False)
     whole = Path("a.parquet").read_bytes()
-    repeated = whole.rindex(b"\x35\x04\x18\x04list")  # the inner group's repetition
-    Path("a.parquet").write_bytes(whole[: repeated + 1] + b"\0" + whole[repeated + 2 :])
-    with pytest.raises(dlexp.SampleError, match="damaged footer.* histogram size mismatch"):
+    optional = whole.rindex(b"\x25\x02\x18\x07element") + 1  # the leaf's repetition
+    Path("a.parquet").write_bytes(whole[:optional] + b"\0" + whole[optional + 1 :])
+    with pytest.raises(dlexp.SampleError, match=r"damaged footer.* histogram size mismatch"):
         table_rows("dataset.path=a.parquet")

@@ -24,6 +24,7 @@ def rates(monkeypatch):
         one = made_up("", [rate, rate])
         result.epochs += [epoch.model_copy(update={"repeat": repeat}) for epoch in one.epochs]
         result.trials += one.trials
+        result.topology = session._runner.topology(job)
 
     monkeypatch.setattr(Session, "_trial", trial)
     return given
