@@ -1,4 +1,7 @@
-"""`run` and `sweep` measure data loading. `batches` feeds a training loop; `watch` times one."""
+"""`run` and `sweep` measure data loading. `batches` feeds a training loop, and `watch` times one.
+
+`compile` speeds up a transform or a Dataset that you already have.
+"""
 
 import sys
 from importlib import import_module
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
     from dlexp.api import explain, run, sweep, tune
     from dlexp.results.schema import Result, load
     from dlexp.training import Batches, batches
+    from dlexp.transforms.api import compile
     from dlexp.watching import watch
 
 __all__ = [
@@ -21,6 +25,7 @@ __all__ = [
     "SampleError",
     "UsageError",
     "batches",
+    "compile",
     "explain",
     "load",
     "run",
@@ -42,6 +47,7 @@ _HOMES = {
     "Batches": "training",
     "batches": "training",
     "watch": "watching",
+    "compile": "transforms.api",
 }
 
 

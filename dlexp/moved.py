@@ -7,11 +7,11 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
-    "datasets.images.window": "datasets.images.jpeg",
-    "datasets.images.window.header": "datasets.images.jpeg.header",
-    "datasets.images.window.render": "datasets.images.jpeg.render",
-    "datasets.images.window.scan": "datasets.images.jpeg.scan",
-    "datasets.images.window.vectors": "datasets.images.jpeg.vectors",
+    "datasets.images.window": "imaging.jpeg",
+    "datasets.images.window.header": "imaging.jpeg.header",
+    "datasets.images.window.render": "imaging.jpeg.header",
+    "datasets.images.window.scan": "imaging.jpeg.scan",
+    "datasets.images.window.vectors": "imaging.jpeg.vectors",
     "demo.servers.keeper": "demo.servers.reaper",
     "loaders.columns": "batching.columns",
     "loaders.pipeline.crew": "loaders.pipeline.schedulers",

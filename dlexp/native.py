@@ -1,7 +1,7 @@
 """Machine instructions that numba has no words for."""
 
+import inspect
 import logging
-import sys
 import zlib
 from collections.abc import Callable
 from functools import cache
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
@@ -35,7 +36,7 @@ def kernel(**options: Any) -> Callable[[Any], Any]:
 def _say_nothing_is_kept() -> None:
     logging.getLogger("dlexp").warning(
         "dlexp's folder and the home folder are read-only, so each start compiles its kernels "
-        "again, for about 15 s. Set NUMBA_CACHE_DIR to a folder that can be written."
+        "again, which takes most of a minute. Set NUMBA_CACHE_DIR to a folder that can be written."
     )
 
 
@@ -47,8 +48,8 @@ _BYTES, _I32 = ir.IntType(8).as_pointer(), ir.IntType(32)
 
 
 def compiled_with(*used: Any) -> Callable[[Any], Any]:
-    """numba's cache would not notice a change to these functions, which are in other files."""
-    files = [__file__, *(sys.modules[function.__module__].__file__ or "" for function in used)]
+    """numba's cache would not notice a change to these functions or modules, in other files."""
+    files = [__file__, *(inspect.getfile(getattr(thing, "py_func", thing)) for thing in used)]
     stamp = zlib.crc32(b"".join(Path(file).read_bytes() for file in files))
 
     def decorate(function: Any) -> Any:
@@ -114,6 +115,32 @@ def shift_in_zeros(_: Any, word: Any, count: Any) -> Any:
     return numba.int64(
         numba.int64, numba.int64
     ), lambda context, builder, signature, args: builder.lshr(*args)
+
+
+@intrinsic
+def _pointer(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], _BYTES)
+
+    return numba.types.voidptr(numba.int64), generate
+
+
+@numba.njit(forceinline=True, no_cpython_wrapper=True)
+def array_at(address: float, shape: Any, dtype: Any) -> Any:
+    """Return a view of memory that the caller keeps alive."""
+    return numba.carray(_pointer(np.int64(address)), shape, dtype)
+
+
+@intrinsic
+def call_c(_: Any, function: Any, arguments: Any) -> Any:
+    """Call the C function at an address, with a tuple of integers and pointers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        kind = ir.FunctionType(args[0].type, [value.type for value in values])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return numba.int64(numba.int64, numba.types.UniTuple(numba.int64, len(arguments))), generate
 
 
 @intrinsic

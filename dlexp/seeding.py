@@ -4,6 +4,7 @@ dlexp's own parts use none of them.
 """
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,20 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     import_module("torch").default_generator.manual_seed(seed)
+
+
+_owner: int | None = None
+
+
+def own_globals() -> None:
+    """Declare that this process runs a user's code in one thread at a time, and nothing else."""
+    global _owner
+    _owner = os.getpid()
+
+
+def owns_globals() -> bool:
+    """Whether the global generators may be seeded for each sample, and left so."""
+    return _owner == os.getpid()
 
 
 def global_states() -> dict[str, Any]:

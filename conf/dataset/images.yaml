@@ -3,13 +3,14 @@ _target_: dlexp.datasets.images.Images
 path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
-decoder: auto # pillow, torchvision or turbo; auto is the loader's preference
+decoder: auto # pillow, torchvision, libjpeg or turbo; auto is the loader's preference
 recipe: eval # eval: resize and centre crop; train: random resized crop and flip
 dtype: float32 # normalised with ImageNet's mean and std; or uint8
 normalise: host # or device: images travel as uint8, a quarter of the bytes
 resize: 256
 crop: 224
 transform: null # your own, in place of the recipe: dataset.transform._target_=my_module.make
+compile: auto # run the transform in dlexp's kernels; auto is true on loader=pipeline
 max_pixels: 178956970 # a header that claims more is refused
 max_file_mb: 400 # a larger image is refused unread
 extensions: null # such as [.jpg,.avif]; null: those of torchvision's ImageFolder

@@ -41,6 +41,7 @@ class _Inquiry:
         self._tried: dict[tuple[str, ...], list[Result]] = {}
         """The trials that succeeded, by their overrides."""
         self._failed: dict[tuple[str, ...], str | None] = {}
+        self._refused: dict[str, str] = {}
         trials.pilot()
         self._whole = succeeded(self._try([]))
 
@@ -141,7 +142,9 @@ class _Inquiry:
     def _suggestions(self, bottleneck: Bottleneck) -> list[Suggestion]:
         seen = measured(self._job, self._whole)
         for words in remedies(bottleneck, seen, self._trials, self._options.loaders):
-            if (len(self._tried) == 1 or self._has_time(3)) and self._trials.job(words):
+            if refusal := self._trials.refusal(words):
+                self._refused[" ".join(words)] = refusal
+            elif len(self._tried) == 1 or self._has_time(3):
                 self._try(words)
         # The best of several noisy trials flatters itself, so it is measured again. That also
         # shows the noise, without which no gain has an interval: the budget cannot cut it.
@@ -173,6 +176,8 @@ class _Inquiry:
         whole, trials, experiment = self._whole, self._trials, self._job.experiment
         for words, error in self._failed.items():
             yield f"A trial of {' '.join(words) or 'it as it is'} failed, and is left out: {error}"
+        for remedy, refusal in self._refused.items():
+            yield f"{remedy} might help, and was not tried: {refusal}"
         if (setup_s := whole.verdict and whole.verdict.setup_s) and setup_s > wording.NOTABLE_S:
             yield "The summary is of a short trial with its set-up. The verdict's rates are steady."
         samples, ranks = (whole.data and whole.data.samples) or 0, len(whole.epochs[0].ranks)
@@ -180,10 +185,11 @@ class _Inquiry:
         local = whole.epochs[0].cache != "unknown"
         if local and experiment.cache == "keep" and size < whole.environment.memory_bytes:
             fits = f"The data ({size / 1e6:,.0f} MB) fits in the page cache"
+            delay = " beyond storage.delay_ms" if experiment.storage.delay_ms else ""
             if trials.evicting:
                 yield f"{fits}. These trials found it cold and kept it so; later epochs will not."
             else:
-                yield f"{fits}, so this run says nothing about the storage. Add cache=cold."
+                yield f"{fits}, so this run says nothing about the storage{delay}. Add cache=cold."
         elif size and not local and trials.read_rows * ranks > samples:
             yield "The trials had to read the same files, so a store's cache may have helped them."
 

@@ -61,13 +61,18 @@ def _sides(command: Command) -> tuple[Job, Job]:
 
 def _climb(session: Session, command: Command, job: Job, readers: int) -> list[Result]:
     """Double the readers until that gains too little, or a job fails."""
+    fixed = (
+        job.with_values({"loader.max_readers": None})
+        if job.config["loader"].get("max_readers")
+        else job
+    )
     limits = job.experiment.payoff
     assert limits is not None
     results: list[Result] = []
     while True:
         best = max(map(rate, results), default=0)
         folder = command.folder / str(len(session.results))
-        results += session.run([job.changed("loader.readers", readers, folder)])
+        results += session.run([fixed.changed("loader.readers", readers, folder)])
         readers *= 2
         if rate(results[-1]) <= best * (1 + limits.min_gain) or readers > limits.max_readers:
             return results

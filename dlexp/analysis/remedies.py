@@ -42,3 +42,9 @@ def _other_loaders(
             words = [*words, f"loader.workers={measured.cpus}"]
         if words:
             yield experiment.loader.with_prefetch(" ".join(words))
+        if (
+            words
+            and measured.own_code_cpu_s
+            and (more := other.fastest_overrides(experiment.dataset))
+        ):
+            yield experiment.loader.with_prefetch(" ".join(words + more))

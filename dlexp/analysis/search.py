@@ -65,8 +65,14 @@ class Search:
         for name in [own] if "loader" in self.fixed else self.loaders:
             words = [] if name == own else [f"loader={name}"]
             if job := self.trials.job(words):
-                faster = job.experiment.dataset.fastest_overrides(job.experiment.loader.prefers)
-                yield (*words, *(w for w in faster if w.partition("=")[0] not in self.fixed))
+                dataset, loader = job.experiment.dataset, job.experiment.loader
+                words += self._free(dataset.fastest_overrides(loader.prefers))
+                yield tuple(words)
+                if more := self._free(loader.fastest_overrides(dataset)):
+                    yield (*words, *more)
+
+    def _free(self, words: list[str]) -> list[str]:
+        return [word for word in words if word.partition("=")[0] not in self.fixed]
 
     def best(self) -> Choice:
         families = [

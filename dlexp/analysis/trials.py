@@ -82,6 +82,14 @@ class Trials:
         except UsageError:
             return None
 
+    def refusal(self, words: Sequence[str]) -> str:
+        """Return why the overrides do not go with the user's, or nothing if they do."""
+        try:
+            self.command.variant(words, self.command.folder)
+        except UsageError as error:
+            return str(error)
+        return ""
+
     def run(
         self, words: Sequence[str] = (), stage: str = "whole", seconds: float | None = None
     ) -> Result:

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 from dlexp.batching.columns import check_alike, is_dense, join, tensor
 from dlexp.batching.cutting import mix, rebatch
 from dlexp.contracts import COLUMN, OWN_DATA, Adj, Batch, Batching, Hooks, Piece, Rows, Shuffling
+from dlexp.errors import UsageError
 from dlexp.tally import Tally
 
 
@@ -35,7 +36,12 @@ class StackedRows(Batching):
     ) -> Iterator[Batch]:
         if shuffling.window > 1:
             pieces = mix(pieces, shuffling.window, shuffling.seed, shuffling.epoch, tally)
-        return map(self.collate, rebatch(pieces, batch_size))
+        return map(self._collated, rebatch(pieces, batch_size))
+
+    def _collated(self, batch: Batch) -> Batch:
+        if (collated := self.collate(batch)) is None:
+            raise UsageError(f"{type(self).__name__}.collate must return the batch.")
+        return collated
 
 
 def _stacked(columns: list[Any]) -> Any:

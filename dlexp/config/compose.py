@@ -132,7 +132,8 @@ class Composer:
             return override
         options = self.options(group)
         if option.removesuffix(".yaml") not in options and "/" not in option:
-            raise UsageError(f"There is no {group}={option}. {suggest(option, options)}")
+            own = "For an option of your own, give its folder with --config-dir."
+            raise UsageError(f"There is no {group}={option}. {suggest(option, options)} {own}")
         return f"{group}={option}"  # every group is already in the defaults, so `+` would fail
 
 

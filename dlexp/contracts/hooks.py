@@ -84,6 +84,16 @@ class WrapsDataset(Protocol):
     """The user's torch Dataset. A DataLoader's workers find it in `get_worker_info()`."""
 
 
+class KnowsItsCode(Protocol):
+    @property
+    def own_code(self) -> bool:
+        """False if none of the user's code is left to run, though the dataset names some."""
+
+    @property
+    def gil_share(self) -> float | None:
+        """About how much of `decode` holds the GIL, if it only computes. None if it may wait."""
+
+
 class NamesBatching(Protocol):
     batching: Batching
     """How its rows become batches. Without it, they are stacked, or for a `Whole` passed on."""
@@ -110,6 +120,7 @@ class Hooks:
     cacheable: Cacheable | None
     encoded: OffersEncoded | None
     wraps: WrapsDataset | None
+    code: KnowsItsCode | None
     opaque: Opaque | None
     batching: Batching | None
     task_is_batch: bool
@@ -131,6 +142,7 @@ class Hooks:
             cacheable=offered(source, Cacheable),
             encoded=offered(source, OffersEncoded),
             wraps=offered(source, WrapsDataset),
+            code=offered(source, KnowsItsCode),
             opaque=source if isinstance(source, Opaque) else None,
             batching=batching,
             task_is_batch=batching.task_is_batch if batching else isinstance(source, Whole),

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, field_validator
 
@@ -19,6 +19,9 @@ from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
 from dlexp.host import auto_workers
 from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.contracts.dataset import Dataset
 
 MOST_WORKERS = 64
 """The most that `explain` and `tune` try."""
@@ -157,6 +160,10 @@ class Loader(Option):
     def one_worker(self) -> list[str]:
         """Return the overrides that leave one worker, with which `explain` times a user's code."""
         return ["loader.workers=1"]
+
+    def fastest_overrides(self, dataset: "Dataset") -> list[str]:
+        """Return overrides of its own keys that may suit the dataset. `tune` tries them."""
+        return []
 
     def with_prefetch(self, overrides: str) -> str:
         """Add what it takes for more workers to work ahead at all."""

@@ -28,6 +28,9 @@ class Measured:
     """How many one rank can use."""
     workers_idle: bool
     """True if the workers left much CPU time unused, so that they waited for something else."""
+    own_code_cpu_s: float = 0
+    own_code_blocked_s: float = 0
+    """What a user's Dataset or transform spent on a CPU, and waiting for anything but one."""
 
 
 class Tunable(NamedTuple):

@@ -91,7 +91,7 @@ class RankInput:
             seed=experiment.seed,
             profile=experiment.profile,
             device=port.name,
-            own_code=dataset.own_code is not None,
+            own_code=hooks.code.own_code if hooks.code else dataset.own_code is not None,
             versions=self._versions if on_a_file_system else {},
             scratch=opening.scratch,
             workers=loader.workers,

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dlexp.contracts import Work
-from dlexp.seeding import derive, seeded_globals
+from dlexp.seeding import derive, owns_globals, seed_globals, seeded_globals
 
 _IN_PLACE = ("uniform", "normal", "random", "bernoulli", "exponential", "geometric", "cauchy")
 _TAKE_A_GENERATOR = {
@@ -65,6 +65,9 @@ def own_draws(work: Work, *place: int) -> AbstractContextManager[Any]:
     if not work.own_code:
         return nullcontext()
     seed = derive(work.seed, *place)
+    if owns_globals():
+        seed_globals(seed)
+        return nullcontext()
     if threading.current_thread() is threading.main_thread():
         return seeded_globals(seed)
     return _ThreadGenerator(seed)

@@ -59,7 +59,8 @@ def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = No
 def skip(work: Work, ids: Sequence[int], tally: Tally, error: SampleError) -> None:
     """Pass over the samples if `on_error` allows it, and raise if not."""
     if not work.skip_bad:
-        raise SampleError(f"{error} To pass over such samples, set on_error=skip.") from None
+        sentence = f"{str(error).removesuffix('.')}."
+        raise SampleError(f"{sentence} To pass over such samples, set on_error=skip.") from None
     reason = str(error)
     tally.skipped += [(sample, reason) for sample in ids]
 

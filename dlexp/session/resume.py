@@ -29,6 +29,8 @@ RELEASED_DEFAULTS: dict[str, Any] = {
     "dataset.column": 1,
     "dataset.windows_paths": False,
     "dataset.stream_group_mb": None,
+    "dataset.compile": False,
+    "loader.max_readers": None,
 }
 """For each key that is new or has a new default since the first release: the value that behaves as
 that release did. A resumed job gets it if the sweep stored none. tests/release checks the list."""

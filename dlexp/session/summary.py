@@ -9,7 +9,7 @@ from dlexp.errors import describe
 from dlexp.input.warnings import refill_warning
 from dlexp.results.cautions import cautions, remarks
 from dlexp.results.schema import Result
-from dlexp.results.statistics import others_share, steady, summarise
+from dlexp.results.statistics import others_share, own_code, steady, summarise
 
 _BUSY = 0.7
 
@@ -40,15 +40,18 @@ def measured(job: Job, result: Result) -> Measured:
         counts.update(epoch.counts)
     sizes = [epoch.bytes_read for epoch in used if epoch.bytes_read is not None]
     tightest = min(result.topology, key=lambda node: node.cpus / node.ranks)
+    samples, own = sum(epoch.samples for epoch in used), own_code(result.summary)
     return Measured(
         experiment=job.sharing(tightest.ranks, tightest.cpus).experiment,
         ran=result.ran,
-        samples=sum(epoch.samples for epoch in used),
+        samples=samples,
         seconds=sum(epoch.seconds for epoch in used),
         bytes_read=sum(sizes) if sizes else None,
         counts=counts,
         cpus=cpus_of_a_rank(result),
         workers_idle=waits(result),
+        own_code_cpu_s=own.cpu_s_per_sample * samples if own else 0,
+        own_code_blocked_s=own.blocked_s_per_sample * samples if own else 0,
     )
 
 

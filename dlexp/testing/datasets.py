@@ -91,6 +91,8 @@ def _checked_index(dataset: Dataset, store: Store, folder: Path) -> Index:
 
 
 def _check_source(source: Source, store: Store) -> None:
+    for name in ("details", "sample_bytes", "blocks", "split", "reads", "decode"):
+        expect(hasattr(source, name), f"A source must have `{name}`.")
     blocks, hooks = source.blocks(), Hooks.of(source)
     expect(blocks.starts.dtype == blocks.stops.dtype == np.int64, "`blocks` must be int64.")
     ids = ids_of(blocks)

@@ -15,13 +15,15 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import dlexp
+from dlexp.contracts import PlainScope
 from dlexp.datasets.images.folder import index_images
 from dlexp.datasets.images.recipes import MEAN, STD, Recipe
-from dlexp.datasets.images.resample import reach, resample
+from dlexp.datasets.images.turbo import TurboDecoder
 from dlexp.storage.posix import Folder
+from dlexp.tally import Tally
 from tests.support import SMALL, experiment, noise, whole_epoch
 
-DECODERS = ["pillow", "torchvision", "turbo"]
+DECODERS = ["pillow", "torchvision", "libjpeg", "turbo"]
 GEOMETRY = [transforms.Resize(256), transforms.CenterCrop(224)]
 EVAL = transforms.Compose([*GEOMETRY, transforms.ToTensor(), transforms.Normalize(MEAN, STD)])
 
@@ -110,7 +112,9 @@ def test_odd_files_match_imagefolder(odd, decoder):
     assert not [str(warning.message) for warning in caught]
     assert ours["label"].tolist() == labels
     assert ours["image"].dtype == torch.float32
-    assert grey_levels(ours["image"], images) <= (1.01 if decoder == "pillow" else 2.01)
+    assert grey_levels(ours["image"], images) <= {"torchvision": 2.01, "turbo": 0}.get(
+        decoder, 1.01
+    )
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
@@ -121,7 +125,7 @@ def test_synthetic_files_match_imagefolder(decoder):
     ours = whole_epoch(*few)
     images, labels = reference(open_origin(experiment(*few)).where(), EVAL)
     assert ours["label"].tolist() == labels
-    assert grey_levels(ours["image"], images) <= (0 if decoder == "pillow" else 2.01)
+    assert grey_levels(ours["image"], images) <= (2.01 if decoder == "torchvision" else 0)
 
 
 @pytest.mark.parametrize("decoder", DECODERS)
@@ -180,19 +184,14 @@ def test_train_crops_are_distributed_as_torchvisions(size):
 @given(st.integers(1, 90), st.integers(1, 90), st.integers(1, 40), st.integers(0, 9), st.booleans())
 def test_the_kernel_matches_pillow_at_any_size(width, height, crop, margin, train):
     image = noise(width, height)
-    x, y, flip = Recipe(train, crop + margin, crop, False, 0).view(width, height, 0, margin)
-    guarded = np.full((5, crop, crop), 7, np.uint8)
-    window, given = (
-        tuple(slice(*reach(tuple(span), crop)) for span in (y, x)),
-        np.array(noise(width, height, 1)),
-    )
-    given[window] = np.array(image)[window]  # what lies outside its reach must not matter
-    resample(given, tuple(x), tuple(y), flip, np.float32([[1] * 3, [0] * 3]), guarded[1:4])
+    recipe = Recipe(train, crop + margin, crop, False, 0)
+    x, y, flip = recipe.view(width, height, 0, margin)
+    data = encoded(image, format="PNG")
+    (ours,) = TurboDecoder(recipe, 10**6).sample(data, margin, PlainScope(0, Tally()))
     image = image.crop((x.start, y.start, x.start + x.length, y.start + y.length))
     image = image.resize((x.resized, y.resized), Image.Resampling.BILINEAR)
-    expected = np.array(image)[y.origin : y.origin + crop, x.origin : x.origin + crop].astype(int)
-    assert np.abs(guarded[1:4].transpose(1, 2, 0)[:, :: -1 if flip else 1] - expected).max() <= 1
-    assert (guarded[[0, 4]] == 7).all()
+    expected = np.array(image)[y.origin : y.origin + crop, x.origin : x.origin + crop]
+    assert np.array_equal(ours.transpose(1, 2, 0)[:, :: -1 if flip else 1], expected)
 
 
 def test_order_and_labels_are_imagefolders_despite_clutter(tmp_path):

@@ -16,6 +16,7 @@ from tests.support import (
     experiment,
     numbered_path,
     on_gpu,
+    python,
     whole_epoch,
     write_numbered,
 )
@@ -53,11 +54,29 @@ def test_ranks_get_their_shares_and_kept_batches_stay(words, recipe):
 
 @pytest.mark.parametrize("loader", ["dali", "spdl", "webdataset", "ray", "ray loader.native=true"])
 def test_the_checks_that_ship(loader):
-    options = experiment(*f"loader={loader} loader.workers=2".split()).loader
+    dataset = ["dataset=shards"] if loader == "webdataset" else []
+    options = experiment(*f"loader={loader} loader.workers=2".split(), *dataset).loader
     with ExitStack() as stack:
         if loader.startswith("ray"):  # one for all the checks
             stack.callback(Instance(None, 2).close)
         check_loader(options)
+
+
+def test_a_pass_left_early_does_not_start_ray_again_and_ray_opens_twice(numbered):
+    words = [f"dataset.path={numbered}", "loader=ray", "loader.workers=1", "loader.batch_size=2"]
+    python(f"""
+import gc, time, dlexp
+for _ in range(2):
+    with dlexp.batches({words}) as batches:
+        next(iter(batches))
+import ray
+starts = []
+ray.init = lambda *args, **kwargs: starts.append(args)
+del batches
+gc.collect()
+time.sleep(1)
+assert not starts and not ray.is_initialized()
+""")
 
 
 def test_a_run_is_audited_and_ends_on_time(words):

@@ -1,3 +1,6 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -27,7 +30,7 @@ def test_a_preset_asks_for_its_published_rate_at_any_batch_size(
 ):
     built, pauses = experiment(f"step={name}"), []
     assert (built.loader.batch_size, built.step.floor) == (batch_size, floor)
-    monkeypatch.setattr(sleep.time, "sleep", pauses.append)
+    monkeypatch.setattr(sleep, "time", SimpleNamespace(**vars(time) | {"sleep": pauses.append}))
     for rows in (batch_size, 2 * batch_size):
         built.step.open(HostPort())({"id": range(rows)})
     assert pauses == pytest.approx([ms / 1000, 2 * ms / 1000])

@@ -107,7 +107,7 @@ def test_a_refusal_is_neither_retried_nor_skippable(behind, files, name):
     with pytest.raises(DlexpError, match=f"{path}/007 at {proxy.url}: HTTP 403") as caught:
         ready(words, path).read(Read("007", 0, 5))
     assert not isinstance(caught.value, SampleError)
-    assert proxy.broke().total() == 1
+    assert proxy.broke().total() == (2 if name == "gcs" else 1)  # it asks for the metadata too
 
 
 @pytest.mark.parametrize("name", REMOTE)

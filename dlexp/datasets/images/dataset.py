@@ -1,5 +1,6 @@
 """The options of `dataset=images`, and its tasks: one file each."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from pkgutil import resolve_name
@@ -22,12 +23,15 @@ from dlexp.datasets.images.folder import EXTENSIONS, index_images
 from dlexp.datasets.images.recipes import Recipe
 from dlexp.datasets.images.source import ImageSource
 from dlexp.errors import UsageError
+from dlexp.imaging.support import why_no_kernels
 from dlexp.index import Index
 
 Name = Annotated[str, Field(min_length=1)]
+_NO_KERNELS = "dlexp's kernels do not compile here, so dataset.decoder=libjpeg runs: {}"
 _DECODERS = {
     "pillow": "dlexp.datasets.images.pillow:PillowDecoder",
     "torchvision": "dlexp.datasets.images.torchvision:TorchvisionDecoder",
+    "libjpeg": "dlexp.datasets.images.libjpeg:LibjpegDecoder",
     "turbo": "dlexp.datasets.images.turbo:TurboDecoder",
 }
 
@@ -38,13 +42,14 @@ class Images(Dataset):
     source: ClassVar[type[ImageSource]] = ImageSource
     _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
 
-    decoder: Literal["auto", "pillow", "torchvision", "turbo"] = "auto"
+    decoder: Literal["auto", "pillow", "torchvision", "libjpeg", "turbo"] = "auto"
     recipe: Literal["eval", "train"] = "eval"
     dtype: Literal["float32", "uint8"] = "float32"
     normalise: Literal["host", "device"] = "host"
     resize: Annotated[int, Field(ge=1, le=8192)] = 256
     crop: Annotated[int, Field(ge=1, le=8192)] = 224
-    transform: dict[str, Any] | None = None
+    transform: dict[str, Any] | Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
+    compile: bool | Literal["auto"] = "auto"
     max_pixels: Annotated[int, Field(ge=1)] = 178_956_970
     max_file_mb: Annotated[float, Field(gt=0)] | None = 400
     extensions: Annotated[list[Name], Field(min_length=1)] | None = None
@@ -67,9 +72,14 @@ class Images(Dataset):
         names = [name.lower().lstrip("*") for name in self.extensions or EXTENSIONS]
         return tuple(name if "." in name else f".{name}" for name in names)
 
+    @property
+    def _targets(self) -> list[Any]:
+        views = [self.transform] if isinstance(self.transform, dict) else self.transform or []
+        return [view.get("_target_") for view in views]
+
     def check(self) -> None:
         if self.transform is not None:
-            if not isinstance(self.transform.get("_target_"), str):
+            if not all(isinstance(target, str) for target in self._targets):
                 raise UsageError("dataset.transform needs a _target_, such as my_module.make")
             for key in self._RECIPE_KEYS:
                 if getattr(self, key) != type(self).model_fields[key].default:
@@ -86,22 +96,38 @@ class Images(Dataset):
     def check_conflicts(self, experiment: Experiment) -> None:
         if experiment.form == "encoded" and self.decoder not in ("auto", "pillow"):
             raise UsageError("This loader decodes for itself. Leave dataset.decoder out.")
+        if experiment.form == "encoded" and self.transform and self.compile is True:
+            raise UsageError("This loader decodes for itself. Leave dataset.compile out.")
 
     def _decoder(self, prefers: Mapping[str, str]) -> str:
-        return prefers.get("decoder", "pillow") if self.decoder == "auto" else self.decoder
+        if self.decoder != "auto":
+            return self.decoder
+        asked_to_compile = self.transform and self.compile is True
+        return "turbo" if asked_to_compile else prefers.get("decoder", "pillow")
+
+    def _compiles(self, prefers: Mapping[str, str]) -> bool:
+        return prefers.get("compile") == "true" if self.compile == "auto" else self.compile
 
     def fastest_overrides(self, prefers: Mapping[str, str]) -> list[str]:
-        return [] if self._decoder(prefers) == "turbo" else ["dataset.decoder=turbo"]
+        words = [] if self._decoder(prefers) == "turbo" else ["dataset.decoder=turbo"]
+        if self.transform and not self._compiles(prefers):
+            words.append("dataset.compile=true")
+        return words
 
     def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
         if bottleneck == "decode":
-            yield from self.fastest_overrides(measured.experiment.loader.prefers)
+            if words := self.fastest_overrides(measured.experiment.loader.prefers):
+                yield " ".join(words)
         elif bottleneck == "transfer":
             yield f"dataset.normalise={'host' if self.normalise == 'device' else 'device'}"
 
+    def result_warnings(self, measured: Measured) -> Iterable[str]:
+        if cause := measured.ran.get("kernels"):
+            yield _NO_KERNELS.format(cause)
+
     @property
     def own_code(self) -> str | None:
-        return f"dataset.transform ({self.transform.get('_target_')})" if self.transform else None
+        return f"dataset.transform ({', '.join(self._targets)})" if self.transform else None
 
     def index_options(self) -> str:
         return self.model_dump_json(include={"extensions", "classes", "pictures"})
@@ -111,17 +137,21 @@ class Images(Dataset):
 
     def open(self, index: Index, context: Context) -> ImageSource:
         name = self._decoder(context.prefers)
+        details = {"decoder": name}
+        if name == "turbo" and (cause := why_no_kernels()):
+            logging.getLogger("dlexp").warning(_NO_KERNELS.format(cause))
+            details = {"decoder": "libjpeg", "kernels": cause}
         floats = self.dtype == "float32" and self.normalise == "host"
         recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
-        decoder = resolve_name(_DECODERS[name])(recipe, self.max_pixels)
+        decoder = resolve_name(_DECODERS[details["decoder"]])(recipe, self.max_pixels)
         largest = (self.max_file_mb or math.inf) * 1e6
         if self.transform is None:
             size = 3 * self.crop**2 * (4 if floats else 1)
-            return self.source(index, decoder, None, {"decoder": name}, size, largest)
+            return self.source(index, decoder, None, details, size, largest)
         from dlexp.datasets.images.transform import Transform
 
-        transform = Transform(self.transform)
-        return self.source(index, decoder, transform, {"decoder": name}, None, largest)
+        transform = Transform(self.transform, self._compiles(context.prefers), context.seed)
+        return self.source(index, decoder, transform, details | transform.details, None, largest)
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
         from dlexp.datasets.images.normalise import Normalise

@@ -1,8 +1,8 @@
-"""What the three decoders share. Pillow defines the right pixels for all of them."""
+"""What the decoders share. Pillow defines the right pixels for all of them."""
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.formats import why_unidentified
 from dlexp.datasets.images.pillow_settings import pillow_settings
 from dlexp.datasets.images.recipes import Recipe
+from dlexp.imaging.sources import LONG_SIDE, Source
 from dlexp.index import Array
 
 PASSED_TO_PILLOW = "passed_to_pillow"
-_LONG_SIDE, _THINNEST = 65_535, 64
+_THINNEST = 64
 
 
 class BadImage(Exception):
@@ -23,6 +24,9 @@ class BadImage(Exception):
 
 
 class Decoder(ABC):
+    gil_share = 0.25
+    """About how much of a sample's time holds the GIL."""
+
     def __init__(self, recipe: Recipe, max_pixels: int) -> None:
         self.recipe = recipe
         self.max_pixels = max_pixels
@@ -34,6 +38,10 @@ class Decoder(ABC):
     @abstractmethod
     def image(self, data: Bytes, scope: Scope) -> Image.Image:
         """The whole picture as RGB, for a user's transform."""
+
+    def sources(self, files: Sequence[Bytes], scope: Scope) -> Iterator[Source]:
+        """Yield each file as a compiled transform takes it."""
+        return (Source.of_pixels(np.asarray(self.image(data, scope))) for data in files)
 
     @abstractmethod
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Any:
@@ -73,7 +81,7 @@ class Decoder(ABC):
         if width * height > self.max_pixels:
             raise BadImage(self._too_large(f"its header claims {width} x {height} pixels"))
         # Decoding and resizing take memory for each row and column, however few pixels those have.
-        if (side := max(width, height)) > _LONG_SIDE and side * _THINNEST > self.max_pixels:
+        if (side := max(width, height)) > LONG_SIDE and side * _THINNEST > self.max_pixels:
             claim = f"its {width} x {height} pixels take the memory of {side * _THINNEST}"
             raise BadImage(self._too_large(claim))
 

@@ -71,6 +71,13 @@ class Recipe:
         mean, std = (MEAN, STD) if self.normalise else ((0.0,) * 3, (1 / 255,) * 3)
         return np.array([1 / 255 / np.array(std), -np.array(mean) / std], np.float32)
 
+    @property
+    def table(self) -> Array:
+        """What `ToTensor` and `Normalize` make of each channel's grey levels, to the bit."""
+        mean, std = (np.array(values, np.float32)[:, None] for values in (MEAN, STD))
+        table: Array = (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
+        return table
+
     def numbers(self, epoch: int) -> tuple[int, int, int, int, int]:
         return int(self.train), self.resize, self.crop, self.seed, epoch
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
@@ -11,16 +11,29 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from PIL import Image
 
-from dlexp.contracts import Bytes, EncodedImages, PlainScope, Read, Rows, Scope, Task, WholeFile
+from dlexp.contracts import (
+    Batching,
+    Bytes,
+    EncodedImages,
+    PlainScope,
+    Read,
+    Rows,
+    Scope,
+    Task,
+    WholeFile,
+)
 from dlexp.datasets.images.decoder import BadImage, Decoder
 from dlexp.datasets.images.formats import DEEP_MODES, may_be_deep
 from dlexp.datasets.per_file import PerFile
-from dlexp.errors import IncompatibleOptions, SampleError, UsageError
+from dlexp.errors import SampleError, UsageError
+from dlexp.imaging.sources import Source
 from dlexp.index import Array
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
+    from dlexp.datasets.images.caching import KeptImages
     from dlexp.datasets.images.pillow import PillowDecoder
+    from dlexp.datasets.images.transform import Transform
 
 _DEEP = (
     "image(s) have 16-bit or float pixels. As in ImageFolder they are clipped to 0..255 and not "
@@ -31,10 +44,24 @@ _DEEP = (
 @dataclass(frozen=True)
 class ImageSource(PerFile):
     decoder: Decoder
-    transform: Callable[[Image.Image, str], Any] | None
+    transform: "Transform | None"
     details: dict[str, str]
     sample_bytes: int | None
     max_file_bytes: float = math.inf
+
+    @property
+    def own_code(self) -> bool:
+        return self.transform is not None and self.transform.own_code
+
+    @property
+    def gil_share(self) -> float | None:
+        return None if self.own_code else self.decoder.gil_share
+
+    @property
+    def batching(self) -> Batching:
+        from dlexp.datasets.images.views import GatherViews
+
+        return GatherViews()
 
     def reads(self, task: Task) -> Sequence[Read]:
         """Nothing of a file that is too large. Decoding nothing then fails, and says why."""
@@ -72,10 +99,10 @@ class ImageSource(PerFile):
         return int(self.index.arrays["size"].argmax())
 
     def _open(self, file: Bytes, sample: int) -> Image.Image:
-        with self._named(sample):
+        with self.named(sample):
             return self.decoder.with_pillow(file)
 
-    def _notice_depth(self, files: Sequence[Bytes], ids: Iterable[int], tally: Tally) -> None:
+    def notice_depth(self, files: Sequence[Bytes], ids: Iterable[int], tally: Tally) -> None:
         """Call it once the files have been decoded."""
         for file, sample in zip(files, ids, strict=True):
             if may_be_deep(file) and self.decoder.header(file).mode in DEEP_MODES:
@@ -89,7 +116,7 @@ class ImageSource(PerFile):
         return row[0].numpy()
 
     @contextmanager
-    def _named(self, sample: int) -> Iterator[None]:
+    def named(self, sample: int) -> Iterator[None]:
         try:
             yield
         except BadImage as reason:
@@ -99,102 +126,74 @@ class ImageSource(PerFile):
     def decode_all(
         self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope
     ) -> Rows | None:
-        if self.transform is not None:
+        if self.own_code:
             return None
         ids = np.array([sample for start, stop in tasks for sample in range(start, stop)])
         files = list(chain.from_iterable(map(self.files, tasks, data)))
         try:
-            images = self.decoder.samples(files, ids, scope)
+            if self.transform is None:
+                images: Rows | None = {"image": self.decoder.samples(files, ids, scope)}
+            else:
+                sources = self.decoder.sources(files, scope)
+                images = self.transform.in_place(sources, ids.tolist(), scope)
+            if images is None:
+                return None
             labels = self.labels(ids, tasks, data, scope.tally)
         except (BadImage, SampleError):
             return None
-        self._notice_depth(files, ids.tolist(), scope.tally)
-        return {"id": ids, "image": images, "label": labels}
+        self.notice_depth(files, ids.tolist(), scope.tally)
+        return {"id": ids, **images, "label": labels}
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        if task.stop - task.start > 1 and (rows := self.decode_all([task], [data], scope)):
-            return rows
+        if task.stop - task.start > 1 or (self.transform and not self.own_code):
+            counts = scope.tally.counts.copy()
+            if rows := self.decode_all([task], [data], scope):
+                return rows
+            scope.tally.counts = counts
         labels = self.labels(np.arange(*task), [task], [data], scope.tally)
         files = self.files(task, data)
-        rows = self._each(task, files, labels, self._whole, scope)
-        self._notice_depth(files, range(*task), scope.tally)
+        rows = self.each(task, files, labels, self._whole, scope)
+        self.notice_depth(files, range(*task), scope.tally)
         return rows
 
-    def _each(
+    def each(
         self,
         task: Task,
         inputs: Sequence[Any],
         labels: Array,
-        make: Callable[..., Any],
+        make: Callable[[Any, int, Scope], Rows],
         scope: Scope,
     ) -> Rows:
-        own, images = scope if len(inputs) == 1 else PlainScope(scope.epoch, scope.tally), []
+        """Return the task's rows, where `make` gives each input's image or views."""
+        own, made = scope if len(inputs) == 1 else PlainScope(scope.epoch, scope.tally), []
         for sample, given in enumerate(inputs, task.start):
-            with self._named(sample):
-                images.append(make(given, sample, own))
-        if len(images) > 1:
-            first = np.asarray(images[0])
-            if any(image.shape != first.shape for image in images):
-                raise UsageError(
-                    f"dataset.transform gives several shapes, from {self.name(task.start)} on."
-                )
-            images = [
-                np.concatenate(images, out=scope.empty("image", first.shape[1:], first.dtype))
-            ]
-        return {"id": np.arange(*task), "image": images[0], "label": labels}
+            with self.named(sample):
+                made.append(make(given, sample, own))
+        images = made[0] if len(made) == 1 else self._joined(made, task, scope)
+        return {"id": np.arange(*task), **images, "label": labels}
 
-    def _whole(self, file: Bytes, sample: int, scope: Scope) -> Any:
+    def _joined(self, made: list[Rows], task: Task, scope: Scope) -> Rows:
+        if len({tuple((name, row.shape) for name, row in rows.items()) for rows in made}) > 1:
+            raise UsageError(
+                f"dataset.transform gives several shapes, from {self.name(task.start)} on."
+            )
+        joined = {}
+        for name, first in made[0].items():
+            out = scope.empty(name, tuple(first.shape[1:]), np.asarray(first).dtype)
+            joined[name] = np.concatenate([rows[name] for rows in made], out=out)
+        return joined
+
+    def _whole(self, file: Bytes, sample: int, scope: Scope) -> Rows:
         if self.transform is None:
-            return self.decoder.sample(file, sample, scope)
-        return self._transformed(self.decoder.image(file, scope), sample, scope)
+            return {"image": self.decoder.sample(file, sample, scope)}
+        given: Image.Image | Source
+        if self.transform.is_compiled:
+            (given,) = self.decoder.sources([file], scope)
+        else:
+            given = self.decoder.image(file, scope)
+        return self.transform.one(given, sample, self.name(sample), scope)
 
-    def _transformed(self, picture: Image.Image, sample: int, scope: Scope) -> Any:
-        assert self.transform is not None
-        scope.tally.lap("decode")
-        with scope.tally.own_code("transform"):
-            return self.transform(picture, self.name(sample))
+    def keeper(self) -> "KeptImages":
+        from dlexp.datasets.images.caching import KeptImages
 
-    def keeper(self) -> "_Keeper":
-        if self.details["decoder"] == "torchvision":
-            raise IncompatibleOptions("The decoded cache needs dataset.decoder=turbo or pillow.")
-        if self.transform or (recipe := self.decoder.recipe).train:
-            return _Keeper(self, None)
-        cropper = type(self.decoder)(replace(recipe, normalise=False), self.decoder.max_pixels)
-        return _Keeper(self, cropper)
-
-
-_Kept = tuple[Array, int]
-"""A sample's pixels and label."""
-
-
-@dataclass(frozen=True)
-class _Keeper:
-    source: ImageSource
-    cropper: Decoder | None
-    """If the crop is the same in every epoch: the decoder without its last step."""
-
-    per_sample = True
-
-    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[_Kept], int]:
-        labels = self.source.labels(np.arange(*task), [task], [data], scope.tally).tolist()
-        source, apart, kept = self.source, PlainScope(scope.epoch, scope.tally), []
-        for sample, file in enumerate(source.files(task, data), task.start):
-            with source._named(sample):
-                if self.cropper:
-                    made = self.cropper.sample(file, sample, apart)
-                else:
-                    made = source.decoder.image(file, apart)
-            kept.append(np.require(made, requirements=["C", "W"]))
-        source._notice_depth(source.files(task, data), range(*task), scope.tally)
-        return list(zip(kept, labels, strict=True)), sum(array.nbytes for array in kept)
-
-    def finish(self, task: Task, kept: list[_Kept], scope: Scope) -> Rows:
-        pictures, labels = zip(*kept, strict=True)
-        return self.source._each(task, pictures, np.array(labels, np.int64), self._rest, scope)
-
-    def _rest(self, kept: Array, sample: int, scope: Scope) -> Any:
-        if self.cropper:
-            return self.source.decoder.from_crop(kept, scope)
-        if self.source.transform is None:
-            return self.source.decoder.from_pixels(kept, sample, scope)
-        return self.source._transformed(Image.fromarray(kept), sample, scope)  # which copies RGB
+        return KeptImages(self)

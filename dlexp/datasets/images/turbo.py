@@ -1,103 +1,128 @@
-"""Decode the crop's window into a reused buffer, then one fused pass into the batch."""
+"""Decode just the window that the recipe needs, and run the recipe in kernels, into the batch."""
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from dlexp.contracts import Bytes, Scope
+from dlexp.datasets.images import recipes
 from dlexp.datasets.images.decoder import Decoder
-from dlexp.datasets.images.jpeg.render import AT_ONCE, render
-from dlexp.datasets.images.recipes import Recipe, geometry
-from dlexp.datasets.images.resample import normalise, resample
+from dlexp.datasets.images.recipes import Recipe
+from dlexp.hashing import scramble
+from dlexp.imaging import codes, libraries, running
+from dlexp.imaging.codes import HEAD
+from dlexp.imaging.pass_order import pass_order, pillows_rule
+from dlexp.imaging.sources import Source, address_of, open_all
 from dlexp.index import Array
+from dlexp.native import compiled, compiled_with
 
 PASSED_TO_LIBJPEG = "passed_to_libjpeg"
-_SCRATCH_BYTES = 160_000_000  # for 24 megapixels; only the part that images have needed is resident
-_COLOUR_SPACES = {"YCbCr", "Gray", "RGB"}  # CMYK is converted differently from Pillow
-_NOTHING = np.frombuffer(b"", np.uint8)
+_geometry, _pass_order = compiled(recipes.geometry), compiled(pass_order)
+
+
+@compiled_with(recipes, scramble, pass_order, codes)
+def _program(
+    sources: Array, ids: Array, recipe: tuple[int, int, int, int, int], rule: int, stores: Array
+) -> Array:
+    """Return the recipe's instructions between each sample's source and its store."""
+    numbers, size = [0.0][:0], recipe[2]
+    for n in range(len(ids)):
+        across, down, flip = _geometry(recipe, ids[n], int(sources[n, 2]), int(sources[n, 3]))
+        numbers.extend(sources[n])
+        if across[1] == across[2] and down[1] == down[2]:
+            left, top = across[0] + across[3], down[0] + down[3]
+            step = [HEAD + 6, codes.FRAME, size, size, left, top, codes.CONSTANT, 0, 0, 0]
+        else:
+            order = _pass_order(rule, across[1], down[1], across[2], down[2])
+            step = [HEAD + 10, codes.RESIZE, size, size]
+            step.extend(across + down + (codes.BILINEAR, order))
+        if flip:
+            step.extend((HEAD, codes.MIRROR, size, size))
+        numbers.extend([float(number) for number in step])
+        numbers.extend(stores[n])
+    return np.array(numbers)
+
+
+@dataclass(frozen=True)
+class _Opener:
+    """Passes what the kernels do not decode to a library, and counts that."""
+
+    decoder: Decoder
+    scope: Scope
+
+    @property
+    def max_pixels(self) -> int:
+        return self.decoder.max_pixels
+
+    def header(self, data: Bytes) -> Image.Image:
+        return self.decoder.header(data)
+
+    def pixels(self, data: Bytes) -> Array:
+        header = self.header(data)  # Pillow refuses some metadata that libjpeg never looks at
+        if (pixels := libraries.decode(data, header)) is None:
+            return np.asarray(self.decoder.pass_to_pillow(data, self.scope))
+        self.scope.tally.counts[f"passed_to_{libraries.library_for(header)}"] += 1
+        return pixels
+
+    def image(self, data: Bytes) -> Image.Image:
+        return self.decoder.pass_to_pillow(data, self.scope)
 
 
 class TurboDecoder(Decoder):
+    gil_share = 0.05
+
     def __init__(self, recipe: Recipe, max_pixels: int) -> None:
         super().__init__(recipe, max_pixels)
-        self._idle: deque[Array] = deque()
-        self._affine = recipe.affine
+        self._table = recipe.table
         self._dtype = np.dtype(np.float32 if recipe.normalise else np.uint8)
         self._shape = (3, recipe.crop, recipe.crop)
-        out = np.empty((1, *self._shape), self._dtype)
-        self._render([b""], np.zeros(1, np.int64), 0, out)  # compiles, during start-up
-        self._resample(np.zeros((1, 1, 3), np.uint8), 0, 0, out[0])
-        normalise(np.zeros((3, 0), np.uint8), self._affine, out.reshape(3, -1))
+        running.compile_kernels()  # during start-up
+        _program(np.zeros((0, 6)), np.zeros(0, np.int64), recipe.numbers(0), 0, np.zeros((0, 9)))
+
+    def sources(self, files: Sequence[Bytes], scope: Scope) -> Iterator[Source]:
+        return open_all(files, _Opener(self, scope))
 
     def image(self, data: Bytes, scope: Scope) -> Image.Image:
-        pixels = self._with_libjpeg(data)
-        return self.pass_to_pillow(data, scope) if pixels is None else Image.fromarray(pixels)
+        (source,) = self.sources([data], scope)
+        if not source.is_encoded:
+            return Image.fromarray(source.memory)
+        return Image.merge("RGB", [*map(Image.fromarray, running.planes_of(source))])
 
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Array:
         return self.samples([data], np.array([sample]), scope)
 
     def samples(self, files: Sequence[Bytes], ids: Array, scope: Scope) -> Array:
-        out, declined = scope.empty("image", self._shape, self._dtype), 0
-        for at in range(0, len(files), AT_ONCE):
-            part = slice(at, at + AT_ONCE)
-            declined |= self._render(files[part], ids[part], scope.epoch, out[part]) << at
-        for n in range(declined.bit_length()):
-            if declined >> n & 1:
-                if (pixels := self._with_libjpeg(files[n])) is None:
-                    pixels = np.array(self.pass_to_pillow(files[n], scope))
-                else:
-                    scope.tally.counts[PASSED_TO_LIBJPEG] += 1
-                self._resample(pixels, int(ids[n]), scope.epoch, out[n])
+        out, done = scope.empty("image", self._shape, self._dtype), 0
+        for group in running.in_groups(self.sources(files, scope)):
+            self._render(group, ids[done : done + len(group)], scope.epoch, out[done:])
+            done += len(group)
         return out
 
     def from_pixels(self, pixels: Array, sample: int, scope: Scope) -> Array:
         out = scope.empty("image", self._shape, self._dtype)
-        self._resample(pixels, sample, scope.epoch, out[0])
+        self._render([Source.of_pixels(pixels)], np.array([sample]), scope.epoch, out)
         return out
 
     def from_crop(self, crop: Array, scope: Scope) -> Array:
-        out = scope.empty("image", self._shape, self._dtype)
-        normalise(crop.reshape(3, -1), self._affine, out.reshape(3, -1))
+        out, source = scope.empty("image", self._shape, self._dtype), Source.of_planes(crop[0])
+        running.run([*source.instruction, *self._store(address_of(out))], [source])
         return out
 
-    def _render(self, files: Sequence[Bytes], ids: Array, epoch: int, out: Array) -> int:
-        try:
-            scratch = self._idle.pop()
-        except IndexError:
-            scratch = np.empty(_SCRATCH_BYTES, np.uint8)
-        # Read-only all, since a tuple of mixed arrays would be another type to numba.
-        arrays = [np.frombuffer(f if type(f) is bytes else f.toreadonly(), np.uint8) for f in files]  # type: ignore[union-attr]
-        padded = (*arrays, *[_NOTHING] * (AT_ONCE - len(arrays)))
-        recipe, limit = self.recipe.numbers(epoch), min(self.max_pixels, 2**32)
-        declined: int = render(padded, ids, recipe, limit, self._affine, scratch, out)
-        self._idle.append(scratch)
-        return declined
+    def _store(self, address: int) -> tuple[int, ...]:
+        table = address_of(self._table) if self.recipe.normalise else 0
+        return HEAD + 5, codes.STORE, 0, 0, address, 3, table, self._dtype.itemsize, True
 
-    def _resample(self, pixels: Array, sample: int, epoch: int, out: Array) -> None:
-        view = geometry(self.recipe.numbers(epoch), sample, pixels.shape[1], pixels.shape[0])
-        resample(pixels, *view, self._affine, out)
-
-    def _with_libjpeg(self, data: Bytes) -> Array | None:
-        """None for a file that has any flaw, or that is Pillow's to decode."""
-        if data[:2] != b"\xff\xd8":
-            return None
-        self.header(data)  # Pillow refuses some metadata that libjpeg never looks at
-        try:
-            height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            self.check_size(width, height)
-            return (
-                simplejpeg.decode_jpeg(data)
-                if colours in _COLOUR_SPACES and width * height
-                else None
-            )
-        except (ValueError, KeyError):  # KeyError: a subsampling that simplejpeg has no name for
-            return None
+    def _render(self, sources: list[Source], ids: Array, epoch: int, out: Array) -> None:
+        starts = np.array([source.instruction for source in sources], np.float64)
+        stores = np.array([self._store(address_of(out))], np.float64).repeat(len(ids), 0)
+        stores[:, HEAD] += np.arange(len(ids)) * out.strides[0]
+        running.run(
+            _program(starts, ids, self.recipe.numbers(epoch), pillows_rule(), stores), sources
+        )
 
 
 def compile_kernels() -> None:
-    """Fill numba's cache on disk, which saves the first run some seconds."""
-    for floats in (True, False):
-        TurboDecoder(Recipe(train=False, resize=8, crop=8, normalise=floats, seed=0), 1)
+    """Fill numba's cache on disk, which saves the first run the wait."""
+    TurboDecoder(Recipe(train=False, resize=8, crop=8, normalise=True, seed=0), 1)

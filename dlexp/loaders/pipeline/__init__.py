@@ -1,37 +1,73 @@
 """Our loader: threads that read ahead, threads that decode, and batches filled in place."""
 
+import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from dlexp.contracts import Bottleneck, Feed, Loader, Measured, TrialChange, Tunable, Work
+from dlexp.contracts import Bottleneck, Dataset, Feed, Loader, Measured, TrialChange, Tunable, Work
 from dlexp.errors import IncompatibleOptions, UsageError
+from dlexp.host import usable_cpus
 from dlexp.loaders.pipeline.cache import SERVED
+
+_FIRST_READERS, _MOST_READERS = 32, 512
+_GIL_LOAD = 0.6  # the share of the time for which one process's GIL can be held without a queue
 
 
 class Pipeline(Loader):
-    prefers: ClassVar[Mapping[str, str]] = {"decoder": "turbo"}
+    prefers: ClassVar[Mapping[str, str]] = {"decoder": "turbo", "compile": "true"}
     tunable_keys: ClassVar[Mapping[str, Tunable]] = {
         "readers": Tunable(512, "io"),
         **Loader.tunable_keys,
     }
 
-    readers: Annotated[int, Field(ge=1, le=1024)] = 32
+    readers: Annotated[int, Field(ge=1, le=1024)] = "auto"  # type: ignore[assignment]
+    max_readers: Annotated[int, Field(ge=1, le=1024)] | None = None
     read_ahead_mb: Annotated[float, Field(ge=0)] = 256
-    processes: Annotated[int, Field(ge=0, le=256)] = 0
+    processes: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = 0
     decoded_cache: Literal["none", "memory"] = "none"
     decoded_cache_mb: Annotated[float, Field(ge=0)] = 4000
+
+    @model_validator(mode="before")
+    @classmethod
+    def _readers_that_rise(cls, keys: Any) -> Any:
+        if keys.get("readers", "auto") != "auto":
+            return keys
+        most = keys.get("max_readers") or _MOST_READERS
+        least = min(most, _FIRST_READERS) if type(most) is int else _FIRST_READERS
+        return {**keys, "readers": least, "max_readers": most}
 
     @property
     def forms(self) -> tuple[str, ...]:
         return ("tasks", "opaque")
 
     def check(self) -> None:
+        if self.readers > (self.max_readers or self.readers):
+            raise UsageError("loader.readers is over loader.max_readers.")
+        if self.processes == "auto":
+            return
         if self.processes > self.workers:
             raise UsageError("Each of loader.processes needs a thread. Raise loader.workers.")
         if self.processes and self.decoded_cache != "none":
             raise UsageError("Processes cannot share loader.decoded_cache. Set loader.processes=0.")
+
+    def threads(self, work: Work) -> int:
+        """Return how many decode. More than there are CPUs only slow code that never waits."""
+        if work.hooks.code is not None and work.hooks.code.gil_share is not None:
+            return min(self.workers, usable_cpus())
+        return self.workers
+
+    def _processes(self, work: Work) -> int:
+        if self.processes != "auto":
+            return self.processes
+        if self.decoded_cache != "none" or work.hooks.opaque is not None:
+            return 0
+        if work.own_code:  # it may hold the GIL throughout, and each process has its own generators
+            return self.workers
+        share = (work.hooks.code and work.hooks.code.gil_share) or 0
+        needed = math.ceil(self.threads(work) * share / _GIL_LOAD)
+        return needed if needed > 1 else 0
 
     def one_worker(self) -> list[str]:
         if self.processes:
@@ -47,14 +83,29 @@ class Pipeline(Loader):
             yield from self.working_ahead(measured)  # more workers would not read more
         else:
             yield from super().suggest_remedies(bottleneck, measured)
-        on_threads = experiment.form == "tasks" and experiment.dataset.own_code
-        if bottleneck == "decode" and on_threads and measured.workers_idle:
-            yield f"loader.processes={self.workers}"  # the user's code may hold the GIL
+        if bottleneck == "decode" and self._own_code_on_threads(measured):
+            yield "loader.processes=auto"
+
+    def _own_code_on_threads(self, measured: Measured) -> bool:
+        on_threads = measured.experiment.form == "tasks" and not self.processes
+        return on_threads and self.workers > 1 and measured.own_code_cpu_s > 0
+
+    def fastest_overrides(self, dataset: Dataset) -> list[str]:
+        on_threads = dataset.own_code and "tasks" in dataset.forms and not self.processes
+        return ["loader.processes=auto"] if on_threads and self.decoded_cache == "none" else []
 
     def result_warnings(self, measured: Measured) -> Iterable[str]:
         if served := measured.counts.get(SERVED):
             share = served / measured.samples
             yield f"The decoded cache served {share:.0%} of the samples, which were not read again."
+        if self._own_code_on_threads(measured) and measured.cpus > 1:
+            # Code that waits for a disk or a server would not keep half a core busy.
+            cpu_s, blocked_s = measured.own_code_cpu_s, measured.own_code_blocked_s
+            if blocked_s > cpu_s / 3 and cpu_s > measured.seconds / 2:
+                yield (
+                    f"Your code spent {blocked_s / (cpu_s + blocked_s):.0%} of its time waiting, "
+                    "probably for the GIL. Try loader.processes=auto."
+                )
 
     def trial_changes(self) -> Iterable[TrialChange]:
         if self.decoded_cache != "none":
@@ -67,17 +118,17 @@ class Pipeline(Loader):
                 "loader.decoded_cache cannot tell what is random in this dataset."
             )
         if work.hooks.opaque is not None:
-            if self.processes:
+            if self._processes(work):
                 raise IncompatibleOptions(
                     "Your dataset gets a process for each worker. Leave out loader.processes."
                 )
             from dlexp.loaders.pipeline.opaque import OpaqueFeed
 
             return OpaqueFeed(work, self.workers, self.batch_size, self.prefetch)
-        if self.processes:
+        if processes := self._processes(work):
             from dlexp.loaders.pipeline.processes import ProcessFeed
 
-            return ProcessFeed(self, work)
+            return ProcessFeed(self, work, processes)
         from dlexp.loaders.pipeline.feed import PipelineFeed
 
         return PipelineFeed(self, work)

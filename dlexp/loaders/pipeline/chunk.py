@@ -33,6 +33,8 @@ class Chunk:
         self.unread = set(range(len(tasks)))
         self.unfinished = set(self.unread)
         self.offsets = [0, *accumulate([stop - start for start, stop in tasks])]
+        self.held: list[Any] | None = None
+        """While it is only to be read: the jobs that are to decode it."""
         self._pool = pool
         self._lock = threading.Lock()
         self._columns: dict[str, Array] = {}

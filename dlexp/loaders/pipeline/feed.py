@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
@@ -12,6 +13,7 @@ from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk
 from dlexp.loaders.pipeline.read_ahead import ReadAhead
+from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.schedulers import CallerScheduler, DirectScheduler, Scheduler
 from dlexp.loaders.pipeline.stages import Stages
 from dlexp.loaders.tasks import LARGE_READ, group
@@ -25,20 +27,23 @@ if TYPE_CHECKING:
 class PipelineFeed(Feed):
     def __init__(self, options: "Pipeline", work: Work, spare: int = 0) -> None:
         self.work, self.batch_size = work, options.batch_size
-        self.workers = options.workers
+        self.workers = options.threads(work)
+        self.details = {"threads": str(self.workers)} if self.workers < options.workers else {}
         self.readers = options.readers
         self.prefetch = options.prefetch
         self._options = options
+        self._reader_count = ReaderCount(options.readers, options.max_readers or options.readers)
         self.times_out = options.workers > 0
         work.store.connect()
         self._pool = BufferPool(work.allocate, spare or 2 * (self.prefetch + self.workers + 2))
-        reads = (self.prefetch + 1) * self.batch_size + self.readers + self.workers
+        reads = (self.prefetch + 1) * self.batch_size + self.workers
+        reads += options.max_readers or options.readers
         self._read_pool = BufferPool(self._read_buffer, spare or reads)
         self._one_core_each = one_core_each()
         self._cache = None
         if options.decoded_cache == "memory":
             self._cache = DecodedCache(work.source, options.decoded_cache_mb * 1e6)
-            self.details = self._cache.details
+            self.details = {**self.details, **self._cache.details}
 
     def _read_buffer(self, size: int) -> Array:
         return self.work.allocate(size) if size >= LARGE_READ else page_aligned(size)
@@ -47,10 +52,12 @@ class PipelineFeed(Feed):
         """Start the threads of one epoch."""
         stages = Stages(self.work, epoch, self._read_pool.take, self._cache)
         if not self.workers:
-            return CallerScheduler(stages, self.readers if self.prefetch else 0)
+            return CallerScheduler(
+                stages, self._reader_count if self.prefetch else ReaderCount(0, 0)
+            )
         quick_reads = self.work.store.local_path("") is not None and not self.work.delay_s
         kind = DirectScheduler if quick_reads else Scheduler
-        return kind(stages, self.readers, self.workers, self._one_core_each)
+        return kind(stages, self._reader_count, self.workers, self._one_core_each)
 
     def chunk(self, run: list[Task]) -> Chunk:
         return Chunk(run, self._pool)
@@ -82,10 +89,12 @@ class PipelineFeed(Feed):
         def admit() -> bool:
             run = next(runs, None)
             if run is not None:
-                limit.add(run)
+                limit.add(run, self._reader_count.now)
             scheduler.more_coming = run is not None and limit.most > 1
             if run is not None:
                 chunks.append(self.chunk(run))
+                if len(chunks) > max(limit.decoded, 1):
+                    chunks[-1].held = []
                 scheduler.submit(chunks[-1])
             return run is not None
 
@@ -95,6 +104,9 @@ class PipelineFeed(Feed):
             scheduler.wait(chunks[0])
             chunk = chunks.popleft()
             limit.remove_oldest()
+            for due in islice(chunks, max(limit.decoded, 1)):
+                if due.held is not None:
+                    scheduler.release(due)
             while not chunk.errors and limit.has_room(scheduler.stages.largest_read) and admit():
                 pass
             yield chunk.piece()

@@ -24,6 +24,7 @@ from dlexp.loaders.pipeline.shared import Borrower, Lender
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import group, portable, seed_worker
 from dlexp.loaders.workers import follow_the_trainer
+from dlexp.seeding import own_globals
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ def _serve(connection: Connection, options: "Pipeline", work: Work) -> None:
     follow_the_trainer(work.scratch)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     torch.set_num_threads(1)
+    if options.workers == 1:
+        own_globals()
     lender = Lender(connection)
     feed = PipelineFeed(options, replace(work, allocate=lender.allocate), spare=1 << 20)
     due: SimpleQueue[tuple[Scheduler, Chunk | None]] = SimpleQueue()
@@ -117,11 +120,12 @@ class _Worker:
 
 
 class ProcessFeed(Feed):
-    def __init__(self, options: "Pipeline", work: Work) -> None:
-        self._options, self._work = options, work
+    def __init__(self, options: "Pipeline", work: Work, count: int = 0) -> None:
+        count = count or int(options.processes)
+        self._options, self._work, self._count = options, work, count
         self._workers: list[_Worker] = []
         self._owner = os.getpid()
-        self.details = {"processes": str(options.processes)}
+        self.details = {"processes": str(count)}
 
     @property
     def has_worker_processes(self) -> bool:
@@ -129,11 +133,12 @@ class ProcessFeed(Feed):
 
     def _start(self) -> None:
         """`workers` and `readers` are those of all processes together."""
-        options, count = self._options, self._options.processes
+        options, count = self._options, self._count
         for n in range(count):
             own = {
                 "workers": (options.workers + n) // count,
                 "readers": -(-options.readers // count),
+                "max_readers": options.max_readers and -(-options.max_readers // count),
             }
             self._workers.append(_Worker(options.model_copy(update=own), self._work))
 

@@ -1,7 +1,7 @@
 """How many chunks the pipeline keeps in flight."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dlexp.contracts import UNKNOWN_LENGTH, Task, Work
 
@@ -9,11 +9,20 @@ if TYPE_CHECKING:
     from dlexp.loaders.pipeline import Pipeline
 
 
+class _Size(NamedTuple):
+    """Bytes that are known, and files whose size was never listed."""
+
+    known: int = 0
+    unlisted: int = 0
+
+
 class ReadAhead:
     """`prefetch` chunks, and more while so few tasks would leave threads idle.
 
-    That happens with small batches, and `read_ahead_mb` bounds it. A file whose size was never
-    listed counts as the largest that has been read so far. For the thread that hands out work.
+    That happens with small batches and with many readers, and `read_ahead_mb` bounds it. Chunks
+    that are there only for the readers beyond `loader.readers` are not decoded yet, and take far
+    less memory. A file whose size was never listed counts as the largest that has been read so
+    far. For the thread that hands out work.
     """
 
     def __init__(self, work: Work, options: "Pipeline") -> None:
@@ -21,46 +30,54 @@ class ReadAhead:
         self._task_is_batch = work.hooks.task_is_batch
         self.most = options.prefetch
         """As many as would keep all threads busy."""
-        self._held: deque[tuple[int, int]] = deque()
-        """Of each chunk in flight: the bytes that are known, and the files of unknown size."""
-        self._bytes = self._unlisted = 0
+        self.decoded = options.prefetch
+        """How many of them, from the oldest on, may be decoded."""
+        self._held: deque[tuple[_Size, _Size]] = deque()
+        """Of each chunk in flight: what is read for it, and what that decodes to."""
+        self._read = _Size()
 
-    def add(self, run: list[Task]) -> None:
-        options, known, unlisted = self._options, 0, 0
+    def add(self, run: list[Task], readers: int) -> None:
+        options, sizes = self._options, (_Size(), _Size())
         if options.prefetch and self._task_is_batch:  # a batch for each worker
-            self.most = max(options.prefetch, options.workers + options.prefetch - 1)
+            self.most = self.decoded = max(options.prefetch, options.workers + options.prefetch - 1)
         elif options.prefetch:
             busy = -(-max(options.readers + options.workers, 8 * options.workers) // len(run))
-            self.most = max(options.prefetch, busy)
+            self.most = self.decoded = max(options.prefetch, busy)
+            if readers > options.readers:
+                self.most += -(-readers // len(run))
             # Long runs never go past `prefetch`, and sizing them would take the trainer's time.
-            if busy > options.prefetch:
-                known, unlisted = self._size(run)
-        self._held.append((known, unlisted))
-        self._bytes += known
-        self._unlisted += unlisted
+            if self.most > options.prefetch:
+                sizes = self._sizes(run)
+        self._held.append(sizes)
+        self._count(sizes[0], 1)
 
-    def _size(self, run: list[Task]) -> tuple[int, int]:
+    def _sizes(self, run: list[Task]) -> tuple[_Size, _Size]:
         """A sample of no stated size is taken to decode to as much as was read for it."""
         lengths = [read.length for task in run for read in self._source.reads(task)]
-        unlisted = lengths.count(UNKNOWN_LENGTH)
-        encoded = sum(length for length in lengths if length != UNKNOWN_LENGTH)
+        known = sum(length for length in lengths if length != UNKNOWN_LENGTH)
+        read = _Size(known, lengths.count(UNKNOWN_LENGTH))
         if (each := self._source.sample_bytes) is None:
-            return 2 * encoded, 2 * unlisted
-        return encoded + each * sum(stop - start for start, stop in run), unlisted
+            return read, read
+        return read, _Size(each * sum(stop - start for start, stop in run))
+
+    def _count(self, size: _Size, sign: int) -> None:
+        self._read = _Size(
+            *(total + sign * more for total, more in zip(self._read, size, strict=True))
+        )
 
     def remove_oldest(self) -> None:
-        known, unlisted = self._held.popleft()
-        self._bytes -= known
-        self._unlisted -= unlisted
+        self._count(self._held.popleft()[0], -1)
 
     def has_room(self, largest_read: int) -> bool:
-        """Whether one more chunk, as large as the last, may start."""
+        """Whether one more chunk may start. All are taken to decode to as much as the last."""
         if len(self._held) < self._options.prefetch:
             return True
         if len(self._held) >= self.most:
             return False
-        known, unlisted = self._held[-1]
-        if unlisted and not largest_read:
+        read, decoded = self._held[-1]
+        if read.unlisted and not largest_read:
             return False
-        size = self._bytes + known + (self._unlisted + unlisted) * largest_read
+        chunks = min(len(self._held) + 1, self.decoded)
+        size = self._read.known + read.known + chunks * decoded.known
+        size += (self._read.unlisted + read.unlisted + chunks * decoded.unlisted) * largest_read
         return size <= self._options.read_ahead_mb * 1e6 or not size

@@ -10,31 +10,48 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from queue import Empty
 
 from dlexp.contracts import Streamed
 from dlexp.errors import DlexpError, Overdue, StallError
 from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.read_policy import ReadPolicy
-from dlexp.loaders.pipeline.stages import Stages
+from dlexp.loaders.pipeline.reader_count import ReaderCount
+from dlexp.loaders.pipeline.stages import Fetched, Stages
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
 from dlexp.loaders.reading import where
 from dlexp.memory import carving
 from dlexp.tally import Tally
+
+_TOGETHER = 16  # samples that go to a decoder at once, if the source decodes several in one call
+
+
+class _Group:
+    """Neighbouring tasks of a chunk, which the reader of the last to arrive hands to a decoder."""
+
+    def __init__(self, positions: range) -> None:
+        self.positions = positions
+        self.data: list[Fetched] = [None] * len(positions)
+        self.arrivals = count(1)
 
 
 class Scheduler:
     """Reader threads fetch each task, and hand its bytes to the decoder threads."""
 
     def __init__(
-        self, stages: Stages, readers: int, decoders: int, set_up: Callable[[], None]
+        self, stages: Stages, readers: ReaderCount, decoders: int, set_up: Callable[[], None]
     ) -> None:
         """Each decoder calls `set_up` first. Readers start only as reads come to them."""
         self.stages = stages
         self.more_coming = False
         """The caller sets this while chunks that it has not yet submitted will follow."""
         self._work = stages.work
-        self._readers = WorkerThreads("read", readers, self._work.profile)
+        self._count = readers
+        self._count.begin()
+        self._readers = WorkerThreads("read", readers.now, self._work.profile)
+        self._handing_over = threading.Lock()
+        """Guards each chunk's `held`."""
         self._decoders = WorkerThreads("decode", decoders, self._work.profile, set_up)
         self._interrupted = False
         self._awaited = threading.Event()
@@ -52,21 +69,48 @@ class Scheduler:
         self._to_readers(chunk, range(len(chunk.tasks)))
 
     def _to_readers(self, chunk: Chunk, positions: range) -> None:
-        for position in positions:
-            if self._readers.most and self.stages.is_cached(chunk, position):
-                chunk.unread.discard(position)
-                one = range(position, position + 1)
-                self._decoders.put(partial(self.stages.decode, chunk, one, [[]]))
-            else:
-                self._readers.put(partial(self._read, chunk, position))
-                self._readers.grow()
+        size, readers = self._group_size(chunk), self._readers
+        readers.most = self._count.now
+        for start in range(0, len(positions), size):
+            group = _Group(positions[start : start + size])
+            for position in group.positions:
+                if readers.most and self.stages.is_cached(chunk, position):
+                    chunk.unread.discard(position)
+                    self._arrived(chunk, group, position, [])
+                else:
+                    readers.put(partial(self._read, chunk, group, position))
+                    readers.grow()
 
-    def _read(self, chunk: Chunk, position: int, tally: Tally) -> None:
+    def _group_size(self, chunk: Chunk) -> int:
+        """In tasks. Each decoder still gets a share of the chunk."""
+        tasks, decoders = len(chunk.tasks), self._decoders.most
+        if self._work.hooks.together is None or self._work.own_code or not decoders:
+            return 1
+        return max(min(_TOGETHER * tasks // chunk.offsets[-1], tasks // (2 * decoders)), 1)
+
+    def _read(self, chunk: Chunk, group: _Group, position: int, tally: Tally) -> None:
         tally.start()
         data = self.stages.fetch(tally, chunk, position, self.stages.memory)
-        tally.lap("read")
-        one = range(position, position + 1)
-        self._decoders.put(partial(self.stages.decode, chunk, one, [data]))
+        self._count.after_reading(tally.lap("read"))
+        self._arrived(chunk, group, position, data)
+
+    def _arrived(self, chunk: Chunk, group: _Group, position: int, data: Fetched) -> None:
+        group.data[position - group.positions.start] = data
+        if next(group.arrivals) == len(group.data):
+            job = partial(self._decode, chunk, group)
+            with self._handing_over:
+                (self._decoders.put if chunk.held is None else chunk.held.append)(job)
+
+    def _decode(self, chunk: Chunk, group: _Group, tally: Tally) -> None:
+        tally.start()
+        self.stages.decode(chunk, group.positions, group.data, tally)
+
+    def release(self, chunk: Chunk) -> None:
+        """Let a chunk be decoded that was submitted only to be read."""
+        with self._handing_over:
+            jobs, chunk.held = chunk.held or [], None
+        for job in jobs:
+            self._decoders.put(job)
 
     def wait(self, chunk: Chunk) -> None:
         """Return when the chunk is done. Raise `StallError` after `stall_timeout_s`."""
@@ -110,7 +154,7 @@ class DirectScheduler(Scheduler):
     """
 
     def __init__(
-        self, stages: Stages, readers: int, decoders: int, set_up: Callable[[], None]
+        self, stages: Stages, readers: ReaderCount, decoders: int, set_up: Callable[[], None]
     ) -> None:
         self._policy = ReadPolicy()
         self._lock = threading.Lock()
@@ -122,7 +166,7 @@ class DirectScheduler(Scheduler):
     def _start(self, chunk: Chunk) -> None:
         if self._policy.direct:
             self._policy.before_reading(self._work.source.reads(chunk.tasks[0]))
-        if not self._policy.direct:
+        if not self._policy.direct or chunk.held is not None:
             super()._start(chunk)
             return
         with self._lock:
@@ -173,7 +217,7 @@ class DirectScheduler(Scheduler):
 class CallerScheduler(Scheduler):
     """For `loader.workers=0`: the thread in `wait` decodes, and with no readers it also reads."""
 
-    def __init__(self, stages: Stages, readers: int) -> None:
+    def __init__(self, stages: Stages, readers: ReaderCount) -> None:
         super().__init__(stages, readers, 0, lambda: None)
         self._tally = Tally()
 

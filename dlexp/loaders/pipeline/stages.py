@@ -72,7 +72,7 @@ class Stages:
             tally.counts = counts
         else:
             chunk.put(positions, rows, scope.lent)
-        tally.lap("decode")  # the stopwatch has run since this thread read them
+        tally.lap("decode")  # the caller has started the stopwatch
         return rows is not None
 
     def _decode_one(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes]) -> None:

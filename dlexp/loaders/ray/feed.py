@@ -3,10 +3,11 @@
 import io
 import logging
 import pickle
+import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 ONCE = {"max_retries": 0}
 """Ray would repeat the task of a worker that died, and say nothing."""
-_WARM_UP_S = 600
+_WARM_UP_S, _WIND_DOWN_S = 600, 3
 _CHATTER = ".*ray_remote_args|The maximum number of concurrent"
 _unpacked: dict[str, Work] = {}
 
@@ -74,6 +75,8 @@ class RayFeed(Feed):
     def __init__(self, options: "Ray", work: Work) -> None:
         self.options = options
         self.work = work
+        self._iterators: list[Any] = []
+        """The generators over Ray Data's iterators that may not have ended."""
         self._instance = Instance(options.address, options.workers)
         self.elsewhere = self._instance.kind != "private"
         self.details = {"ray": self._instance.kind}
@@ -133,8 +136,9 @@ class RayFeed(Feed):
                 yield from islice(remaining, 1)
             yield from remaining
 
+        self._iterators = [*(it for it in self._iterators if it.gi_frame), iterator := theirs()]
         try:
-            yield from ahead(theirs(), 1, "dlexp-ray", self.work.stall_timeout_s)
+            yield from ahead(iterator, 1, "dlexp-ray", self.work.stall_timeout_s)
         except TimeoutError:
             raise StallError.after(self.work.stall_timeout_s, "Ray's workers") from None
 
@@ -146,4 +150,14 @@ class RayFeed(Feed):
             yield from self.stream(epoch, tasks, tally)
 
     def close(self) -> None:
-        self._instance.close()
+        """An iterator of Ray Data's that ends after Ray has would start a Ray of its own."""
+        deadline = time.monotonic() + _WIND_DOWN_S
+        while self._iterators and time.monotonic() < deadline:
+            with suppress(Exception):  # ValueError, while its thread is waiting for a block
+                self._iterators[-1].close()
+            if self._iterators[-1].gi_frame:
+                time.sleep(0.02)
+            else:
+                self._iterators.pop()
+        self._instance.close(stragglers=bool(self._iterators))
+        self._iterators = []

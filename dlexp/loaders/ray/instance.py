@@ -20,6 +20,7 @@ from dlexp.scratch import Scratch
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Read at import. Without it Ray finds its own address by routing toward a public DNS server.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray's client keeps the first
 _SHORT_PATH = 35  # Ray adds 70 characters for a socket, whose path may have 103
 
 
@@ -98,19 +99,22 @@ class Instance:
         theirs = {"HOME": str(home), "DLEXP_HOME": str(Path.home()), "PYTHONPATH": paths}
         # Ray would make a token itself, keep it in that home, and print a line about it.
         if "RAY_AUTH_TOKEN_PATH" not in os.environ:
-            token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+            token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
             self._until_closed.enter_context(_environment({"RAY_AUTH_TOKEN": token}))
         with _environment(theirs):
             ray.init(
                 "local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder), **options
             )
 
-    def close(self) -> None:
+    def close(self, stragglers: bool = False) -> None:
+        """With `stragglers`, threads may still call Ray, which must not start anew for them."""
         if os.getpid() != self._owner:
             return
         if self.kind != "yours":
             import ray
 
+            if stragglers:
+                sys.modules["ray._private.auto_init_hook"].enable_auto_connect = False  # type: ignore[attr-defined]
             ray.shutdown()
             self.kind = "yours"
         self._until_closed.close()

@@ -1,5 +1,7 @@
 """Sample on a GPU, with the draws of the CPU. Triton also reads pinned host memory."""
 
+from types import FunctionType
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,8 @@ from dlexp.samplers.neighbor.host import EVERY, hop_stream
 _TILE = 1024
 
 
-_scramble = triton.jit(scramble)
+# With this module's globals, among which Triton looks for its language.
+_scramble = triton.jit(FunctionType(scramble.__code__, globals()))
 
 
 @triton.jit

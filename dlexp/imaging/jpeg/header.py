@@ -1,12 +1,12 @@
 """Parse the marker segments before the scan (T.81 B.2).
 
-It accepts baseline frames of one or three components, in one interleaved scan without restart
-intervals, with luma sampling factors of 1x1, 2x1 or 2x2.
+It accepts baseline frames of one or three components, in one interleaved scan, with luma sampling
+factors of 1x1, 2x1 or 2x2.
 """
 
 import numpy as np
 
-from dlexp.datasets.images.jpeg.vectors import place
+from dlexp.imaging.jpeg.vectors import place
 from dlexp.index import Array
 from dlexp.native import compiled, compiled_with
 
@@ -22,6 +22,9 @@ SYMBOLS, LIMITS, FIRSTS, TABLE = (2**PEEK + n for n in (0, 512, 529, 546))
 WIDTH, HEIGHT, COMPONENTS, H_FACTOR, V_FACTOR, SCAN = range(6)
 # Then three of each, by component: Tq, and the rows of `huffman` that Td and Ta select.
 QUANTISER, DC, AC = 6, 9, 12
+RESTART = 15
+"""The last field: Ri, the MCUs in a restart interval, or 0."""
+_DRI = 0xDD
 _SOF0, _DHT, _SOS, _DQT, _APP0, _APP14, _APP15, _COM = (
     0xC0,
     0xC4,
@@ -43,6 +46,13 @@ def _zigzag_key(position: int) -> tuple[int, int]:
 ZIGZAG = np.full(256, 64, np.uint8)
 """From the zig-zag index k to the coefficient's `place` in a block. Past 63, a spare place."""
 ZIGZAG[:64] = [place(*divmod(n, 8)) for n in sorted(range(64), key=_zigzag_key)]
+
+
+@compiled
+def tables() -> tuple[Array, Array, Array]:
+    """Return memory for `parse`: the frame, the quantisation tables and the Huffman tables."""
+    frame = np.empty(RESTART + 1, np.int64)
+    return frame, np.empty((4, 64), np.int16), np.empty((4, TABLE), np.int32)
 
 
 @compiled
@@ -152,11 +162,20 @@ def _pillow_may_refuse(marker: int, body: Array) -> bool:
     return False
 
 
+@compiled
+def _has_end(data: Array, scan: int) -> bool:
+    """Whether EOI follows the scan's start. Cameras put previews and the like after it."""
+    at = len(data) - 2
+    while at >= scan and not (data[at] == 0xFF and data[at + 1] == 0xD9):
+        at -= 1
+    return at >= scan
+
+
 @compiled_with(place)
 def parse(data: Array, frame: Array, quantisers: Array, huffman: Array) -> bool:
     """Fill `frame` and the tables from a whole file. Return False to decline it."""
     frame[:] = 0
-    if len(data) < 4 or data[0] != 0xFF or data[1] != 0xD8 or data[-2] != 0xFF or data[-1] != 0xD9:
+    if len(data) < 4 or data[0] != 0xFF or data[1] != 0xD8:
         return False
     at, defined = np.int64(2), 0
     while at + 4 <= len(data) and data[at] == 0xFF and defined >= 0:
@@ -166,12 +185,14 @@ def parse(data: Array, frame: Array, quantisers: Array, huffman: Array) -> bool:
         body, at = data[at + 4 : end], end
         if marker == _SOS:
             frame[SCAN] = end
-            return bool(_scan_header(body, frame, defined))
+            return bool(_scan_header(body, frame, defined) and _has_end(data, end))
         if marker in (_DQT, _DHT):
             defined |= _tables(marker, body, quantisers, huffman)
         elif marker == _SOF0:
             if not _frame_header(body, frame):
                 return False
+        elif marker == _DRI and len(body) == 2:  # B.2.4.4
+            frame[RESTART] = 256 * body[0] + body[1]
         elif marker == _APP14:  # Adobe's, which may say that the components are RGB
             if len(body) < 12 or (body[11] != 1):
                 return False

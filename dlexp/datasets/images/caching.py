@@ -1,0 +1,68 @@
+"""What the decoded cache keeps of an image: all that comes out alike in every epoch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from dlexp.contracts import Bytes, PlainScope, Rows, Scope, Task
+from dlexp.datasets.images.source import ImageSource
+from dlexp.errors import IncompatibleOptions
+from dlexp.imaging.sources import Source
+
+Kept = tuple[Any, int]
+"""A sample's pixels and label. The pixels are the whole picture, the recipe's crop, or `Fixed`."""
+
+
+class KeptImages:
+    per_sample = True
+
+    def __init__(self, source: ImageSource) -> None:
+        if source.details["decoder"] == "torchvision":
+            raise IncompatibleOptions("The decoded cache needs dataset.decoder=turbo or pillow.")
+        self._source, decoder = source, source.decoder
+        self._cropper = None
+        """If the crop is the same in every epoch: the decoder without its last step."""
+        if not source.transform and not decoder.recipe.train:
+            unnormalised = replace(decoder.recipe, normalise=False)
+            self._cropper = type(decoder)(unnormalised, decoder.max_pixels)
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[Kept], int]:
+        source, apart = self._source, PlainScope(scope.epoch, scope.tally)
+        labels = source.labels(np.arange(*task), [task], [data], scope.tally).tolist()
+        files, kept, size = source.files(task, data), [], 0
+        for sample, file in enumerate(files, task.start):
+            with source.named(sample):
+                kept.append(pixels := self._lasting(file, sample, apart))
+            size += sum(v.nbytes for v, _ in pixels) if isinstance(pixels, list) else pixels.nbytes
+        source.notice_depth(files, range(*task), scope.tally)
+        return list(zip(kept, labels, strict=True)), size
+
+    def _lasting(self, file: Bytes, sample: int, scope: Scope) -> Any:
+        decoder, transform = self._source.decoder, self._source.transform
+        if self._cropper:
+            return np.require(self._cropper.sample(file, sample, scope), requirements=["C", "W"])
+        picture = np.array(decoder.image(file, scope))
+        if transform and not transform.own_code:
+            return transform.fixed(Source.of_pixels(picture)) or picture
+        return picture
+
+    def finish(self, task: Task, kept: list[Kept], scope: Scope) -> Rows:
+        pictures, labels = zip(*kept, strict=True)
+        return self._source.each(task, pictures, np.array(labels, np.int64), self._rest, scope)
+
+    def _rest(self, kept: Any, sample: int, scope: Scope) -> Rows:
+        decoder, transform = self._source.decoder, self._source.transform
+        if self._cropper:
+            return {"image": decoder.from_crop(kept, scope)}
+        if transform is None:
+            return {"image": decoder.from_pixels(kept, sample, scope)}
+        if isinstance(kept, list):
+            return transform.from_fixed(kept, scope)
+        if not transform.is_compiled:  # `fromarray` copies RGB
+            return transform.one(Image.fromarray(kept), sample, self._source.name(sample), scope)
+        source = Source.of_pixels(kept)
+        rows = None if transform.own_code else transform.in_place([source], [sample], scope)
+        return rows or transform.one(source, sample, self._source.name(sample), scope)

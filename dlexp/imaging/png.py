@@ -1,0 +1,183 @@
+"""Decode a window of a PNG of 8 bits without interlacing. Sections are those of ISO/IEC 15948.
+
+libdeflate inflates it. The rest is here, since a call from Python for each tiny file would cost
+more than its decoding. Whatever is unusual or damaged is declined, and goes to Pillow.
+"""
+
+import ctypes
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+
+from dlexp.index import Array
+from dlexp.native import call_c, compiled, copy_bytes, inlined
+
+DECLINED, PLAIN, WITH_METADATA = range(3)
+_SIGNATURE = np.frombuffer(b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR", np.uint8)
+_IHDR, _PLTE, _IDAT, _IEND, _ANIMATION, _FRAME, _TEXT, _TIME = (
+    int.from_bytes(name) for name in b"IHDR PLTE IDAT IEND acTL fcTL tEXt tIME".split()
+)
+_AFTER_HEADER, _COLOUR_TYPE = 33, 25  # offsets in the file
+_CHANNELS = np.array([1, 0, 3, 1, 2, 0, 4])  # by colour type
+_INDEXED = 3
+_SUB, _UP, _AVERAGE, _PAETH = range(1, 5)
+_FUNCTIONS = ("alloc_decompressor", "zlib_decompress", "free_decompressor", "crc32")
+_ALLOCATE, _INFLATE, _FREE, _CRC = range(4)
+
+
+@cache
+def libdeflate() -> Array:
+    """Return the addresses of `_FUNCTIONS`, from the library that imagecodecs is linked to."""
+    library = ctypes.CDLL(import_module("imagecodecs._deflate").__file__)
+    found = (ctypes.cast(library[f"libdeflate_{name}"], ctypes.c_void_p) for name in _FUNCTIONS)
+    return np.array([function.value for function in found], np.int64)
+
+
+@inlined
+def _number(data: Array, at: int) -> int:
+    return int(np.int64(data[at]) << 24 | data[at + 1] << 16 | data[at + 2] << 8 | data[at + 3])
+
+
+@compiled
+def _is_intact(data: Array, chunk: int, library: Array) -> bool:
+    size = _number(data, chunk) + 4
+    crc = call_c(library[_CRC], (0, np.int64(data.ctypes.data) + chunk + 4, size))
+    return bool(crc & 0xFFFFFFFF == _number(data, chunk + 4 + size))
+
+
+@compiled
+def parse(data: Array, library: Array) -> tuple[int, int, int]:
+    """Walk the chunks (5.3), and return a verdict, the width and the height.
+
+    Pillow refuses some metadata, so ask it about a file `WITH_METADATA`.
+    """
+    if len(data) < _AFTER_HEADER:
+        return DECLINED, 0, 0
+    for n in range(len(_SIGNATURE)):
+        if data[n] != _SIGNATURE[n]:
+            return DECLINED, 0, 0
+    width, height, kind = _number(data, 16), _number(data, 20), data[_COLOUR_TYPE]
+    usual = data[24] == 8 and kind < 7 and _CHANNELS[kind] and not data[26] | data[27] | data[28]
+    usual = usual and 0 < width < 1 << 24 and 0 < height < 1 << 24 and _is_intact(data, 8, library)
+    at, verdict, previous, has_data, has_palette = _AFTER_HEADER, PLAIN, _IHDR, False, False
+    while usual and at + 12 <= len(data) and at + 12 + _number(data, at) <= len(data):
+        size, name = _number(data, at), _number(data, at + 4)
+        if name == _IEND:
+            usual = has_data and has_palette == (kind == _INDEXED)
+            return verdict if usual else DECLINED, width, height
+        if name == _IDAT:
+            usual, has_data = previous == _IDAT or not has_data, True
+        elif has_data:
+            usual = name in (_TEXT, _TIME)
+        elif name == _PLTE:
+            usual = not has_palette and not size % 3 and size <= 768
+            usual, has_palette = usual and _is_intact(data, at, library), True
+        else:
+            usual, verdict = name not in (_IHDR, _ANIMATION, _FRAME), WITH_METADATA
+        at, previous = at + 12 + size, name
+    return DECLINED, 0, 0
+
+
+@inlined
+def _paeth(left: int, above: int, corner: int) -> int:
+    from_left, from_above = abs(above - corner), abs(left - corner)
+    from_corner = abs(left + above - 2 * corner)
+    nearer = above if from_above < from_left else left
+    return corner if from_corner < min(from_left, from_above) else nearer
+
+
+@compiled
+def _unfilter(method: int, row: Array, above: Array, channels: int) -> None:
+    """Reconstruct a row in place (9.2). A channel's last value stays in a register."""
+    if method == _UP:
+        for x in range(len(row)):
+            row[x] += above[x]
+    elif method and channels >= 3:
+        red = green = blue = above_red = above_green = above_blue = np.int64(0)
+        for pixel in range(len(row) // channels):  # alpha is not needed
+            r, g, b = (
+                np.uint64(pixel * channels),
+                np.uint64(pixel * channels + 1),
+                np.uint64(pixel * channels + 2),
+            )
+            red = row[r] + _predicted(method, red, np.int64(above[r]), above_red) & 255
+            green = row[g] + _predicted(method, green, np.int64(above[g]), above_green) & 255
+            blue = row[b] + _predicted(method, blue, np.int64(above[b]), above_blue) & 255
+            above_red, above_green = np.int64(above[r]), np.int64(above[g])
+            above_blue = np.int64(above[b])
+            row[r], row[g], row[b] = red, green, blue
+    elif method:
+        value = corner = np.int64(0)
+        for x in range(0, len(row), channels):
+            value = row[x] + _predicted(method, value, np.int64(above[x]), corner) & 255
+            row[x], corner = value, np.int64(above[x])
+
+
+@inlined
+def _predicted(method: int, left: int, above: int, corner: int) -> int:
+    if method == _PAETH:
+        return int(_paeth(left, above, corner))
+    return left if method == _SUB else (left + above) >> 1
+
+
+@compiled
+def separate(row: Array, channels: int, picture: Array, y: int, left: int, right: int) -> None:
+    """Copy part of a row of grey or RGB pixels, with or without alpha, to the picture's planes."""
+    given = row[left * channels :]
+    red, green, blue = picture[0, y, left:], picture[1, y, left:], picture[2, y, left:]
+    if channels == 3:  # with a constant step, LLVM uses vectors
+        for x in range(right - left):
+            red[x], green[x], blue[x] = given[3 * x], given[3 * x + 1], given[3 * x + 2]
+    elif channels == 4:
+        for x in range(right - left):
+            red[x], green[x], blue[x] = given[4 * x], given[4 * x + 1], given[4 * x + 2]
+    else:
+        for x in range(right - left):
+            red[x] = green[x] = blue[x] = given[channels * x]
+
+
+@compiled
+def decode(data: Array, window: Array, scratch: Array, library: Array) -> bool:
+    """Leave the picture at the start of `scratch`, as the JPEG decoder does. `parse` goes first."""
+    width, height, channels = _number(data, 16), _number(data, 20), _CHANNELS[data[_COLOUR_TYPE]]
+    step, start = 1 + width * channels, 3 * width * height
+    joined = start + (height + 1) * step
+    if joined + len(data) > len(scratch):
+        return False
+    at, length, palette = np.int64(_AFTER_HEADER), 0, data[:0]
+    source, target = np.int64(data.ctypes.data), np.int64(scratch.ctypes.data)
+    while _number(data, at + 4) != _IEND:
+        size, name = _number(data, at), _number(data, at + 4)
+        if name == _IDAT:
+            copy_bytes(target + joined + length, source + at + 8, size)
+            length += size
+        elif name == _PLTE:
+            palette = data[at + 8 : at + 8 + size]
+        at += 12 + size
+
+    state = call_c(library[_ALLOCATE], (0,))
+    if not state:
+        return False
+    arguments = (state, target + joined, length, target + start + step, height * step, 0)
+    failed = call_c(library[_INFLATE], arguments) & 0xFF
+    call_c(library[_FREE], (state,))
+    rows = scratch[start:joined].reshape((height + 1, step))
+    rows[0] = 0  # what lies above the first row
+    if failed or rows[:, 0].max() > _PAETH:
+        return False
+
+    left, top, right, bottom = window[0], window[1], window[2], window[3]
+    picture, end = scratch[:start].reshape((3, height, width)), 1 + right * channels
+    for y in range(bottom):
+        row = rows[y + 1, 1:end]
+        _unfilter(rows[y + 1, 0], row, rows[y, 1:end], channels)
+        if y >= top and data[_COLOUR_TYPE] != _INDEXED:
+            separate(row, channels, picture, y, left, right)
+        elif y >= top:
+            for x in range(left, right):
+                if 3 * row[x] >= len(palette):
+                    return False
+                for c in range(3):
+                    picture[c, y, x] = palette[3 * row[x] + c]
+    return True

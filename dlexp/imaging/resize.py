@@ -1,0 +1,223 @@
+"""Crop, resize and crop again, in the fixed-point arithmetic of Pillow's antialiased `resize`.
+
+Only the pixels that are kept are computed. Both passes blend whole rows: the horizontal one works
+on a band that is turned on its side, and fits in the first-level cache.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from dlexp.imaging import codes
+from dlexp.imaging.lanes import Lanes
+from dlexp.index import Array
+from dlexp.native import array_at, compiled_with, inlined
+
+Axis = tuple[int, int, int, int]
+"""Take `length` pixels from `start`, resize them to `resized`, and keep those from `origin` on."""
+Taps = tuple[Array, Array, int]
+"""For each output: its first input, and a row of weights. Then the weights' fraction bits."""
+_TILE, _BAND = 16, 32
+_PILLOW_BITS = 22
+_SUPPORT = np.array([0, 3, 1, 2, 0.5, 1])  # by filter
+_HAMMING = float(np.float32(0.54)), float(np.float32(0.46))
+_compiled = compiled_with(Lanes, codes)
+
+
+@intrinsic
+def _turn_tile(_: Any, source: Any, step: Any, target: Any, stride: Any) -> Any:
+    """Move 16 x 16 bytes, rows to columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def row(first: int, n: int) -> Any:
+            start, gap = args[first : first + 2]
+            return builder.add(start, builder.mul(gap, gap.type(n)))
+
+        rows = [Lanes.load(builder, row(0, n), 8, _TILE) for n in range(_TILE)]
+        halves = [[half + n // 2 + _TILE * (n % 2) for n in range(_TILE)] for half in (0, 8)]
+        for _ in range(4):
+            rows = [rows[n].pick(rows[n + 8], half) for n in range(8) for half in halves]
+        for n, value in enumerate(rows):
+            value.store(row(2, n))
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 4), generate
+
+
+@intrinsic
+def _blend(_: Any, source: Any, step: Any, weights: Any, taps: Any, bits: Any, target: Any) -> Any:
+    """Write the weighted sum of `taps` rows of `_BAND` bytes, rounded and clipped."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source, step, weights, taps, bits, target = args
+        word = context.get_value_type(numba.int32)
+        bits = builder.trunc(bits, word)
+        half = builder.lshr(builder.shl(word(1), bits), word(1))
+        total = cgutils.alloca_once_value(builder, Lanes.repeat(builder, half, _BAND).value)
+        table = builder.inttoptr(weights, word.as_pointer())
+        with cgutils.for_range(builder, taps) as loop:
+            row = Lanes.load(builder, builder.add(source, builder.mul(step, loop.index)), 8, _BAND)
+            weight = Lanes.repeat(builder, builder.load(builder.gep(table, [loop.index])), _BAND)
+            builder.store(
+                builder.add(builder.load(total), (row.cast("zext", 32) * weight).value), total
+            )
+        shifted = Lanes(builder, builder.load(total)) >> Lanes.repeat(builder, bits, _BAND)
+        shifted.clamped(0, 255, 8).store(target)
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 6), generate
+
+
+@inlined
+def _sinc(x: float) -> float:
+    return math.sin(x * math.pi) / (x * math.pi) if x else 1.0
+
+
+@inlined
+def _weight(kind: int, x: float) -> float:
+    """The filter at a distance. The order of the operations is Pillow's, since it rounds."""
+    far = abs(x)
+    if kind == codes.BILINEAR:
+        return max(1.0 - far, 0.0)
+    if kind == codes.BICUBIC:
+        if far < 1:
+            return (1.5 * far - 2.5) * far * far + 1
+        return (((far - 5) * far + 8) * far - 4) * -0.5 if far < 2 else 0.0
+    if kind == codes.LANCZOS:
+        return float(_sinc(x) * _sinc(x / 3)) if -3 <= x < 3 else 0.0
+    if kind == codes.BOX:
+        return 1.0 if -0.5 < x <= 0.5 else 0.0
+    if not x:
+        return 1.0
+    return _sinc(far) * (_HAMMING[0] + _HAMMING[1] * math.cos(far * math.pi)) if far < 1 else 0.0
+
+
+@inlined
+def _inputs(axis: Axis, kind: int, position: int) -> tuple[int, int]:
+    """Return the range of inputs, counted from the axis's start, that one output is made from."""
+    scale = axis[1] / axis[2]
+    centre, support = (position + 0.5) * scale, _SUPPORT[kind] * max(scale, 1.0)
+    return max(int(centre - support + 0.5), 0), min(int(centre + support + 0.5), axis[1])
+
+
+@_compiled
+def reach(axis: Axis, kind: int, size: int) -> tuple[int, int]:
+    """Return the range of the picture's rows or columns that `size` outputs are made from."""
+    first, last = _inputs(axis, kind, axis[3]), _inputs(axis, kind, axis[3] + size - 1)
+    return axis[0] + first[0], axis[0] + last[1]
+
+
+@_compiled
+def _fractions(axis: Axis, kind: int, size: int) -> tuple[Array, Array]:
+    """Return each output's first input, and its weights. Zeros pad them within `reach`."""
+    scale, taps = axis[1] / axis[2], 1
+    for n in range(size):
+        low, high = _inputs(axis, kind, axis[3] + n)
+        taps = max(taps, high - low)
+    end = _inputs(axis, kind, axis[3] + size - 1)[1]
+    firsts, weights = np.empty(size, np.int64), np.zeros((size, taps))
+    narrowing = 1.0 / max(scale, 1.0)
+    for n in range(size):
+        low, high = _inputs(axis, kind, axis[3] + n)
+        first, centre, total = min(low, end - taps), (axis[3] + n + 0.5) * scale, 0.0
+        for x in range(low, high):
+            weights[n, x - first] = weight = _weight(kind, (x - centre + 0.5) * narrowing)
+            total += weight
+        for k in range(taps if total else 0):
+            weights[n, k] /= total
+        firsts[n] = axis[0] + first
+    return firsts, weights
+
+
+@_compiled
+def _taps(axis: Axis, kind: int, size: int, arithmetic: int) -> Taps:
+    if axis[1] == axis[2]:  # the libraries leave this pass out
+        return np.arange(size) + axis[0] + axis[3], np.ones((size, 1), np.int32), 0
+    firsts, fractions = _fractions(axis, kind, size)
+    bits = _PILLOW_BITS
+    if arithmetic == codes.AS_TORCH:  # as many bits as leave the largest weight an int16
+        largest = _fractions((axis[0], axis[1], axis[2], 0), kind, axis[2])[1].max()
+        while int(0.5 + largest * (1 << bits)) >= 1 << 15:
+            bits -= 1
+    weights = np.empty(fractions.shape, np.int32)
+    for n, fraction in enumerate(fractions.flat):
+        weights.flat[n] = int(fraction * (1 << bits) + (0.5 if fraction >= 0 else -0.5))
+    return firsts, weights, bits
+
+
+@_compiled
+def _turn(source: int, step: int, rows: int, columns: int, target: int, stride: int) -> None:
+    """Transpose bytes. The last tile of a row or column overlaps the one before it."""
+    if min(rows, columns) < _TILE:
+        given = array_at(source, (rows - 1) * step + columns, np.uint8)
+        turned = array_at(target, (columns - 1) * stride + rows, np.uint8)
+        for y in range(rows):
+            for x in range(columns):
+                turned[x * stride + y] = given[y * step + x]
+        return
+    for top in range(0, rows, _TILE):
+        y = min(top, rows - _TILE)
+        for left in range(0, columns, _TILE):
+            x = min(left, columns - _TILE)
+            _turn_tile(source + y * step + x, step, target + x * stride + y, stride)
+
+
+@_compiled
+def _down(source: int, step: int, width: int, taps: Taps, target: int) -> None:
+    """Resize `width` columns vertically. `source` is where their row 0 would be."""
+    firsts, weights, bits = taps
+    count, table = weights.shape[1], np.int64(weights.ctypes.data)
+    for y in range(len(firsts)):
+        row, out = source + firsts[y] * step, target + y * width
+        if width >= _BAND:
+            for left in range(0, width, _BAND):
+                x = min(left, width - _BAND)
+                _blend(row + x, step, table + 4 * y * count, count, bits, out + x)
+            continue
+        given, line = array_at(row, count * step, np.uint8), array_at(out, width, np.uint8)
+        for x in range(width):
+            total = 1 << bits >> 1
+            for k in range(count):
+                total += given[k * step + x] * np.int64(weights[y, k])
+            line[x] = min(max(total >> bits, 0), 255)
+
+
+@_compiled
+def _across(source: int, step: int, height: int, taps: Taps, target: int, band: Array) -> None:
+    """Resize `height` rows horizontally. `source` is where their column 0 would be."""
+    left, width = taps[0][0], len(taps[0])
+    columns = taps[0][-1] + taps[1].shape[1] - left
+    turned = np.int64(band.ctypes.data)
+    resized, rows = turned + columns * _BAND, min(height, _BAND)
+    for top in range(0, height, _BAND):
+        y = min(top, height - rows)
+        _turn(source + y * step + left, step, rows, columns, turned, _BAND)
+        _down(turned - left * _BAND, _BAND, _BAND, taps, resized)
+        _turn(resized, _BAND, width, rows, target + y * width, width)
+
+
+@_compiled
+def resize(
+    picture: Array, across: Axis, down: Axis, kind: int, arithmetic: int, out: Array
+) -> None:
+    """Fill `out`. Nothing of `picture` outside `reach` is read."""
+    _, height, width = out.shape
+    columns, rows = _taps(across, kind, width, arithmetic), _taps(down, kind, height, arithmetic)
+    left, top, step = columns[0][0], rows[0][0], picture.shape[2]
+    wide, high = columns[0][-1] + columns[1].shape[1] - left, rows[0][-1] + rows[1].shape[1] - top
+    band = np.empty((wide + width) * _BAND, np.uint8)
+    between = np.empty(height * wide if arithmetic == codes.DOWN_FIRST else high * width, np.uint8)
+    half_way = np.int64(between.ctypes.data)
+    for c in range(3):
+        source, target = np.int64(picture[c].ctypes.data), np.int64(out[c].ctypes.data)
+        if arithmetic == codes.DOWN_FIRST:
+            _down(source + left, step, wide, rows, half_way)
+            _across(half_way - left, wide, height, columns, target, band)
+        else:
+            _across(source + top * step, step, high, columns, half_way, band)
+            _down(half_way - top * width, width, width, rows, target)
+    between[0] = 0  # or numba would free it once its address is taken

@@ -1,0 +1,39 @@
+"""How many reads run at once: as many as hide the store's latency, and no more than help."""
+
+import threading
+import time
+
+_BUSY = 0.6  # of the readers, on average, from which on they are taken to be the limit
+_GAIN = 1.25  # that a doubling must bring for another to follow
+
+
+class ReaderCount:
+    """It doubles while most readers are busy, and the last doubling paid. Any thread may call it.
+
+    By Little's law, the time spent in reads over the time that has passed is how many were busy.
+    It lasts from epoch to epoch.
+    """
+
+    def __init__(self, least: int, most: int) -> None:
+        self.now, self._most = least, most
+        self._lock = threading.Lock()
+        self._rate_before = 0.0
+        self.begin()
+
+    def begin(self) -> None:
+        """Start a measurement. The time between epochs must not count."""
+        self._began, self._reads, self._busy_s = time.perf_counter(), 0, 0.0
+
+    def after_reading(self, seconds: float) -> None:
+        if self.now >= self._most:
+            return
+        with self._lock:
+            self._reads += 1
+            self._busy_s += seconds
+            if self._reads < 2 * self.now:
+                return
+            passed = time.perf_counter() - self._began
+            rate = self._reads / passed
+            if self._busy_s > _BUSY * self.now * passed and rate > _GAIN * self._rate_before:
+                self.now, self._rate_before = min(2 * self.now, self._most), rate
+            self.begin()

@@ -1,0 +1,31 @@
+"""`dlexp.compile`."""
+
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from dlexp.errors import UsageError
+from dlexp.transforms.compiled import Compiled
+from dlexp.transforms.datasets import compile_dataset
+
+
+def compile(what: Any) -> Any:
+    """Return a faster transform or Dataset that gives the same pixels. `what` is not changed.
+
+    A torchvision or timm transform gives a callable for a file's bytes, its path or a Pillow
+    image. A list or dict of transforms gives one that decodes once, and returns such a list or
+    dict of views. A Dataset gives a copy whose `transform` is compiled, now and when it is set.
+    """
+    if isinstance(what, Compiled):
+        return what
+    if isinstance(what, Dataset):
+        return compile_dataset(what)
+    views = list(what.values()) if isinstance(what, dict) else what
+    if callable(what) or (isinstance(views, list | tuple) and views and all(map(callable, views))):
+        return Compiled(what)
+    if hasattr(what, "__getitem__") and hasattr(what, "transform"):
+        return compile_dataset(what)
+    raise UsageError(
+        "dlexp.compile takes a transform, a list or dict of transforms, or a Dataset, and not "
+        f"this {type(what).__name__}. Of a DataLoader, compile the dataset before you build it."
+    )

@@ -1,0 +1,98 @@
+"""Conversions and `Normalize`, which treat each value alike.
+
+The step itself is run on all 256 grey levels, and its answers are kept as the picture's table. So
+the values are the library's to the bit, with any mean, std and dtype.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from PIL import Image
+
+from dlexp.transforms.draws import Draws
+from dlexp.transforms.picture import (
+    BYTES,
+    ERASED,
+    IMAGE,
+    VALUES,
+    WRAPPED,
+    Picture,
+    Table,
+    Unsupported,
+    tensor_form,
+    wrapped,
+)
+from dlexp.transforms.steps.registry import ANY_PICTURE, plans
+
+_MOST_TABLES = 4096  # a program might build a new `Normalize` for each sample
+_tables: dict[Hashable, tuple[int, Table | None] | None] = {}
+
+
+def _convert(step: Any, picture: Picture, *settings: Hashable) -> None:
+    """`settings` are all of the step that its answers depend on."""
+    key = (step.__class__, picture.form, picture.planes, picture.table, settings)
+    try:
+        found = _tables[key]
+    except KeyError:
+        if len(_tables) > _MOST_TABLES:
+            _tables.clear()
+        found = _tables[key] = _answers(step, picture)
+    if found is None:
+        raise Unsupported
+    picture.form, picture.table = found
+
+
+def _answers(step: Any, picture: Picture) -> tuple[int, Table | None] | None:
+    levels = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(picture.planes, 1, 1)
+    given: Any = wrapped((picture.table.values if picture.table else levels).clone(), picture.form)
+    if picture.form == IMAGE:
+        given = Image.fromarray(levels[0].numpy()).convert("RGB" if picture.planes == 3 else "L")
+    try:
+        values = step(given)
+    except Exception:  # it is raised again when the step runs as it is
+        return None
+    if (form := tensor_form(values)) is None or values.shape != levels.shape:
+        return None
+    if form % WRAPPED == BYTES:
+        return (form, None) if torch.equal(values, levels) else None
+    if values.element_size() not in (2, 4, 8) or values.requires_grad:
+        return None
+    return form, Table(values.as_subclass(torch.Tensor).contiguous())
+
+
+@plans("ToTensor PILToTensor", seeds=1)
+@plans("v2.ToImage timm.MaybeToTensor timm.MaybePILToTensor", ANY_PICTURE, seeds=1)
+def to_tensor(step: Any, picture: Picture, draws: Draws) -> None:
+    _convert(step, picture, torch.get_default_dtype())
+
+
+@plans("timm.ToTensor", seeds=1)
+@plans("ConvertImageDtype v2.ToDtype", (BYTES, VALUES), seeds=1)
+def to_dtype(step: Any, picture: Picture, draws: Draws) -> None:
+    if not isinstance(step.dtype, torch.dtype):
+        raise Unsupported
+    _convert(step, picture, step.dtype, vars(step).get("scale"))
+
+
+def _numbers(values: Any) -> Hashable:
+    if isinstance(values, list | tuple):
+        return tuple(values)
+    if getattr(values, "ndim", 0) > 1:  # it might differ from pixel to pixel
+        raise Unsupported
+    return tuple(values.tolist()) if getattr(values, "ndim", 0) else float(values)
+
+
+@plans("Normalize", (VALUES,), seeds=1)
+def normalize(step: Any, picture: Picture, draws: Draws) -> None:
+    _convert(step, picture, _numbers(step.mean), _numbers(step.std))
+
+
+@plans("v2.ToPureTensor", (*ANY_PICTURE, ERASED), seeds=1)
+def to_pure_tensor(step: Any, picture: Picture, draws: Draws) -> None:
+    picture.form %= WRAPPED
+
+
+@plans("v2.Identity", (*ANY_PICTURE, ERASED), seeds=1)
+def identity(step: Any, picture: Picture, draws: Draws) -> None:
+    """There is nothing to plan."""
