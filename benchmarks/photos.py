@@ -20,7 +20,7 @@ def _camera(image: Image.Image, n: int) -> tuple[Image.Image, dict]:
 
 
 KINDS = {
-    "imagenet": (6000, "JPEG", None),
+    "imagenet": (24_000, "JPEG", None),
     "png": (1500, "png", lambda image, n: (image, {})),
     "webp": (1500, "webp", lambda image, n: (image, {"quality": 90, "method": 0})),
     "camera": (256, "jpg", _camera),
@@ -39,16 +39,18 @@ def folder(kind: str) -> Path:
         return done
     count, ending, change = KINDS[kind]
     shutil.rmtree(partial := done.with_suffix(".partial"), ignore_errors=True)
-    originals = count if change is None else min(count, 2000)
+    originals = min(count, 2000 if change else 6000)
     for first in range(originals):
         data = SyntheticImages().content(first)
         image = Image.open(io.BytesIO(data)).convert("RGB") if change else None
         for n in range(first, count, originals):
-            file = partial / f"class_{n % 20:02d}" / f"{n:06d}.{ending}"
+            file = partial / f"class_{n // 100:03d}" / f"{n:06d}.{ending}"
             file.parent.mkdir(parents=True, exist_ok=True)
             if change:
                 changed, options = change(image, n)
                 changed.save(file, **options)
-            else:
-                file.write_bytes(data)
+            elif n == first:
+                (original := file).write_bytes(data)
+            else:  # a long epoch that fits in the page cache
+                file.hardlink_to(original)
     return partial.rename(done)

@@ -41,6 +41,18 @@ def mutated(data, rng, within=None):
 
 
 def jpeg(rng, folder):
+    exif = Image.Exif()
+    exif.update({0x11A: 72, 0x128: 2})
+    kinds = [{"subsampling": 0, "exif": exif}, {"subsampling": 1, "optimize": True}, {}]
+    return images(rng, "JPEG", ("RGB", "L"), [*kinds, {"restart_marker_blocks": 2}])
+
+
+def png(rng, folder):
+    kinds = [{"icc_profile": None}, {"compress_level": 0}]
+    return images(rng, "PNG", ("RGB", "L", "P", "RGBA", "LA"), kinds)
+
+
+def images(rng, format, modes, kinds):
     from dlexp.datasets.images.decoder import BadImage
     from dlexp.datasets.images.pillow import PillowDecoder
     from dlexp.datasets.images.recipes import Recipe
@@ -48,13 +60,11 @@ def jpeg(rng, folder):
 
     recipe = Recipe(train=False, resize=24, crop=24, normalise=False, seed=0)
     decoders = [kind(recipe, 10**6) for kind in (TurboDecoder, PillowDecoder)]
-    exif = Image.Exif()
-    exif.update({0x11A: 72, 0x128: 2})
     pixels, files = np.random.default_rng(0).integers(0, 256, (5, 5, 3), np.uint8), []
-    for options in ({"subsampling": 0, "exif": exif}, {"subsampling": 1, "optimize": True}, {}):
-        for mode in ("RGB", "L"):
+    for options in kinds:
+        for mode in modes:
             picture = Image.fromarray(pixels).resize((40, 40)).convert(mode)
-            picture.save(file := io.BytesIO(), "JPEG", icc_profile=b"abc", **options)
+            picture.save(file := io.BytesIO(), format, **{"icc_profile": b"abc", **options})
             files.append(file.getvalue())
 
     def one():
@@ -66,7 +76,7 @@ def jpeg(rng, folder):
                 seen.append(None)
         ours, theirs = seen
         assert (ours is None) == (theirs is None), data
-        assert ours is None or np.abs(ours - theirs).max() <= 2, data
+        assert ours is None or np.array_equal(ours, theirs), data
         return ours is not None
 
     return one
@@ -180,7 +190,7 @@ def lists(rng, folder):
     return one
 
 
-PARSERS = {parser.__name__: parser for parser in (jpeg, tar, npy, parquet, lists)}
+PARSERS = {parser.__name__: parser for parser in (jpeg, png, tar, npy, parquet, lists)}
 
 
 def main(name, count, seed="0"):

@@ -35,6 +35,7 @@ from dlexp.contracts.hooks import (
     CacheableDecode,
     DecodesTogether,
     Divisible,
+    FinishesTogether,
     Hooks,
     KeptPerSample,
     NamesBatching,
@@ -47,7 +48,7 @@ from dlexp.contracts.loader import Feed, Loader, Tasks, Work
 from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tunable
 from dlexp.contracts.sampler import Sampler, permuted
 from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
-from dlexp.contracts.storage import Access, CacheBytes, Served, Storage, Store
+from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store
 from dlexp.contracts.studies import Explain, Payoff, Probe, Tune
 
 WHOLE, Keeper, Picked = UNKNOWN_LENGTH, CacheableDecode, IdBatchTask  # as released
@@ -83,6 +84,7 @@ __all__ = [
     "Explain",
     "Feed",
     "Finish",
+    "FinishesTogether",
     "GraphSampler",
     "Hooks",
     "IdBatchTask",
@@ -105,6 +107,7 @@ __all__ = [
     "Probe",
     "Ranges",
     "Read",
+    "ReadMany",
     "Rows",
     "Sampler",
     "Scope",

@@ -69,6 +69,11 @@ class KeptPerSample(Protocol):
     """
 
 
+class FinishesTogether(Protocol):
+    def finish_all(self, tasks: Sequence[Task], kept: list[Any], scope: Scope) -> Rows | None:
+        """Return several tasks' rows, from a `KeptPerSample` entry for each sample, or None."""
+
+
 class Cacheable(Protocol):
     def keeper(self) -> CacheableDecode:
         """Return the source's `decode` in two halves. It is called once, during start-up."""

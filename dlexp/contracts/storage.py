@@ -14,6 +14,7 @@ from dlexp.contracts.base import (
 )
 from dlexp.contracts.option import Option
 from dlexp.errors import UsageError
+from dlexp.index import Array
 from dlexp.tally import Tally
 
 Access = Literal["store", "link", "file"]
@@ -25,6 +26,11 @@ class CacheBytes(NamedTuple):
 
     cached: int
     fetched: int
+
+
+ReadMany = Callable[[Sequence[Read], Allocate, Array], list[tuple[memoryview, float]]]
+"""It returns the bytes and seconds of as many of the reads, from the first on, as went as usual.
+It never raises, and counts them as it goes in the array's one number."""
 
 
 class Store(ABC):
@@ -56,6 +62,10 @@ class Store(ABC):
         it is missing, too short, or a `WholeFile` that has grown. A remote store counts its
         `requests` and `retries` in `tally`, and names the `server`.
         """
+
+    def many_reader(self) -> "ReadMany | None":
+        """Return a way to read several small files at less cost each, if it has one."""
+        return None
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         """Return all the bytes of a key that was never listed, in `memory` if that saves a copy."""

@@ -34,11 +34,11 @@ def run(numbers: Sequence[float] | Array, sources: Iterable[Source]) -> None:
 
 
 def in_groups(sources: Iterable[Source]) -> Iterator[list[Source]]:
-    """Yield the sources for one program each, so that only one decoded picture is ever held."""
+    """Yield the sources for one program each, so that only one decoded file is ever held."""
     group = []
     for source in sources:
         group.append(source)
-        if not source.is_encoded:
+        if source.data is not None and not source.is_encoded:
             yield group
             group = []
     if group:

@@ -25,6 +25,8 @@ def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
             f"dominate. Use enough data for {SHORT_EPOCH_S:g} s and {FEW_BATCHES} batches."
         )
     each = result.config["loader"]["workers"]
+    if result.ran.get("threads", "").isdigit():  # the loader has started fewer
+        each = int(result.ran["threads"])
     crowds = [(each * node.ranks, node.cpus) for node in result.topology]
     workers, cpus = max(crowds or [(each, result.environment.cpus)], key=lambda c: c[0] / c[1])
     if workers > cpus and workers_are_local:

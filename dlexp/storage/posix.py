@@ -17,6 +17,7 @@ from dlexp.contracts import (
     Allocate,
     Bytes,
     Read,
+    ReadMany,
     Storage,
     Store,
     WholeFile,
@@ -110,6 +111,13 @@ class Folder(Store):
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         return self._read(read, into)
+
+    def many_reader(self) -> ReadMany | None:
+        if type(self) is not Folder:  # a subclass may read in its own way
+            return None
+        from dlexp.storage.many_files import ManyFiles
+
+        return ManyFiles(self.path)
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         return self._read(Read(key, 0, UNKNOWN_LENGTH), None, memory)

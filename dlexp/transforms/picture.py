@@ -1,5 +1,6 @@
 """A picture that is yet to be made: a source, and the operations that are planned on it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +14,12 @@ from dlexp.imaging import codes
 from dlexp.imaging.codes import HEAD
 from dlexp.imaging.pass_order import pass_order, pillows_rule
 from dlexp.imaging.sources import Source
+from dlexp.memory import BufferPool, page_aligned
 
 Fill = tuple[int, int, int]
 BLACK = (0, 0, 0)
+_POOLED_SIZES = range(64_000, 4_000_000)
+_pool = BufferPool(page_aligned, spare=256)
 
 # A form is what the original would hold at that point. Add `WRAPPED` for a tv_tensors.Image.
 IMAGE = 0  # a Pillow image, RGB or L
@@ -186,13 +190,21 @@ def wrapped(tensor: torch.Tensor, form: int) -> torch.Tensor:
     return image
 
 
+def _empty(picture: Picture) -> torch.Tensor:
+    """A DataLoader's worker frees a batch's samples at once, and malloc then drops their pages."""
+    size = math.prod(picture.shape) * picture.dtype.itemsize
+    if size not in _POOLED_SIZES:
+        return torch.empty(picture.shape, dtype=picture.dtype, device="cpu")
+    return torch.frombuffer(_pool.take(size), dtype=picture.dtype).view(picture.shape)
+
+
 def render(pictures: Sequence[Picture]) -> list[Any]:
     """Return what the original would hold, for pictures of one source. It is decoded once."""
     from dlexp.imaging.running import run
 
     source = pictures[0].source
     numbers: list[float] = list(source.instruction)
-    outs = [torch.empty(picture.shape, dtype=picture.dtype, device="cpu") for picture in pictures]
+    outs = [_empty(picture) for picture in pictures]
     for picture, out in zip(pictures, outs, strict=True):
         numbers += picture.instructions(out.data_ptr(), streaming=False)
     run(numbers, [source])

@@ -11,6 +11,7 @@ from dlexp.contracts import Bytes, PlainScope, Rows, Scope, Task
 from dlexp.datasets.images.source import ImageSource
 from dlexp.errors import IncompatibleOptions
 from dlexp.imaging.sources import Source
+from dlexp.index import Array
 
 Kept = tuple[Any, int]
 """A sample's pixels and label. The pixels are the whole picture, the recipe's crop, or `Fixed`."""
@@ -53,16 +54,36 @@ class KeptImages:
         pictures, labels = zip(*kept, strict=True)
         return self._source.each(task, pictures, np.array(labels, np.int64), self._rest, scope)
 
+    def finish_all(self, tasks: Sequence[Task], kept: list[Kept], scope: Scope) -> Rows | None:
+        ids = np.array([sample for start, stop in tasks for sample in range(start, stop)])
+        pictures, labels = zip(*kept, strict=True)
+        images = self._together(pictures, ids, scope)
+        return images and {"id": ids, **images, "label": np.array(labels, np.int64)}
+
+    def _together(self, kept: Sequence[Any], ids: Array, scope: Scope) -> Rows | None:
+        """Return the images or views, if one call of the kernels makes them."""
+        decoder, transform = self._source.decoder, self._source.transform
+        if transform is None:
+            if self._cropper:
+                images = decoder.from_crops(kept, scope)
+            else:
+                images = decoder.from_all_pixels(kept, ids, scope)
+            return None if images is None else {"image": images}
+        fixed = [isinstance(one, list) for one in kept]
+        if all(fixed):
+            return transform.from_fixed(kept, scope)
+        if any(fixed) or transform.own_code:
+            return None
+        return transform.in_place(map(Source.of_pixels, kept), ids.tolist(), scope)
+
     def _rest(self, kept: Any, sample: int, scope: Scope) -> Rows:
         decoder, transform = self._source.decoder, self._source.transform
+        if rows := self._together([kept], np.array([sample]), scope):
+            return rows
         if self._cropper:
             return {"image": decoder.from_crop(kept, scope)}
         if transform is None:
             return {"image": decoder.from_pixels(kept, sample, scope)}
-        if isinstance(kept, list):
-            return transform.from_fixed(kept, scope)
-        if not transform.is_compiled:  # `fromarray` copies RGB
-            return transform.one(Image.fromarray(kept), sample, self._source.name(sample), scope)
-        source = Source.of_pixels(kept)
-        rows = None if transform.own_code else transform.in_place([source], [sample], scope)
-        return rows or transform.one(source, sample, self._source.name(sample), scope)
+        # `fromarray` copies RGB, so the transform cannot change what is kept.
+        given = Source.of_pixels(kept) if transform.is_compiled else Image.fromarray(kept)
+        return transform.one(given, sample, self._source.name(sample), scope)

@@ -62,6 +62,14 @@ class Decoder(ABC):
     def from_crop(self, crop: Array, scope: Scope) -> Any:
         """`sample`, from what it gives with no normalising. The result is a copy."""
 
+    def from_all_pixels(self, pictures: Sequence[Array], ids: Array, scope: Scope) -> Array | None:
+        """`from_pixels` for several at once, in the scope's memory. None if that gains nothing."""
+        return None
+
+    def from_crops(self, crops: Sequence[Array], scope: Scope) -> Array | None:
+        """The same for `from_crop`."""
+        return None
+
     def header(self, data: Bytes) -> Image.Image:
         """Find the format by content and check the size, without decoding."""
         try:

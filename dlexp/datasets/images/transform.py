@@ -138,15 +138,21 @@ class Transform:
             picture.form, picture.table = BYTES, None
         return list(zip([view.numpy() for view in render(pictures)], tables, strict=True))
 
-    def from_fixed(self, kept: Fixed, scope: Scope) -> Rows:
+    def from_fixed(self, samples: Iterable[Fixed], scope: Scope) -> Rows | None:
+        """Return the rows of what `fixed` gave, or None if they differ in shape."""
         assert self._compiled
-        pictures = []
-        for levels, table in kept:
-            pictures.append(Picture(Source.of_planes(levels), len(levels), BYTES))
-            pictures[-1].table = table
         writer = _Writer(self._compiled, scope)
-        writer.write([pictures])
+        try:
+            writer.write([[_picture_of(*view) for view in views] for views in samples])
+        except _NotInKernels:
+            return None
         return writer.columns
+
+
+def _picture_of(levels: Array, table: Table | None) -> Picture:
+    picture = Picture(Source.of_planes(levels), len(levels), BYTES)
+    picture.table = table
+    return picture
 
 
 class _Writer:

@@ -101,13 +101,23 @@ class TurboDecoder(Decoder):
         return out
 
     def from_pixels(self, pixels: Array, sample: int, scope: Scope) -> Array:
+        return self.from_all_pixels([pixels], np.array([sample]), scope)
+
+    def from_all_pixels(self, pictures: Sequence[Array], ids: Array, scope: Scope) -> Array:
         out = scope.empty("image", self._shape, self._dtype)
-        self._render([Source.of_pixels(pixels)], np.array([sample]), scope.epoch, out)
+        self._render([*map(Source.of_pixels, pictures)], ids, scope.epoch, out)
         return out
 
     def from_crop(self, crop: Array, scope: Scope) -> Array:
-        out, source = scope.empty("image", self._shape, self._dtype), Source.of_planes(crop[0])
-        running.run([*source.instruction, *self._store(address_of(out))], [source])
+        return self.from_crops([crop], scope)
+
+    def from_crops(self, crops: Sequence[Array], scope: Scope) -> Array:
+        out = scope.empty("image", self._shape, self._dtype)
+        sources, first = [Source.of_planes(crop[0]) for crop in crops], address_of(out)
+        numbers: list[float] = []
+        for n, source in enumerate(sources):
+            numbers += source.instruction + self._store(first + n * out.strides[0])
+        running.run(numbers, sources)
         return out
 
     def _store(self, address: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 from dlexp.contracts import (
     Bytes,
     CacheableDecode,
+    FinishesTogether,
     Hooks,
     KeptPerSample,
     Rows,
@@ -47,6 +48,7 @@ class DecodedCache:
         self._room = budget
         self._lock = threading.Lock()
         self._per_sample = grouping is not None and grouping.per_sample
+        self._together = offered(self._keeper, FinishesTogether) if self._per_sample else None
         self._kept: dict[Task | int, Any] = {}
         """By sample where that can be: a shuffled epoch cuts its tasks at other places."""
         self.details = {"decoded_cache": "decoded" if cacheable else "bytes"}
@@ -72,6 +74,17 @@ class DecodedCache:
             if self._room >= 0:
                 self._kept.update({key: entries[key] for key in new})
         return rows
+
+    def serve_all(self, tasks: Sequence[Task], scope: Scope) -> Rows | None:
+        """Return the rows of several tasks, or None if they must be taken one by one."""
+        if self._together is None:
+            return None
+        try:
+            kept = [self._kept[sample] for start, stop in tasks for sample in range(start, stop)]
+        except KeyError:
+            return None
+        scope.tally.counts[SERVED] += len(kept)
+        return self._together.finish_all(tasks, kept, scope)
 
     def serve(self, task: Task, scope: Scope) -> Rows:
         scope.tally.counts[SERVED] += task.stop - task.start

@@ -31,6 +31,8 @@ class Chunk:
         self.done = threading.Event()
         self.errors: dict[int, BaseException] = {}
         self.unread = set(range(len(tasks)))
+        self.reading: dict[int, Array] = {}
+        """How many tasks from a position on have been read, while one call reads several."""
         self.unfinished = set(self.unread)
         self.offsets = [0, *accumulate([stop - start for start, stop in tasks])]
         self.held: list[Any] | None = None

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -44,13 +45,17 @@ class PipelineFeed(Feed):
         if options.decoded_cache == "memory":
             self._cache = DecodedCache(work.source, options.decoded_cache_mb * 1e6)
             self.details = {**self.details, **self._cache.details}
+        self._read_many = None
+        if work.hooks.together and not (self._cache or work.versions or work.delay_s):
+            with suppress(Exception):  # the kernels do not compile here, which the dataset says
+                self._read_many = work.store.many_reader()
 
     def _read_buffer(self, size: int) -> Array:
         return self.work.allocate(size) if size >= LARGE_READ else page_aligned(size)
 
     def scheduler(self, epoch: int) -> Scheduler:
         """Start the threads of one epoch."""
-        stages = Stages(self.work, epoch, self._read_pool.take, self._cache)
+        stages = Stages(self.work, epoch, self._read_pool.take, self._cache, self._read_many)
         if not self.workers:
             return CallerScheduler(
                 stages, self._reader_count if self.prefetch else ReaderCount(0, 0)

@@ -1,7 +1,7 @@
 """How many reads run at once: as many as hide the store's latency, and no more than help."""
 
 import threading
-import time
+from time import perf_counter
 
 _BUSY = 0.6  # of the readers, on average, from which on they are taken to be the limit
 _GAIN = 1.25  # that a doubling must bring for another to follow
@@ -22,7 +22,7 @@ class ReaderCount:
 
     def begin(self) -> None:
         """Start a measurement. The time between epochs must not count."""
-        self._began, self._reads, self._busy_s = time.perf_counter(), 0, 0.0
+        self._began, self._reads, self._busy_s = perf_counter(), 0, 0.0
 
     def after_reading(self, seconds: float) -> None:
         if self.now >= self._most:
@@ -32,7 +32,7 @@ class ReaderCount:
             self._busy_s += seconds
             if self._reads < 2 * self.now:
                 return
-            passed = time.perf_counter() - self._began
+            passed = perf_counter() - self._began
             rate = self._reads / passed
             if self._busy_s > _BUSY * self.now * passed and rate > _GAIN * self._rate_before:
                 self.now, self._rate_before = min(2 * self.now, self._most), rate

@@ -21,7 +21,6 @@ from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.stages import Fetched, Stages
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
 from dlexp.loaders.reading import where
-from dlexp.memory import carving
 from dlexp.tally import Tally
 
 _TOGETHER = 16  # samples that go to a decoder at once, if the source decodes several in one call
@@ -125,6 +124,8 @@ class Scheduler:
         if chunk.errors:
             return chunk.errors[min(chunk.errors)]
         unread = chunk.unread.copy()
+        for start, done in chunk.reading.copy().items():
+            unread -= set(range(start, start + done[0]))
         task = chunk.tasks[min(unread or chunk.unfinished.copy(), default=0)]
         what = f"the {'read' if unread else 'decoding'} of {where(self._work, task)}"
         return StallError.after(self._work.stall_timeout_s, what)
@@ -200,14 +201,12 @@ class DirectScheduler(Scheduler):
                 continue
             tally.start()
             began, size = tally.began, tally.bytes_read
-            # malloc would hand these pages back to the system, with the GIL held.
-            memory = carving(stages.memory, len(positions) * policy.task_bytes)
-            data = [stages.fetch(tally, chunk, position, memory) for position in positions]
+            data = stages.fetch_all(tally, chunk, positions, policy.task_bytes)
             waited = tally.lap("read")
             policy.after_reading(len(positions), tally.bytes_read - size, waited)
             stages.decode(chunk, positions, data, tally)
             policy.after_working(len(positions), time.perf_counter() - began)
-            del claim, chunk, data, memory
+            del claim, chunk, data
 
     def stop(self, total: Tally) -> None:
         super().stop(total)

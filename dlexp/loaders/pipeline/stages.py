@@ -6,11 +6,14 @@ Neither raises. An error is left in the chunk, and is raised when its batch is d
 
 from typing import cast
 
-from dlexp.contracts import Allocate, Bytes, Rows, Work
+import numpy as np
+
+from dlexp.contracts import Allocate, Bytes, ReadMany, Rows, Work
 from dlexp.loaders import tasks
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
+from dlexp.memory import carving
 from dlexp.tally import Tally
 
 Fetched = list[Bytes] | None
@@ -19,7 +22,12 @@ Fetched = list[Bytes] | None
 
 class Stages:
     def __init__(
-        self, work: Work, epoch: int, memory: Allocate, cache: DecodedCache | None
+        self,
+        work: Work,
+        epoch: int,
+        memory: Allocate,
+        cache: DecodedCache | None,
+        read_many: ReadMany | None = None,
     ) -> None:
         self.work = work
         self.memory = memory
@@ -28,6 +36,7 @@ class Stages:
         """In bytes, so far. Threads race to set it, so it is only a guide."""
         self._epoch = epoch
         self._cache = cache
+        self._read_many = read_many
 
     def is_cached(self, chunk: Chunk, position: int) -> bool:
         return self._cache is not None and self._cache.has(chunk.tasks[position])
@@ -47,6 +56,23 @@ class Stages:
         finally:
             chunk.unread.discard(position)
 
+    def fetch_all(
+        self, tally: Tally, chunk: Chunk, positions: range, task_bytes: int
+    ) -> list[Fetched]:
+        """Read several tasks, in one call if the store can. Each takes about `task_bytes`."""
+        data: list[Fetched] = []
+        if self._read_many and len(positions) > 1:
+            reads = [self.work.source.reads(chunk.tasks[position]) for position in positions]
+            if all(len(own) == 1 for own in reads):
+                done = chunk.reading[positions.start] = np.zeros(1, np.int64)
+                for read, seconds in self._read_many([own[0] for own in reads], self.memory, done):
+                    tally.count_read(len(read), seconds)
+                    data.append([read])
+                chunk.unread.difference_update(positions[: len(data)])
+        # malloc would hand these pages back to the system, with the GIL held.
+        memory = carving(self.memory, (len(positions) - len(data)) * task_bytes)
+        return data + [self.fetch(tally, chunk, at, memory) for at in positions[len(data) :]]
+
     def decode(self, chunk: Chunk, positions: range, data: list[Fetched], tally: Tally) -> None:
         """Decode the tasks into the chunk's memory, and mark them as done."""
         try:
@@ -61,13 +87,17 @@ class Stages:
     def _decode_together(
         self, tally: Tally, chunk: Chunk, positions: range, data: list[Fetched]
     ) -> bool:
-        """Try the source's `decode_all`, and return whether that gave the rows."""
+        """Try to do the tasks in one call, and return whether that gave the rows."""
         source = self.work.hooks.together
-        if len(positions) < 2 or source is None or self._cache or None in data:
+        if len(positions) < 2 or source is None or None in data:
             return False
         scope, counts = ChunkScope(chunk, positions, self._epoch, tally), tally.counts.copy()
         own_tasks = chunk.tasks[positions.start : positions.stop]
-        rows = source.decode_all(own_tasks, cast(list[list[Bytes]], data), scope)
+        rows = None
+        if self._cache and not any(data):
+            rows = self._cache.serve_all(own_tasks, scope)
+        elif not self._cache or (self._cache.full and all(data)):
+            rows = source.decode_all(own_tasks, cast(list[list[Bytes]], data), scope)
         if rows is None:  # one at a time then finds what is wrong
             tally.counts = counts
         else:
