@@ -60,6 +60,7 @@ def test_explain_and_tune_use_the_datasets_own_key(tutorial):
     assert [word.partition("=")[0] for word in tuning.overrides] == ["dataset.rows_per_read"]
 
 
+@pytest.mark.slow
 def test_the_storage(tutorial, numbered):
     files = {str(f.relative_to(numbered)): f.read_bytes() for f in numbered.rglob("*.jpg")}
     with closing(sqlite3.connect("images.db")) as db, db:
@@ -84,6 +85,7 @@ def test_a_loader_to_try_must_exist():
         dlexp.tune(["tune.loaders=[pipelin]"])
 
 
+@pytest.mark.slow
 def test_the_table_of_what_goes_with_what_is_current():
     script = runpy.run_path(REPO / "scripts/compatibility.py")
     assert script["PAGE"].read_text() == script["page"]()

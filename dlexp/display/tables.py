@@ -13,6 +13,7 @@ from dlexp.results.statistics import Standing, own_code, ranking, steady
 from dlexp.secrets import redact
 
 UNKNOWN = "-"
+_LONGEST_WORD = 40  # characters; a longer fact gets a line of its own
 _AUDITS = {
     "ids": "every planned sample arrived",
     "count": "the count is right; there are no ids",
@@ -53,7 +54,10 @@ def table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str
 
 
 def what_ran(result: Result) -> str:
-    return " ".join(f"{axis}={name}" for axis, name in (result.options | result.ran).items())
+    facts = result.options | result.ran
+    sentences = {name: text for name, text in facts.items() if len(text) > _LONGEST_WORD}
+    words = " ".join(f"{name}={text}" for name, text in facts.items() if name not in sentences)
+    return "\n".join([words, *(f"{name}: {text}" for name, text in sentences.items())])
 
 
 def _counts(epochs: Sequence[Epoch]) -> list[str]:

@@ -43,6 +43,8 @@ class Model(Step):
 
 def _images(batch: Batch) -> Any:
     images = batch.get("image")
+    if isinstance(images, list | dict):
+        raise UsageError("step=model takes one view of each image. For several, use step=custom.")
     if images is None or images.ndim != 4 or images.shape[1] != 3:
         raise UsageError(
             "step=model needs RGB images, as dataset=images gives. For other data use step=custom."

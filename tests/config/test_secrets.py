@@ -97,6 +97,7 @@ def test_a_part_declares_a_secret_whose_name_tells_nothing(numbered, capsys):
     assert "*** is not the PIN" in written and "31415926" not in written
 
 
+@pytest.mark.slow
 def test_a_known_value_is_masked_in_a_runs_errors(capsys, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_from_the_environment")
     assert main(custom("Leaking", "tracking.enabled=true", api_key="hunter2")) == 1

@@ -57,7 +57,8 @@ def test_many_readers_run_far_ahead_of_the_decoding_and_all_arrives(tmp_path, mo
 
 def test_threads_that_only_compute_are_no_more_than_the_cpus(numbered):
     workers = usable_cpus() + 3
-    words = [f"dataset.path={numbered}", "loader=pipeline", f"loader.workers={workers}", *QUICK]
+    words = [f"dataset.path={numbered}", "loader=pipeline", *QUICK[:-3], *QUICK[-2:]]
+    words.append(f"loader.workers={workers}")
     result = dlexp.run([*words, "loader.processes=auto"])
     assert result.ran.get("threads") == str(usable_cpus()) or "processes" in result.ran
     assert not any("workers share" in warning for warning in result.warnings)

@@ -150,7 +150,7 @@ def test_skips_and_files_passed_to_pillow_are_counted(tmp_path):
 
     write_numbered(tmp_path, 20)
     numbered_path(tmp_path, 3).write_bytes(b"")
-    Image.new("RGB", (9, 9)).save(numbered_path(tmp_path, 4), "PNG")
+    Image.new("RGB", (9, 9)).save(numbered_path(tmp_path, 4), "BMP")
     result = run(tmp_path, "on_error=skip")
     (epoch,) = result.epochs
     assert (epoch.samples, epoch.audit.skipped, epoch.skipped[0].id) == (19, 1, 3)
@@ -170,6 +170,7 @@ def test_a_users_transform_is_its_own_stage(numbered):
 
 @linux_only
 @pytest.mark.parametrize("persistent", ["true", "false"])
+@pytest.mark.slow
 def test_cpu_and_memory_cover_the_workers(numbered, persistent):
     words = ["loader=torch", "dataset.decoder=turbo", f"loader.persistent_workers={persistent}"]
     greedy = run(numbered, *words, *transform("greedy"))

@@ -8,6 +8,7 @@ import pytest
 from dlexp import cli
 from dlexp.session.resume import RELEASED_DEFAULTS
 from tests.release import interface
+from tests.support import experiment
 
 RELEASED = json.loads((Path(__file__).parent / "6461776/interface.json").read_text())
 NOW = json.loads(json.dumps(interface.describe()))
@@ -60,7 +61,12 @@ def test_an_options_keys_and_defaults(option):
     then, now = RELEASED["options"][option], NOW["options"][option]
     assert then.keys() <= now.keys()
     for key, value in now.items():
-        if key in then:
+        if (key, value) == (
+            "loader.readers",
+            "auto",
+        ):  # it starts there; `max_readers` is the change
+            assert experiment("loader=pipeline").loader.readers == then[key]
+        elif key in then:
             assert RELEASED_DEFAULTS.get(key, value) == then[key], key
         else:
             assert key in RELEASED_DEFAULTS

@@ -65,6 +65,7 @@ def test_an_interrupted_one_resumes(rates, capsys):
     assert output.count("Running") == 1 and "equal within 5%" in output
 
 
+@pytest.mark.slow
 def test_real_trials():
     words = [*WORDS, "loader=pipeline", "storage.delay_ms=30,31", "repeats_budget_s=5"]
     results = dlexp.sweep(words)

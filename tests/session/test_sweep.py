@@ -52,6 +52,7 @@ def test_a_sweep_ranks_tracks_and_survives_failed_jobs(numbered):
         assert dlexp.load(artifact) == dlexp.load(result["folder"])
 
 
+@pytest.mark.slow
 def test_repeats_take_turns_and_the_data_is_listed_once(numbered, capsys):
     words = [f"dataset.path={numbered}", *QUICK, "dataset.decoder=turbo", "repeats=2"]
     results = dlexp.sweep([*words, "loader=torch,pipeline", "loader.prefetch=0,2"], quiet=False)

@@ -14,6 +14,7 @@ from tests.datasets.test_custom import custom
 from tests.support import SMALL, two_ranks
 
 
+@pytest.mark.slow
 def test_a_ddp_loop_gets_equal_shares_and_does_not_hang(tmp_path):
     words = ["dataset=custom", "dataset.factory._target_=tests.user_code.Squares"]
     words += ["dataset.factory.count=10001", "sampler=shuffle", "loader.batch_size=100"]

@@ -162,6 +162,7 @@ for mode in ("loader=torch", "loader=pipeline", "loader=pipeline loader.processe
 """
 
 
+@pytest.mark.slow
 def test_a_fork_works_or_is_refused_and_leaves_its_parents_workers_alone(numbered):
     words = [f"dataset.path={numbered}", *SMALL, "loader.batch_size=4", "loader.workers=2"]
     python(FORKS.format(words=[*words, "dataset.decoder=pillow"]))

@@ -15,6 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
+from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
 
 import dlexp
@@ -53,9 +54,13 @@ def test_bytes_a_path_and_an_image_give_the_same_and_it_pickles(photos):
         same(compiled, original, given, Image.open(path).convert("RGB"))
 
 
-@pytest.mark.parametrize("make", [timms, own.training, lambda: timm.data.create_transform(24)])
+@pytest.mark.parametrize(
+    "make", [timms, own.training, timm.data.create_transform, ResNet50_Weights.DEFAULT.transforms]
+)
 def test_the_usual_recipes_are_compiled_whole(make):
-    assert not as_it_is(dlexp.compile(make()))
+    compiled = dlexp.compile(original := make())
+    assert not as_it_is(compiled)
+    same(compiled, original, noise(300, 200))
 
 
 class Flip(v2.RandomHorizontalFlip):
@@ -197,7 +202,9 @@ def test_a_dataset_keeps_its_attributes_and_skips_pillow(photos, monkeypatch, ca
     assert isinstance(compiled, kind) and not caplog.text
     for other in (compiled, copy.copy(compiled), pickle.loads(pickle.dumps(compiled))):
         assert_same_samples(other, original)
-    both = [Subset(ConcatDataset([one, one]), [30, 2, 5]) for one in (original, original)]
+    both = [
+        Subset(ConcatDataset([one, one]), [len(original) + 1, 2, 5]) for one in (original, original)
+    ]
     assert_same_samples(dlexp.compile(both[0]), both[1])
     assert both[0].dataset.datasets[0] is original
 

@@ -7,10 +7,10 @@ from torchvision.datasets import ImageFolder
 import dlexp
 from dlexp.cli import main
 from dlexp.seeding import global_states
-from tests.support import QUICK
 from tests.transforms import own
 
 OWN = "tests.transforms.own"
+QUICK = ["epochs=1", "tracking.enabled=false"]
 
 
 def epochs(path, name, *words, count=1):
@@ -117,6 +117,7 @@ def test_a_bad_file_is_named_or_skipped(photos, tmp_path, name):
     assert len(epochs(tmp_path, name, "on_error=skip")[0]) == 8
 
 
+@pytest.mark.slow
 def test_the_result_says_what_was_compiled(photos):
     words = [f"dataset.path={photos}", f"dataset.transform._target_={OWN}.partly", *QUICK]
     ours, baseline = dlexp.sweep([*words, "loader=pipeline,torch"])

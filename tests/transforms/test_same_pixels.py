@@ -40,7 +40,9 @@ def assert_same(compiled, original, given, theirs_given, seed, tolerance=0):
     return True
 
 
-@pytest.mark.parametrize("case", range(8))
+@pytest.mark.parametrize(
+    "case", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
+)
 def test_random_pipelines_match_to_the_bit(case, caplog):
     rng, compared, lines = random.Random(case), [], []
     for _ in range(PIPELINES):
@@ -72,6 +74,7 @@ def test_large_changes_of_size(kind):
         assert assert_same(dlexp.compile(original), original, image, image, 0)
 
 
+@pytest.mark.slow
 def test_the_hue_of_every_colour():
     levels = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)
     image, original = Image.fromarray(levels[..., :3]), v2.ColorJitter(hue=(0.13, 0.13))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dlexp import process_state
 from dlexp.contracts import Batch, Feed, Tasks, Work
-from dlexp.errors import DlexpError, StallError, describe
+from dlexp.errors import DlexpError, SampleError, StallError, describe
 from dlexp.index import Index
 from dlexp.loaders.ray.instance import Instance, restore_home
 from dlexp.lookahead import ahead
@@ -125,7 +125,8 @@ class RayFeed(Feed):
             cause = getattr(error, "cause", None) or error
             if isinstance(cause, DlexpError):
                 raise cause from None
-            raise DlexpError(f"Ray failed: {describe(cause)[-600:]}") from error
+            kind = SampleError if "couldn't load image file" in str(cause) else DlexpError
+            raise kind(f"Ray failed: {describe(cause)[-600:]}") from error
 
     def in_time(self, blocks: Iterable[Any]) -> Iterator[Any]:
         """Ray Data's iterators have no timeout, so a thread takes their blocks."""

@@ -10,6 +10,7 @@ from dlexp.transforms.steps import (  # noqa: F401  (each registers its steps)
     crops,
     erasing,
     policies,
+    presets,
     timm_policies,
 )
 from dlexp.transforms.steps.registry import KNOWN, Container, Step, library_of
