@@ -1,7 +1,8 @@
 """For what share of a sample's time is the GIL held?
 
-py-spy looks 100 times a second whether a thread of it holds the GIL. That
-share of the wall time is divided by the cores that it used. It needs `pip install py-spy`.
+py-spy looks 200 times a second whether a thread of it holds the GIL. That
+share of the wall time is divided by the cores that it used. It needs `pip install py-spy`. Its
+arguments are overrides, such as `dataset.transform._target_=recipes.reference`.
 """
 
 import re
@@ -9,10 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
-SECONDS, RATE = 30, 100
+SECONDS, RATE = 15, 200
 LOOP = """
 import dlexp, sys
 with dlexp.batches(["loader=pipeline", "loader.workers=2", *sys.argv[1:]]) as batches:
@@ -23,7 +25,7 @@ with dlexp.batches(["loader=pipeline", "loader.workers=2", *sys.argv[1:]]) as ba
 if __name__ == "__main__":
     command = [sys.executable, "-c", LOOP, *sys.argv[1:]]
     with (
-        subprocess.Popen(command, stdout=subprocess.PIPE) as child,
+        subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent) as child,
         tempfile.NamedTemporaryFile("r") as file,
     ):
         child.stdout.readline()

@@ -9,7 +9,7 @@ import statistics
 import photos
 from transforms import Work, apart
 
-PLAIN = Work("imagenet", "reference", 12_000, epochs=1)
+PLAIN = Work("imagenet", "reference", 24_000, epochs=1)
 CACHED = ("loader.decoded_cache=memory",)
 PAIRS = {
     "100 ms for each read": (PLAIN._replace(words=("storage.delay_ms=100",)), "pipeline", PLAIN),

@@ -26,7 +26,6 @@ PEERS = {
 RACES = {
     "eval": ("", PEERS),
     "train": ("dataset.recipe=train", PEERS),
-    "cache": ("loader.decoded_cache=memory epochs=11", {"Pillow DataLoader": "loader=torch"}),
     "shards": ("dataset=shards storage=s3", {"WebDataset": "loader=webdataset"}),
 }
 
@@ -56,7 +55,7 @@ def decoding_alone(folder: str) -> float:
 
 def race(name: str, rounds: int) -> None:
     words, peers = RACES[name]
-    common, best = "" if name == "cache" else words, {}
+    best = {}
     rates: dict[str, list[float]] = {peer: [] for peer in ("pipeline", *peers)}
     for _ in range(rounds):
         ours = run(words, "loader=pipeline loader.workers=2")
@@ -65,7 +64,7 @@ def race(name: str, rounds: int) -> None:
             rates.setdefault("JPEG decoding alone", []).append(decoding_alone(ours.data.location))
         for peer, own in peers.items():
             tried = {
-                count: run(common, own, f"loader.workers={count}").summary.samples_per_s
+                count: run(words, own, f"loader.workers={count}").summary.samples_per_s
                 for count in best.get(peer, (2, 3))
             }
             best[peer] = [max(tried, key=tried.get)]

@@ -240,7 +240,7 @@ class Batches:
                 f"{self._input.experiment.dataset.own_code} draws from the global generator of "
                 f"{' and '.join(shared)}, which the loader's threads share with your program. "
                 "`seed` does not reach it, and ranks that you seed alike will augment alike. "
-                "Workers in processes have their own: use loader=torch, or loader.processes."
+                "Workers in processes have their own: use loader=torch, or loader.processes=auto."
             )
         return batch
 

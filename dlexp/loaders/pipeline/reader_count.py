@@ -1,9 +1,12 @@
 """How many reads run at once: as many as hide the store's latency, and no more than help."""
 
+import os
 import threading
+from contextlib import suppress
 from time import perf_counter
 
 _BUSY = 0.6  # of the readers, on average, from which on they are taken to be the limit
+_MANY = 128
 _GAIN = 1.25  # that a doubling must bring for another to follow
 
 
@@ -23,6 +26,12 @@ class ReaderCount:
     def begin(self) -> None:
         """Start a measurement. The time between epochs must not count."""
         self._began, self._reads, self._busy_s = perf_counter(), 0, 0.0
+
+    def set_up_thread(self) -> None:
+        """A reader calls this as it starts. Hundreds that each preempt a decoder would slow it."""
+        if self.now >= _MANY and hasattr(os, "SCHED_BATCH"):
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # this thread alone
 
     def after_reading(self, seconds: float) -> None:
         if self.now >= self._most:

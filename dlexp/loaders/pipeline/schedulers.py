@@ -48,7 +48,9 @@ class Scheduler:
         self._work = stages.work
         self._count = readers
         self._count.begin()
-        self._readers = WorkerThreads("read", readers.now, self._work.profile)
+        self._readers = WorkerThreads(
+            "read", readers.now, self._work.profile, readers.set_up_thread
+        )
         self._handing_over = threading.Lock()
         """Guards each chunk's `held`."""
         self._decoders = WorkerThreads("decode", decoders, self._work.profile, set_up)
