@@ -36,7 +36,7 @@ def kernel(**options: Any) -> Callable[[Any], Any]:
 def _say_nothing_is_kept() -> None:
     logging.getLogger("dlexp").warning(
         "dlexp's folder and the home folder are read-only, so each start compiles its kernels "
-        "again, which takes most of a minute. Set NUMBA_CACHE_DIR to a folder that can be written."
+        "again, which takes a while. Set NUMBA_CACHE_DIR to a folder that can be written."
     )
 
 

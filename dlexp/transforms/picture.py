@@ -151,7 +151,11 @@ class Picture:
 
     def affine(self, matrix: Sequence[float], kind: int, fill: Fill) -> None:
         """The matrix maps a point of the result to one of the picture."""
-        self.add(codes.AFFINE, *matrix, kind, *fill)
+        a, b, left, d, e, top = matrix
+        if (a, b, d, e) == (1, 0, 0, 1) and left == int(left) and top == int(top):
+            self.add(codes.FRAME, left, top, codes.CONSTANT, *fill)  # no filter changes a pixel
+        else:
+            self.add(codes.AFFINE, *matrix, kind, *fill)
 
     def erase(self, patch: Patch) -> None:
         self.patches += (patch,)
@@ -206,7 +210,7 @@ def render(pictures: Sequence[Picture]) -> list[Any]:
     numbers: list[float] = list(source.instruction)
     outs = [_empty(picture) for picture in pictures]
     for picture, out in zip(pictures, outs, strict=True):
-        numbers += picture.instructions(out.data_ptr(), streaming=False)
+        numbers += picture.instructions(out.data_ptr(), streaming=picture.table is not None)
     run(numbers, [source])
     return [_finished(picture, out) for picture, out in zip(pictures, outs, strict=True)]
 

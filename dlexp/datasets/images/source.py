@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from dlexp.datasets.images.pillow import PillowDecoder
     from dlexp.datasets.images.transform import Transform
 
+_PLANNING_SHARE = 0.05  # of a sample's time, in which a compiled transform holds the GIL
 _DEEP = (
     "image(s) have 16-bit or float pixels. As in ImageFolder they are clipped to 0..255 and not "
     "scaled, which leaves most white or black. Convert them to 8 bits."
@@ -55,7 +56,9 @@ class ImageSource(PerFile):
 
     @property
     def gil_share(self) -> float | None:
-        return None if self.own_code else self.decoder.gil_share
+        if self.own_code:
+            return None
+        return self.decoder.gil_share + (_PLANNING_SHARE if self.transform else 0)
 
     @property
     def batching(self) -> Batching:
