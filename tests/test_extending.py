@@ -41,6 +41,7 @@ def test_the_dataset_and_the_loader_pass_the_checks_and_give_the_values(tutorial
         assert all(np.array_equal(b["values"], tutorial[b["id"]]) for b in batches)
 
 
+@pytest.mark.slow
 def test_they_run_in_a_sweep_with_their_own_figure(tutorial, capsys):
     assert main([*SWEEP, "epochs=1", "tracking.enabled=false"]) == 0
     assert "values/s" in capsys.readouterr().out
@@ -91,6 +92,7 @@ def test_the_table_of_what_goes_with_what_is_current():
     assert script["PAGE"].read_text() == script["page"]()
 
 
+@pytest.mark.slow
 def test_training_on_a_users_path_imports_nothing_that_measures(numbered):
     code = f"""
 import sys, dlexp

@@ -43,6 +43,7 @@ def test_only_the_default_rises():
         readers("loader.readers=32", "loader.max_readers=8")
 
 
+@pytest.mark.slow
 def test_many_readers_run_far_ahead_of_the_decoding_and_all_arrives(tmp_path, monkeypatch):
     noise(16, 16).save(tmp_path / "0000.jpg")
     for n in range(1, 900):
@@ -55,6 +56,7 @@ def test_many_readers_run_far_ahead_of_the_decoding_and_all_arrives(tmp_path, mo
     assert len(threads) > 64
 
 
+@pytest.mark.slow
 def test_threads_that_only_compute_are_no_more_than_the_cpus(numbered):
     workers = usable_cpus() + 3
     words = [f"dataset.path={numbered}", "loader=pipeline", *QUICK[:-3], *QUICK[-2:]]

@@ -12,6 +12,7 @@ import dlexp
 from tests.support import QUICK, cli, mlflow_runs, results_here
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_tracks_and_survives_failed_jobs(numbered):
     words = [
         *QUICK,

@@ -52,6 +52,7 @@ def changes(imports, *calls, files=1024, **environment):
     return [json.loads(line) for line in lines if line.startswith("[")]
 
 
+@pytest.mark.slow
 def test_batches(numbered):
     images = ["batches", f"dataset.path={numbered}", *QUICK, "dataset.max_pixels=900000000"]
     volumes = ["batches", "dataset=volumes", "dataset.synthetic.side=4", "dataset.crop=2"]

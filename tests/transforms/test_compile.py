@@ -245,6 +245,7 @@ def test_another_dataset_is_told_the_one_line(photos, caplog):
 
 
 @pytest.mark.parametrize("make", [own.training, timms])
+@pytest.mark.slow
 def test_a_model_has_the_same_losses_for_50_steps(photos, make):
     def losses(dataset):
         torch.manual_seed(0)

@@ -54,6 +54,7 @@ def test_the_pixels_are_the_originals(photos, name, words):
         assert torch.equal(images, expected(photos, getattr(own, name)()))
 
 
+@pytest.mark.slow
 def test_draws_depend_on_seed_epoch_and_id_alone(photos, tmp_path, caplog):
     before = global_states()
     first, second = epochs(photos, "training", count=2)
@@ -72,6 +73,7 @@ def test_draws_depend_on_seed_epoch_and_id_alone(photos, tmp_path, caplog):
         assert torch.equal(again[0], first) and torch.equal(again[1], second), words
 
 
+@pytest.mark.slow
 def test_unknown_steps_repeat_in_processes_and_warn_on_threads(photos, caplog):
     (one,) = epochs(photos, "partly", "loader.processes=auto", "loader.workers=1")
     words = ["loader.processes=auto", "loader.workers=3", "loader.batch_size=5", "sampler=shuffle"]
@@ -86,6 +88,7 @@ def test_unknown_steps_repeat_in_processes_and_warn_on_threads(photos, caplog):
     "words",
     ["", "loader.decoded_cache=memory", "loader=torch loader.workers=1", "loader.processes=1"],
 )
+@pytest.mark.slow
 def test_views_arrive_as_a_list_or_dict(photos, words):
     small, large = (expected(photos, own.fixed(size)) for size in (8, 16))
     listed = f"dataset.transform=[{{_target_:{OWN}.fixed,size:8}},{{_target_:{OWN}.fixed,size:16}}]"
