@@ -9,9 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from dlexp import array_file
+
 Array = np.ndarray[Any, Any]
 
 VERSIONS = "versions"
+CLASSES = "classes"
+MANIFEST = "manifest"
+"""A file of this name in an index's folder holds all its arrays."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,11 @@ class Index:
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
-        for name, array in self.arrays.items():
-            if self.folder:  # it is on disk already
-                (folder / f"{name}.npy").symlink_to(self.folder / f"{name}.npy")
-            else:
+        if self.folder:  # it is on disk already
+            for file in [*self.folder.glob("*.npy"), *self.folder.glob(MANIFEST)]:
+                (folder / file.name).symlink_to(file)
+        else:
+            for name, array in self.arrays.items():
                 np.save(folder / f"{name}.npy", array, allow_pickle=False)
         (folder / "notes.json").write_text(json.dumps(self.notes))
 
@@ -35,6 +41,8 @@ class Index:
     def load(cls, folder: Path) -> "Index":
         # `asarray` drops the memmap subclass, which makes every lookup several times slower.
         arrays = {p.stem: np.asarray(np.load(p, mmap_mode="r")) for p in folder.glob("*.npy")}
+        if (folder / MANIFEST).is_symlink() or (folder / MANIFEST).exists():
+            arrays = array_file.mapped(folder / MANIFEST)[1]
         return cls(arrays, json.loads((folder / "notes.json").read_text()), folder)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,6 +59,11 @@ class Index:
     def versions(self) -> dict[str, str]:
         """What `pack_versions` was given, if anything."""
         return json.loads(self.arrays[VERSIONS].tobytes()) if VERSIONS in self.arrays else {}
+
+    @property
+    def classes(self) -> list[str] | None:
+        """What `pack_classes` was given, if anything."""
+        return json.loads(self.arrays[CLASSES].tobytes()) if CLASSES in self.arrays else None
 
     @cached_property
     def _keys(self) -> tuple[memoryview, memoryview]:
@@ -73,3 +86,9 @@ def pack_versions(versions: Mapping[str, str]) -> dict[str, Array]:
     With this array in its index, a dataset is not read once such a file has changed.
     """
     return {VERSIONS: np.frombuffer(json.dumps(dict(versions)).encode(), np.uint8)}
+
+
+def pack_classes(labels: Mapping[str, int]) -> dict[str, Array]:
+    """The classes' names, in the order of their labels, as an array of an index."""
+    names = sorted(labels, key=labels.__getitem__)
+    return {CLASSES: np.frombuffer(json.dumps(names).encode(), np.uint8)}

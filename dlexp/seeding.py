@@ -6,7 +6,8 @@ dlexp's own parts use none of them.
 import hashlib
 import os
 import random
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -39,6 +40,27 @@ def own_globals() -> None:
 def owns_globals() -> bool:
     """Whether the global generators may be seeded for each sample, and left so."""
     return _owner == os.getpid()
+
+
+_this_thread = threading.local()
+
+
+@contextmanager
+def reseeding_with(seed: Callable[[int], object]) -> Iterator[None]:
+    """For a block in which this thread has generators to itself, which `seed` seeds."""
+    outer, _this_thread.seed = getattr(_this_thread, "seed", None), seed
+    try:
+        yield
+    finally:
+        _this_thread.seed = outer
+
+
+def reseed(seed: int) -> None:
+    """Seed the generators that this thread has to itself, if it has any."""
+    if owns_globals():
+        seed_globals(seed)
+    elif own := getattr(_this_thread, "seed", None):
+        own(seed)
 
 
 def global_states() -> dict[str, Any]:

@@ -215,6 +215,16 @@ class Watched(Generic[T], metaclass=ABCMeta):
         return timer.start(lambda: iter(self._loader))
 
 
+class _WatchedWithState(Watched[T]):
+    """Trainers look for these methods on the class, where `__getattr__` does not reach."""
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._loader.load_state_dict(state_dict)
+
+
 def _watched_dataloader(kind: type, state: dict[str, Any], timer: _Timer) -> Any:
     """A DataLoader of a subclass of `kind`, whose attributes are those in `state`, shared.
 
@@ -255,7 +265,8 @@ def watch(
     """
     data = sys.modules.get("torch.utils.data")
     if data is None or not issubclass(type(loader), data.DataLoader):
-        return Watched(loader, sync, quiet)
+        has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+        return (_WatchedWithState if has_state else Watched)(loader, sync, quiet)
     timer = _Timer(sync, quiet)
     watched: Watched[T] = _watched_dataloader(type(loader), vars(loader), timer)
     if not quiet:

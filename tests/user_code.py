@@ -197,3 +197,20 @@ class OnlyForOneWorker(Squares):
 
 def touching(file):
     return lambda batch: os.utime(file, (1, 1))
+
+
+class Noisy:
+    """Each sample is its number and a draw of its own. Each that is read is noted in `log`."""
+
+    def __init__(self, count, bad=(), log=None):
+        self.count, self.bad, self.log = count, set(bad), log
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, n):
+        if self.log is not None:
+            self.log.append(n)
+        if n in self.bad:
+            raise ValueError("a bad sample")
+        return torch.tensor([n, torch.rand(()).item()])

@@ -3,6 +3,7 @@ _target_: dlexp.datasets.parquet.Parquet
 path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
+manifest: null # a file that keeps the listing, so that only the first start lists
 columns: null # such as [a,b]; null: all
 max_group_mb: 8000 # a row group that decodes to more is refused
 stream_group_mb: 150 # a larger one is read in pieces; null: none is

@@ -5,3 +5,5 @@ frontier: all # each hop draws for all nodes so far; new: only for the new ones
 shuffle: true
 csr: host # device or pinned: sample on the GPU, from a CSR there or in pinned memory
 tail: auto # keep, drop or pad; auto is keep, and pad for dlexp.batches on several ranks
+elastic: false # true: global batches are the same on any number of ranks
+lanes: 8 # with elastic: how many stretches of the order are read side by side

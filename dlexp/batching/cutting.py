@@ -6,7 +6,13 @@ import numpy as np
 
 from dlexp.batching.columns import Columns, join, take, tensor
 from dlexp.contracts import COLUMN, Batch, Piece, Rows
+from dlexp.index import Array
 from dlexp.tally import Tally
+
+
+def shuffled_places(seed: int, epoch: int, first_id: int, count: int) -> Array:
+    """Return the order of a window's rows."""
+    return np.random.default_rng([seed, epoch, first_id]).permutation(count)
 
 
 def mix(
@@ -22,8 +28,7 @@ def mix(
         tally.start()
         rows = join(held)
         held.clear()
-        rng = np.random.default_rng([seed, epoch, int(rows["id"][0])])
-        rows = take(rows, rng.permutation(len(rows["id"])))
+        rows = take(rows, shuffled_places(seed, epoch, int(rows["id"][0]), len(rows["id"])))
         tally.lap("shuffle")
         return Piece(rows, count)
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from dlexp import secrets
+from dlexp import given, secrets
 from dlexp.config.compose import suggest
 from dlexp.contracts import Part
 from dlexp.errors import UsageError, describe
@@ -49,7 +49,12 @@ def build(base: type[P], config: Any, place: str = "") -> P:
             continue
         if key not in cls.model_fields:
             known = [prefix + name for name in cls.model_fields]
-            raise UsageError(f"There is no key {prefix}{key}. {suggest(f'{prefix}{key}', known)}")
+            advice = suggest(f"{prefix}{key}", known)
+            if given.are_used(str(value)):
+                advice = (
+                    f"This dataset takes no {key}=. Your own Dataset, as dataset=, can have one."
+                )
+            raise UsageError(f"There is no key {prefix}{key}. {advice}")
         inner = nested_base(cls, key)
         if inner and value is not None:
             values[key] = build(inner, value, prefix + key)

@@ -59,6 +59,8 @@ def _scaled(size: float, path: str | None, scale: Any) -> str:
 
 class Composer:
     def __init__(self, config_dir: str | os.PathLike[str] | None, config_name: str) -> None:
+        if not isinstance(config_dir, str | os.PathLike | None) or not isinstance(config_name, str):
+            raise UsageError("config_dir is a folder, and config_name a file's name in it.")
         setup_globals()
         Plugins.instance()  # registers Hydra's config sources
         OmegaConf.register_new_resolver(

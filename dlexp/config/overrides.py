@@ -16,7 +16,8 @@ from dlexp.secrets import is_credential, is_secret, is_text, redact_override
 # Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
 _TEXT_KEY = re.compile(
     r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$"
-    r"|^dataset\.(list|delimiter|\w+_pattern|image_key|label_key)$|^loader\.address$"
+    r"|^dataset\.(list|delimiter|\w+_pattern|image_key|label_key|manifest)$"
+    r"|^loader\.address$|^sampler\.weights$"
     r"|^storage\.(endpoint|etcd|etcd_user|master|mount|ufs_root|profile|project)$"
 )
 _COMMA = re.compile(r",(?![^{]*\})")  # one inside braces belongs to a pattern

@@ -19,10 +19,12 @@ from dlexp.contracts.base import (
     Part,
     Ranges,
     Read,
+    Redrawn,
     Rows,
     Streamed,
     Task,
     WholeFile,
+    epoch_of,
 )
 from dlexp.contracts.batching import Batching, Piece, Shuffling
 from dlexp.contracts.dataset import Dataset, Synthetic
@@ -38,15 +40,16 @@ from dlexp.contracts.hooks import (
     FinishesTogether,
     Hooks,
     KeptPerSample,
+    Labelled,
     NamesBatching,
     OffersEncoded,
     Streams,
     WrapsDataset,
     offered,
 )
-from dlexp.contracts.loader import Feed, Loader, Tasks, Work
+from dlexp.contracts.loader import Arranged, Feed, Loader, Tasks, Work, group
 from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tunable
-from dlexp.contracts.sampler import Sampler, permuted
+from dlexp.contracts.sampler import Sampler, Samples, permuted
 from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
 from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store
 from dlexp.contracts.studies import Explain, Payoff, Probe, Tune
@@ -63,6 +66,7 @@ __all__ = [
     "Access",
     "Adj",
     "Allocate",
+    "Arranged",
     "Batch",
     "Batching",
     "Bottleneck",
@@ -91,6 +95,7 @@ __all__ = [
     "ImageRecipe",
     "Keeper",
     "KeptPerSample",
+    "Labelled",
     "Loader",
     "Measured",
     "NamesBatching",
@@ -108,8 +113,10 @@ __all__ = [
     "Ranges",
     "Read",
     "ReadMany",
+    "Redrawn",
     "Rows",
     "Sampler",
+    "Samples",
     "Scope",
     "Served",
     "Shuffling",
@@ -131,6 +138,8 @@ __all__ = [
     "WholeFile",
     "Work",
     "WrapsDataset",
+    "epoch_of",
+    "group",
     "offered",
     "permuted",
 ]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 from dlexp.index import Array
@@ -34,7 +35,21 @@ class Task(NamedTuple):
     stop: int
 
 
-class IdBatchTask(Task):
+class Redrawn(Task):
+    """A task that may name an `epoch` of its own, since its ids recur within the real one.
+
+    Random draws depend on the epoch and the id, so each repeat would else get the same crop.
+    """
+
+    epoch: int | None = None
+
+
+def epoch_of(task: Task, epoch: int) -> int:
+    """Return the epoch that the task's random draws are to depend on."""
+    return task.epoch if isinstance(task, Redrawn) and task.epoch is not None else epoch
+
+
+class IdBatchTask(Redrawn):
     """A task of arbitrary `ids`, such as one whole batch.
 
     Its `start` and `stop` are positions in the plan, and only give the number of its rows.
@@ -74,6 +89,12 @@ class Ranges(NamedTuple):
     @property
     def rows(self) -> int:
         return int((self.stops - self.starts).sum())
+
+    def ids(self) -> Array:
+        """Return every id of the runs, in their order."""
+        lengths = self.stops - self.starts
+        ids: Array = np.repeat(self.starts - (lengths.cumsum() - lengths), lengths)
+        return ids + np.arange(self.rows)
 
     def cut(self, first: int, last: int) -> "Ranges":
         """Return the runs that hold rows `first` to `last - 1`, counting along the runs."""

@@ -50,6 +50,7 @@ class Dataset(Option):
     path: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=1)] | None = None
     subset: Literal["first", "random"] = "first"
+    manifest: Annotated[str, Field(min_length=1)] | None = None
     synthetic: Synthetic | None = None
 
     @property
@@ -57,13 +58,17 @@ class Dataset(Option):
         """The user's code that it runs, named for messages. Its random draws are then seeded."""
         return None
 
+    def identity(self) -> str:
+        """Return what tells its data from other data, beside the index. A saved state holds it."""
+        return type(self).__name__.lower()
+
     def fastest_overrides(self, prefers: Mapping[str, str]) -> list[str]:
         """Return the overrides that make it decode fastest under a loader with these `prefers`."""
         return []
 
     def index_options(self) -> str:
         """Return the options that `index` depends on. Jobs that agree on them share a listing."""
-        return self.model_dump_json(exclude={"limit", "subset", "synthetic"})
+        return self.model_dump_json(exclude={"limit", "subset", "manifest", "synthetic"})
 
     @abstractmethod
     def index(self, store: Store) -> Index:

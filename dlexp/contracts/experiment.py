@@ -90,6 +90,8 @@ class Experiment(Part):
             raise UsageError(f"This loader {cause}. Leave loader out, to use the default.")
         if self.form != "tasks" and self.storage.delay_ms:
             raise UsageError("storage.delay_ms cannot delay reads that dlexp does not make itself.")
+        if dataset.manifest and (self.form == "opaque" or dataset.is_graph):
+            raise UsageError("This dataset has no listing of files to keep: no dataset.manifest.")
         if self.form == "opaque" and self.cache == "cold":
             raise UsageError("cache=cold cannot tell which files your dataset reads. Use keep.")
 

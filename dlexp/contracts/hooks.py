@@ -8,6 +8,7 @@ from dlexp.contracts.base import Bytes, Read, Rows, Task
 from dlexp.contracts.batching import Batching
 from dlexp.contracts.encoded import EncodedImages, EncodedTable
 from dlexp.contracts.source import Opaque, Scope, Source, Whole
+from dlexp.index import Array
 
 P = TypeVar("P")
 
@@ -99,6 +100,14 @@ class KnowsItsCode(Protocol):
         """About how much of `decode` holds the GIL, if it only computes. None if it may wait."""
 
 
+class Labelled(Protocol):
+    def sample_labels(self) -> Array | None:
+        """Return each id's class, or None if the samples would have to be read for that."""
+
+    def class_names(self) -> list[str] | None:
+        """Return the name of each class by its number, or None if classes have no names."""
+
+
 class NamesBatching(Protocol):
     batching: Batching
     """How its rows become batches. Without it, they are stacked, or for a `Whole` passed on."""
@@ -126,6 +135,7 @@ class Hooks:
     encoded: OffersEncoded | None
     wraps: WrapsDataset | None
     code: KnowsItsCode | None
+    labelled: Labelled | None
     opaque: Opaque | None
     batching: Batching | None
     task_is_batch: bool
@@ -148,6 +158,7 @@ class Hooks:
             encoded=offered(source, OffersEncoded),
             wraps=offered(source, WrapsDataset),
             code=offered(source, KnowsItsCode),
+            labelled=offered(source, Labelled),
             opaque=source if isinstance(source, Opaque) else None,
             batching=batching,
             task_is_batch=batching.task_is_batch if batching else isinstance(source, Whole),

@@ -1,7 +1,7 @@
 """What a loader promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
@@ -11,12 +11,15 @@ from pydantic import Field, field_validator
 from dlexp.contracts.base import (
     Allocate,
     Batch,
+    Streamed,
     Task,
 )
+from dlexp.contracts.batching import Piece
 from dlexp.contracts.hooks import Hooks
 from dlexp.contracts.option import Bottleneck, Measured, Option, Tunable
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
+from dlexp.given import ByValue
 from dlexp.host import auto_workers
 from dlexp.tally import Tally
 
@@ -54,6 +57,12 @@ class Work:
     """A folder for the workers' temporary files, which goes even if this process is killed."""
     workers: int = 1
     """How many threads may share a `Streamed` task."""
+    by_value: bool = False
+    """Whether the source holds Python objects that may come from a notebook."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "hooks"}
+        return state | {"source": ByValue(self.source)} if self.by_value else state
 
     @cached_property
     def hooks(self) -> Hooks:
@@ -85,6 +94,35 @@ class Tasks(Protocol):
         """
 
 
+class Arranged(Protocol):
+    """What dlexp's own `Tasks` have besides. `dlexp.loaders.batcher.deliver` uses it."""
+
+    arrange: Callable[[Iterable[Piece], Tally], Iterator[Piece]] | None
+    """Turns the pieces of the tasks into those of the batches. It shuffles within windows, leaves
+    out what a resumed pass has behind it, and keeps the places of skipped rows."""
+
+
+def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
+    """Yield runs of tasks that each complete a batch or end the epoch.
+
+    A `Streamed` task is a run of its own.
+    """
+    run: list[Task] = []
+    rows = 0
+    for task in tasks:
+        streamed = isinstance(task, Streamed)
+        if streamed and run:
+            yield run
+            run = []
+        run.append(task)
+        rows += task.stop - task.start
+        if rows >= batch_size or streamed:
+            yield run
+            run, rows = [], rows % batch_size
+    if run:
+        yield run
+
+
 class Feed(ABC):
     """An open loader. Its memory must be bounded, and it must never overwrite a batch in use."""
 
@@ -94,6 +132,8 @@ class Feed(ABC):
     """What actually runs, for the result."""
     ordered = True
     """False if it delivers in an order of its own. An epoch cut short is then not audited."""
+    arranges = False
+    """True if it gives its `tasks` to `deliver`. Only then can a pass resume, or have lanes."""
     elsewhere = False
     """True if its workers are not this process's descendants. CPU time and memory are then null."""
     times_out = False

@@ -9,7 +9,8 @@ import numpy as np
 
 from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
 from dlexp.errors import DlexpError, SampleError, UsageError, describe
-from dlexp.index import Index
+from dlexp.index import Array, Index
+from dlexp.secrets import redact
 from dlexp.tally import Tally
 from dlexp.user_code import build, call
 
@@ -24,6 +25,17 @@ class Custom(Dataset):
     @property
     def own_code(self) -> str:
         return f"dataset.factory ({(self.factory or {}).get('_target_')})"
+
+    def identity(self) -> str:
+        """The factory and its plain arguments. Paths are left out, since data may move."""
+        arguments = dict(self.factory or {})
+        target = arguments.pop("_target_", None)
+        kept = [
+            f"{name}={redact(value, name)}"
+            for name, value in sorted(arguments.items())
+            if isinstance(value, int | float | str) and not _is_path(value)
+        ]
+        return f"{target}({', '.join(kept)})"
 
     def index(self, store: Store) -> Index:
         """There is nothing to list. The keys are checked only now, so that --cfg shows them."""
@@ -65,6 +77,18 @@ class Custom(Dataset):
 class UserSource(Opaque):
     dataset: Any
     collate: Callable[[list[Any]], Any]
+
+    def sample_labels(self) -> Array | None:
+        return _labels_of(self.dataset)
+
+    def class_names(self) -> list[str] | None:
+        from torch.utils.data import Subset
+
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            dataset = dataset.dataset
+        names = getattr(dataset, "classes", None)
+        return None if names is None else list(names)
 
     def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
         with tally.own_code("dataset"):
@@ -120,6 +144,24 @@ class UserSource(Opaque):
             ) from error
         tally.lap("collate")
         return {"id": np.array(ids, np.int64), "data": data}
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str) and "/" in value
+
+
+def _labels_of(dataset: Any) -> Array | None:
+    """Return the classes that a Dataset lists as torchvision's do, in `targets` or `labels`."""
+    from torch.utils.data import Subset
+
+    if isinstance(dataset, Subset):
+        whole = _labels_of(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices)]
+    for name in ("targets", "labels"):
+        labels = np.asarray(getattr(dataset, name, ()))
+        if labels.shape == (len(dataset),):
+            return labels
+    return None
 
 
 def _named(ids: list[int], samples: Any) -> str:

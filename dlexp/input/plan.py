@@ -1,13 +1,18 @@
 """Which ids a rank must deliver in an epoch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from time import perf_counter
 
 import numpy as np
 
-from dlexp.contracts import Hooks, IdBatchTask, Ranges, Source, Task
+from dlexp.contracts import Hooks, IdBatchTask, Piece, Ranges, Redrawn, Source, Task
 from dlexp.index import Array
+from dlexp.input.dealing import shard as shard
+from dlexp.input.dealing import share_size as share_size
+from dlexp.input.ranges import ids_of as ids_of
+from dlexp.tally import Tally
 
 _SLICE = 4096  # ranges turned into Python ints at a time
 
@@ -23,36 +28,34 @@ def select(blocks: Ranges, limit: int | None, subset: str, seed: int) -> Ranges:
     return Ranges(np.sort(starts), np.sort(stops))
 
 
-def share_size(rows: int, rank: int, world: int, tail: str) -> int:
-    """How many rows `shard` gives the rank."""
-    share, extra = divmod(rows, world)
-    if (tail == "keep" and rank < extra) or (tail == "pad" and extra):
-        return share + 1
-    return share
+@dataclass
+class Irregulars:
+    """Where a pass departs from one new sample in each row. Rows and steps count from its start.
 
-
-def shard(order: Ranges, rank: int, world: int, tail: str) -> Ranges:
-    """A rank's consecutive share of the order.
-
-    `keep` gives every id once, and shares that differ by at most one. `drop` and `pad` give equal
-    shares, by leaving out the order's last ids or repeating its first.
+    The thread that cuts the batches adds to this before it hands over the batch in question.
     """
-    rows = order.rows
-    share, extra = divmod(rows, world)
-    if tail == "keep" or not extra:
-        first = rank * share + min(rank, extra)
-        return order.cut(first, first + share + (rank < extra))
-    if tail == "drop":
-        return order.cut(rank * share, (rank + 1) * share)
-    first = rank * (share + 1) % rows
-    head, wrapped = order.cut(first, first + share + 1), order.cut(0, first + share + 1 - rows)
-    return Ranges(*(np.concatenate(pair) for pair in zip(head, wrapped, strict=True)))
 
+    padding: set[int] = field(default_factory=set)
+    """The planned rows that repeat another rank's."""
+    holes: list[range] = field(default_factory=list)
+    """The planned rows that were skipped."""
+    lost: set[int] = field(default_factory=set)
+    """The steps that have no batch, since all their rows were skipped."""
+    stand_ins: dict[int, Array] = field(default_factory=dict)
+    """The steps that got other samples for that reason, with the ids of those."""
 
-def ids_of(ranges: Ranges) -> Array:
-    lengths = ranges.stops - ranges.starts
-    ids: Array = np.repeat(ranges.starts - (lengths.cumsum() - lengths), lengths)
-    return ids + np.arange(ranges.rows)
+    @property
+    def repeated(self) -> list[int]:
+        return [sample for ids in self.stand_ins.values() for sample in ids.tolist()]
+
+    def mask(self, step: int, rows: int, batch_size: int) -> Array:
+        """Return which rows of a step's batch are repeats."""
+        planned = range(step * batch_size, (step + 1) * batch_size)
+        if step in self.stand_ins or not any(row in self.padding for row in planned):
+            return np.full(rows, step in self.stand_ins)
+        near = [hole for hole in self.holes if hole.start < planned.stop and hole.stop > planned[0]]
+        kept = [row for row in planned if not any(row in hole for hole in near)]
+        return np.array([row in self.padding for row in kept[:rows]])
 
 
 class Plan:
@@ -72,19 +75,34 @@ class Plan:
     ) -> None:
         self.dropped = ranges.rows % batch_size if drop_last else 0
         self.ranges = ranges = ranges.cut(0, ranges.rows - self.dropped) if drop_last else ranges
+        """What is read."""
         self.deadline = math.inf
         self.rows = ranges.rows
-        """How many rows are due. The deadline lowers it; a loader that stops asking does not."""
-        self.batches = -(-self.rows // batch_size)
+        """How many rows are to be read. The deadline lowers it; a loader that stops does not."""
+        self.kept = self.rows
+        """How many rows of `ranges` go into batches: a window may hold other ranks' rows too."""
         self.rank = rank
         self.was_cut = False
-        self.refill_from: list[Ranges] = []
-        """If batches that are lost whole must be made up for: where to look for good samples."""
-        self.refills: list[Ranges] = []
-        """What was then read again."""
+        self.first_step = 0
+        """How many of the rank's batches came before this plan's first."""
+        self.epoch_of_step: Callable[[int], int] | None = None
+        """If ids recur within the epoch: what each step's random draws take as their epoch."""
+        self.arrange: Callable[[Iterable[Piece], Tally], Iterator[Piece]] | None = None
+        """See `Arranged`."""
+        self.interleaved: Callable[[Array], Array] | None = None
+        """If `kept` is not all of `ranges`: gives the ids that are due, from the skipped ones."""
+        self.stand_in: Callable[[int, int, Tally], Piece] | None = None
+        """If a batch that is lost whole must be made up for: gives a step's other rows."""
+        self.irregulars = Irregulars()
+        self.padded_ids: Array | None = None
+        """Under a loader that places rows in its own way: the ids that repeat another rank's."""
         self._source = source
         self._hooks = Hooks.of(source)
         self._batch_size = batch_size
+
+    @property
+    def batches(self) -> int:
+        return -(-self.kept // self._batch_size)
 
     def due(self) -> Ranges:
         return self.ranges.cut(0, self.rows)
@@ -98,6 +116,10 @@ class Plan:
     def __iter__(self) -> Iterator[Task]:
         issued = 0
         for task in self._picked() if self._hooks.task_is_batch else self._split():
+            if self.epoch_of_step:
+                step = self.first_step + issued // self._batch_size
+                task = task if isinstance(task, Redrawn) else Redrawn(*task)
+                task.epoch = self.epoch_of_step(step)
             yield task
             rows = task.stop - task.start
             issued += rows
@@ -120,8 +142,9 @@ class Plan:
                 yield from self._source.split(start, stop)
 
     def _picked(self) -> Iterator[Task]:
-        ids = ids_of(self.ranges)
-        for at in range(0, len(ids), self._batch_size):
-            task = IdBatchTask(at, min(at + self._batch_size, len(ids)))
-            task.ids = ids[task.start : task.stop].copy()
+        ids, size = ids_of(self.ranges), self._batch_size
+        for step, at in enumerate(range(0, len(ids), size), self.first_step):
+            own = ids[at : at + size].copy()
+            task = IdBatchTask(step * size, step * size + len(own))
+            task.ids = own
             yield task

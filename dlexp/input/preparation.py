@@ -8,8 +8,10 @@ from filelock import FileLock
 
 from dlexp.contracts import Dataset, Store, Synthetic
 from dlexp.errors import UsageError, writing
+from dlexp.index import Index
 from dlexp.input.listing import Progress, StoreView, build_index, shown
 from dlexp.input.location import DataLocation
+from dlexp.input.manifest import keep_listing
 from dlexp.scratch import TMPDIR_REMEDY
 
 
@@ -65,12 +67,23 @@ def make_ready(link: Progress, dataset: Dataset, location: DataLocation, folder:
     store = location.store
 
     listing = StoreView(store, link, location.selection, dataset.companions)
-    link.begin("listing", waits_for=store.where())
-    start = time.perf_counter()
-    index = build_index(dataset, listing)
+
+    def list_now() -> Index:
+        link.begin("listing", waits_for=store.where())
+        index = build_index(dataset, listing)
+        link.begin("")
+        return index
+
+    start, index = time.perf_counter(), None
+    if dataset.manifest:
+        link.begin("listing")  # no time limit, since another process may be at it
+        keep_listing(dataset, location, list_now, folder)
+        link.begin("")
+    else:
+        index = list_now()
     listing_s = time.perf_counter() - start - (listing.load_s or 0)
-    link.begin("")
-    with writing(f"the index into {folder}", TMPDIR_REMEDY):
-        index.save(folder)
+    if index:
+        with writing(f"the index into {folder}", TMPDIR_REMEDY):
+            index.save(folder)
     listing.prepare_once()
     return Timings(listing_s, listing.load_s)

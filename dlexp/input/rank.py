@@ -1,11 +1,12 @@
 """Open an experiment's parts and connect them."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dlexp import given
 from dlexp.contracts import (
     Batch,
     Context,
@@ -13,14 +14,18 @@ from dlexp.contracts import (
     Hooks,
     Port,
     Ranges,
+    Samples,
+    Shuffling,
     Source,
     Store,
     Work,
 )
-from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, changed
+from dlexp.errors import IncompatibleOptions, UsageError, changed
 from dlexp.index import Array, Index
-from dlexp.input.plan import Plan, ids_of, select, shard, share_size
-from dlexp.input.refill import stand_ins
+from dlexp.input.dealing import Leg, Split, count_batches, share_size
+from dlexp.input.plan import Plan, select
+from dlexp.input.planner import Planner
+from dlexp.input.ranges import chained, ids_of
 from dlexp.input.subset import RandomRows
 from dlexp.seeding import seeded_globals
 from dlexp.tally import Tally
@@ -68,6 +73,10 @@ class RankInput:
                 f"loader.drop_last leaves no batch: {self.rows} samples are fewer than "
                 f"loader.batch_size={loader.batch_size}."
             )
+        self.labelled = hooks.labelled
+        one_by_one = hooks.divisible or hooks.task_is_batch or self.rows == len(self.blocks.starts)
+        labels = hooks.labelled.sample_labels if hooks.labelled else lambda: None
+        self.sampler = experiment.sampler.fitted(Samples(self.ids, self.blocks, one_by_one, labels))
         self.finish = dataset.on_device(source, port)
         opening.announce("the storage")
         store.preload()
@@ -87,7 +96,7 @@ class RankInput:
             samples=self.rows,
             delay_s=experiment.storage.delay_ms / 1000,
             grouped=self.rows > len(self.blocks.starts),
-            window=experiment.sampler.mixing(self.blocks, window),
+            window=self.sampler.mixing(self.blocks, window),
             seed=experiment.seed,
             profile=experiment.profile,
             device=port.name,
@@ -95,13 +104,14 @@ class RankInput:
             versions=self._versions if on_a_file_system else {},
             scratch=opening.scratch,
             workers=loader.workers,
+            by_value=given.are_used(repr(dataset)),
         )
         opening.announce("the loader")
         self.audit: str = "ids"  # until the loader says, since `adapt` may plan
         self.work = self.adapt(work)
         self.feed = loader.open(self.work)
         self.audit = self.feed.audit
-        self._ordered_rows: dict[int, int] = {}
+        self.planner = Planner(self.sampler, self.blocks, self.work, self.feed, self.to_ids)
 
     def _limited(self, source: Source, hooks: Hooks) -> tuple[Source, Ranges]:
         """The source and its blocks, within `dataset.limit`."""
@@ -126,59 +136,60 @@ class RankInput:
             )
         self.work = replace(self.work, scratch=scratch)
         self.feed = self.experiment.loader.open(self.work)
+        self.planner = replace(self.planner, work=self.work, feed=self.feed)
 
-    def _tail(self, auto_tail: str) -> str:
-        tail = self.experiment.sampler.tail
-        return auto_tail if tail == "auto" else tail
+    def split(self, world: int, auto_tail: str) -> Split:
+        loader, tail = self.experiment.loader, self.sampler.tail
+        return Split(
+            world, loader.batch_size, auto_tail if tail == "auto" else tail, loader.drop_last
+        )
 
-    def _check_shares(self, rows: int, world: int, tail: str) -> None:
-        loader = self.experiment.loader
-        if world > 1 and self.audit != "ids":
+    def epoch_rows(self, epoch: int) -> int:
+        """How many samples the epoch has for all ranks, padding apart."""
+        return self.rows if self.sampler.permutes else self.planner.order(epoch).rows
+
+    def count_batches(self, epoch: int, rank: int, split: Split) -> int:
+        """How many batches the rank has in the whole epoch. An epoch without any is refused."""
+        if split.world > 1 and self.audit != "ids":
             raise IncompatibleOptions(
                 "This loader reads the rows in its own order, and cannot shard them."
             )
-        most = share_size(rows, 0, world, tail)
-        if most < (loader.batch_size if loader.drop_last else 1):
-            key = "loader.drop_last" if most else "sampler.tail=drop"
-            raise UsageError(f"{key} leaves no batch of {rows} samples for {world} ranks.")
-
-    def count_batches(self, epoch: int, rank: int, world: int, auto_tail: str) -> int:
-        """How many batches `plan` would give, without the work of ordering them."""
-        sampler, loader, rows = self.experiment.sampler, self.experiment.loader, self.rows
-        if not sampler.permutes:
-            if epoch not in self._ordered_rows:
-                order = sampler.order(self.blocks, self.experiment.seed, epoch)
-                self._ordered_rows[epoch] = order.rows
-            rows = self._ordered_rows[epoch]
-        tail = self._tail(auto_tail)
-        self._check_shares(rows, world, tail)
-        full, rest = divmod(share_size(rows, rank, world, tail), loader.batch_size)
-        return full + 1 if rest and not loader.drop_last else full
+        rows, elastic = self.epoch_rows(epoch), self.sampler.elastic
+        if not count_batches(rows, split, 0, elastic):
+            some = share_size(rows, 0, split.world, split.tail)
+            key = "loader.drop_last" if some else "sampler.tail=drop"
+            raise UsageError(f"{key} leaves no batch of {rows} samples for {split.world} ranks.")
+        return count_batches(rows, split, rank, elastic)
 
     def plan(self, epoch: int, rank: int = 0, world: int = 1, auto_tail: str = "keep") -> Plan:
-        sampler, loader = self.experiment.sampler, self.experiment.loader
+        """Return the rank's whole epoch."""
+        return self.plan_rest(epoch, [Leg(self.split(world, auto_tail))], rank)
+
+    def plan_rest(self, epoch: int, legs: Sequence[Leg], rank: int) -> Plan:
+        """Return what the rank has left of an epoch that has come this far."""
         if self.iterable:  # it shards itself
-            return Plan(self.blocks, self.source, loader.batch_size, rank=rank)
-        order, tail = sampler.order(self.blocks, self.experiment.seed, epoch), self._tail(auto_tail)
-        self._check_shares(order.rows, world, tail)
-        ranges = shard(order, rank, world, tail)
-        plan = Plan(ranges, self.source, loader.batch_size, loader.drop_last, rank)
-        if self.experiment.on_error == "skip" and tail != "keep":
-            plan.refill_from = [plan.ranges, order]
-        return plan
+            return Plan(self.blocks, self.source, self.experiment.loader.batch_size, rank=rank)
+        self.count_batches(epoch, rank, legs[-1].split)
+        return self.planner.plan(epoch, legs, rank)
 
     def to_ids(self, places: Array) -> Array:
         """The ids of a plan's rows. They differ only in a subset of a table's rows."""
         return self.source.ids[places] if isinstance(self.source, RandomRows) else places
 
-    def due(self, plan: Plan) -> Ranges:
-        """The ids that must have arrived or been skipped, each as often as it is named."""
-        parts = [plan.due(), *plan.refills]
-        ranges = Ranges(*(np.concatenate(edges) for edges in zip(*parts, strict=True)))
-        if not isinstance(self.source, RandomRows):
-            return ranges
-        ids = self.to_ids(ids_of(ranges))
-        return Ranges(ids, ids + 1)
+    def due(self, plan: Plan, skipped: list[int]) -> tuple[Ranges, list[int]]:
+        """Return the ids that must have arrived or been skipped, and the skipped among them.
+
+        Each is due as often as it is named.
+        """
+        ranges = plan.due()
+        if plan.interleaved:  # its windows hold other ranks' rows too, skipped ones included
+            ids = plan.interleaved(np.array(skipped, np.int64))
+            ranges, skipped = Ranges(ids, ids + 1), ids[np.isin(ids, skipped)].tolist()
+        elif isinstance(self.source, RandomRows):
+            ids = self.to_ids(ids_of(ranges))
+            ranges = Ranges(ids, ids + 1)
+        again = np.array(plan.irregulars.repeated, np.int64)
+        return chained([ranges, Ranges(again, again + 1)]), skipped
 
     def check_unchanged(self) -> None:
         """Refuse to go on if a file that was indexed from its content has changed since."""
@@ -191,26 +202,25 @@ class RankInput:
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the host. Nothing starts until the first is asked for."""
-        if not plan.refill_from:
-            return self.feed.batches(epoch, plan, tally)
-        return self._refilled(epoch, plan, tally)
+        if plan.stand_in and not plan.arrange:
+            return self._refilled(epoch, plan, tally)
+        return self.feed.batches(epoch, plan, tally)
 
     def _refilled(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
-        size, tasks, missing = self.experiment.loader.batch_size, plan, plan.batches
-        while True:
-            with closing(self.feed.batches(epoch, tasks, tally)) as batches:
-                for batch in batches:
-                    missing -= 1
-                    yield batch
-                    del batch  # its memory must be free for reuse once the trainer drops it
-            if missing <= 0 or plan.was_cut or not tally.skipped:
-                return
-            bad = np.unique([sample for sample, _ in tally.skipped])
-            ranges = stand_ins(plan.refill_from, missing * size, bad, self.to_ids)
-            if ranges is None:
-                raise DlexpError(f"Every sample was skipped. The first: {tally.skipped[0][1]}")
-            plan.refills.append(ranges)
-            tasks = Plan(ranges, self.source, size, rank=plan.rank)
+        """For a loader that places rows in its own way: the stand-ins follow its last batch."""
+        from dlexp.batching import batching_of  # it imports torch
+
+        assert plan.stand_in is not None
+        size, count = self.experiment.loader.batch_size, 0
+        with closing(self.feed.batches(epoch, plan, tally)) as batches:
+            for batch in batches:
+                count += 1
+                yield batch
+                del batch  # its memory must be free for reuse once the trainer drops it
+        if tally.skipped and not plan.was_cut:
+            pieces = (plan.stand_in(step, size, tally) for step in range(count, plan.batches))
+            unshuffled = Shuffling(0, self.work.seed, epoch)
+            yield from batching_of(self.work.hooks).batches(pieces, size, unshuffled, tally)
 
     def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the device. Nothing starts until the first is asked for."""

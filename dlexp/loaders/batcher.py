@@ -1,6 +1,6 @@
 """Turn the pieces that a loader's workers return into batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import starmap
@@ -9,7 +9,7 @@ from dlexp.batching import batching_of
 from dlexp.batching.cutting import as_batch as as_batch
 from dlexp.batching.cutting import mix as mix
 from dlexp.batching.cutting import rebatch as rebatch
-from dlexp.contracts import Batch, Shuffling, Task, Work
+from dlexp.contracts import Arranged, Batch, Shuffling, Task, Tasks, Work, offered
 from dlexp.contracts import Piece as Piece
 from dlexp.loaders.streaming import stream
 from dlexp.tally import Tally
@@ -27,7 +27,7 @@ def deferred(task: Task) -> Piece:
     return Piece({"streamed": _Turn(task)}, task.stop - task.start)
 
 
-def with_streams(pieces: Iterable[Piece], work: Work, tally: Tally) -> Iterator[Piece]:
+def with_streams(pieces: Iterable[Piece], work: Work, tally: Tally) -> Generator[Piece, None, None]:
     """Yield the pieces, with the rows of each `Streamed` task in place of its `deferred`."""
     for piece in pieces:
         if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Turn):
@@ -39,10 +39,21 @@ def with_streams(pieces: Iterable[Piece], work: Work, tally: Tally) -> Iterator[
 
 
 def deliver(
-    pieces: Iterable[Piece], work: Work, epoch: int, batch_size: int, tally: Tally
+    pieces: Iterable[Piece],
+    work: Work,
+    epoch: int,
+    batch_size: int,
+    tally: Tally,
+    tasks: Tasks | None = None,
 ) -> Iterator[Batch]:
-    """Return the batches of an epoch's pieces, made in the way that the source names."""
+    """Return the batches of an epoch's pieces, made in the way that the source names.
+
+    A feed that gives the `tasks` that the pieces came from says so with `Feed.arranges`.
+    """
     if work.hooks.streams is not None:
         pieces = with_streams(pieces, work, tally)
-    shuffling = Shuffling(work.window, work.seed, epoch)
+    window, arranged = work.window, offered(tasks, Arranged)
+    if arranged and arranged.arrange:
+        pieces, window = arranged.arrange(pieces, tally), 0
+    shuffling = Shuffling(window, work.seed, epoch)
     return batching_of(work.hooks).batches(pieces, batch_size, shuffling, tally)

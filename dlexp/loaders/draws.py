@@ -5,15 +5,15 @@ numbers stay its own.
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from dlexp.contracts import Work
-from dlexp.seeding import derive, owns_globals, seed_globals, seeded_globals
+from dlexp.seeding import derive, owns_globals, reseeding_with, seed_globals, seeded_globals
 
 _IN_PLACE = ("uniform", "normal", "random", "bernoulli", "exponential", "geometric", "cauchy")
 _TAKE_A_GENERATOR = {
@@ -29,8 +29,8 @@ _FILL_LIKE = {torch.rand_like: torch.Tensor.uniform_, torch.randn_like: torch.Te
 class _ThreadGenerator(TorchFunctionMode):
     """Hands a generator of its own to torch's random functions. A mode holds for one thread."""
 
-    def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
 
     def __torch_function__(
         self,
@@ -69,8 +69,21 @@ def own_draws(work: Work, *place: int) -> AbstractContextManager[Any]:
         seed_globals(seed)
         return nullcontext()
     if threading.current_thread() is threading.main_thread():
-        return seeded_globals(seed)
-    return _ThreadGenerator(seed)
+        return _swapped_globals(seed)
+    return _own_generator(seed)
+
+
+@contextmanager
+def _swapped_globals(seed: int) -> Iterator[None]:
+    with seeded_globals(seed), reseeding_with(seed_globals):
+        yield
+
+
+@contextmanager
+def _own_generator(seed: int) -> Iterator[None]:
+    generator = torch.Generator().manual_seed(seed)
+    with _ThreadGenerator(generator), reseeding_with(generator.manual_seed):
+        yield
 
 
 def worker_seeds(work: Work, epoch: int, rank: int) -> torch.Generator:

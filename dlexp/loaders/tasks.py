@@ -1,7 +1,7 @@
 """Run one task: read, decode and collate it, in the same way for every loader."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from dlexp.batching.columns import join
 from dlexp.contracts import (
@@ -13,7 +13,9 @@ from dlexp.contracts import (
     Streamed,
     Task,
     Work,
+    epoch_of,
 )
+from dlexp.contracts import group as group
 from dlexp.errors import DlexpError, SampleError
 from dlexp.loaders.batcher import deferred
 from dlexp.loaders.draws import own_draws
@@ -28,27 +30,6 @@ from dlexp.tally import Tally
 
 Outcome = tuple[Piece, Tally] | DlexpError
 """What a worker sends back. An error that it raised would be buried in its pool's traceback."""
-
-
-def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
-    """Yield runs of tasks that each complete a batch or end the epoch.
-
-    A `Streamed` task is a run of its own.
-    """
-    run: list[Task] = []
-    rows = 0
-    for task in tasks:
-        streamed = isinstance(task, Streamed)
-        if streamed and run:
-            yield run
-            run = []
-        run.append(task)
-        rows += task.stop - task.start
-        if rows >= batch_size or streamed:
-            yield run
-            run, rows = [], rows % batch_size
-    if run:
-        yield run
 
 
 def decode(
@@ -91,7 +72,7 @@ def run(
     if isinstance(tasks[0], Streamed):
         return deferred(tasks[0]), tally
     try:
-        first = ids_in(tasks[0])[0]
+        first, epoch = ids_in(tasks[0])[0], epoch_of(tasks[0], epoch)
         with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
             if work.hooks.opaque is not None:
                 ids = [sample for task in tasks for sample in ids_in(task)]

@@ -24,13 +24,15 @@ def audit_epoch(
     Return the counts, what is wrong if anything is, and with several ranks the packed ids.
     """
     seen = ""
-    if rank_input.audit == "ids" and not rank_input.feed.ordered and plan.was_cut:
+    in_order = rank_input.feed.ordered and not plan.interleaved
+    if rank_input.audit == "ids" and not in_order and plan.was_cut:
         counts, fault = arrived.audit_count(None)
     elif rank_input.audit == "ids":
-        arrived.add_skipped([sample for sample, _ in tally.skipped])
+        due, skipped = rank_input.due(plan, [sample for sample, _ in tally.skipped])
+        arrived.add_skipped(skipped)
         seen = pack(arrived.seen()) if world > 1 else ""
-        counts, fault = arrived.audit(rank_input.due(plan))
-        counts.repeated = sum(ranges.rows for ranges in plan.refills)
+        counts, fault = arrived.audit(due)
+        counts.repeated = len(plan.irregulars.repeated)
     else:  # an iterable's length may be one rank's, or that of all
         countable = rank_input.audit == "count" and not plan.was_cut and world == 1
         counts, fault = arrived.audit_count(plan.rows if countable else None)

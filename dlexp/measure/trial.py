@@ -130,7 +130,7 @@ class _Trial:
         arrived = IdCounter(rank_input.ids if rank_input.audit == "ids" else 0)
         batches = rank_input.deliver(number, plan, tally)
         each_step = self.each_step
-        total = 0 if plan.rows == ENDLESS else plan.rows
+        total = 0 if plan.rows == ENDLESS else plan.kept
         link.begin(f"epoch {number}", total, waits_for="the loader or the step", timed=True)
         link.barrier()
 

@@ -140,7 +140,7 @@ class NodeRunner:
             location.where(),
             job.experiment.on_error,
         )
-        key = (*place, type(dataset), dataset.index_options())
+        key = (*place, type(dataset), dataset.index_options(), dataset.manifest)
         if all(self.coordinator.gather(key in self._listings)):
             return self._listings[key]
         folder, timings = Path(tempfile.mkdtemp(dir=self.scratch), "index"), Timings(0, None)

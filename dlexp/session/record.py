@@ -71,9 +71,8 @@ class Recorder:
 
     def _epoch(self, shares: list[RankReport]) -> None:
         experiment = self.job.experiment
-        epoch, fault = merge(
-            shares, None if experiment.probe else self._rows, experiment.sampler.tail
-        )
+        each_once = not (experiment.probe or experiment.sampler.repeats)
+        epoch, fault = merge(shares, self._rows if each_once else None, experiment.sampler.tail)
         self.result.epochs.append(epoch)
         self.screen.epoch_done(epoch)
         if fault:

@@ -30,7 +30,10 @@ RELEASED_DEFAULTS: dict[str, Any] = {
     "dataset.windows_paths": False,
     "dataset.stream_group_mb": None,
     "dataset.compile": False,
+    "dataset.manifest": None,
     "loader.max_readers": None,
+    "sampler.elastic": False,
+    "sampler.lanes": 8,
 }
 """For each key that is new or has a new default since the first release: the value that behaves as
 that release did. A resumed job gets it if the sweep stored none. tests/release checks the list."""

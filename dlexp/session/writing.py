@@ -62,7 +62,7 @@ def _pack(
     index = build_index(dataset, StoreView(source, link, selection))
     every = np.arange(len(index.arrays["size"]))
     chosen = plan.select(Ranges(every, every + 1), dataset.limit, dataset.subset, seed)
-    ids = plan.ids_of(experiment.sampler.order(chosen, seed, 0)).tolist()
+    ids = experiment.sampler.order(chosen, seed, 0).ids().tolist()
     extensions = {posixpath.splitext(index.key(n))[1].lower() for n in ids}
     count = write_shards(source, index, ids, target, size, shown(link, "packing"))
     return count, index.notes, extensions
@@ -72,6 +72,8 @@ def pack(source: Job, target: Job, shard_mb: float, screen: Screen) -> None:
     """Each job's `dataset.path` names one side."""
     if source.experiment.dataset.encoding != "images":
         raise UsageError("pack reads image folders. Leave dataset out.")
+    if source.experiment.sampler.repeats:
+        raise UsageError("pack writes each image once. Use sampler=shuffle or sequential.")
     images, selection = select(source.experiment, partial(_in_a_child, source, screen, exists))
     shards = target.experiment.storage.open(target.experiment.dataset.path or "")
     place, pattern = shards.local_path(""), selection.pattern

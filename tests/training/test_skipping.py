@@ -1,16 +1,11 @@
 """Ranks give as many batches as each other, whatever `on_error=skip` passes over."""
 
+from collections import Counter
 from itertools import islice
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import dlexp
-from dlexp.contracts import Ranges
-from dlexp.input.plan import ids_of
-from dlexp.input.refill import stand_ins
 from tests.datasets.test_custom import custom
 from tests.support import QUICK, SMALL, checked_ids, numbered_path, write_numbered, write_table
 
@@ -35,8 +30,8 @@ def test_every_rank_gives_its_length(tmp_path, mode, bad, caplog):
             ids = [checked_ids(batch) for batch in islice(batches, len(batches))]
             assert len(ids) == len(batches) == 3 and all(ids)
             flat = [n for batch in ids for n in batch]
-            own = flat[: len(flat) - len(batches.repeated)]
-            assert len(set(own)) == len(own) and flat[len(own) :] == batches.repeated
+            own = Counter(flat) - Counter(batches.repeated)
+            assert set(own.values()) <= {1} and own.total() + len(batches.repeated) == len(flat)
             assert rank or batches.repeated
             assert sum(1 for _ in batches) == 3
         seen |= set(flat)
@@ -91,17 +86,3 @@ def test_a_run_audits_the_repeats_and_says_so(tmp_path):
     audit = result.epochs[0].audit
     assert (audit.repeated, audit.missing, audit.duplicated) == (12, 0, 0)
     assert any("12 sample(s) were repeated" in warning for warning in result.warnings)
-
-
-@given(st.permutations(range(6)), st.sets(st.integers(0, 29)), st.integers(1, 70))
-def test_stand_ins_are_good_and_stay_within_their_blocks(order, bad, rows):
-    starts = 5 * np.array(order)
-    pools = [Ranges(starts[:2], starts[:2] + 5), Ranges(starts, starts + 5)]
-    found = stand_ins(pools, rows, np.array(sorted(bad), np.int64), lambda places: places)
-    if len(bad) == 30:
-        assert found is None
-        return
-    assert found.rows == rows and not bad & set(ids_of(found).tolist())
-    assert (found.starts // 5 == (found.stops - 1) // 5).all()
-    own = set(ids_of(pools[0]).tolist()) - bad
-    assert not own or set(ids_of(found).tolist()) <= own

@@ -9,7 +9,7 @@ from dlexp.datasets.images.classes import Classes, doubts, given_labels, unused_
 from dlexp.datasets.notes import LeftOut, mixed_splits
 from dlexp.datasets.per_file import is_clutter
 from dlexp.errors import UsageError
-from dlexp.index import Index, pack_keys
+from dlexp.index import Index, pack_classes, pack_keys
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _OTHER_IMAGES = (".avif", ".gif", ".jfif", ".jpe", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".ico")
@@ -62,6 +62,8 @@ def index_images(
         "size": np.array([sizes[key] for key in keys], np.int64),
         "label": np.array([labels[_class_of(key)] for key in keys], np.int64),
     }
+    if found != [""]:
+        arrays |= pack_classes(labels)
     return Index(arrays | pack_keys(keys), notes)
 
 

@@ -89,6 +89,12 @@ class ImageSource(PerFile):
         labels: Array = self.index.arrays["label"][ids]
         return labels
 
+    def sample_labels(self) -> Array:
+        return self.index.arrays["label"]
+
+    def class_names(self) -> list[str] | None:
+        return self.index.classes
+
     def name(self, sample: int) -> str:
         return self.index.key(sample)
 

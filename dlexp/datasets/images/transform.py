@@ -14,7 +14,7 @@ from dlexp.datasets.images.views import columns_of
 from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, describe
 from dlexp.imaging.sources import Source, address_of
 from dlexp.index import Array
-from dlexp.seeding import derive, owns_globals, seed_globals
+from dlexp.seeding import derive, reseed
 from dlexp.tally import Tally
 from dlexp.transforms.compiled import Compiled, finish, summary
 from dlexp.transforms.draws import PrivateDraws
@@ -77,8 +77,8 @@ class Transform:
 
     def one(self, given: Image.Image | Source, sample: int, key: str, scope: Scope) -> Rows:
         """Return one sample's row of each view. A compiled transform takes a `Source`."""
-        if owns_globals():
-            seed_globals(derive(self._seed, scope.epoch, sample))
+        if self.own_code:
+            reseed(derive(self._seed, scope.epoch, sample))
         return self._guarded(partial(self._apply, given, sample, scope), key)
 
     def _apply(self, given: Image.Image | Source, sample: int, scope: Scope) -> Any:

@@ -19,7 +19,7 @@ from dlexp.datasets.shards.sidecar import SIDECAR, read_sidecar, sidecar
 from dlexp.datasets.shards.tar import read_entries
 from dlexp.datasets.stream import open_key
 from dlexp.errors import BadFiles, SampleError, UsageError
-from dlexp.index import Array, Index, pack_keys, pack_versions
+from dlexp.index import Array, Index, pack_classes, pack_keys, pack_versions
 
 __all__ = ["SIDECAR", "index_shards", "scan", "shard_keys", "sidecar"]
 
@@ -87,7 +87,7 @@ def index_shards(
     arrays = {n: np.array([getattr(m, n) for m in members], np.int64) for n in Member._fields[1:]}
     arrays["shard"] = np.arange(len(keys)).repeat([len(shard.members) for shard in shards.values()])
     arrays["shard_keys"] = np.array(keys)
-    notes = _number_classes(store, shards, classes, arrays["label"])
+    notes = _number_classes(store, shards, classes, arrays)
     if len(unlabelled := np.flatnonzero(arrays["label"] == -1)):
         notes.append(
             f"{len(unlabelled):,} sample(s) have no class, so their label is -1, such as "
@@ -119,9 +119,10 @@ def _nothing_found(store: Store, tars: int, others: LeftOut, extensions: tuple[s
 
 
 def _number_classes(
-    store: Store, shards: dict[str, Shard], classes: Classes, labels: Array
+    store: Store, shards: dict[str, Shard], classes: Classes, arrays: dict[str, Array]
 ) -> list[str]:
     """Fill in the labels whose `.cls` holds a name, and return the notes on that."""
+    labels = arrays["label"]
     names: dict[int, str] = {}
     first = 0
     for shard in shards.values():
@@ -148,6 +149,7 @@ def _number_classes(
         if unknown := [name for name in found if name not in numbers]:
             raise UsageError(f"dataset.classes lacks {unknown[0]}, which a .cls holds. Add it.")
     labels[list(names)] = [numbers[name] for name in names.values()]
+    arrays |= pack_classes(numbers)
     return notes
 
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class PipelineFeed(Feed):
+    arranges = True
+
     def __init__(self, options: "Pipeline", work: Work, spare: int = 0) -> None:
         self.work, self.batch_size = work, options.batch_size
         self.workers = options.threads(work)
@@ -71,7 +73,7 @@ class PipelineFeed(Feed):
         scheduler = self.scheduler(epoch)
 
         def cut(pieces: Iterator[Piece], tally: Tally) -> Iterator[Batch]:
-            return deliver(pieces, self.work, epoch, self.batch_size, tally)
+            return deliver(pieces, self.work, epoch, self.batch_size, tally, tasks)
 
         try:
             pieces = self._pieces(group(tasks, self.batch_size), scheduler)

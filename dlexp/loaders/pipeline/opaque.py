@@ -41,6 +41,8 @@ def _run_in_process(epoch: int, tasks: list[Task]) -> Outcome:
 
 
 class OpaqueFeed(Feed):
+    arranges = True
+
     def __init__(self, work: Work, workers: int, batch_size: int, prefetch: int) -> None:
         assert work.hooks.opaque is not None
         work.hooks.opaque.refuse_iterable("pipeline")
@@ -101,7 +103,7 @@ class OpaqueFeed(Feed):
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         pieces = self._pieces(epoch, group(tasks, self._batch_size), tally)
         try:
-            yield from deliver(pieces, self._work, epoch, self._batch_size, tally)
+            yield from deliver(pieces, self._work, epoch, self._batch_size, tally, tasks)
         except BaseException:
             self.close()  # or the workers would go on with an epoch that nobody wants
             raise

@@ -120,6 +120,8 @@ class _Worker:
 
 
 class ProcessFeed(Feed):
+    arranges = True
+
     def __init__(self, options: "Pipeline", work: Work, count: int = 0) -> None:
         count = count or int(options.processes)
         self._options, self._work, self._count = options, work, count
@@ -162,7 +164,7 @@ class ProcessFeed(Feed):
             if not self._workers:
                 self._start()
             pieces = self._pieces(epoch, tasks, tally)
-            yield from deliver(pieces, self._work, epoch, self._options.batch_size, tally)
+            yield from deliver(pieces, self._work, epoch, self._options.batch_size, tally, tasks)
         except BaseException:
             self.close()  # or they would go on with an epoch that nobody wants
             raise

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from dlexp.contracts import Allocate, Bytes, ReadMany, Rows, Work
+from dlexp.contracts import Allocate, Bytes, ReadMany, Rows, Work, epoch_of
 from dlexp.loaders import tasks
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.pipeline.cache import DecodedCache
@@ -91,7 +91,8 @@ class Stages:
         source = self.work.hooks.together
         if len(positions) < 2 or source is None or None in data:
             return False
-        scope, counts = ChunkScope(chunk, positions, self._epoch, tally), tally.counts.copy()
+        epoch = epoch_of(chunk.tasks[0], self._epoch)
+        scope, counts = ChunkScope(chunk, positions, epoch, tally), tally.counts.copy()
         own_tasks = chunk.tasks[positions.start : positions.stop]
         rows = None
         if self._cache and not any(data):
@@ -107,9 +108,10 @@ class Stages:
 
     def _decode_one(self, tally: Tally, chunk: Chunk, position: int, data: list[Bytes]) -> None:
         positions, task, cache = range(position, position + 1), chunk.tasks[position], self._cache
-        scope = ChunkScope(chunk, positions, self._epoch, tally)
+        epoch = epoch_of(task, self._epoch)
+        scope = ChunkScope(chunk, positions, epoch, tally)
         rows: Rows | None
-        with own_draws(self.work, self._epoch, task.start):
+        with own_draws(self.work, epoch, task.start):
             if cache and cache.has(task):
                 tally.start()
                 rows = cache.serve(task, scope)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from dlexp.batching.columns import join
-from dlexp.contracts import Batch, IdBatchTask, Piece, Rows, Streamed, Task, Tasks, Work
+from dlexp.contracts import Batch, Piece, Redrawn, Rows, Streamed, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
@@ -63,7 +63,7 @@ def _cells(outcome: Outcome) -> Any:
 
 
 def _packed(tasks: list[Task]) -> Run:
-    return tasks if isinstance(tasks[0], IdBatchTask | Streamed) else np.array(tasks, np.int64)
+    return tasks if isinstance(tasks[0], Redrawn | Streamed) else np.array(tasks, np.int64)
 
 
 def _tasks(packed: Run) -> list[Task]:
@@ -86,6 +86,8 @@ def _read(parcel: Parcel, epoch: int, runs: list[Run]) -> Iterator[Any]:
 
 
 class TaskFeed(RayFeed):
+    arranges = True
+
     def __init__(self, options: "Ray", work: Work) -> None:
         if work.hooks.opaque is not None:
             work.hooks.opaque.refuse_iterable("ray")
@@ -159,4 +161,4 @@ class TaskFeed(RayFeed):
 
     def stream(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         pieces = self._pieces(epoch, tasks, tally)
-        yield from deliver(pieces, self.work, epoch, self.options.batch_size, tally)
+        yield from deliver(pieces, self.work, epoch, self.options.batch_size, tally, tasks)

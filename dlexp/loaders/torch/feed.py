@@ -43,6 +43,8 @@ class _Orders:
 
 
 class TorchFeed(Feed):
+    arranges = True
+
     def __init__(self, options: "Torch", work: Work) -> None:
         if options.pin_memory and not torch.cuda.is_available():
             raise UsageError("loader.pin_memory=true needs a CUDA device, and there is none.")
@@ -52,6 +54,7 @@ class TorchFeed(Feed):
             rows = min(options.batch_size, work.samples)
             batches = -(-work.samples // rows)
             check_shared_memory(rows * (work.source.sample_bytes or 0), min(in_flight, batches))
+        self.ordered = options.in_order or not options.workers
         self._owner = os.getpid()
         self._options = options
         self._work = work
@@ -95,7 +98,8 @@ class TorchFeed(Feed):
         self._sampler.out.clear()
         try:
             self._start(worker_seeds(self._work, epoch, tasks.rank))
-            yield from deliver(self._pieces(epoch, tasks, tally), self._work, epoch, size, tally)
+            pieces = self._pieces(epoch, tasks, tally)
+            yield from deliver(pieces, self._work, epoch, size, tally, tasks)
         except (RuntimeError, OSError) as error:
             self._kill()
             self._explain(error)

@@ -1,0 +1,59 @@
+"""Named arrays in one file, which processes map in place of reading it.
+
+The file is one line of JSON, and then each array's bytes, aligned to 64.
+"""
+
+import json
+import mmap
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+_MAGIC = b'{"dlexp_arrays": 1,'
+_ALIGN = 64
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGN) * _ALIGN
+
+
+def write(file: IO[bytes], about: Any, arrays: Mapping[str, Any]) -> None:
+    """Write the arrays, and with them `about`, which is plain data."""
+    flat = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    layout = {name: [array.dtype.str, arrays[name].shape] for name, array in flat.items()}
+    header = {"dlexp_arrays": 1, "about": about, "layout": layout, "crc": _crc(about, flat)}
+    for data in [json.dumps(header).encode() + b"\n", *(a.tobytes() for a in flat.values())]:
+        file.write(data)
+        file.write(bytes(_aligned(len(data)) - len(data)))
+
+
+def mapped(path: Path, verify: bool = False) -> tuple[Any, dict[str, Any]]:
+    """Return `about` and the arrays. Raise `ValueError` if it is no such file, or is damaged."""
+    with path.open("rb") as file:
+        if file.read(len(_MAGIC)) != _MAGIC:
+            raise ValueError("it is some other kind of file")
+        file.seek(0)
+        line = file.readline()
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        header, at, arrays = json.loads(line), _aligned(len(line)), {}
+        for name, (dtype, shape) in header["layout"].items():
+            arrays[name] = np.ndarray(shape, dtype, data, at)
+            at += _aligned(arrays[name].nbytes)
+        intact = not verify or header["crc"] == _crc(header["about"], arrays)
+    except (ValueError, TypeError, KeyError):
+        intact = False
+    if not intact:
+        raise ValueError("it is damaged or cut short")
+    return header["about"], arrays
+
+
+def _crc(about: Any, arrays: Mapping[str, Any]) -> int:
+    crc = zlib.crc32(json.dumps(about).encode())
+    for name, array in arrays.items():
+        crc = zlib.crc32(f"{name}{array.dtype.str}".encode(), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8), crc)
+    return crc

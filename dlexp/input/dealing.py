@@ -1,0 +1,168 @@
+"""Deal an epoch's order out to the ranks, and deal what is left again when the ranks change.
+
+Everything here is a position in the order, and so is the same for any data. If rows are shuffled
+within windows, position p stands for the row that comes p-th after that shuffle.
+
+An epoch is a series of legs. A job that resumes with the same split goes on with its last leg.
+Another split begins a new leg, in which the positions that no rank has consumed are dealt anew.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dlexp.contracts import Ranges
+from dlexp.index import Array
+from dlexp.input.ranges import Lookup, chained, runs, span
+
+
+class Split(NamedTuple):
+    """How rows are divided among ranks and batches."""
+
+    world: int
+    batch_size: int
+    tail: str
+    drop_last: bool
+
+
+class Leg(NamedTuple):
+    """A stretch of an epoch under one split."""
+
+    split: Split
+    steps: int = 0
+    """How many batches each rank has handed out."""
+    lost: tuple[tuple[int, int], ...] = ()
+    """Ranks that are further on, each with the number of batches that it skipped whole."""
+
+    def passed(self, rank: int) -> int:
+        """How many of its planned batches the rank has behind it."""
+        return self.steps + dict(self.lost).get(rank, 0)
+
+
+class Share(NamedTuple):
+    """One rank's part of a leg, from the leg's start."""
+
+    positions: Ranges
+    padding: int
+    """How many of the last positions repeat another rank's."""
+    dropped: int
+    """How many more `drop_last` has taken."""
+
+
+def share_size(rows: int, rank: int, world: int, tail: str) -> int:
+    """How many rows `shard` gives the rank."""
+    share, extra = divmod(rows, world)
+    if (tail == "keep" and rank < extra) or (tail == "pad" and extra):
+        return share + 1
+    return share
+
+
+def shard(order: Ranges, rank: int, world: int, tail: str) -> Ranges:
+    """A rank's consecutive share of the order.
+
+    `keep` gives every id once, and shares that differ by at most one. `drop` and `pad` give equal
+    shares, by leaving out the order's last ids or repeating its first.
+    """
+    rows = order.rows
+    share, extra = divmod(rows, world)
+    if tail == "keep" or not extra:
+        first = rank * share + min(rank, extra)
+        return order.cut(first, first + share + (rank < extra))
+    if tail == "drop":
+        return order.cut(rank * share, (rank + 1) * share)
+    first = rank * (share + 1) % rows
+    return chained([order.cut(first, first + share + 1), order.cut(0, first + share + 1 - rows)])
+
+
+def count_batches(rows: int, split: Split, rank: int, elastic: bool) -> int:
+    """How many batches the rank gets of that many rows."""
+    if elastic and split.drop_last:
+        return rows // (split.world * split.batch_size)
+    full, rest = divmod(share_size(rows, rank, split.world, split.tail), split.batch_size)
+    return full + 1 if rest and not split.drop_last else full
+
+
+def _padding(rows: int, rank: int, split: Split) -> int:
+    if split.tail != "pad":
+        return 0
+    size = share_size(rows, rank, split.world, "pad")
+    return min(max((rank + 1) * size - rows, 0), size)
+
+
+def _bounds(rows: int, split: Split) -> tuple[Array, Array]:
+    """Where each rank's consecutive share starts, and where it stops after `drop_last`."""
+    sizes = np.array([share_size(rows, r, split.world, split.tail) for r in range(split.world)])
+    stops = sizes.cumsum()
+    return stops - sizes, stops - sizes % split.batch_size if split.drop_last else stops
+
+
+class Consecutive:
+    """Each rank gets one consecutive share of what is left."""
+
+    def __init__(self, rows: int, before: Sequence[Leg]) -> None:
+        self._rest = Lookup(span(0, rows))
+        for leg in before:
+            self._rest = Lookup(self._rest.at(self._unconsumed(leg)))
+
+    @property
+    def rows(self) -> int:
+        """How many are left for this leg."""
+        return self._rest.rows
+
+    def _unconsumed(self, leg: Leg) -> Ranges:
+        starts, stops = _bounds(self.rows, leg.split)
+        passed = np.array([leg.passed(rank) for rank in range(leg.split.world)])
+        reached = np.minimum(starts + passed * leg.split.batch_size, stops)
+        return runs(reached, np.append(starts[1:], self.rows).clip(max=self.rows))
+
+    def share(self, split: Split, rank: int) -> Share:
+        own = shard(span(0, self.rows), rank, split.world, split.tail)
+        dropped = own.rows % split.batch_size if split.drop_last else 0
+        padding = max(_padding(self.rows, rank, split) - dropped, 0)
+        return Share(self._rest.at(own.cut(0, own.rows - dropped)), padding, dropped)
+
+    @staticmethod
+    def lanes(rows: int, split: Split) -> Array:
+        """Return the positions that no shuffle window crosses, if an epoch begins with `split`."""
+        return np.unique([0, *np.concatenate(_bounds(rows, split)), rows])
+
+
+class Elastic:
+    """Global batches are cut from one sequence, whatever the split, and then shared out.
+
+    The order is divided into consecutive lanes, and the sequence takes one row of each in turn.
+    Within a global batch the rows are sorted by lane, so that a rank keeps reading the same lanes.
+    """
+
+    def __init__(self, rows: int, before: Sequence[Leg], lanes: int) -> None:
+        self._end = rows
+        self._start = 0
+        for leg in before:
+            passed = min(leg.passed(rank) for rank in range(leg.split.world))
+            taken = passed * leg.split.world * leg.split.batch_size
+            self._start = min(self._start + taken, rows)
+        self.lanes: Array = np.append(_bounds(rows, Split(lanes, 1, "keep", False))[0], rows)
+
+    @property
+    def rows(self) -> int:
+        """How many are left for this leg."""
+        return self._end - self._start
+
+    def _global_batches(self, size: int) -> Ranges:
+        count = len(self.lanes) - 1
+        cuts = np.append(np.arange(self._start, self._end, size), self._end)
+        # Before its row c, the sequence has taken ceil((c - lane) / count) rows of a lane.
+        reached = self.lanes[:-1] - (np.arange(count) - cuts[:, None]) // count
+        return runs(reached[:-1].ravel(), reached[1:].ravel())
+
+    def share(self, split: Split, rank: int) -> Share:
+        size = split.world * split.batch_size
+        whole, rest = divmod(self.rows, size)
+        starts = np.arange(whole) * size + rank * split.batch_size
+        own = Ranges(starts, starts + split.batch_size)
+        last = shard(span(whole * size, self.rows), rank, split.world, split.tail)
+        batches = Lookup(self._global_batches(size))
+        if split.drop_last:
+            return Share(batches.at(own), 0, last.rows)
+        return Share(batches.at(chained([own, last])), _padding(rest, rank, split), 0)
