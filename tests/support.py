@@ -27,6 +27,8 @@ on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason=NO_GPU)
 
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_TORCH_XLA": "0"}
+OFFLINE["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
 
 def numbered_path(root, sample):

@@ -26,15 +26,15 @@ _KEYS = {
 def words_of(overrides: Overrides, objects: Mapping[str, Any]) -> list[str]:
     """Return the overrides, and after them those that name the objects."""
     words = list(_from_mapping(overrides)) if isinstance(overrides, Mapping) else _listed(overrides)
-    keys = [word.lstrip("+").partition("=")[0] for word in words]
+    keys = {word: word.lstrip("+").partition("=")[0] for word in words}
     if "dataset" in objects:
-        chosen = [w for w, key in zip(words, keys, strict=True) if key == "dataset"]
+        chosen = [word for word in words if keys[word] == "dataset"]
         if chosen and chosen[-1].lstrip("+") != "dataset=custom":
             raise UsageError(f"dataset= is given as an object, so leave {chosen[-1]} out.")
         words = words if chosen else ["dataset=custom", *words]
     for role, value in objects.items():
         key = _KEYS[role]
-        for word, typed in zip(words, keys, strict=True):
+        for word, typed in keys.items():
             names_another = f"{typed}.".startswith(f"{key}.") and not word.endswith("=null")
             if names_another and not (given.are_used(word) or typed == f"{key}.name"):
                 raise UsageError(f"{role}= is given as an object, so leave {typed} out.")

@@ -137,6 +137,8 @@ class Batches:
         """Return the position after the last batch that was handed out, as plain data."""
         if self._pass and self._pass_is_latest:
             position = self._pass.position()
+        elif self._pass_is_latest:  # it had nothing left of a restored epoch
+            position = Position(self.epoch - 1, ended=True)
         elif self._restored and self._restored.following() == self._upcoming:
             position = self._restored
         else:

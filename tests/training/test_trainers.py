@@ -1,15 +1,17 @@
-"""Real Lightning DDP and accelerate, on two ranks."""
+"""The real trainers, on two ranks."""
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from dlexp.demo.servers.daemon import free_ports
-from tests.support import LOOPBACK, write_table
+from tests.support import LOOPBACK, OFFLINE, REPO, noise, numbered_path, write_numbered, write_table
 
 
 @pytest.mark.slow
@@ -20,9 +22,8 @@ def test_each_sample_is_trained_on_once(trainer):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
     script = [Path(__file__).with_name("in_trainer.py"), trainer, "good.parquet", "bad.parquet"]
-    quiet = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_TORCH_XLA": "0"}
     done = subprocess.run(
-        [*torchrun, *script], env=os.environ | quiet | LOOPBACK, capture_output=True, text=True
+        [*torchrun, *script], env=os.environ | OFFLINE | LOOPBACK, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
     ranks = {
@@ -44,3 +45,41 @@ def test_each_sample_is_trained_on_once(trainer):
         assert (plain["epochs"], plain["next_draw"]) == (watched["epochs"], watched["next_draw"])
         assert watched["timed"] == (2 if trainer == "lightning" else 0)
     assert done.stderr.count("was not timed") == (0 if trainer == "lightning" else 2)
+
+
+def run_script(*words):
+    done = subprocess.run(
+        [sys.executable, *words],
+        env=os.environ | OFFLINE | LOOPBACK,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers", "checkpoint"])
+def test_a_killed_job_resumes_to_the_same_weights(trainer):
+    images = write_numbered(Path("images"), 38)
+    for sample in range(38):  # so that each crop differs
+        noise(24, 20, sample).save(numbered_path(images, sample))
+    run_script(Path(__file__).with_name("preempted.py"), trainer, images)
+    whole, resumed = torch.load("whole.pt"), torch.load("resumed.pt")
+    assert all(torch.equal(whole[name], resumed[name]) for name in ("weight", "bias"))
+    for rank in (0, 1):
+        assert Path(f"resumed/steps-{rank}").read_text().split() == [str(n) for n in range(15)]
+
+
+EXAMPLES = re.findall(
+    r"```python\n# (\w+\.py)\n(.*?)```", (REPO / "docs/training.md").read_text(), re.S
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name, _ in EXAMPLES[1:]])
+def test_an_example_of_the_manual_runs_and_then_finds_its_checkpoint(name, numbered):
+    for file, code in EXAMPLES:
+        Path(file).write_text(code)
+    Path("twice.py").write_text(f"import runpy\nfor _ in range(2): runpy.run_path({name!r})")
+    run_script("twice.py", numbered)
+    assert any(Path("checkpoints").iterdir())
