@@ -25,11 +25,12 @@ from dlexp.errors import DlexpError, UsageError, describe, is_full_disk
 from dlexp.processes.signals import deferred_signals
 from dlexp.results import finding
 from dlexp.results.schema import Result
+from dlexp.script import command as scripts
 from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
 
-_VERBS = ("explain", "tune", "compare", "report", "ui", "generate", "pack")
+_VERBS = ("watch", "explain", "tune", "compare", "report", "ui", "generate", "pack")
 _HELP = """\
 dlexp measures how fast data gets to a training step.
 
@@ -38,6 +39,8 @@ Usage:
   python -m dlexp --multirun KEY=A,B ...      a sweep, ranked
   python -m dlexp --resume DIR                finish an interrupted sweep
   python -m dlexp explain [KEY=VALUE ...]     name the bottleneck, and what lifts it
+  python -m dlexp watch -- python train.py    say why an unedited script waits for data
+  python -m dlexp explain -- python train.py  and measure what would make it faster
   python -m dlexp tune [KEY=VALUE ...]        search for faster settings, and write a config
   python -m dlexp compare A B                 two jobs, sweeps or MLflow runs
   python -m dlexp report DIR                  a sweep as an HTML page and as CSV
@@ -58,7 +61,8 @@ Groups (GROUP=OPTION; * is the default):
 
 Other keys: epochs, repeats, repeats_budget_s, seed, duration_s, cache, on_error, ranks,
   stall_timeout_s, startup_timeout_s, profile, tracking.enabled, tracking.uri,
-  tracking.experiment, explain.budget_s, tune.budget_s, tune.memory_gb, tune.accelerators
+  tracking.experiment, explain.budget_s, tune.budget_s, tune.memory_gb, tune.accelerators,
+  watch.compile, watch.loader
 
 Flags:
   -m, --multirun          run every combination of the listed values
@@ -109,7 +113,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.set_threshold(50_000)  # imports make millions of objects and no garbage
     screen = Screen()
     try:
-        return _dispatch(_parse(argv), screen)
+        own, script = scripts.split(sys.argv[1:] if argv is None else argv)
+        return _dispatch(_parse(own), script, screen)
     except DlexpError as error:
         screen.error(str(error))
         return 2 if isinstance(error, UsageError) else 1
@@ -122,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + int(getattr(interrupt, "number", 2))
 
 
-def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
+def _dispatch(args: argparse.Namespace, script: list[str] | None, screen: Screen) -> int:
     if args.help or args.version:
         screen.say(_help(args) if args.help else f"dlexp {version('dlexp')}")
         return 0
@@ -136,6 +141,10 @@ def _dispatch(args: argparse.Namespace, screen: Screen) -> int:
         if getattr(args, flag) is not None and verb != its_verb:
             home = f"`dlexp {its_verb}`" if its_verb else "a sweep"
             raise UsageError(f"--{flag.replace('_', '-')} goes with {home}.")
+    if verb == "watch" or (verb and script is not None):
+        if args.multirun or args.cfg:
+            raise UsageError("A script is run once, as it is. Put its own flags after --.")
+        return scripts.run(verb, args.words, script, args.config_dir, args.config_name)
     if verb == "compare":
         return _compare(args.words, args.threshold, screen)
     if verb == "pack":

@@ -214,3 +214,17 @@ class Noisy:
         if n in self.bad:
             raise ValueError("a bad sample")
         return torch.tensor([n, torch.rand(()).item()])
+
+
+def make_batches(path, batch_size, epoch, rank, world_size, fault=None):
+    """A loader of the user's own over a folder of images, which reads none of them."""
+    ids = np.arange(len(list(Path(path).rglob("*.jpg"))))
+    ids = {"lost": ids[:-1], "twice": np.append(ids, 0)}.get(fault, ids)
+    ids = np.roll(ids, epoch) if fault == "unsharded" else ids[rank::world_size]
+    for at in range(0, len(ids), batch_size):
+        part = ids[at : at + batch_size]
+        yield (["text"] * len(part), np.ones((len(part), 3))) if fault == "bare" else {"id": part}
+
+
+def make_other_batches(count):
+    return [{"id": torch.tensor([n])} for n in range(count)]

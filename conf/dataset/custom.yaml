@@ -6,4 +6,5 @@ thread_safe: false # true lets loader=pipeline use threads
 path: null # only for your arguments, as ${dataset.path}
 limit: null
 subset: first # which `limit` samples: first or random
+manifest: null # this dataset has none
 synthetic: null

@@ -1,8 +1,8 @@
 """What `explain` prints."""
 
 from dlexp.display.console import Screen
-from dlexp.display.tables import number, percent, table
-from dlexp.results.schema import OwnCode, Ratio, Result, Suggestion, Verdict
+from dlexp.display.tables import gain, number, percent, table
+from dlexp.results.schema import OwnCode, Result, Verdict
 
 NOTABLE_S = 0.1
 """A shorter set-up is not worth a line."""
@@ -39,7 +39,7 @@ def show(result: Result, screen: Screen) -> None:
         if not verdict.suggestions:
             screen.say(f"No setting that was tried gains 10%. {_UNTRIED[verdict.bottleneck]}")
     for idea in verdict.suggestions:
-        screen.say(f"  Add {' '.join(idea.overrides)}   {_gain(idea)}")
+        screen.say(f"  Add {' '.join(idea.overrides)}   {gain(idea)}")
     screen.remarks([result])
     screen.where_saved(result)
 
@@ -50,12 +50,6 @@ def _setup(seconds: float, steady_rate: float, result: Result) -> str:
         overall = samples / (seconds + samples / steady_rate)
         text += f" With it, an epoch of {samples:,} samples would give {number(overall)} samples/s."
     return text
-
-
-def _gain(idea: Suggestion) -> str:
-    low, high = idea.gain_interval or (None, None)
-    text = f"{Ratio(value=idea.gain, low=low, high=high)}, {number(idea.samples_per_s)} samples/s"
-    return text if low and low > 1 else f"{text}; too few trials to be sure"
 
 
 def _rows(verdict: Verdict) -> list[tuple[str, str, str]]:

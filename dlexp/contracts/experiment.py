@@ -50,6 +50,8 @@ class Experiment(Part):
     @property
     def form(self) -> str | None:
         """The first of the dataset's forms that the loader takes. None if there is none."""
+        if "external" in self.loader.forms:
+            return "external"
         forms = [form for form in self.dataset.forms if form in self.loader.forms]
         readable = self.dataset.encoding in self.loader.encodings
         return next((form for form in forms if form != "encoded" or readable), None)

@@ -57,6 +57,8 @@ class Work:
     """A folder for the workers' temporary files, which goes even if this process is killed."""
     workers: int = 1
     """How many threads may share a `Streamed` task."""
+    limited: bool = False
+    """Whether `dataset.limit` has left samples out."""
     by_value: bool = False
     """Whether the source holds Python objects that may come from a notebook."""
 
@@ -134,6 +136,11 @@ class Feed(ABC):
     """False if it delivers in an order of its own. An epoch cut short is then not audited."""
     arranges = False
     """True if it gives its `tasks` to `deliver`. Only then can a pass resume, or have lanes."""
+    shards_itself = False
+    """True if it chooses each rank's samples. Its `tasks` are then the whole dataset, and a batch
+    whose ids are -1 is only counted."""
+    reads_the_dataset = True
+    """False if it may read other data. Its ids must then only run from 0 on, each once."""
     elsewhere = False
     """True if its workers are not this process's descendants. CPU time and memory are then null."""
     times_out = False

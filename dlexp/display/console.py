@@ -19,9 +19,10 @@ from dlexp.results.statistics import ranking
 class Screen:
     """With `quiet`, only errors and warnings that no result holds are printed."""
 
-    def __init__(self, quiet: bool = False) -> None:
-        width = None if sys.stdout.isatty() else 200  # a log has no width to fit
-        self._out = Console(quiet=quiet, width=width, highlight=False)
+    def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
+        stream = sys.stderr if stderr else sys.stdout
+        width = None if stream.isatty() else 200  # a log has no width to fit
+        self._out = Console(quiet=quiet, stderr=stderr, width=width, highlight=False)
         self._err = Console(stderr=True, highlight=False)
         self._bar: Progress | None = None
         self._activity = ""

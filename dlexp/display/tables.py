@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dlexp.results.ranks import rank_rows
-from dlexp.results.schema import Epoch, Percentiles, Result
+from dlexp.results.schema import Epoch, Percentiles, Ratio, Result, Suggestion
 from dlexp.results.statistics import Standing, own_code, ranking, steady
 from dlexp.secrets import redact
 
@@ -40,6 +40,12 @@ def number(value: float | None, scale: float = 1) -> str:
 
 def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.1%}"
+
+
+def gain(idea: Suggestion) -> str:
+    low, high = idea.gain_interval or (None, None)
+    text = f"{Ratio(value=idea.gain, low=low, high=high)}, {number(idea.samples_per_s)} samples/s"
+    return text if low and low > 1 else f"{text}; too few trials to be sure"
 
 
 def table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

@@ -82,6 +82,8 @@ class Plan:
         self.kept = self.rows
         """How many rows of `ranges` go into batches: a window may hold other ranks' rows too."""
         self.rank = rank
+        self.world = 1
+        """Set for a loader that shards itself."""
         self.was_cut = False
         self.first_step = 0
         """How many of the rank's batches came before this plan's first."""

@@ -104,6 +104,7 @@ class RankInput:
             versions=self._versions if on_a_file_system else {},
             scratch=opening.scratch,
             workers=loader.workers,
+            limited=self.rows < source.blocks().rows,
             by_value=given.are_used(repr(dataset)),
         )
         opening.announce("the loader")
@@ -111,6 +112,7 @@ class RankInput:
         self.work = self.adapt(work)
         self.feed = loader.open(self.work)
         self.audit = self.feed.audit
+        self.iterable = self.iterable or self.feed.shards_itself
         self.planner = Planner(self.sampler, self.blocks, self.work, self.feed, self.to_ids)
 
     def _limited(self, source: Source, hooks: Hooks) -> tuple[Source, Ranges]:
@@ -167,10 +169,16 @@ class RankInput:
 
     def plan_rest(self, epoch: int, legs: Sequence[Leg], rank: int) -> Plan:
         """Return what the rank has left of an epoch that has come this far."""
-        if self.iterable:  # it shards itself
-            return Plan(self.blocks, self.source, self.experiment.loader.batch_size, rank=rank)
+        if self.iterable:
+            return self.plan_all(rank, legs[-1].split.world)
         self.count_batches(epoch, rank, legs[-1].split)
         return self.planner.plan(epoch, legs, rank)
+
+    def plan_all(self, rank: int, world: int) -> Plan:
+        """Return the plan of a dataset or loader that shards itself."""
+        plan = Plan(self.blocks, self.source, self.experiment.loader.batch_size, rank=rank)
+        plan.world = world
+        return plan
 
     def to_ids(self, places: Array) -> Array:
         """The ids of a plan's rows. They differ only in a subset of a table's rows."""

@@ -11,13 +11,17 @@ from dlexp.input.plan import ids_of
 from dlexp.results.schema import Audit
 
 _AT_ONCE = 1 << 16
+_MOST_GROWN = 1 << 28
 
 
 class IdCounter:
     """How often each id arrived. It takes two bytes an id, since tables have very many."""
 
-    def __init__(self, ids: int) -> None:
-        """With 0, rows are only counted."""
+    def __init__(self, ids: int, grows: bool = False) -> None:
+        """With 0, rows are only counted. If it `grows`, `ids` is only a guess."""
+        self._grows = grows
+        self.unnamed = False
+        """Whether any row had the id -1."""
         self.rows = self._skipped = 0
         self._balance = np.full(ids, 0, np.int16)  # not `zeros`: its page faults would be timed
         self._pending = bytearray()
@@ -32,6 +36,9 @@ class IdCounter:
     def _settle(self) -> None:
         ids, self._pending = np.frombuffer(self._pending, np.int64), bytearray()
         if len(ids) and len(self._balance):
+            self.unnamed |= bool(ids.min() == -1)
+            if self._grows and len(self._balance) <= ids.max() < _MOST_GROWN:
+                self._balance = np.pad(self._balance, (0, int(ids.max())))
             if ids.min() < 0 or ids.max() >= len(self._balance):
                 known = (ids >= 0) & (ids < len(self._balance))
                 self._strangers += ids[~known][:5].tolist()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dlexp.contracts import Ranges
+from dlexp.contracts import ENDLESS, Ranges
 from dlexp.measure import reads
 from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Record, ServerReads
 from dlexp.results.statistics import histogram_percentiles, percentiles
@@ -81,6 +81,7 @@ def _audit(shares: Sequence[RankReport], rows: int | None, tail: str) -> tuple[A
     if faults or counts.level != "ids" or rows is None:
         return counts, "; ".join(faults[:3]) or None
     seen = distinct([_unpack(share.seen) for share in shares])
+    rows = seen if rows == ENDLESS else rows
     padded = -rows % world if tail == "pad" else 0
     dropped = rows % world if tail == "drop" else 0
     counts.duplicated = max(counts.delivered + counts.skipped - counts.repeated - seen - padded, 0)

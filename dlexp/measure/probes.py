@@ -73,7 +73,7 @@ class ProbeInput(RankInput):
     def plan(self, epoch: int, rank: int = 0, world: int = 1, auto_tail: str = "keep") -> Plan:
         size = self.experiment.loader.batch_size
         if self.iterable:
-            return Plan(self.blocks, self.source, size, rank=rank)
+            return self.plan_all(rank, world)
         self._at += self._last.rows if self._last else 0
         rows = self._probe.rows if epoch else self._probe.warm_up_rows
         self._last = Plan(self._epoch_rows(rows), self.source, size)

@@ -4,6 +4,7 @@ import platform
 
 from dlexp.contracts import Place
 from dlexp.input.plan import Plan
+from dlexp.input.ranges import span
 from dlexp.input.rank import RankInput
 from dlexp.measure import pagecache, reads
 from dlexp.measure.audit import IdCounter
@@ -25,6 +26,8 @@ def audit_epoch(
     """
     seen = ""
     in_order = rank_input.feed.ordered and not plan.interleaved
+    if rank_input.feed.shards_itself:
+        return _audit_own_shares(rank_input, plan, arrived, world)
     if rank_input.audit == "ids" and not in_order and plan.was_cut:
         counts, fault = arrived.audit_count(None)
     elif rank_input.audit == "ids":
@@ -37,6 +40,24 @@ def audit_epoch(
         countable = rank_input.audit == "count" and not plan.was_cut and world == 1
         counts, fault = arrived.audit_count(plan.rows if countable else None)
     return counts, fault, seen
+
+
+def _audit_own_shares(
+    rank_input: RankInput, plan: Plan, arrived: IdCounter, world: int
+) -> tuple[Audit, str | None, str]:
+    """No rank has a plan. None may get an id twice, and `merge` finds what all of them missed."""
+    due = seen = arrived.seen()
+    if arrived.unnamed or plan.was_cut or not arrived.rows:
+        return *arrived.audit_count(None), ""
+    loader = rank_input.experiment.loader
+    if loader.drop_last:  # each of its workers may drop a batch
+        plan.dropped = (loader.batch_size - 1) * max(loader.workers, 1)
+    elif world == 1:
+        whole = span(0, int(seen.stops.max(initial=0)))
+        due = rank_input.blocks if rank_input.feed.reads_the_dataset else whole
+    counts, fault = arrived.audit(due)
+    advice = ". Ids must be positions from 0 on; loader.id_key=null only counts"
+    return counts, fault and fault + advice, pack(seen)
 
 
 def rank_epoch(

@@ -79,7 +79,7 @@ def run_trial(
         }
         ready = Ready(
             ran=ran,
-            samples=rank_input.rows,
+            samples=rank_input.rows if rank_input.feed.reads_the_dataset else ENDLESS,
             elsewhere=rank_input.feed.elsewhere,
             iterable=rank_input.iterable,
         )
@@ -127,7 +127,10 @@ class _Trial:
             rank_input.store.cache_counters if place.rank == 0 else dict
         )  # they cover all ranks
         counted = counters()
-        arrived = IdCounter(rank_input.ids if rank_input.audit == "ids" else 0)
+        arrived = IdCounter(
+            rank_input.ids if rank_input.audit == "ids" else 0,
+            not rank_input.feed.reads_the_dataset,
+        )
         batches = rank_input.deliver(number, plan, tally)
         each_step = self.each_step
         total = 0 if plan.rows == ENDLESS else plan.kept

@@ -5,22 +5,18 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
+from pydantic import PrivateAttr, ValidationError
 
 from dlexp.contracts import Bottleneck as Bottleneck
 from dlexp.errors import UsageError, writing
+from dlexp.results.record import Record as Record
+from dlexp.results.script import ScriptLoader
 from dlexp.secrets import redact
 from dlexp.tally import Seen
 
 FORMAT = 1
 FILE_NAME = "result.json"
 CacheState = Literal["cold", "warm", "mixed", "unknown"]
-
-
-class Record(BaseModel):
-    """Fields that a later release adds are kept."""
-
-    model_config = ConfigDict(extra="allow", defer_build=True)
 
 
 class Audit(Record):
@@ -263,6 +259,7 @@ class Result(Record):
     costliest: dict[str, float] | None = None
     verdict: Verdict | None = None
     tuning: Tuning | None = None
+    loaders: list[ScriptLoader] = []
     summary: Summary = Summary()
     trials: list[Trial] = []
     epochs: list[Epoch] = []

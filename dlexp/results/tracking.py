@@ -218,6 +218,10 @@ def _metrics(result: Result) -> Iterator[tuple[str, float, int]]:
     """
     figures = [("", result.summary.model_dump(), 0)]
     figures += [("epoch/", _figures(epoch), step) for step, epoch in enumerate(result.epochs)]
+    for number, loader in enumerate(result.loaders):
+        shares = {"share": {cost.name: cost.share for cost in loader.costliest}}
+        own = loader.model_dump(include={"wait_share", "step_ms", "setup_s"})
+        figures.append((f"loader{number}/", own | shares, 0))
     if result.status == "ok" and len(result.epochs[0].ranks) > 1:
         figures += [("rank/", row._asdict(), row.rank) for row in rank_rows(result)]
     for prefix, values, step in figures:

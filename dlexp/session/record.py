@@ -77,8 +77,9 @@ class Recorder:
         self.screen.epoch_done(epoch)
         if fault:
             raise DlexpError(f"The audit of epoch {epoch.epoch} failed: {fault}.")
-        if self._iterable:
-            warning = iterable_warning(len(shares), experiment.loader.workers, epoch.audit.level)
+        if self._iterable and epoch.audit.level != "ids":
+            workers = experiment.loader.workers if experiment.form == "opaque" else 0
+            warning = iterable_warning(len(shares), workers, epoch.audit.level)
             if warning and warning not in self.result.warnings:
                 self.result.warnings.append(warning)
         if experiment.probe and not epoch.epoch:

@@ -1,0 +1,98 @@
+"""For `explain`: stop every rank at the same batch, and never let the script go on.
+
+The first rank that has seen enough names a batch a little ahead in pause.json. So no rank is left
+inside a collective, and none is started. They pause within the first epoch, at whose end a script
+would write its checkpoint.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+from . import log
+from .stopwatch import Name, Stopwatch
+
+_ENOUGH_S, _LONG_S = 2, 20
+_FEWEST, _USUAL, _AHEAD = 3, 12, 2
+
+
+class Pause:
+    def __init__(self) -> None:
+        self.active = False
+
+    def watcher(self, loader: Any, event: dict[str, Any]) -> Watcher | None:
+        """Return what follows a pass, if its loader may be the one to explain."""
+        if wanted := log.options().get("loader"):
+            if not event["where"].endswith(os.sep + os.path.normpath(wanted).lstrip(os.sep)):
+                return None
+        elif not event["gradients"]:
+            return None
+        (log.FOLDER / f"{event['rank']}.rank").touch()  # so that the watcher waits for it
+        return Watcher(self, loader, event)
+
+
+class Watcher:
+    """One pass. It times the steps, with which the trials imitate the script."""
+
+    def __init__(self, pause: Pause, loader: Any, event: dict[str, Any]) -> None:
+        self._pause, self._loader, self._event = pause, loader, event
+        self._steps: list[list[float]] = []
+        self._step: Stopwatch | None = None
+        self._first_at = 0.0
+        self._length: int | None = None
+        with suppress(TypeError, NotImplementedError):
+            self._length = len(loader)
+
+    def arrive(self) -> None:
+        self._first_at = self._first_at or perf_counter()
+        self._step = Stopwatch(Name("step", "step"))
+
+    def ask(self, iterator: Any) -> None:
+        if self._step:
+            self._step.stop()
+            self._steps += self._step.seconds.values()
+            self._step = None
+        done, file = len(self._steps), log.FOLDER / "pause.json"
+        if not file.exists() and self._has_seen_enough():
+            log.write(proposal := log.new_file(".proposal"), [self._event["loader"], done + _AHEAD])
+            with suppress(FileExistsError):
+                os.link(proposal, file)
+        key, at = log.read(file) or (None, 0)
+        agreed = key == self._event["loader"] and done >= at
+        if agreed or (done >= _FEWEST and done + 1 == self._length):
+            self._stop(iterator)
+
+    def end(self, iterator: Any) -> None:
+        if len(self._steps) >= _FEWEST:
+            self._stop(iterator)
+
+    def _has_seen_enough(self) -> bool:
+        """The batches that were made ahead during the first step must be used up, too."""
+        settings, seconds = self._event["settings"], perf_counter() - self._first_at
+        ahead = settings["num_workers"] * (settings["prefetch_factor"] or 0)
+        if len(self._steps) >= _USUAL + 2 * ahead:
+            return seconds > _ENOUGH_S
+        return len(self._steps) >= _FEWEST and seconds > _LONG_S
+
+    def _stop(self, iterator: Any) -> None:
+        from .trials import serve
+
+        self._pause.active = True
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            if hasattr(iterator, "_shutdown_workers"):
+                iterator._shutdown_workers()
+            cpu_s, blocked_s = map(median, zip(*self._steps[1:]))  # noqa: B905
+            about = {"loader": self._event["loader"], "rank": self._event["rank"]}
+            about |= {"ranks": int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "batches": self._length}
+            serve(self._loader, about | {"step": [cpu_s, blocked_s]})
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        finally:
+            os._exit(1)  # the script's own handlers might overwrite a checkpoint

@@ -1,0 +1,106 @@
+"""For `explain`: time the script's live Dataset under other settings, as the watcher orders."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import nullcontext
+from time import perf_counter, thread_time
+from typing import Any
+
+from . import log
+from .compiling import compiled
+
+_WAVES = 3
+"""Workers finish their batches together, so rates are taken over whole waves of them."""
+
+
+def serve(loader: Any, about: dict[str, Any]) -> None:
+    """Answer each order, until this process is killed or the watcher is gone."""
+    warnings.simplefilter("ignore")  # torch advises against more workers than CPUs
+    indices = _Indices(loader._index_sampler)
+    log.write(log.FOLDER / f"paused-{os.getpid()}.json", about)
+    for number in itertools.count():
+        while not (order := log.read(log.FOLDER / f"order-{number}.json")):
+            if not log.FOLDER.exists():
+                return
+            time.sleep(0.02)
+        try:
+            answer = _trial(loader, indices, about["batches"], order)
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {error}".strip().splitlines()[-1]}
+        log.write(log.FOLDER / f"answer-{number}-{os.getpid()}.json", answer)
+
+
+class _Indices:
+    """The script's own batches. Each pass goes on where the last stopped, so none is warm."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._stream = itertools.chain.from_iterable(itertools.repeat(sampler))
+        self.count: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._stream, self.count)
+
+
+def _like(loader: Any, indices: _Indices, settings: dict[str, Any]) -> Any:
+    data = sys.modules["torch.utils.data"]
+    same = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "worker_init_fn")}
+    if isinstance(loader.dataset, data.IterableDataset):
+        same |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    elif loader.batch_sampler is None:
+        same |= {"batch_size": None, "sampler": indices}
+    else:
+        same["batch_sampler"] = indices
+    if settings["num_workers"]:
+        same["multiprocessing_context"] = loader.multiprocessing_context
+        same |= {k: settings[k] for k in ("num_workers", "prefetch_factor", "persistent_workers")}
+    return data.DataLoader(loader.dataset, **same)
+
+
+def _trial(loader: Any, indices: _Indices, length: int | None, order: Any) -> dict[str, Any]:
+    settings = order["settings"]
+    wave = max(settings["num_workers"], 1)
+    with compiled(loader.dataset) if settings["compiled"] else nullcontext(True) as possible:
+        if not possible:
+            return {"error": "dlexp.compile finds nothing to compile in this Dataset"}
+        trial = _like(loader, indices, settings)
+        try:
+            if trial.persistent_workers:  # it is a later epoch that is to be timed
+                indices.count = wave
+                list(itertools.islice(trial, wave))
+            indices.count = length
+            return _timed_pass(trial, wave, length, order)
+        finally:
+            if trial._iterator is not None:
+                trial._iterator._shutdown_workers()
+
+
+def _timed_pass(trial: Any, wave: int, length: int | None, order: Any) -> dict[str, Any]:
+    """Return the batches a second of a whole epoch. What is not run goes at the steady rate."""
+    began, arrivals = perf_counter(), []
+    for _ in trial:
+        arrivals.append(perf_counter())
+        _step(*order["step"])
+        waves, rest = divmod(len(arrivals) - 1, wave)
+        stepped = perf_counter()
+        if not rest and waves >= _WAVES and stepped - arrivals[0] > order["seconds"]:
+            period = (arrivals[-1] - arrivals[wave]) / (len(arrivals) - 1 - wave)
+            if length is None:
+                return {"batches_per_s": 1 / period}
+            return {"batches_per_s": length / (stepped - began + (length - len(arrivals)) * period)}
+    if not arrivals:
+        return {"error": "the Dataset gave no batch. Can it be read again?"}
+    return {"batches_per_s": len(arrivals) / (perf_counter() - began)}
+
+
+def _step(cpu_s: float, blocked_s: float) -> None:
+    """Take as much of a CPU as the script's step does, and wait as long."""
+    until = thread_time() + cpu_s
+    while thread_time() < until:
+        os.urandom(4096)  # without the GIL, which a pinning thread needs
+    time.sleep(blocked_s)

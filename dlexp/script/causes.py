@@ -1,0 +1,75 @@
+"""Say why a loop waits for one of its loaders."""
+
+import math
+from collections.abc import Iterator
+from statistics import median
+
+from dlexp.results.script import Cause, Cost, ScriptLoader
+
+NEGLIGIBLE = 0.05
+_STARTUP_SHARE, _STARTUP_S = 0.1, 0.1
+_SLOW_RANK = 1.5
+_KINDS = {
+    "read": "opening and reading files",
+    "decode": "decoding",
+    "transform": "the transform {}",
+    "dataset": "the Dataset's own {}",
+    "collate": "collating",
+    "hand-over": "handing batches over",
+}
+
+
+def causes_of(loader: ScriptLoader, cpus: int) -> list[Cause]:
+    """Return the weightiest first, and none if input is not the problem. `cpus` are one rank's."""
+    starting, waiting = list(_of_starting(loader)), list(_of_waiting(loader, cpus))
+    startup_s = sum(loader.startup_s)
+    if startup_s > (loader.wait_share or 0) * (loader.seconds - startup_s):
+        return starting + waiting
+    return waiting + starting
+
+
+def steady_costs(loader: ScriptLoader) -> list[Cost]:
+    return [cost for cost in loader.costliest if cost.kind != "set-up"]
+
+
+def _of_starting(loader: ScriptLoader) -> Iterator[Cause]:
+    settings, each = loader.settings, median(loader.startup_s[1:] or loader.startup_s)
+    share = each * len(loader.startup_s) / loader.seconds
+    if share < _STARTUP_SHARE or each < _STARTUP_S:
+        return
+    cost = f"Each epoch waits {each:.2f} s for its first batch, which is {share:.0%} of its time"
+    restarts = settings["num_workers"] and not settings["persistent_workers"]
+    fetch_s = max(rank.fetch_ms or 0 for rank in loader.ranks) / 1000
+    if settings["iterable"] and (loader.setup_s or 0) > each / 2:
+        remedy = "Do that work once: in __init__, or on first use with persistent_workers=True."
+        yield Cause(kind="set-up", text=f"{cost}: the IterableDataset sets itself up. {remedy}")
+    elif restarts and len(loader.startup_s) > 1 and each > 2 * fetch_s:
+        text = f"{cost}: the workers restart each epoch. Set persistent_workers=True."
+        yield Cause(kind="worker restarts", text=text)
+
+
+def _of_waiting(loader: ScriptLoader, cpus: int) -> Iterator[Cause]:
+    if (loader.wait_share or 0) < NEGLIGIBLE or not (costs := steady_costs(loader)):
+        return
+    *others, slowest = sorted(loader.ranks, key=lambda rank: rank.fetch_ms or 0)
+    usual = median([rank.fetch_ms or 0 for rank in others] or [0])
+    if usual and (lag := (slowest.fetch_ms or 0) / usual) > _SLOW_RANK:
+        text = f"Rank {slowest.rank} is slow: its batches take {lag:.1f}x as long as the others'."
+        yield Cause(kind="slow rank", text=text)
+    workers = loader.settings["num_workers"]
+    needed = math.ceil((slowest.fetch_ms or 0) / max(loader.step_ms or 0, 1e-3))
+    idle = Cause(
+        kind="too few workers",
+        text=f"There are too few workers: num_workers={workers}, with {cpus} CPU(s) for each rank.",
+    )
+    if workers < needed <= cpus:
+        yield idle
+    top = costs[0]
+    how = "blocked" if top.blocked_ms > top.cpu_ms else "on a CPU"
+    text = f"{top.share:.0%} of the loading time goes to {_KINDS[top.kind].format(top.name)}"
+    yield Cause(kind=top.kind, text=f"{text}, mostly {how}.")
+    if workers < cpus < needed:
+        yield idle
+    if workers > needed and (loader.wait_share or 0) >= NEGLIGIBLE:
+        text = "The workers are fast enough on average: batches are uneven, or slow to receive."
+        yield Cause(kind="uneven", text=text)
