@@ -9,6 +9,10 @@ from dlexp.results.script import Cause, Cost, ScriptLoader
 NEGLIGIBLE = 0.05
 _STARTUP_SHARE, _STARTUP_S = 0.1, 0.1
 _SLOW_RANK = 1.5
+_IDLE = 0.4
+"""Workers that are busy for less of the time are not what the loop waits for."""
+_RECEIVING = 0.15
+"""Any DataLoader takes about a millisecond to receive a batch, which very short steps feel."""
 _KINDS = {
     "read": "opening and reading files",
     "decode": "decoding",
@@ -52,11 +56,20 @@ def _of_waiting(loader: ScriptLoader, cpus: int) -> Iterator[Cause]:
     if (loader.wait_share or 0) < NEGLIGIBLE or not (costs := steady_costs(loader)):
         return
     *others, slowest = sorted(loader.ranks, key=lambda rank: rank.fetch_ms or 0)
+    workers, share = loader.settings["num_workers"], loader.wait_share or 0
+    period_ms = (loader.step_ms or 0) / max(1 - share, 1e-9)
+    if (slowest.fetch_ms or 0) < _IDLE * workers * period_ms:
+        if share >= _RECEIVING:
+            text = (
+                "The workers are mostly idle. The loop waits while it receives each batch, or for "
+                "a few slow ones. Send fewer, larger tensors, or raise prefetch_factor."
+            )
+            yield Cause(kind="receiving", text=text)
+        return
     usual = median([rank.fetch_ms or 0 for rank in others] or [0])
     if usual and (lag := (slowest.fetch_ms or 0) / usual) > _SLOW_RANK:
         text = f"Rank {slowest.rank} is slow: its batches take {lag:.1f}x as long as the others'."
         yield Cause(kind="slow rank", text=text)
-    workers = loader.settings["num_workers"]
     needed = math.ceil((slowest.fetch_ms or 0) / max(loader.step_ms or 0, 1e-3))
     idle = Cause(
         kind="too few workers",
@@ -66,10 +79,8 @@ def _of_waiting(loader: ScriptLoader, cpus: int) -> Iterator[Cause]:
         yield idle
     top = costs[0]
     how = "blocked" if top.blocked_ms > top.cpu_ms else "on a CPU"
-    text = f"{top.share:.0%} of the loading time goes to {_KINDS[top.kind].format(top.name)}"
+    what = _KINDS[top.kind].format(top.name).replace("transform compiled", "compiled")
+    text = f"{top.share:.0%} of the loading time goes to {what}"
     yield Cause(kind=top.kind, text=f"{text}, mostly {how}.")
     if workers < cpus < needed:
         yield idle
-    if workers > needed and (loader.wait_share or 0) >= NEGLIGIBLE:
-        text = "The workers are fast enough on average: batches are uneven, or slow to receive."
-        yield Cause(kind="uneven", text=text)

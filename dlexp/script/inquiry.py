@@ -86,8 +86,7 @@ class Inquiry:
         ]
         costs, rate = steady_costs(self._loader), self._rate(())
         ceilings: dict[Any, float] = {"step": step_ceiling}
-        waits = (self._loader.wait_share or 0) >= NEGLIGIBLE or self._loader.causes
-        if fed or not (waits or suggestions):
+        if fed or not (self._loader.causes or suggestions):
             return Verdict(bottleneck="step", samples_per_s=rate, ceilings=ceilings, suggestions=[])
         blocked = sum(cost.blocked_ms - cost.cpu_ms for cost in costs) > 0
         return Verdict(
