@@ -34,14 +34,17 @@ def show(name: str, ratios: list[float]) -> None:
 
 def watching(folder: str, rounds: int) -> None:
     ways = {"bare": [], "watch": ["watch"], "compile": ["watch", "watch.compile=true"]}
-    runs = [{name: run(folder, way, SCRIPT, 2, 3, 32) for name, way in ways.items()} for _ in range(rounds)]
+    runs = [
+        {name: run(folder, way, SCRIPT, 2, 3, 32) for name, way in ways.items()}
+        for _ in range(rounds)
+    ]
     for name in ("watch", "compile"):
         show(name, [one[name][0] / one["bare"][0] for one in runs])
         print("  the same losses:", all(one[name][1] == one["bare"][1] for one in runs))
 
 
 def cost_of_profiling(folder: str) -> None:
-    """Whole runs differ by more than watching costs. So the same batches take turns in one process."""
+    """Whole runs differ by more than watching costs, so the same batches take turns here."""
     os.environ["DLEXP_WATCH"] = folder
     import torch
     from timm.data import create_dataset, create_loader

@@ -42,8 +42,12 @@ def _find(role: str, name: str) -> Any:
     return objects[role]
 
 
+def current() -> Mapping[str, Any] | None:
+    return _here.get()
+
+
 @contextmanager
-def offered(objects: Mapping[str, Any]) -> Iterator[None]:
+def offered(objects: Mapping[str, Any] | None) -> Iterator[None]:
     """Let this thread find the objects, by their roles."""
     token = _here.set(objects)
     try:

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import CLOCK_THREAD_CPUTIME_ID, perf_counter, thread_time
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 _STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
 _HEAVY_S = 0.0005  # of CPU in one lap; after less, handing the GIL over costs more than it saves
@@ -79,7 +81,8 @@ class Tally:
     stacks: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
     """With `profile=true`, the seconds spent in each."""
     amounts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    """A graph's `edges`, `nodes`, `gather_bytes` and `cache_hits`."""
+    """A graph's `edges`, `nodes`, `gather_bytes` and `cache_hits`; `tokens`, `audio_us`, `frames`,
+    and the `padding` among `padded` values."""
     spans: defaultdict[str, list[tuple[float, float]]] = field(
         default_factory=lambda: defaultdict(list)
     )
@@ -139,6 +142,13 @@ class Tally:
         self.bytes_read += size
         self.server_bytes[self.server] += size
         self.latencies[self.server, round(math.log(max(seconds, 1e-7)) * _STEPS)] += 1
+
+    def count_reads(self, size: int, seconds: np.ndarray[Any, Any]) -> None:
+        """Count many reads of one size."""
+        self.bytes_read += size * len(seconds)
+        self.server_bytes[self.server] += size * len(seconds)
+        for step in (np.log(seconds + 1e-7) * _STEPS).round().astype(int).tolist():
+            self.latencies[self.server, step] += 1
 
     def histogram(self, server: str) -> dict[str, int]:
         """A server's reads, by their latency in seconds."""

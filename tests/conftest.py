@@ -28,6 +28,7 @@ def _isolated(tmp_path_factory, pytestconfig):
         os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
         os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
     os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"  # starts sooner
+    os.environ |= support.OFFLINE
     os.environ["GCSFS_NO_TELEMETRY"] = "1"
     os.environ["DLEXP_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

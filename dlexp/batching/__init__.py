@@ -1,12 +1,13 @@
 """The usual ways in which a source's rows become batches."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from dlexp.batching.columns import check_alike, is_dense, join, tensor
+from dlexp.batching.columns import check_alike, concatenated, is_dense, join, tensor
 from dlexp.batching.cutting import mix, rebatch
 from dlexp.contracts import COLUMN, OWN_DATA, Adj, Batch, Batching, Hooks, Piece, Rows, Shuffling
 from dlexp.errors import UsageError
@@ -24,9 +25,15 @@ class StackedRows(Batching):
         """Return the batch as the trainer is to get it. Its `id` must stay."""
         return batch
 
+    def finish(self, batch: Batch, tally: Tally) -> Batch:
+        """`collate`, for a subclass that also counts what the batch holds in `tally.amounts`."""
+        if (collated := self.collate(batch)) is None:
+            raise UsageError(f"{type(self).__name__}.collate must return the batch.")
+        return collated
+
     def for_transfer(self, parts: list[Rows]) -> Rows:
         # As tensors, a table's columns would each take a file descriptor.
-        if any(name.startswith(COLUMN) or not is_dense(c) for name, c in parts[0].items()):
+        if any(name.startswith(COLUMN) for name in parts[0]):
             return join(parts)
         check_alike(parts)
         return {name: _stacked([part[name] for part in parts]) for name in parts[0]}
@@ -36,18 +43,15 @@ class StackedRows(Batching):
     ) -> Iterator[Batch]:
         if shuffling.window > 1:
             pieces = mix(pieces, shuffling.window, shuffling.seed, shuffling.epoch, tally)
-        return map(self._collated, rebatch(pieces, batch_size))
-
-    def _collated(self, batch: Batch) -> Batch:
-        if (collated := self.collate(batch)) is None:
-            raise UsageError(f"{type(self).__name__}.collate must return the batch.")
-        return collated
+        return map(partial(self.finish, tally=tally), rebatch(pieces, batch_size))
 
 
 def _stacked(columns: list[Any]) -> Any:
     # Ids and labels travel as arrays. As tensors, each that a trainer keeps would hold a file open.
     if all(isinstance(column, np.ndarray) and column.ndim == 1 for column in columns):
         return np.concatenate(columns)
+    if not all(map(is_dense, columns)):
+        return concatenated(columns)
     # In a worker, `default_collate` stacks straight into shared memory.
     return default_collate([row for column in columns for row in tensor(column)])
 

@@ -66,10 +66,10 @@ def join(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     check_alike(parts)
-    return {name: _concatenated([part[name] for part in parts]) for name in parts[0]}
+    return {name: concatenated([part[name] for part in parts]) for name in parts[0]}
 
 
-def _concatenated(columns: list[Any]) -> Any:
+def concatenated(columns: list[Any]) -> Any:
     if all(isinstance(column, np.ndarray) for column in columns):
         return np.concatenate(columns)
     if all(map(is_dense, columns)):

@@ -17,7 +17,7 @@ from dlexp.secrets import is_credential, is_secret, is_text, redact_override
 _TEXT_KEY = re.compile(
     r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$"
     r"|^dataset\.(list|delimiter|\w+_pattern|image_key|label_key|manifest)$"
-    r"|^loader\.address$|^sampler\.weights$"
+    r"|^loader\.address$|^sampler\.weights$|^dataset\.(tokenizer$|fields\.)"
     r"|^storage\.(endpoint|etcd|etcd_user|master|mount|ufs_root|profile|project)$"
 )
 _COMMA = re.compile(r",(?![^{]*\})")  # one inside braces belongs to a pattern

@@ -6,6 +6,7 @@ does the work, in the process that measures. `dlexp.testing` checks a part again
 """
 
 from dlexp.contracts.base import (
+    BAD_ROWS,
     COLUMN,
     ENDLESS,
     OWN_DATA,
@@ -21,6 +22,8 @@ from dlexp.contracts.base import (
     Read,
     Redrawn,
     Rows,
+    Scattered,
+    SharedRead,
     Streamed,
     Task,
     WholeFile,
@@ -44,6 +47,7 @@ from dlexp.contracts.hooks import (
     NamesBatching,
     OffersEncoded,
     Streams,
+    StreamsInScope,
     WrapsDataset,
     offered,
 )
@@ -57,6 +61,7 @@ from dlexp.contracts.studies import Explain, Payoff, Probe, Tune
 WHOLE, Keeper, Picked = UNKNOWN_LENGTH, CacheableDecode, IdBatchTask  # as released
 
 __all__ = [
+    "BAD_ROWS",
     "COLUMN",
     "ENDLESS",
     "OWN_DATA",
@@ -117,8 +122,10 @@ __all__ = [
     "Rows",
     "Sampler",
     "Samples",
+    "Scattered",
     "Scope",
     "Served",
+    "SharedRead",
     "Shuffling",
     "Source",
     "Step",
@@ -126,6 +133,7 @@ __all__ = [
     "Store",
     "Streamed",
     "Streams",
+    "StreamsInScope",
     "Subgraph",
     "Synthetic",
     "Task",

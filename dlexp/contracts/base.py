@@ -1,6 +1,6 @@
 """The plain data that passes between axes, and the options class of all of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,6 +16,8 @@ COLUMN = "columns/"
 """Rows whose name starts with this are a table's. They appear in a batch under `columns`."""
 OWN_DATA = "data"
 """Under this name a `Whole` source's batch holds what a user's code made. It is never converted."""
+BAD_ROWS = "bad/"
+"""Rows that a `Streams` source yields with this column are bad. It has a `SampleError` for each."""
 
 ENDLESS = 2**62
 """The length of a dataset that does not tell its own."""
@@ -78,6 +80,29 @@ class WholeFile(Read):
     """A read of all of a key, at the length that was listed. A store checks that it ends there."""
 
     __slots__ = ()
+
+
+class SharedRead(Read):
+    """A read that several tasks name. A process makes it once for all that follow each other."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Scattered(Sequence[Read]):
+    """Many reads of one length, as arrays. Their bytes may arrive joined, as one piece of data."""
+
+    keys: list[str]
+    files: Array
+    """For each read, its place in `keys`."""
+    offsets: Array
+    length: int
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def __getitem__(self, at: Any) -> Any:
+        return Read(self.keys[self.files[at]], self.offsets.item(at), self.length)
 
 
 class Ranges(NamedTuple):

@@ -18,6 +18,14 @@ class Divisible(Protocol):
     """True if part of a task costs only its share. Tasks are then cut where batches end."""
 
 
+class ReadsSingly(Protocol):
+    reads_singly: bool
+    """True if its ids run from 0 without a gap, and it also takes `IdBatchTask`s of any ids.
+
+    It is then shuffled sample by sample, planned and audited in constant memory.
+    """
+
+
 class DecodesTogether(Protocol):
     def decode_all(
         self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope
@@ -60,6 +68,11 @@ class Streams(Protocol):
         `parts` threads call this at once, and each gives `id` and its own share of the columns,
         cut at the same rows. `fetch` reads from the store.
         """
+
+
+class StreamsInScope(Protocol):
+    def stream_in(self, task: Task, scope: Scope, fetch: Callable[[Read], Bytes]) -> Iterator[Rows]:
+        """`Streams.stream` in one part, for a source that needs the epoch and the tally."""
 
 
 class KeptPerSample(Protocol):
@@ -129,6 +142,7 @@ class Hooks:
     """All that a source offers, looked up once. None stands for what it does not offer."""
 
     divisible: bool
+    reads_singly: bool
     together: DecodesTogether | None
     streams: Streams | None
     cacheable: Cacheable | None
@@ -149,9 +163,10 @@ class Hooks:
     @classmethod
     def of(cls, source: Source) -> "Hooks":
         divisible, named = offered(source, Divisible), offered(source, NamesBatching)
-        batching = named.batching if named else None
+        batching, singly = named.batching if named else None, offered(source, ReadsSingly)
         return cls(
             divisible=divisible is not None and divisible.divisible,
+            reads_singly=singly is not None and singly.reads_singly,
             together=offered(source, DecodesTogether),
             streams=offered(source, Streams),
             cacheable=offered(source, Cacheable),

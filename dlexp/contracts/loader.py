@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 from dlexp.contracts.base import (
     Allocate,
     Batch,
+    Bytes,
     Streamed,
     Task,
 )
@@ -21,11 +22,13 @@ from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
 from dlexp.given import ByValue
 from dlexp.host import auto_workers
+from dlexp.recent import Recent
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
     from dlexp.contracts.dataset import Dataset
 
+_SHARED_BYTES = 128e6
 MOST_WORKERS = 64
 """The most that `explain` and `tune` try."""
 
@@ -63,12 +66,19 @@ class Work:
     """Whether the source holds Python objects that may come from a notebook."""
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "hooks"}
+        state = {
+            name: value for name, value in vars(self).items() if name not in ("hooks", "shared")
+        }
         return state | {"source": ByValue(self.source)} if self.by_value else state
 
     @cached_property
     def hooks(self) -> Hooks:
         return Hooks.of(self.source)
+
+    @cached_property
+    def shared(self) -> Recent[Bytes]:
+        """This process's latest `SharedRead`s."""
+        return Recent(_SHARED_BYTES)
 
     @property
     def divisible(self) -> bool:

@@ -11,6 +11,7 @@ from pydantic import Field
 from dlexp.contracts.base import Ranges
 from dlexp.contracts.option import Option
 from dlexp.index import Array
+from dlexp.permutation import Permutation
 
 
 def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
@@ -47,6 +48,13 @@ class Sampler(Option):
     def fitted(self, samples: Samples) -> "Sampler":
         """Return the sampler whose `order` is used for these samples. Each rank calls this once."""
         return self
+
+    def lazy_order(self, count: int, seed: int, epoch: int) -> Permutation | None:
+        """Return which of `count` samples stands at each position, without listing them.
+
+        A source that `reads_singly` is asked for this in place of `order`, unless it is None.
+        """
+        return None
 
     def mixing(self, blocks: Ranges, usual: int = 65_536) -> int:
         """Return the size of the shuffle window: among how many decoded rows to shuffle."""

@@ -11,6 +11,7 @@ from dlexp.contracts.base import (
     Allocate,
     Bytes,
     Read,
+    Scattered,
 )
 from dlexp.contracts.option import Option
 from dlexp.errors import UsageError
@@ -65,6 +66,13 @@ class Store(ABC):
 
     def many_reader(self) -> "ReadMany | None":
         """Return a way to read several small files at less cost each, if it has one."""
+        return None
+
+    def read_scattered(self, reads: Scattered, memory: Array) -> Array | None:
+        """Fill `memory` with all the ranges in one go, and return the seconds of each.
+
+        Return None if it has no such way, or if any went wrong. Each is then given to `read`.
+        """
         return None
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:

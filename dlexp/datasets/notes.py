@@ -17,6 +17,10 @@ _NO_DATA = re.compile(
 )
 
 
+def is_no_data(key: str) -> bool:
+    return _NO_DATA.fullmatch(posixpath.basename(key)) is not None
+
+
 class LeftOut:
     """Counts files by their extension."""
 
@@ -28,7 +32,7 @@ class LeftOut:
 
     def add(self, key: str) -> None:
         name = posixpath.basename(key)
-        if not _NO_DATA.fullmatch(name):
+        if not is_no_data(name):
             kind = posixpath.splitext(name)[1].lower() or "no extension"
             self.kinds[kind] += 1
             self._examples[kind] = min(key, self._examples.get(kind, key))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlexp.contracts import Ranges, Read, Task, WholeFile
+from dlexp.contracts import Ranges, Read, Store, Task, WholeFile
 from dlexp.index import Index
 
 _SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
@@ -13,6 +13,12 @@ _SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def list_files(store: Store) -> dict[str, int]:
+    """Return each file's size. If the path names one file, its key is empty."""
+    own = store.file_size()
+    return {"": own} if own is not None else dict(store.list(is_clutter))
 
 
 @dataclass(frozen=True)

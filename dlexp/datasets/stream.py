@@ -1,14 +1,15 @@
 """A key as a file, for formats that are indexed by a library that seeks."""
 
 import io
+from collections.abc import Callable
 from typing import Any
 
-from dlexp.contracts import Read, Store
+from dlexp.contracts import Bytes, Read, Store
 
 
 class _Raw(io.RawIOBase):
-    def __init__(self, store: Store, key: str, size: int, piece: int) -> None:
-        self._store, self._key, self._size, self._piece, self._at = store, key, size, piece, 0
+    def __init__(self, read: Callable[[Read], Bytes], key: str, size: int, piece: int) -> None:
+        self._read, self._key, self._size, self._piece, self._at = read, key, size, piece, 0
 
     def readable(self) -> bool:
         return True
@@ -23,11 +24,17 @@ class _Raw(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if (size := min(len(buffer), self._size - self._at, self._piece)) <= 0:
             return 0
-        buffer[:size] = self._store.read(Read(self._key, self._at, size))
+        buffer[:size] = self._read(Read(self._key, self._at, size))
         self._at += size
         return size
 
 
 def open_key(store: Store, key: str, size: int, piece: int = 1 << 24) -> "io.BufferedReader[_Raw]":
     """It reads `piece` bytes at a time."""
-    return io.BufferedReader(_Raw(store, key, size, piece), piece)
+    return open_ranges(store.read, key, size, piece)
+
+
+def open_ranges(
+    read: Callable[[Read], Bytes], key: str, size: int, piece: int
+) -> "io.BufferedReader[_Raw]":
+    return io.BufferedReader(_Raw(read, key, size, piece), piece)

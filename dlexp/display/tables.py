@@ -115,6 +115,10 @@ def _milliseconds(times: Percentiles | None) -> str | None:
 def _part_cells(result: Result) -> dict[str, str]:
     """The figures that only some parts have."""
     return {
+        "tokens/s": number(result.summary.tokens_per_s),
+        "audio s/s": number(result.summary.audio_s_per_s),
+        "frames/s": number(result.summary.frames_per_s),
+        "padding": percent(result.summary.padding_share),
         "M edges/s": number(result.summary.edges_per_s, 1e-6),
         "gather GB/s": number(result.summary.gather_bytes_per_s, 1e-9),
         "cache hits": percent(result.summary.cache_hit_rate),

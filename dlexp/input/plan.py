@@ -11,6 +11,7 @@ from dlexp.contracts import Hooks, IdBatchTask, Piece, Ranges, Redrawn, Source, 
 from dlexp.index import Array
 from dlexp.input.dealing import shard as shard
 from dlexp.input.dealing import share_size as share_size
+from dlexp.input.lazy import LazyOrder
 from dlexp.input.ranges import ids_of as ids_of
 from dlexp.tally import Tally
 
@@ -72,6 +73,7 @@ class Plan:
         batch_size: int,
         drop_last: bool = False,
         rank: int = 0,
+        lazy: LazyOrder | None = None,
     ) -> None:
         self.dropped = ranges.rows % batch_size if drop_last else 0
         self.ranges = ranges = ranges.cut(0, ranges.rows - self.dropped) if drop_last else ranges
@@ -98,7 +100,9 @@ class Plan:
         self.irregulars = Irregulars()
         self.padded_ids: Array | None = None
         """Under a loader that places rows in its own way: the ids that repeat another rank's."""
-        self._source = source
+        self.lazy = lazy
+        """If there is one, `ranges` hold its positions, and only the tasks have ids."""
+        self._source = lazy or source
         self._hooks = Hooks.of(source)
         self._batch_size = batch_size
 

@@ -8,6 +8,7 @@ from dlexp.contracts import Feed, Ranges, Sampler, Streamed, Work
 from dlexp.errors import IncompatibleOptions
 from dlexp.index import Array
 from dlexp.input.dealing import Consecutive, Elastic, Leg, Split, shard
+from dlexp.input.lazy import LazyOrder
 from dlexp.input.plan import Plan
 from dlexp.input.ranges import Lookup, chained, ids_of, merged, span
 from dlexp.input.windows import Windows, cuts_anywhere, window_edges
@@ -23,6 +24,7 @@ class Planner:
     work: Work
     feed: Feed
     to_ids: Callable[[Array], Array]
+    lazy_order: Callable[[int], LazyOrder | None]
     _latest: tuple[int, Lookup] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -65,7 +67,11 @@ class Planner:
 
     def order(self, epoch: int) -> Lookup:
         if self._latest is None or self._latest[0] != epoch:
-            self._latest = epoch, Lookup(self.sampler.order(self.blocks, self.work.seed, epoch))
+            if self.lazy_order(epoch):
+                self._latest = epoch, Lookup(span(0, self.blocks.rows))
+            else:
+                order = self.sampler.order(self.blocks, self.work.seed, epoch)
+                self._latest = epoch, Lookup(order)
         return self._latest[1]
 
     def rows_left(self, epoch: int, legs: Sequence[Leg]) -> int:
@@ -107,14 +113,16 @@ class Planner:
             windows = Windows.holding(positions, edges)
 
         read = merged(windows.spans) if windows else positions
-        plan = Plan(order.at(read), work.source, split.batch_size, rank=rank)
+        lazy = self.lazy_order(epoch)
+        plan = Plan(order.at(read), work.source, split.batch_size, rank=rank, lazy=lazy)
+        to_ids = lazy.ids if lazy else self.to_ids
         plan.kept, plan.dropped, plan.first_step = positions.rows, share.dropped, passed
         plan.irregulars.padding.update(range(max(plan.kept - share.padding, 0), plan.kept))
         if self.sampler.repeats:
             plan.epoch_of_step = partial(_own_epoch, epoch, len(legs), rank)
         if not self.arranges:
             repeats = share.padding + Ranges(*(e.clip(min=plain.rows) for e in positions)).rows
-            plan.padded_ids = self.to_ids(ids_of(plan.ranges.cut(plan.kept - repeats, plan.kept)))
+            plan.padded_ids = to_ids(ids_of(plan.ranges.cut(plan.kept - repeats, plan.kept)))
         self._attach(plan, epoch, split, plain, windows)
         return plan
 
@@ -129,8 +137,9 @@ class Planner:
         if self.work.skip_bad and in_step:
             plan.stand_in = StandIns(self.work, order, epoch, plan, split.batch_size)
         if self.arranges:
+            to_ids = plan.lazy.ids if plan.lazy else self.to_ids
             plan.arrange = arrangement = Arrangement(
-                self.work, epoch, plan, split.batch_size, self.to_ids, windows, order.rows
+                self.work, epoch, plan, split.batch_size, to_ids, windows, order.rows
             )
             if windows and plan.kept and self.has_lanes:
                 plan.interleaved = arrangement.due

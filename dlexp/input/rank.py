@@ -23,10 +23,12 @@ from dlexp.contracts import (
 from dlexp.errors import IncompatibleOptions, UsageError, changed
 from dlexp.index import Array, Index
 from dlexp.input.dealing import Leg, Split, count_batches, share_size
+from dlexp.input.lazy import LazyOrder
 from dlexp.input.plan import Plan, select
 from dlexp.input.planner import Planner
 from dlexp.input.ranges import chained, ids_of
 from dlexp.input.subset import RandomRows
+from dlexp.permutation import Permutation
 from dlexp.seeding import seeded_globals
 from dlexp.tally import Tally
 
@@ -77,6 +79,8 @@ class RankInput:
         one_by_one = hooks.divisible or hooks.task_is_batch or self.rows == len(self.blocks.starts)
         labels = hooks.labelled.sample_labels if hooks.labelled else lambda: None
         self.sampler = experiment.sampler.fitted(Samples(self.ids, self.blocks, one_by_one, labels))
+        self.reads_singly = hooks.reads_singly
+        self.is_lazy = self.lazy_order(0) is not None
         self.finish = dataset.on_device(source, port)
         opening.announce("the storage")
         store.preload()
@@ -85,7 +89,7 @@ class RankInput:
             self._versions = store.versions(list(self._versions))
         on_a_file_system = experiment.form == "tasks" and store.local_path("") is not None
         window = dataset.window
-        if hooks.streams is not None and hooks.streams.usual_window:
+        if hooks.streams is not None and hooks.streams.usual_window is not None:
             window = min(window, hooks.streams.usual_window)
         work = Work(
             source=self.source,
@@ -96,7 +100,7 @@ class RankInput:
             samples=self.rows,
             delay_s=experiment.storage.delay_ms / 1000,
             grouped=self.rows > len(self.blocks.starts),
-            window=self.sampler.mixing(self.blocks, window),
+            window=0 if self.is_lazy else self.sampler.mixing(self.blocks, window),
             seed=experiment.seed,
             profile=experiment.profile,
             device=port.name,
@@ -113,17 +117,34 @@ class RankInput:
         self.feed = loader.open(self.work)
         self.audit = self.feed.audit
         self.iterable = self.iterable or self.feed.shards_itself
-        self.planner = Planner(self.sampler, self.blocks, self.work, self.feed, self.to_ids)
+        self.planner = Planner(
+            self.sampler, self.blocks, self.work, self.feed, self.to_ids, self.lazy_order
+        )
 
     def _limited(self, source: Source, hooks: Hooks) -> tuple[Source, Ranges]:
         """The source and its blocks, within `dataset.limit`."""
         experiment, dataset, every = self.experiment, self.experiment.dataset, source.blocks()
         large_blocks = every.rows > len(every.starts) and not hooks.divisible
         drawn = dataset.subset == "random" and experiment.form == "tasks"
+        if drawn and hooks.reads_singly:  # `lazy_order` draws them
+            return source, every.cut(0, dataset.limit or every.rows)
         if drawn and large_blocks and dataset.limit and dataset.limit < every.rows:
             subset = RandomRows.choose(source, dataset.limit, experiment.seed)
             return subset, subset.blocks()
         return source, select(every, dataset.limit, dataset.subset, experiment.seed)
+
+    def lazy_order(self, epoch: int) -> LazyOrder | None:
+        """Return the epoch's order, if it is one of single samples that is never listed."""
+        experiment, steps = self.experiment, []
+        if not self.reads_singly:
+            return None
+        if shuffled := self.sampler.lazy_order(self.rows, experiment.seed, epoch):
+            steps.append((shuffled, self.rows))
+        if experiment.dataset.subset == "random" and self.rows < self.ids:
+            steps.append((Permutation(self.ids, experiment.seed, 0), self.ids))
+        # A task's reads are made in turn, so where each waits, a task has only a few.
+        waits = self.store.local_path("") is None or experiment.storage.delay_ms
+        return LazyOrder(self.source, steps, 4 if waits else 1024) if steps else None
 
     def adapt(self, work: Work) -> Work:
         """Return the work that the loader is given. A probe swaps a stage of it for a stand-in."""
@@ -190,6 +211,9 @@ class RankInput:
         Each is due as often as it is named.
         """
         ranges = plan.due()
+        if plan.lazy:  # its audit is of positions
+            again = plan.lazy.positions(np.array(plan.irregulars.repeated, np.int64))
+            return chained([ranges, Ranges(again, again + 1)]), skipped
         if plan.interleaved:  # its windows hold other ranks' rows too, skipped ones included
             ids = plan.interleaved(np.array(skipped, np.int64))
             ranges, skipped = Ranges(ids, ids + 1), ids[np.isin(ids, skipped)].tolist()

@@ -66,9 +66,9 @@ class StandIns:
 
     def _load(self, ranges: Ranges, total: Tally) -> Rows | None:
         tally = Tally()
-        tasks = list(Plan(ranges, self._work.source, ranges.rows))
+        tasks = list(Plan(ranges, self._work.source, ranges.rows, lazy=self._plan.lazy))
         piece = unpack(run(self._work, self._epoch, tasks), tally)
-        with closing(with_streams([piece], self._work, tally)) as pieces:
+        with closing(with_streams([piece], self._work, tally, self._epoch)) as pieces:
             rows = next(pieces).rows  # of a streamed block, only its start
         if tally.skipped:
             self._reason = self._reason or tally.skipped[0][1]

@@ -27,11 +27,13 @@ def deferred(task: Task) -> Piece:
     return Piece({"streamed": _Turn(task)}, task.stop - task.start)
 
 
-def with_streams(pieces: Iterable[Piece], work: Work, tally: Tally) -> Generator[Piece, None, None]:
+def with_streams(
+    pieces: Iterable[Piece], work: Work, tally: Tally, epoch: int = 0
+) -> Generator[Piece, None, None]:
     """Yield the pieces, with the rows of each `Streamed` task in place of its `deferred`."""
     for piece in pieces:
         if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Turn):
-            with closing(stream(work, turn.task, tally)) as parts:
+            with closing(stream(work, turn.task, tally, epoch)) as parts:
                 yield from starmap(Piece, parts)
         else:
             yield piece
@@ -51,7 +53,7 @@ def deliver(
     A feed that gives the `tasks` that the pieces came from says so with `Feed.arranges`.
     """
     if work.hooks.streams is not None:
-        pieces = with_streams(pieces, work, tally)
+        pieces = with_streams(pieces, work, tally, epoch)
     window, arranged = work.window, offered(tasks, Arranged)
     if arranged and arranged.arrange:
         pieces, window = arranged.arrange(pieces, tally), 0

@@ -2,12 +2,24 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
-from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, IdBatchTask, Read, Task, Work
+from dlexp.contracts import (
+    UNKNOWN_LENGTH,
+    Allocate,
+    Bytes,
+    IdBatchTask,
+    Read,
+    Scattered,
+    SharedRead,
+    Task,
+    Work,
+)
 from dlexp.errors import Overdue, SampleError, changed
 from dlexp.memory import page_aligned
 from dlexp.tally import Tally
 
+_LEAST_SHARED = 1 << 16  # what each counts for, which bounds how many are kept
 LARGE_READ = 1 << 20
 """Such a read may become a tensor as it is."""
 
@@ -17,7 +29,7 @@ def ids_in(task: Task) -> Sequence[int]:
 
 
 def fetch(
-    work: Work, task: Task, tally: Tally, memory: Allocate | None = None
+    work: Work, task: Task, tally: Tally, memory: Allocate | None = None, epoch: int = 0
 ) -> list[Bytes] | None:
     """The bytes of the task's reads, in `memory` if the store can use it. None if skipped.
 
@@ -25,9 +37,16 @@ def fetch(
     """
     data, origin = [], ""
     try:
-        for read in work.source.reads(task):
+        reads = work.source.reads(task)
+        if type(reads) is Scattered and (joined := _in_one_go(work, reads, tally, memory)):
+            return [joined]
+        for read in reads:
             origin = read.origin
-            data.append(fetch_one(work, read, tally, memory))
+            if type(read) is SharedRead:  # each epoch makes its own, so that it is on the clock
+                once = partial(fetch_one, work, read, tally)
+                data.append(work.shared.get((epoch, read), once, max(read.length, _LEAST_SHARED)))
+            else:
+                data.append(fetch_one(work, read, tally, memory))
     except Overdue as overdue:
         overdue.waiting_for = f"the read of {where(work, task)}"
         raise
@@ -37,6 +56,25 @@ def fetch(
         )
         return None
     return data
+
+
+def _in_one_go(work: Work, reads: Scattered, tally: Tally, memory: Allocate | None) -> Bytes | None:
+    if work.delay_s or work.store.local_path("") is None:
+        return None
+    block = (memory or page_aligned)(len(reads) * reads.length)
+    if (seconds := work.store.read_scattered(reads, block)) is None:
+        return None
+    tally.count_reads(reads.length, seconds)
+    _check_unchanged(work, reads.keys)
+    return block.data
+
+
+def _check_unchanged(work: Work, keys: list[str]) -> None:
+    """Call it after the read, so that bytes from a file that was rewritten are never used."""
+    now = work.store.versions(listed := [key for key in keys if key in work.versions])
+    for key in listed:
+        if now.get(key) != work.versions[key]:
+            raise changed(work.store.where(key))
 
 
 def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = None) -> Bytes:
@@ -49,10 +87,8 @@ def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = No
         allocate = memory or (page_aligned if read.length >= LARGE_READ else None)
         data = work.store.read(read, allocate(read.length).data if allocate else None, tally)
     tally.count_read(len(data), time.perf_counter() - asked)
-    # After the read, so that bytes from a file that was rewritten meanwhile are never used.
-    listed = work.versions.get(read.key) if work.versions else None
-    if listed and work.store.versions([read.key]).get(read.key) != listed:
-        raise changed(work.store.where(read.key))
+    if work.versions:
+        _check_unchanged(work, [read.key])
     return data
 
 

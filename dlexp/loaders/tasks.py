@@ -41,7 +41,7 @@ def decode(
         return (how or work.source.decode)(task, data, scope)
     except SampleError as error:
         if work.skip_bad and work.divisible and task.stop - task.start > 1:
-            rows = _each(work, scope.epoch, [Task(n, n + 1) for n in range(*task)], scope.tally)
+            rows = _each(work, scope.epoch, [Task(n, n + 1) for n in ids_in(task)], scope.tally)
             return join(rows) if rows else None
         skip(work, ids_in(task), scope.tally, error)
         return None
@@ -53,7 +53,7 @@ def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[R
     parts = []
     for task in tasks:
         tally.start()
-        data = fetch(work, task, tally)
+        data = fetch(work, task, tally, epoch=epoch)
         tally.lap("read")
         scope = PlainScope(epoch, tally, task.stop - task.start)
         if data is not None and (rows := decode(work, task, data, scope)):

@@ -7,7 +7,9 @@ import numpy as np
 
 from dlexp.contracts import Ranges
 from dlexp.index import Array
+from dlexp.input.lazy import LazyOrder
 from dlexp.input.plan import ids_of
+from dlexp.input.ranges import chained, merged, runs, span
 from dlexp.results.schema import Audit
 
 _AT_ONCE = 1 << 16
@@ -64,6 +66,11 @@ class IdCounter:
         wrong = np.flatnonzero(balance)
         short, extra = wrong[balance[wrong] < 0], wrong[balance[wrong] > 0]
         missing = -int(balance[short].sum(dtype=np.int64))
+        return self._verdict(planned, missing, short, extra)
+
+    def _verdict(
+        self, planned: Ranges, missing: int, short: Array, extra: Array
+    ) -> tuple[Audit, str | None]:
         duplicated = self.rows + self._skipped - planned.rows + missing
         counts = Audit(
             level="ids",
@@ -100,3 +107,41 @@ class IdCounter:
         if planned and self.rows > planned and self.rows % planned == 0:
             fault += ". Each worker seems to read it all: shard it by get_worker_info()"
         return counts, fault
+
+
+class RunCounter(IdCounter):
+    """For more ids than memory holds. It keeps where in the order they stand, as runs.
+
+    Ids that arrive as planned make one run, however many they are.
+    """
+
+    def __init__(self, order: LazyOrder | None) -> None:
+        super().__init__(0)
+        self._order, self._runs = order, span(0, 0)
+
+    def _settle(self) -> None:
+        ids, self._pending = np.frombuffer(self._pending, np.int64), bytearray()
+        places = self._order.positions(ids) if self._order else ids
+        self._strangers += ids[places < 0][:5].tolist()
+        places = np.sort(places[places >= 0])
+        starts, stops = chained([self._runs, merged(Ranges(places, places + 1))])
+        by_start = starts.argsort(kind="stable")
+        self._runs = merged(Ranges(starts[by_start], stops[by_start]))
+
+    def seen(self) -> Ranges:
+        self._settle()
+        return self._runs
+
+    def audit(self, planned: Ranges) -> tuple[Audit, str | None]:
+        arrived = self.seen()
+        edges = np.concatenate([*arrived, *planned])
+        steps = np.repeat([1, -1, -1, 1], [len(edge) for edge in (*arrived, *planned)])
+        in_turn = edges.argsort(kind="stable")
+        edges, balance = edges[in_turn], steps[in_turn].cumsum()[:-1]
+
+        def first_ids(wrong: Array) -> Array:
+            places = runs(edges[:-1][wrong], edges[1:][wrong]).cut(0, 5).ids()
+            return self._order.ids(places) if self._order else places
+
+        missing = int((np.diff(edges) * -balance.clip(max=0)).sum())
+        return self._verdict(planned, missing, first_ids(balance < 0), first_ids(balance > 0))

@@ -183,6 +183,7 @@ def merge(shares: Sequence[RankReport], rows: int | None, tail: str) -> tuple[Ep
         "stages_cpu": _by_name(e.stages_cpu for e in epochs),
         "stages_blocked": _by_name(e.stages_blocked for e in epochs),
         "counts": _by_name(e.counts for e in epochs),
+        "amounts": _by_name(e.amounts for e in epochs),
         "notices": _notices(epochs),
         "graph": _graph(epochs),
         "decoded_on": _by_name(e.decoded_on for e in epochs),

@@ -6,19 +6,20 @@ import os
 import random
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from dlexp.contracts import UNKNOWN_LENGTH, Ranges, Read, Source, Store
+from dlexp.contracts import UNKNOWN_LENGTH, Hooks, Ranges, Read, Source, Store
 from dlexp.errors import IncompatibleOptions, UsageError
+from dlexp.input.ranges import Lookup
 from dlexp.results.schema import CacheState
 
 COLD, WARM = 0.05, 0.95
-_PROBED_BLOCKS = 1000
+_PROBED_BLOCKS, _LONG_BLOCK = 1000, 4096
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,17 @@ def state(share: float | None) -> CacheState:
 
 
 def _reads(source: Source, start: int, stop: int) -> Iterator[Read]:
-    for task in source.split(start, stop):
-        yield from source.reads(task)
+    yield from dict.fromkeys(
+        read for task in source.split(start, stop) for read in source.reads(task)
+    )
 
 
 def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
     lengths = ranges.stops - ranges.starts
     before = lengths.cumsum() - lengths
+    if lengths.max() > _LONG_BLOCK and Hooks.of(source).divisible:  # single samples stand for them
+        before = np.linspace(0, ranges.rows - 1, _PROBED_BLOCKS, dtype=np.int64)
+        ranges, lengths = Lookup(ranges).at(Ranges(before, before + 1)), np.ones_like(before)
     probes = []
     for block in np.linspace(0, len(lengths) - 1, min(len(lengths), _PROBED_BLOCKS), dtype=int):
         for read in _reads(source, int(ranges.starts[block]), int(ranges.stops[block])):
@@ -66,11 +71,13 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
     return Residency(probes)
 
 
-def evict(store: Store, source: Source, ranges: Ranges) -> Residency:
+def evict(
+    store: Store, source: Source, ranges: Ranges, keys: Iterable[str] | None = None
+) -> Residency:
     """Evict the files that `ranges` read, and refuse to go on unless that is seen to work."""
     if sys.platform == "linux":
         blocks = zip(ranges.starts.tolist(), ranges.stops.tolist(), strict=True)
-        keys = {read.key for start, stop in blocks for read in _reads(source, start, stop)}
+        keys = keys or {read.key for start, stop in blocks for read in _reads(source, start, stop)}
         paths = [path for key in keys if (path := store.local_path(key))]
         for flush in (False, True):  # pages of new files stay until they are written out
             for path in paths:

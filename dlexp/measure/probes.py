@@ -23,6 +23,7 @@ from dlexp.contracts import (
 )
 from dlexp.index import Index
 from dlexp.input.plan import Plan
+from dlexp.input.ranges import chained
 from dlexp.input.rank import Opening, RankInput
 from dlexp.measure.setup_time import SetupTime
 from dlexp.measure.stand_ins import MemoryStore, UndecodedSource
@@ -65,6 +66,10 @@ class ProbeInput(RankInput):
 
     def _share(self, rows: int) -> Ranges:
         ranges = super().plan(0, self._place.rank, self._place.world).ranges
+        if self.reads_singly and ranges.rows:
+            return chained([ranges, ranges]).cut(
+                at := self._at % ranges.rows, at + min(rows, ranges.rows)
+            )
         return _rows_from(ranges, self._at, rows)
 
     def _epoch_rows(self, rows: int) -> Ranges:
@@ -76,7 +81,7 @@ class ProbeInput(RankInput):
             return self.plan_all(rank, world)
         self._at += self._last.rows if self._last else 0
         rows = self._probe.rows if epoch else self._probe.warm_up_rows
-        self._last = Plan(self._epoch_rows(rows), self.source, size)
+        self._last = Plan(self._epoch_rows(rows), self.source, size, lazy=self.lazy_order(0))
         return self._last
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
@@ -110,7 +115,10 @@ class _DecodeProbe(_LoadProbe):
 
     def _hold(self) -> Store:
         store, size, end = MemoryStore(self.store), 0, time.monotonic() + _HOLDING_S
-        tasks, held = iter(Plan(self._share(self.blocks.rows), self.source, 1)), list[Task]()
+        tasks, held = (
+            iter(Plan(self._share(self.blocks.rows), self.source, 1, lazy=self.lazy_order(0))),
+            list[Task](),
+        )
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             while size < _HELD_BYTES and len(held) < _HELD_TASKS and time.monotonic() < end:
                 # Two at first, since nothing is known of their size.

@@ -113,6 +113,7 @@ def rank_epoch(
         stages_cpu=dict(tally.cpu_seconds),
         stages_blocked=dict(tally.blocked_seconds),
         counts=dict(tally.counts),
+        amounts={} if "edges" in tally.amounts else dict(tally.amounts),
         notices={text: Notice(**seen._asdict()) for text, seen in tally.notices.items()},
         decoded_on=dict(tally.decoded_on),
         graph=_graph(tally) if "edges" in tally.amounts else None,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,14 @@ from dlexp.contracts import (
     IdBatchTask,
     Read,
     Rows,
+    Scattered,
     Scope,
     Source,
     Store,
     Task,
 )
 from dlexp.errors import SampleError
+from dlexp.index import Array
 from dlexp.memory import page_aligned
 from dlexp.tally import Tally
 
@@ -94,6 +97,14 @@ class MemoryStore(Store):
             raise data
         rest = memoryview(data)[read.offset - start :]
         return rest if read.length == UNKNOWN_LENGTH else rest[: read.length]
+
+    def read_scattered(self, reads: Scattered, memory: Array) -> Array | None:
+        places = zip(reads.files.tolist(), reads.offsets.tolist(), strict=True)
+        parts: list[Any] = [self.data.get((reads.keys[file], offset)) for file, offset in places]
+        if not all(isinstance(part, bytearray) and len(part) == reads.length for part in parts):
+            return None
+        memory.data[:] = b"".join(parts)
+        return np.zeros(len(reads))
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         return self.read(Read(key, 0, UNKNOWN_LENGTH))

@@ -14,7 +14,7 @@ from dlexp.index import Index
 from dlexp.input.plan import Plan
 from dlexp.input.rank import Opening, RankInput
 from dlexp.measure import group, pagecache, reads
-from dlexp.measure.audit import IdCounter
+from dlexp.measure.audit import IdCounter, RunCounter
 from dlexp.measure.cpu import CpuTimes
 from dlexp.measure.loop import timed_pass
 from dlexp.measure.merge import RankReport
@@ -127,9 +127,13 @@ class _Trial:
             rank_input.store.cache_counters if place.rank == 0 else dict
         )  # they cover all ranks
         counted = counters()
-        arrived = IdCounter(
-            rank_input.ids if rank_input.audit == "ids" else 0,
-            not rank_input.feed.reads_the_dataset,
+        arrived = (
+            RunCounter(plan.lazy)
+            if rank_input.reads_singly and not rank_input.iterable
+            else IdCounter(
+                rank_input.ids if rank_input.audit == "ids" else 0,
+                not rank_input.feed.reads_the_dataset,
+            )
         )
         batches = rank_input.deliver(number, plan, tally)
         each_step = self.each_step
@@ -181,7 +185,9 @@ class _Trial:
         rank_input = self.rank_input
         if rank_input.experiment.form == "opaque" or not plan.rows:
             return pagecache.Residency([])
+        source: Any = plan.lazy or rank_input.source
         if rank_input.experiment.cache == "keep":
-            return pagecache.measure(rank_input.store, rank_input.source, plan.ranges)
+            return pagecache.measure(rank_input.store, source, plan.ranges)
         self.link.begin("evicting the page cache")
-        return pagecache.evict(rank_input.store, rank_input.source, plan.ranges)
+        keys = rank_input.work.versions.keys() if rank_input.reads_singly else None
+        return pagecache.evict(rank_input.store, source, plan.ranges, keys)

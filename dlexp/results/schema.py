@@ -134,6 +134,7 @@ class Epoch(Record):
     stages_cpu: dict[str, float]
     stages_blocked: dict[str, float] = {}
     counts: dict[str, int]
+    amounts: dict[str, int] = {}
     notices: dict[str, Notice] = {}
     decoded_on: dict[str, int] = {}
     graph: GraphWork | None = None
@@ -161,6 +162,10 @@ class Summary(Record):
     meets_floor: bool | None = None
     cpu_s_per_sample: float | None = None
     peak_memory_bytes: int | None = None
+    tokens_per_s: float | None = None
+    audio_s_per_s: float | None = None
+    frames_per_s: float | None = None
+    padding_share: float | None = None
     edges_per_s: float | None = None
     gather_bytes_per_s: float | None = None
     cache_hit_rate: float | None = None

@@ -71,6 +71,10 @@ def _graph_ratio(epochs: Sequence[Epoch], amount: str, per: str) -> float | None
     return _per((getattr(e.graph, amount) for e in epochs), total) if total else None
 
 
+def _amount(epochs: Sequence[Epoch], name: str, per: float) -> float | None:
+    return _per((epoch.amounts.get(name) for epoch in epochs), per)
+
+
 def summarise(
     epochs: Sequence[Epoch], trials: Sequence[Trial], floor: float | None = None
 ) -> Summary:
@@ -99,6 +103,10 @@ def summarise(
         meets_floor=None if busy is None or floor is None else busy >= floor,
         cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
         peak_memory_bytes=max(peaks, default=None),
+        tokens_per_s=_amount(used, "tokens", seconds),
+        audio_s_per_s=_amount(used, "audio_us", 1e6 * seconds),
+        frames_per_s=_amount(used, "frames", seconds),
+        padding_share=_amount(used, "padding", _amount(used, "padded", 1) or 1),
         edges_per_s=_graph_ratio(used, "edges", "sample_active_s"),
         gather_bytes_per_s=_graph_ratio(used, "gather_bytes", "gather_active_s"),
         cache_hit_rate=_graph_ratio(used, "cache_hits", "nodes"),

@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from dlexp.contracts import Ranges, Sampler, permuted
+from dlexp.permutation import Permutation
 
 
 class Shuffle(Sampler):
@@ -19,3 +20,6 @@ class Shuffle(Sampler):
 
     def order(self, blocks: Ranges, seed: int, epoch: int) -> Ranges:
         return permuted(blocks, seed, epoch)
+
+    def lazy_order(self, count: int, seed: int, epoch: int) -> Permutation:
+        return Permutation(count, seed, epoch + 1)

@@ -18,11 +18,14 @@ from dlexp.contracts import (
     Bytes,
     Read,
     ReadMany,
+    Scattered,
     Storage,
     Store,
     WholeFile,
 )
 from dlexp.errors import DlexpError, SampleError, UsageError
+from dlexp.imaging.support import why_no_kernels
+from dlexp.index import Array
 from dlexp.storage.paths import scheme, wrong_url
 from dlexp.tally import Tally
 
@@ -118,6 +121,13 @@ class Folder(Store):
         from dlexp.storage.many_files import ManyFiles
 
         return ManyFiles(self.path)
+
+    def read_scattered(self, reads: Scattered, memory: Array) -> Array | None:
+        if type(self) is not Folder or why_no_kernels():  # a subclass may read in its own way
+            return None
+        from dlexp.storage.many_ranges import read_ranges
+
+        return read_ranges([*map(self.where, reads.keys)], reads, memory)
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         return self._read(Read(key, 0, UNKNOWN_LENGTH), None, memory)

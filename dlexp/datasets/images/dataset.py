@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from pkgutil import resolve_name
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -19,12 +19,16 @@ from dlexp.contracts import (
     Source,
     Store,
 )
+from dlexp.datasets.images.decoder import Decoder
 from dlexp.datasets.images.folder import EXTENSIONS, index_images
 from dlexp.datasets.images.recipes import Recipe
 from dlexp.datasets.images.source import ImageSource
 from dlexp.errors import UsageError
 from dlexp.imaging.support import why_no_kernels
 from dlexp.index import Index
+
+if TYPE_CHECKING:
+    from dlexp.datasets.images.transform import Transform
 
 Name = Annotated[str, Field(min_length=1)]
 _NO_KERNELS = "dlexp's kernels do not compile here, so dataset.decoder=libjpeg runs: {}"
@@ -36,10 +40,9 @@ _DECODERS = {
 }
 
 
-class Images(Dataset):
-    forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
-    encoding: ClassVar[str] = "images"
-    source: ClassVar[type[ImageSource]] = ImageSource
+class ImageOptions(Dataset):
+    """The keys of every dataset that decodes pictures."""
+
     _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
 
     decoder: Literal["auto", "pillow", "torchvision", "libjpeg", "turbo"] = "auto"
@@ -52,25 +55,6 @@ class Images(Dataset):
     compile: bool | Literal["auto"] = "auto"
     max_pixels: Annotated[int, Field(ge=1)] = 178_956_970
     max_file_mb: Annotated[float, Field(gt=0)] | None = 400
-    extensions: Annotated[list[Name], Field(min_length=1)] | None = None
-    classes: Name | Annotated[list[Name], Field(min_length=1)] | None = None
-
-    @field_validator("extensions", mode="before")
-    @classmethod
-    def _one_extension(cls, value: Any) -> Any:
-        return [value] if type(value) is str else value
-
-    @field_validator("classes", mode="before")
-    @classmethod
-    def _names(cls, value: Any) -> Any:
-        """Hydra reads a class called 0 as a number."""
-        return [str(n) if type(n) is int else n for n in value] if type(value) is list else value
-
-    @property
-    def endings(self) -> tuple[str, ...]:
-        """What the lowered name of an image ends in. `gif` and `*.GIF` both mean `.gif`."""
-        names = [name.lower().lstrip("*") for name in self.extensions or EXTENSIONS]
-        return tuple(name if "." in name else f".{name}" for name in names)
 
     @property
     def _targets(self) -> list[Any]:
@@ -129,13 +113,10 @@ class Images(Dataset):
     def own_code(self) -> str | None:
         return f"dataset.transform ({', '.join(self._targets)})" if self.transform else None
 
-    def index_options(self) -> str:
-        return self.model_dump_json(include={"extensions", "classes", "pictures"})
-
-    def index(self, store: Store) -> Index:
-        return index_images(store, self.endings, self.classes)
-
-    def open(self, index: Index, context: Context) -> ImageSource:
+    def open_decoder(
+        self, context: Context
+    ) -> tuple[Decoder, "Transform | None", dict[str, str], int | None]:
+        """Return the decoder, the transform, what runs, and a sample's bytes if known."""
         name = self._decoder(context.prefers)
         details = {"decoder": name}
         if name == "turbo" and (cause := why_no_kernels()):
@@ -144,14 +125,49 @@ class Images(Dataset):
         floats = self.dtype == "float32" and self.normalise == "host"
         recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
         decoder = resolve_name(_DECODERS[details["decoder"]])(recipe, self.max_pixels)
-        largest = (self.max_file_mb or math.inf) * 1e6
         if self.transform is None:
             size = 3 * self.crop**2 * (4 if floats else 1)
-            return self.source(index, decoder, None, details, size, largest)
+            return decoder, None, details, size
         from dlexp.datasets.images.transform import Transform
 
         transform = Transform(self.transform, self._compiles(context.prefers), context.seed)
-        return self.source(index, decoder, transform, details | transform.details, None, largest)
+        return decoder, transform, details | transform.details, None
+
+
+class Images(ImageOptions):
+    forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
+    encoding: ClassVar[str] = "images"
+    source: ClassVar[type[ImageSource]] = ImageSource
+
+    extensions: Annotated[list[Name], Field(min_length=1)] | None = None
+    classes: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+
+    @field_validator("extensions", mode="before")
+    @classmethod
+    def _one_extension(cls, value: Any) -> Any:
+        return [value] if type(value) is str else value
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        """Hydra reads a class called 0 as a number."""
+        return [str(n) if type(n) is int else n for n in value] if type(value) is list else value
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """What the lowered name of an image ends in. `gif` and `*.GIF` both mean `.gif`."""
+        names = [name.lower().lstrip("*") for name in self.extensions or EXTENSIONS]
+        return tuple(name if "." in name else f".{name}" for name in names)
+
+    def index_options(self) -> str:
+        return self.model_dump_json(include={"extensions", "classes", "pictures"})
+
+    def index(self, store: Store) -> Index:
+        return index_images(store, self.endings, self.classes)
+
+    def open(self, index: Index, context: Context) -> ImageSource:
+        largest = (self.max_file_mb or math.inf) * 1e6
+        return self.source(index, *self.open_decoder(context), largest)
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
         from dlexp.datasets.images.normalise import Normalise

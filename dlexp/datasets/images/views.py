@@ -20,12 +20,19 @@ def columns_of(value: Any) -> dict[str, Any]:
     return {"image": value}
 
 
+def gather_views(batch: Batch, field: str) -> None:
+    """Replace the columns of a field's views, if it has several, with their list or dict."""
+    listed, named = (field + prefix.removeprefix("image") for prefix in (_LISTED, _NAMED))
+    views = {name: batch.pop(name) for name in list(batch) if name.startswith((listed, named))}
+    if any(name.startswith(named) for name in views):
+        batch[field] = {name.removeprefix(named): view for name, view in views.items()}
+    elif views:
+        batch[field] = list(views.values())
+
+
 class GatherViews(StackedRows):
     def collate(self, batch: Batch) -> Batch:
         if "image" in batch:
             return batch
-        views = {name: view for name, view in batch.items() if name.startswith((_LISTED, _NAMED))}
-        image: Any = list(views.values())
-        if next(iter(views)).startswith(_NAMED):
-            image = {name.removeprefix(_NAMED): view for name, view in views.items()}
-        return {"id": batch["id"], "image": image, "label": batch["label"]}
+        gather_views(batch, "image")
+        return {name: batch[name] for name in ("id", "image", "label")}

@@ -32,10 +32,15 @@ class Parquet(Dataset):
             raise UsageError("dataset.columns names a column twice.")
 
     def index(self, store: Store) -> Index:
+        from dlexp.datasets.parquet.footer import parse
         from dlexp.datasets.parquet.listing import index_parquet
+        from dlexp.datasets.parquet.media import undecoded
 
         streamed = (self.stream_group_mb or math.inf) * 1e6
-        return index_parquet(store, self.columns, self.max_group_mb * 1e6, streamed)
+        index = index_parquet(store, self.columns, self.max_group_mb * 1e6, streamed)
+        footer = index.arrays["footer_bytes"][: index.arrays["footer_offsets"][1]].tobytes()
+        index.notes.extend(undecoded(parse(footer).schema_arrow, self.columns))
+        return index
 
     def open(self, index: Index, context: Context) -> Source:
         from dlexp.datasets.parquet.source import ParquetSource

@@ -3,6 +3,7 @@
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -101,6 +102,19 @@ def _has_nulls(metadata: Any, leaf: int, chunk: Any) -> bool:
         raise ValueError(f"{chunk.path_in_schema} has two types")  # pyarrow would abort on it
     statistics = chunk.statistics
     return bool(statistics and statistics.has_null_count and statistics.null_count)
+
+
+def first_schema(store: Store) -> Any:
+    """Return the columns of the first file that can be read, with those of its Hive folders."""
+    for key, size in _list(store)[0]:
+        with suppress(SampleError, pa.ArrowException, OSError, ValueError):
+            if footer := read_footer(store, key, size):
+                columns, stored = Columns(None), parse(footer).schema_arrow
+                columns.add(store.where(key), stored, partitions(key))
+                columns.type_partitions()
+                return pa.schema(columns.types, stored.metadata)
+    index_parquet(store, None, math.inf)  # it says what is wrong
+    raise UsageError(f"No Parquet file in {store.where()} can be read.")
 
 
 def index_parquet(

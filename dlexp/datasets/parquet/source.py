@@ -41,7 +41,7 @@ class ParquetSource:
         self._types = {field.name: field.type for field in schema}
         # Decided for the whole dataset, so that a column has one form in every batch.
         self._dtypes = {
-            name: None if name in facts["with_nulls"] else _dtype(kind)
+            name: None if name in facts["with_nulls"] else numpy_type(kind)
             for name, kind in self._types.items()
         }
         self._footer = lru_cache(_PARSED_FOOTERS)(self._parse_footer)
@@ -188,10 +188,10 @@ class ParquetSource:
         return EncodedTable(keys, list(self._types), self._rows)
 
 
-def _dtype(kind: Any) -> Any:
+def numpy_type(kind: Any) -> Any:
     """The NumPy type that holds this Arrow type's values and loses nothing, if there is one."""
     if pa.types.is_fixed_size_list(kind):
-        return _dtype(kind.value_type)
+        return numpy_type(kind.value_type)
     plain = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
     if not plain:
         return None

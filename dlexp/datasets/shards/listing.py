@@ -12,19 +12,17 @@ from dlexp.contracts import Store
 from dlexp.datasets.images.classes import Classes, given_labels, unused_classes
 from dlexp.datasets.images.folder import EXTENSIONS, how_to_take_in
 from dlexp.datasets.notes import LeftOut, mixed_splits
-from dlexp.datasets.per_file import is_clutter
+from dlexp.datasets.per_file import list_files
 from dlexp.datasets.shards.headers import Member
 from dlexp.datasets.shards.samples import BadMember, Pictures, Shard, pair_up
 from dlexp.datasets.shards.sidecar import SIDECAR, read_sidecar, sidecar
-from dlexp.datasets.shards.tar import read_entries
-from dlexp.datasets.stream import open_key
+from dlexp.datasets.shards.tar import entries_of, read_entries, refuse_compressed
 from dlexp.errors import BadFiles, SampleError, UsageError
 from dlexp.index import Array, Index, pack_classes, pack_keys, pack_versions
 
 __all__ = ["SIDECAR", "index_shards", "scan", "shard_keys", "sidecar"]
 
 _AT_ONCE = 16
-_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 
 
 def scan(file: IO[bytes], size: int) -> list[Member]:
@@ -41,9 +39,7 @@ def _open_shard(
         known = read_sidecar(store, key, sizes) if indexed else None
         if known and all(member.name.lower().endswith(extensions) for member in known):
             return Shard(known)
-        piece = 1 << 12 if store.local_path(key) else 1 << 22
-        entries = read_entries(open_key(store, key, sizes[key], piece), sizes[key])
-        shard = pair_up(entries, extensions, pictures)
+        shard = pair_up(entries_of(store, key, sizes[key]), extensions, pictures)
     except tarfile.TarError as error:
         return f"{store.where(key)} is no whole, uncompressed tar file: {error}."
     except BadMember as error:
@@ -60,13 +56,8 @@ def index_shards(
     classes: Classes = None,
     pictures: Pictures = "auto",
 ) -> Index:
-    own = store.file_size()
-    sizes = {"": own} if own is not None else dict(store.list(is_clutter))
-    if packed := sorted(key for key in sizes if store.where(key).lower().endswith(_COMPRESSED)):
-        advice = "so no part of it can be read. Gunzip it, or the like"
-        if len(packed) < len(sizes):
-            advice += ", and end dataset.path in /*.tar to read the plain ones"
-        raise BadFiles({key: f"{store.where(key)} is compressed, {advice}." for key in packed})
+    sizes = list_files(store)
+    refuse_compressed(store, sizes)
     keys = sorted(key for key in sizes if not key or key.lower().endswith(".tar"))
     versions = store.versions(keys)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -102,7 +93,7 @@ def index_shards(
 def _advice(others: LeftOut, extensions: tuple[str, ...]) -> str:
     if ".tar" in others.kinds:
         return "Unpack the outer tar, and give the folder of the inner ones."
-    return how_to_take_in(others, extensions)
+    return how_to_take_in(others, extensions) or "dataset=records delivers every member."
 
 
 def _nothing_found(store: Store, tars: int, others: LeftOut, extensions: tuple[str, ...]) -> str:
@@ -111,7 +102,7 @@ def _nothing_found(store: Store, tars: int, others: LeftOut, extensions: tuple[s
         if others.kinds
         else ""
     )
-    advice = _advice(others, extensions) if tars else ""
+    advice = _advice(others, extensions) if tars and others.kinds else ""
     return (
         f"No images in the {tars} .tar file(s) of {store.where()}.{held} "
         f"{advice or 'Check dataset.path, or write shards with `dlexp pack`.'}"

@@ -48,7 +48,7 @@ def _stem(entry: Entry) -> str:
     return posixpath.splitext(posixpath.basename(entry.name))[0]
 
 
-def _groups(entries: list[Entry], shard: Shard) -> Iterator[list[Entry]]:
+def by_key(entries: list[Entry], shard: Shard) -> Iterator[list[Entry]]:
     """The members of each key, wherever they lie. A name that comes again starts a new group."""
     groups: dict[str, dict[str, Entry]] = {}
     for entry in entries:
@@ -74,7 +74,7 @@ def _each_is_a_sample(pictures: list[Entry], labels: dict[str, Entry]) -> bool:
 
 def pair_up(entries: list[Entry], extensions: tuple[str, ...], pictures: Pictures) -> Shard:
     shard, pairs = Shard(), []
-    for group in _groups(entries, shard):
+    for group in by_key(entries, shard):
         found, labels = [], {}
         for entry in group:
             name = entry.name.lower()

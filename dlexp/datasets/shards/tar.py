@@ -3,12 +3,16 @@
 import tarfile
 from typing import IO, NamedTuple
 
+from dlexp.contracts import Store
 from dlexp.datasets.per_file import is_clutter
 from dlexp.datasets.shards import headers
 from dlexp.datasets.shards.headers import BLOCK
+from dlexp.datasets.stream import open_key
+from dlexp.errors import BadFiles
 
 _LONGEST_HEADER = 1 << 20
 _LONGEST_CLASS = 256
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tar.lz4")
 
 
 class Entry(NamedTuple):
@@ -30,6 +34,19 @@ class _Bounded(tarfile.TarInfo):
         if self.size < 0 or (self.type in b"LKxgX" and self.size > _LONGEST_HEADER):
             raise tarfile.ReadError(f"a header claims {self.size} bytes")
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+
+
+def refuse_compressed(store: Store, sizes: dict[str, int]) -> None:
+    if packed := sorted(key for key in sizes if store.where(key).lower().endswith(_COMPRESSED)):
+        advice = "so no part of it can be read. Gunzip it, or the like"
+        if len(packed) < len(sizes):
+            advice += ", and end dataset.path in /*.tar to read the plain ones"
+        raise BadFiles({key: f"{store.where(key)} is compressed, {advice}." for key in packed})
+
+
+def entries_of(store: Store, key: str, size: int) -> list[Entry]:
+    piece = 1 << 12 if store.local_path(key) else 1 << 22
+    return read_entries(open_key(store, key, size, piece), size)
 
 
 def read_entries(file: IO[bytes], size: int) -> list[Entry]:

@@ -25,6 +25,9 @@ _FIGURES = (
 )
 
 
+_MODALITIES = ("tokens_per_s", "audio_s_per_s", "frames_per_s", "padding_share")
+
+
 def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -> list[Path]:
     """`absent` names jobs that have not run."""
     from jinja2 import Environment
@@ -63,13 +66,14 @@ def _rows(places: Sequence[Standing], swept: Sequence[str]) -> list[list[Any]]:
     rows: list[list[Any]] = [["rank", "tied", "job", "status", *swept, *_FIGURES]]
     rows[0] += ["samples_per_s_low", "samples_per_s_high", "error", "against_next"]
     titles = list(dict.fromkeys(t for place in places for t in place.result.summary.figures))
-    rows[0] += titles
+    rows[0] += [*titles, *_MODALITIES]
     for place, tied, result, against_next in places:
         status = "skipped" if result.error_kind == "skipped" else result.status
         rows.append([place, tied, result.name, status, *map(charts.settings(result).get, swept)])
         rows[-1] += [getattr(result.summary, name) for name in _FIGURES]
         rows[-1] += [*(result.summary.samples_per_s_interval or (None, None)), result.error]
         rows[-1] += [against_next, *map(result.summary.figures.get, titles)]
+        rows[-1] += [getattr(result.summary, name) for name in _MODALITIES]
     return rows
 
 

@@ -117,6 +117,10 @@ class Pipeline(Loader):
             raise IncompatibleOptions(
                 "loader.decoded_cache cannot tell what is random in this dataset."
             )
+        if self.decoded_cache != "none" and work.hooks.reads_singly:
+            raise IncompatibleOptions(
+                "This dataset decodes nothing for loader.decoded_cache to keep."
+            )
         if work.hooks.opaque is not None:
             if self._processes(work):
                 raise IncompatibleOptions(

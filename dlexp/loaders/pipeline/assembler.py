@@ -20,6 +20,7 @@ def assembled(
     depth: int,
     interrupt: Callable[[], None],
     total: Tally,
+    epoch: int = 0,
 ) -> Generator[Batch, None, None]:
     """Yield `cut(pieces)`, which a thread runs at most `depth` handfuls of batches ahead.
 
@@ -38,7 +39,7 @@ def assembled(
                 put(backwards)
 
         def paced() -> Iterator[Piece]:
-            for piece in with_streams(pieces, work, tally):
+            for piece in with_streams(pieces, work, tally, epoch):
                 yield piece
                 del piece
                 hand_over()  # before waiting for the next

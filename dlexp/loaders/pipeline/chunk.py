@@ -41,7 +41,8 @@ class Chunk:
         self._lock = threading.Lock()
         self._columns: dict[str, Array] = {}
         self._rows: dict[int, Rows] = {}
-        self._in_place = True
+        self._apart: set[str] = set()
+        """The columns of which some rows are not in place."""
 
     def slot(self, positions: range, name: str, shape: tuple[int, ...], dtype: Any) -> Array | None:
         """Return a column's rows for these tasks, or None if it has another shape or type."""
@@ -68,7 +69,7 @@ class Chunk:
 
     def _copy_in(self, positions: range, name: str, column: Any) -> Any:
         if not is_dense(column):
-            self._in_place = False
+            self._apart.add(name)
             return column
         try:
             array = column.numpy() if isinstance(column, torch.Tensor) else column
@@ -77,7 +78,7 @@ class Chunk:
         else:
             slot = self.slot(positions, name, array.shape[1:], array.dtype)
         if slot is None or len(slot) != len(array):  # never let NumPy broadcast a missing row
-            self._in_place = False
+            self._apart.add(name)
             return column
         slot[...] = array
         return slot
@@ -96,7 +97,9 @@ class Chunk:
         columns, self._columns = self._columns, {}
         parts, self._rows = [self._rows[at] for at in sorted(self._rows)], {}
         planned = self.offsets[-1]
-        if self._in_place and len(parts) > 1 and sum(len(p["id"]) for p in parts) == planned:
+        if len(parts) > 1 and sum(len(p["id"]) for p in parts) == planned:
+            if self._apart:
+                columns |= join([{name: p[name] for name in ("id", *self._apart)} for p in parts])
             return Piece({name: columns[name] for name in parts[0]}, planned)
         return Piece(join(parts) if parts else None, planned)
 

@@ -82,7 +82,7 @@ class PipelineFeed(Feed):
             small = (self.work.source.sample_bytes or POOLED_FROM) * self.batch_size < POOLED_FROM
             if self.workers and self.prefetch and (cutting or small or self.work.window):
                 yield from assembled(
-                    pieces, cut, self.work, self.prefetch, scheduler.interrupt, tally
+                    pieces, cut, self.work, self.prefetch, scheduler.interrupt, tally, epoch
                 )
             else:  # each piece is a batch already, or the work is to be synchronous
                 yield from cut(pieces, tally)

@@ -46,7 +46,7 @@ class Stages:
         try:
             if self._cache and self.is_cached(chunk, position):
                 return []
-            data = tasks.fetch(self.work, chunk.tasks[position], tally, memory)
+            data = tasks.fetch(self.work, chunk.tasks[position], tally, memory, self._epoch)
             if data:
                 self.largest_read = max(self.largest_read, *map(len, data))
             return data

@@ -1,0 +1,13 @@
+# Images and their captions in tar shards
+defaults:
+  - records
+  - _self_
+
+fields:
+  image: jpg;jpeg;png;webp
+  caption: txt
+synthetic:
+  _target_: dlexp.demo.records.SyntheticCaptions
+  count: 8 # files
+  samples: 250 # in each
+  seed: 0

@@ -1,0 +1,11 @@
+# Images in Hugging Face's Parquet
+defaults:
+  - records
+  - _self_
+
+synthetic:
+  _target_: dlexp.demo.records.SyntheticHfImages
+  count: 2 # files
+  samples: 1000 # in each
+  classes: 20
+  seed: 0

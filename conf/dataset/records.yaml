@@ -1,0 +1,28 @@
+# Samples of named fields, in loose files, tars, Parquet or JSONL
+_target_: dlexp.datasets.records.Records
+path: null # a folder, a pattern or one file
+limit: null
+subset: first # which `limit` samples: first or random
+manifest: null # a file that keeps the listing, so that only the first start lists
+format: auto # folder, tar, parquet or jsonl
+fields: null # NAME: SOURCE or SOURCE:KIND; null: every field under its own name
+decode: null # your own function of a sample's raw fields: dataset.decode._target_=my.decode
+collate_fn: null # makes a batch of what that returns
+tokenizer: null # for the kind tokens: a tokenizer.json, or a name on the Hugging Face Hub
+seq_len: 2048 # tokens are cut here
+pad_id: 0
+sample_rate: null # audio is resampled to this; null: as stored
+frames: 16 # of a video, from its start
+frame_stride: 1
+decoder: auto # from here on as in dataset=images, for pictures and frames
+recipe: eval
+dtype: float32
+normalise: host
+resize: 256
+crop: 224
+transform: null
+compile: auto
+max_pixels: 178956970
+max_file_mb: 400 # a larger file, member or line is refused
+max_group_mb: 2000 # and so is a larger row group
+synthetic: null

@@ -1,0 +1,13 @@
+# Token ids for a language model: Megatron's pair, llm.c's files or bare arrays
+_target_: dlexp.datasets.tokens.Tokens
+path: null # null: synthetic data, generated once and kept
+limit: null
+subset: first # which `limit` samples: first or random
+manifest: null # a file that keeps the listing, so that only the first start lists
+seq_len: 2048 # a sample has one token more, for the last target
+dtype: null # of a bare array, such as uint16
+synthetic:
+  _target_: dlexp.demo.records.SyntheticTokens
+  count: 4 # files
+  tokens: 50000000 # in each
+  seed: 0

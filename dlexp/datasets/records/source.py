@@ -1,0 +1,173 @@
+"""Give each field's raw values from the container to its kind."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlexp import given
+from dlexp.batching import StackedRows
+from dlexp.contracts import (
+    BAD_ROWS,
+    Batch,
+    Bytes,
+    Context,
+    PlainScope,
+    Ranges,
+    Read,
+    Rows,
+    Scope,
+    Task,
+)
+from dlexp.datasets.records.fields import KINDS, Field
+from dlexp.datasets.records.formats import open_container
+from dlexp.datasets.records.formats.container import Values
+from dlexp.datasets.records.kinds import Kind, Setting
+from dlexp.datasets.records.own import OwnDecode
+from dlexp.errors import IncompatibleOptions, SampleError, UsageError, describe
+from dlexp.index import Array, Index
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.datasets.records import Records
+
+_WINDOW_BYTES = 160e6
+_OWN_TASK_ROWS = 8
+
+
+class RecordSource:
+    stream_parts = 1
+
+    def __init__(self, index: Index, options: "Records", context: Context) -> None:
+        self._made_from = index, options, context
+        self._objects = given.current()
+        self._container = container = open_container(index)
+        if container.reads_groups and getattr(context.sampler, "repeats", False):
+            raise IncompatibleOptions(
+                "This sampler draws single samples, and each would take a whole row group or "
+                "compressed file to read. Use sampler=shuffle."
+            )
+        self._own = OwnDecode(options, container.place, context.seed) if options.decode else None
+        self._kinds = [] if self._own else [self._kind(field) for field in container.fields]
+        self._check_unused(options)
+        self.divisible = not container.facts.get("streams")
+        self.own_code = bool(self._own) or any(kind.own_code for kind in self._kinds)
+        self.gil_share = None
+        self.pictures = [f.name for f in container.fields if f.kind in ("image", "video")]
+        self.sample_bytes = sum(kind.sample_bytes for kind in self._kinds) or None
+        self.usual_window = min(container.window, int(_WINDOW_BYTES // (self.sample_bytes or 1)))
+        self._task_rows = min((kind.task_rows for kind in self._kinds), default=_OWN_TASK_ROWS)
+        kinds = ", ".join(f"{field.name} ({field.kind})" for field in container.fields)
+        self.details = container.details | {"fields": "dataset.decode" if self._own else kinds}
+        for kind in self._kinds:
+            self.details |= kind.details
+        self.batching = _Collating(self._kinds, self._own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Tokenizers and codecs do not pickle, so each process makes its own."""
+        return _remade, (self._objects, *self._made_from)
+
+    def _kind(self, field: Field) -> Kind:
+        _, options, context = self._made_from
+        try:
+            found = resolve_name(KINDS.get(field.kind, field.kind))
+        except Exception as error:
+            raise UsageError(f"Cannot import the kind {field.kind}: {describe(error)}") from None
+        if not (isinstance(found, type) and issubclass(found, Kind)):
+            raise UsageError(f"{field.kind} is no subclass of {Kind.__module__}.Kind.")
+        return found(
+            Setting(field.name, options, context, self._container.place, self._container.facts)
+        )
+
+    def _check_unused(self, options: "Records") -> None:
+        fields = self._container.fields
+        kinds, names = set() if self._own else {f.kind for f in fields}, {f.name for f in fields}
+        if options.tokenizer and "tokens" not in kinds:
+            raise UsageError(
+                "No field uses dataset.tokenizer. Add one: dataset.fields.tokens=text:tokens"
+            )
+        if options.transform and "image" not in kinds:
+            raise UsageError("No field is an image, so dataset.transform would never run.")
+        for field in fields:
+            if field.kind in ("tokens", "audio") and f"{field.name}_length" in names:
+                raise UsageError(
+                    f"{field.name}_length is taken by the lengths. Rename it in dataset.fields."
+                )
+
+    def sample_labels(self) -> None:
+        """They are known only once the samples are read."""
+
+    def class_names(self) -> list[str] | None:
+        return self._container.index.classes
+
+    def blocks(self) -> Ranges:
+        return self._container.blocks()
+
+    def split(self, start: int, stop: int) -> Iterable[Task]:
+        return self._container.split(start, stop, self._task_rows)
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        return self._container.reads(task)
+
+    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
+        values = self._container.values(task, data, scope.epoch, scope.tally)
+        return self._rows(values, np.arange(*task), scope)
+
+    def decode_all(
+        self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope
+    ) -> Rows | None:
+        if self.own_code or self._task_rows == 1:
+            return None
+        try:
+            pairs = zip(tasks, data, strict=True)
+            parts = [self._container.values(*pair, scope.epoch, scope.tally) for pair in pairs]
+            values = {name: list(chain.from_iterable(p[name] for p in parts)) for name in parts[0]}
+            return self._rows(values, np.concatenate([np.arange(*task) for task in tasks]), scope)
+        except SampleError:
+            return None
+
+    def _rows(self, values: Values, ids: Array, scope: Scope) -> Rows:
+        rows = {"id": ids} | (self._own.rows(values, ids, scope) if self._own else {})
+        for kind in self._kinds:
+            rows |= kind.column(values[kind.name], ids, scope)
+        return rows
+
+    def stream_in(self, task: Task, scope: Scope, fetch: Callable[[Read], Bytes]) -> Iterator[Rows]:
+        """A part with a bad sample is taken again one by one, so that only that one is lost."""
+        for part, lines in self._container.stream(task, fetch):
+            try:
+                yield self._of_lines(part.start, lines, scope)
+            except SampleError:
+                for sample, line in enumerate(lines, part.start):
+                    try:
+                        yield self._of_lines(sample, [line], scope)
+                    except SampleError as error:
+                        yield {"id": np.array([sample]), BAD_ROWS: [error]}
+
+    def _of_lines(self, first: int, lines: list[bytes], scope: Scope) -> Rows:
+        own = PlainScope(scope.epoch, scope.tally, len(lines))
+        return self.decode(Task(first, first + len(lines)), [b"".join(lines)], own)
+
+    def stream(
+        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    ) -> Iterator[Rows]:
+        return self.stream_in(task, PlainScope(0, Tally()), fetch)
+
+
+def _remade(objects: Any, *arguments: Any) -> RecordSource:
+    with given.offered(objects):
+        return RecordSource(*arguments)
+
+
+class _Collating(StackedRows):
+    def __init__(self, kinds: list[Kind], own: OwnDecode | None) -> None:
+        self._kinds, self._own = kinds, own
+
+    def finish(self, batch: Batch, tally: Tally) -> Batch:
+        if self._own:
+            self._own.collate(batch)
+        for kind in self._kinds:
+            kind.collate(batch, tally)
+        return batch
