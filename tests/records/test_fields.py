@@ -208,3 +208,13 @@ def test_a_preset_keeps_the_contract(preset):
     words = [f"dataset={preset}", f"dataset.synthetic.{size}", "dataset.synthetic.count=2"]
     found = dlexp.run([*words, "epochs=1", "tracking.enabled=false"])
     check_dataset(experiment(*words, f"dataset.path={found.data.location}").dataset)
+
+
+def test_lone_files_of_one_kind_are_one_field():
+    write_files("d", {"a.jpg": jpeg(0), "b.png": jpeg(1)})
+    assert [row.keys() for row in rows("dataset.path=d")] == [{"id", "image"}] * 2
+
+
+def test_numbers_with_nulls_stay_a_list():
+    pq.write_table(pa.table({"n": [1, None]}), "t.parquet")
+    assert [row["n"] for row in rows("dataset.path=t.parquet")] == [1, None]

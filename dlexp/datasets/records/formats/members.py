@@ -37,7 +37,10 @@ class MemberTable:
     ) -> tuple[list[Field], dict[str, Array], dict[str, Any]]:
         """Return the fields, the arrays of their members, and the facts that go with those."""
         stored = {name: kind_by_extension(name) for name in sorted(map(str.lower, self.endings))}
-        fields = choose(_lowered(options.fields), stored, where)
+        chosen, kinds = _lowered(options.fields), set(stored.values())
+        if not chosen and len(self._rows) == 4 * self.samples and len(stored) > len(kinds) == 1:
+            chosen = {kinds.pop(): ";".join(stored)}  # such as JPEGs among PNGs
+        fields = choose(chosen, stored, where)
         sample, ending, offset, size = np.frombuffer(self._rows, np.int64).reshape(-1, 4).T
         table = np.full((self.samples, len(fields), 3), -1, np.int64)
         for column, field in enumerate(fields):

@@ -3,6 +3,7 @@
 A row group is read and unpacked once, and its rows are then tasks for all threads.
 """
 
+import json
 from bisect import bisect_right
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,10 @@ def list_parquet(store: Store, sizes: dict[str, int], options: "Records") -> Lis
     fields = choose(options.fields, stored, store.where())
     columns = list(dict.fromkeys(source for field in fields for source in field.sources))
     index = index_parquet(store, columns, options.max_group_mb * 1e6)
+    for name in json.loads(index.arrays["facts"].tobytes())["with_nulls"]:
+        if stored[name] in ("number", "array"):
+            stored[name] = "json"  # a tensor cannot hold a null
+    fields = choose(options.fields, stored, store.where())
     arrays, paged = dict(index.arrays), dict[str, str]()
     for column in dict.fromkeys(field.sources[0] for field in fields if _is_media(field, stored)):
         if (pages := _pages(store, index, column)) is not None:

@@ -35,6 +35,7 @@ class Audio(Kind):
                 stored, rate = file.samplerate, self.setting.options.sample_rate or file.samplerate
                 if file.frames * file.channels * max(rate / stored, 1) > _MOST_VALUES:
                     raise ValueError(f"it claims {file.frames:,} samples at {stored} Hz: over 1 GB")
+                file.seek(0)  # as `soundfile.read` does, which changes an MP3's last bits
                 samples = file.read(dtype="float32", always_2d=True)
         except self._soundfile.LibsndfileError as error:
             raise ValueError(error.error_string) from None
