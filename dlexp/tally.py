@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import resource
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -147,8 +147,9 @@ class Tally:
         """Count many reads of one size."""
         self.bytes_read += size * len(seconds)
         self.server_bytes[self.server] += size * len(seconds)
-        for step in (np.log(seconds + 1e-7) * _STEPS).round().astype(int).tolist():
-            self.latencies[self.server, step] += 1
+        steps = Counter((np.log(seconds + 1e-7) * _STEPS).round().astype(int).tolist())
+        for step, count in steps.items():
+            self.latencies[self.server, step] += count
 
     def histogram(self, server: str) -> dict[str, int]:
         """A server's reads, by their latency in seconds."""

@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp.contracts import Rows
+from dlexp.contracts import Allocate, Rows
 from dlexp.errors import UsageError
 from dlexp.index import Array
+from dlexp.memory import typed
+
+_LARGE_ROW = 4096
 
 
 def is_dense(column: Any) -> bool:
@@ -87,6 +90,21 @@ def concatenated(columns: list[Any]) -> Any:
 def take(rows: Rows, order: Array) -> Rows:
     """Return the rows at these positions."""
     return {name: _taken(column, order) for name, column in rows.items()}
+
+
+def gather(parts: Sequence[Rows], order: Array, allocate: Allocate) -> Rows:
+    """Return `take(join(parts), order)`. Large samples are copied once, into `allocate`'s."""
+    check_alike(parts)
+    gathered, places = {}, np.split(order.argsort(), np.cumsum([len(p["id"]) for p in parts]))
+    for name, first in parts[0].items():
+        columns = [part[name] for part in parts]
+        if all(isinstance(c, np.ndarray) for c in columns) and first[:1].nbytes >= _LARGE_ROW:
+            gathered[name] = typed(allocate, (len(order), *first.shape[1:]), first.dtype)
+            for column, own in zip(columns, places, strict=False):
+                gathered[name][own] = column
+        else:
+            gathered[name] = _taken(concatenated(columns) if len(parts) > 1 else first, order)
+    return gathered
 
 
 def _taken(column: Any, order: Array) -> Any:

@@ -1,6 +1,7 @@
 """What a loader promises."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -67,7 +68,9 @@ class Work:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
-            name: value for name, value in vars(self).items() if name not in ("hooks", "shared")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("hooks", "shared", "read_seconds")
         }
         return state | {"source": ByValue(self.source)} if self.by_value else state
 
@@ -79,6 +82,11 @@ class Work:
     def shared(self) -> Recent[Bytes]:
         """This process's latest `SharedRead`s."""
         return Recent(_SHARED_BYTES)
+
+    @cached_property
+    def read_seconds(self) -> deque[float]:
+        """What one read of each of this process's latest `Scattered` took."""
+        return deque(maxlen=4)
 
     @property
     def divisible(self) -> bool:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlexp.batching.columns import join, take
+from dlexp.batching.columns import gather, join
 from dlexp.batching.cutting import shuffled_places
-from dlexp.contracts import Piece, Ranges, Rows, Work
+from dlexp.contracts import Allocate, Piece, Ranges, Rows, Work
 from dlexp.index import Array
 from dlexp.input.plan import Plan
 from dlexp.input.ranges import Lookup, ids_of, span
@@ -41,6 +41,8 @@ class Arrangement:
     windows: Windows | None
     samples: int
     """The order's length. Positions from there on are padding."""
+    memory: Allocate
+    """For shuffled windows."""
 
     def __call__(self, pieces: Iterable[Piece], tally: Tally) -> Iterator[Piece]:
         placed = iter(pieces)
@@ -113,11 +115,10 @@ class Arrangement:
             return _Window(None, planned, [])
         tally.start()
         present = np.repeat([bool(part.rows) for part in parts], [part.planned for part in parts])
-        rows = join([part.rows for part in parts if part.rows])
+        filled = [part.rows for part in parts if part.rows]
         parts.clear()
-        places = self._places(int(rows["id"][0]), len(rows["id"]))
-        if self.work.window > 1:
-            rows = take(rows, places)
+        places = self._places(int(filled[0]["id"][0]), sum(len(rows["id"]) for rows in filled))
+        rows = gather(filled, places, self.memory) if self.work.window > 1 else join(filled)
         padding = []
         if first + planned > self.samples:
             positions = first + np.flatnonzero(present)[places]

@@ -7,23 +7,19 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dlexp.contracts import IdBatchTask, Read, Source, Task
+from dlexp.contracts import IdBatchTask, Read, Task, Work
 from dlexp.index import Array
 from dlexp.permutation import Permutation
 
 _SLICE = 8192  # positions turned into ids at a time
+_TASK_S, _TASK_BYTES, _FEW = 0.005, 16_000_000, 4
 
 
 class LazyOrder:
-    """One epoch's. A `Plan` takes it in place of the source."""
+    """One epoch's. `steps` lead from a position to an id, each with the count that it permutes."""
 
-    divisible = True
-
-    def __init__(
-        self, source: Source, steps: Sequence[tuple[Permutation, int]], task_rows: int
-    ) -> None:
-        """`steps` lead from a position to an id, each with the count that it permutes."""
-        self._source, self._steps, self._task_rows = source, steps, task_rows
+    def __init__(self, steps: Sequence[tuple[Permutation, int]]) -> None:
+        self._steps = steps
         self._latest: tuple[int, Array] = -1, np.zeros(0)
 
     def ids(self, positions: Array) -> Array:
@@ -39,17 +35,41 @@ class LazyOrder:
             ids[known] = permutation.inverse(ids[known])
         return np.where(known, ids, -1)
 
+    def task(self, start: int, stop: int) -> IdBatchTask:
+        first, ids = self._latest
+        if not first <= start <= stop <= first + len(ids):
+            end = min(max(start + _SLICE, stop), self._steps[0][1])
+            self._latest = first, ids = start, self.ids(np.arange(start, end))
+        task = IdBatchTask(start, stop)
+        task.ids = ids[start - first : stop - first]
+        return task
+
+
+class LazyTasks:
+    """What a `Plan` takes in place of the source, to get the tasks of a `LazyOrder`."""
+
+    def __init__(self, order: LazyOrder, work: Work, batch_size: int) -> None:
+        self.order, self._work, self._batch_size = order, work, batch_size
+
+    def _rows(self) -> int:
+        """A task's reads are made in turn, so it gets few if they wait. If they are very quick, it
+        gets several batches, since handing it to a thread costs as much as one batch does."""
+        work, size = self._work, self._batch_size
+        if work.delay_s or work.store.local_path("") is None:
+            return _FEW
+        if not work.read_seconds:  # not known yet, or known only in other processes
+            return size
+        most = size if work.skip_bad else _TASK_BYTES // (work.source.sample_bytes or 1)
+        return max(min(int(_TASK_S / min(work.read_seconds.copy())), most), _FEW)
+
     def split(self, start: int, stop: int) -> Iterator[Task]:
-        while start < stop:
-            first, ids = self._latest
-            if not first <= start < first + len(ids):
-                first = start
-                ids = self.ids(np.arange(first, min(first + _SLICE, self._steps[0][1])))
-                self._latest = first, ids
-            task = IdBatchTask(start, min(stop, start + self._task_rows, first + len(ids)))
-            task.ids = ids[task.start - first : task.stop - first]
-            yield task
-            start = task.stop
+        """Tasks end where batches do."""
+        at, size = start, self._batch_size
+        while at < stop:
+            rows, begun = self._rows(), (at - start) % size
+            rows = rows // size * size if rows >= size and not begun else min(rows, size - begun)
+            yield (task := self.order.task(at, min(at + rows, stop)))
+            at = task.stop
 
     def reads(self, task: Task) -> Sequence[Read]:
-        return self._source.reads(task)
+        return self._work.source.reads(task)

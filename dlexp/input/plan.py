@@ -11,7 +11,7 @@ from dlexp.contracts import Hooks, IdBatchTask, Piece, Ranges, Redrawn, Source, 
 from dlexp.index import Array
 from dlexp.input.dealing import shard as shard
 from dlexp.input.dealing import share_size as share_size
-from dlexp.input.lazy import LazyOrder
+from dlexp.input.lazy import LazyTasks
 from dlexp.input.ranges import ids_of as ids_of
 from dlexp.tally import Tally
 
@@ -73,7 +73,7 @@ class Plan:
         batch_size: int,
         drop_last: bool = False,
         rank: int = 0,
-        lazy: LazyOrder | None = None,
+        lazy: LazyTasks | None = None,
     ) -> None:
         self.dropped = ranges.rows % batch_size if drop_last else 0
         self.ranges = ranges = ranges.cut(0, ranges.rows - self.dropped) if drop_last else ranges
@@ -135,7 +135,7 @@ class Plan:
                 return
 
     def _split(self) -> Iterator[Task]:
-        divisible, room = self._hooks.divisible, self._batch_size
+        divisible, room = self._hooks.divisible and not self.lazy, self._batch_size
         for at in range(0, len(self.ranges.starts), _SLICE):
             starts, stops = (edge[at : at + _SLICE].tolist() for edge in self.ranges)
             for start, stop in zip(starts, stops, strict=True):

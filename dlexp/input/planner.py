@@ -8,10 +8,11 @@ from dlexp.contracts import Feed, Ranges, Sampler, Streamed, Work
 from dlexp.errors import IncompatibleOptions
 from dlexp.index import Array
 from dlexp.input.dealing import Consecutive, Elastic, Leg, Split, shard
-from dlexp.input.lazy import LazyOrder
+from dlexp.input.lazy import LazyOrder, LazyTasks
 from dlexp.input.plan import Plan
 from dlexp.input.ranges import Lookup, chained, ids_of, merged, span
 from dlexp.input.windows import Windows, cuts_anywhere, window_edges
+from dlexp.memory import BufferPool
 from dlexp.seeding import derive
 
 
@@ -30,6 +31,7 @@ class Planner:
     def __post_init__(self) -> None:
         self.arranges = self.feed.arranges and self.feed.ordered
         """Whether each row's place in the batches is the plan's to say."""
+        self._pool = BufferPool(self.work.allocate, spare=2)
         self.mixes = self.work.window > 1 and not self.work.hooks.task_is_batch
         self.has_lanes = self.sampler.elastic and (self.mixes or not cuts_anywhere(self.work))
         if self.sampler.elastic:
@@ -113,9 +115,10 @@ class Planner:
             windows = Windows.holding(positions, edges)
 
         read = merged(windows.spans) if windows else positions
-        lazy = self.lazy_order(epoch)
+        shuffled = self.lazy_order(epoch)
+        lazy = LazyTasks(shuffled, work, split.batch_size) if shuffled else None
         plan = Plan(order.at(read), work.source, split.batch_size, rank=rank, lazy=lazy)
-        to_ids = lazy.ids if lazy else self.to_ids
+        to_ids = lazy.order.ids if lazy else self.to_ids
         plan.kept, plan.dropped, plan.first_step = positions.rows, share.dropped, passed
         plan.irregulars.padding.update(range(max(plan.kept - share.padding, 0), plan.kept))
         if self.sampler.repeats:
@@ -137,9 +140,16 @@ class Planner:
         if self.work.skip_bad and in_step:
             plan.stand_in = StandIns(self.work, order, epoch, plan, split.batch_size)
         if self.arranges:
-            to_ids = plan.lazy.ids if plan.lazy else self.to_ids
+            to_ids = plan.lazy.order.ids if plan.lazy else self.to_ids
             plan.arrange = arrangement = Arrangement(
-                self.work, epoch, plan, split.batch_size, to_ids, windows, order.rows
+                self.work,
+                epoch,
+                plan,
+                split.batch_size,
+                to_ids,
+                windows,
+                order.rows,
+                self._pool.take,
             )
             if windows and plan.kept and self.has_lanes:
                 plan.interleaved = arrangement.due

@@ -23,7 +23,7 @@ from dlexp.contracts import (
 from dlexp.errors import IncompatibleOptions, UsageError, changed
 from dlexp.index import Array, Index
 from dlexp.input.dealing import Leg, Split, count_batches, share_size
-from dlexp.input.lazy import LazyOrder
+from dlexp.input.lazy import LazyOrder, LazyTasks
 from dlexp.input.plan import Plan, select
 from dlexp.input.planner import Planner
 from dlexp.input.ranges import chained, ids_of
@@ -113,6 +113,7 @@ class RankInput:
         )
         opening.announce("the loader")
         self.audit: str = "ids"  # until the loader says, since `adapt` may plan
+        self.work = work  # for `adapt`, which may plan
         self.work = self.adapt(work)
         self.feed = loader.open(self.work)
         self.audit = self.feed.audit
@@ -142,9 +143,11 @@ class RankInput:
             steps.append((shuffled, self.rows))
         if experiment.dataset.subset == "random" and self.rows < self.ids:
             steps.append((Permutation(self.ids, experiment.seed, 0), self.ids))
-        # A task's reads are made in turn, so where each waits, a task has only a few.
-        waits = self.store.local_path("") is None or experiment.storage.delay_ms
-        return LazyOrder(self.source, steps, 4 if waits else 1024) if steps else None
+        return LazyOrder(steps) if steps else None
+
+    def lazy_tasks(self, epoch: int) -> LazyTasks | None:
+        order = self.lazy_order(epoch)
+        return LazyTasks(order, self.work, self.experiment.loader.batch_size) if order else None
 
     def adapt(self, work: Work) -> Work:
         """Return the work that the loader is given. A probe swaps a stage of it for a stand-in."""
@@ -212,7 +215,7 @@ class RankInput:
         """
         ranges = plan.due()
         if plan.lazy:  # its audit is of positions
-            again = plan.lazy.positions(np.array(plan.irregulars.repeated, np.int64))
+            again = plan.lazy.order.positions(np.array(plan.irregulars.repeated, np.int64))
             return chained([ranges, Ranges(again, again + 1)]), skipped
         if plan.interleaved:  # its windows hold other ranks' rows too, skipped ones included
             ids = plan.interleaved(np.array(skipped, np.int64))

@@ -65,6 +65,7 @@ def _in_one_go(work: Work, reads: Scattered, tally: Tally, memory: Allocate | No
     if (seconds := work.store.read_scattered(reads, block)) is None:
         return None
     tally.count_reads(reads.length, seconds)
+    work.read_seconds.append(float(seconds.mean()) + 1e-7)
     _check_unchanged(work, reads.keys)
     return block.data
 

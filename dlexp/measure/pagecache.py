@@ -15,6 +15,7 @@ import numpy as np
 
 from dlexp.contracts import UNKNOWN_LENGTH, Hooks, Ranges, Read, Source, Store
 from dlexp.errors import IncompatibleOptions, UsageError
+from dlexp.input.lazy import LazyTasks
 from dlexp.input.ranges import Lookup
 from dlexp.results.schema import CacheState
 
@@ -50,7 +51,9 @@ def _reads(source: Source, start: int, stop: int) -> Iterator[Read]:
 def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
     lengths = ranges.stops - ranges.starts
     before = lengths.cumsum() - lengths
-    if lengths.max() > _LONG_BLOCK and Hooks.of(source).divisible:  # single samples stand for them
+    if lengths.max() > _LONG_BLOCK and (
+        isinstance(source, LazyTasks) or Hooks.of(source).divisible
+    ):  # single samples stand for them
         before = np.linspace(0, ranges.rows - 1, _PROBED_BLOCKS, dtype=np.int64)
         ranges, lengths = Lookup(ranges).at(Ranges(before, before + 1)), np.ones_like(before)
     probes = []

@@ -22,7 +22,7 @@ from dlexp.contracts import (
     Work,
 )
 from dlexp.index import Index
-from dlexp.input.plan import Plan
+from dlexp.input.plan import Plan, shard
 from dlexp.input.ranges import chained
 from dlexp.input.rank import Opening, RankInput
 from dlexp.measure.setup_time import SetupTime
@@ -65,7 +65,8 @@ class ProbeInput(RankInput):
         super().__init__(experiment, store, index, port, opening)
 
     def _share(self, rows: int) -> Ranges:
-        ranges = super().plan(0, self._place.rank, self._place.world).ranges
+        order = self.blocks if self.is_lazy else self.sampler.order(self.blocks, self.work.seed, 0)
+        ranges = shard(order, self._place.rank, self._place.world, "keep")
         if self.reads_singly and ranges.rows:
             return chained([ranges, ranges]).cut(
                 at := self._at % ranges.rows, at + min(rows, ranges.rows)
@@ -81,7 +82,7 @@ class ProbeInput(RankInput):
             return self.plan_all(rank, world)
         self._at += self._last.rows if self._last else 0
         rows = self._probe.rows if epoch else self._probe.warm_up_rows
-        self._last = Plan(self._epoch_rows(rows), self.source, size, lazy=self.lazy_order(0))
+        self._last = Plan(self._epoch_rows(rows), self.source, size, lazy=self.lazy_tasks(0))
         return self._last
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
@@ -116,7 +117,7 @@ class _DecodeProbe(_LoadProbe):
     def _hold(self) -> Store:
         store, size, end = MemoryStore(self.store), 0, time.monotonic() + _HOLDING_S
         tasks, held = (
-            iter(Plan(self._share(self.blocks.rows), self.source, 1, lazy=self.lazy_order(0))),
+            iter(Plan(self._share(self.blocks.rows), self.source, 1, lazy=self.lazy_tasks(0))),
             list[Task](),
         )
         with ThreadPoolExecutor(_AT_ONCE) as pool:

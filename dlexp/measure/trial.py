@@ -128,7 +128,7 @@ class _Trial:
         )  # they cover all ranks
         counted = counters()
         arrived = (
-            RunCounter(plan.lazy)
+            RunCounter(plan.lazy.order if plan.lazy else None)
             if rank_input.reads_singly and not rank_input.iterable
             else IdCounter(
                 rank_input.ids if rank_input.audit == "ids" else 0,

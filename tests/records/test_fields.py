@@ -13,8 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlexp
+from dlexp.contracts import PlainScope, Task
 from dlexp.datasets.records.formats.pages import values_in
 from dlexp.datasets.records.formats.thrift import parse_struct
+from dlexp.tally import Tally
 from dlexp.testing import check_dataset
 from tests.records.support import PICTURES, flac, jpeg, mp4, rows, write_files, write_tar
 from tests.support import experiment
@@ -218,3 +220,12 @@ def test_lone_files_of_one_kind_are_one_field():
 def test_numbers_with_nulls_stay_a_list():
     pq.write_table(pa.table({"n": [1, None]}), "t.parquet")
     assert [row["n"] for row in rows("dataset.path=t.parquet")] == [1, None]
+
+
+def test_a_tables_rows_decode_together():
+    """Or the pipeline would decode each picture twice."""
+    pq.write_table(pa.table({"n": [1, 2], "x": [0.5, 1.0]}), "t.parquet", 1)
+    with dlexp.batches(["dataset=records", "dataset.path=t.parquet"]) as batches:
+        source, store, tasks = batches._input.source, batches._input.store, [Task(0, 1), Task(1, 2)]
+        data = [[store.read(read) for read in source.reads(task)] for task in tasks]
+        assert source.decode_all(tasks, data, PlainScope(0, Tally(), 2))["n"] == [1, 2]

@@ -84,7 +84,7 @@ def test_neighbours_are_scattered():
 
 
 def test_the_audit_names_what_is_lost_and_repeated():
-    counter = RunCounter(order := LazyOrder(None, [(Permutation(100, 1), 100)], 8))
+    counter = RunCounter(order := LazyOrder([(Permutation(100, 1), 100)]))
     ids = order.ids(np.arange(50))
     counter.add(np.array([*ids[:7], *ids[8:], ids[3], 500]))
     counts, fault = counter.audit(Ranges(np.array([0]), np.array([50])))

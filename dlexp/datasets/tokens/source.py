@@ -50,9 +50,9 @@ class TokenSource:
         files = self._firsts.searchsorted(ids, "right") - 1
         offsets = self._offsets[files] + (ids - self._firsts[files]) * self._stride
         length = self._stride * (1 if single else task.stop - task.start) + self._dtype.itemsize
-        numbers: dict[int, int] = {}
-        places = [numbers.setdefault(file, len(numbers)) for file in files.tolist()]
-        return Scattered([*map(self._index.key, numbers)], np.array(places), offsets, length)
+        used = np.array(sorted(set(files.tolist())))
+        keys = [*map(self._index.key, used.tolist())]
+        return Scattered(keys, used.searchsorted(files), offsets, length)
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         stored = data[0] if len(data) == 1 else b"".join(data)

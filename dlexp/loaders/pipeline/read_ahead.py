@@ -1,9 +1,10 @@
 """How many chunks the pipeline keeps in flight."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from dlexp.contracts import UNKNOWN_LENGTH, Task, Work
+from dlexp.contracts import UNKNOWN_LENGTH, Read, Scattered, Task, Work
 
 if TYPE_CHECKING:
     from dlexp.loaders.pipeline import Pipeline
@@ -14,6 +15,12 @@ class _Size(NamedTuple):
 
     known: int = 0
     unlisted: int = 0
+
+
+def _lengths(reads: Sequence[Read]) -> list[int]:
+    if isinstance(reads, Scattered):
+        return [len(reads) * reads.length]
+    return [read.length for read in reads]
 
 
 class ReadAhead:
@@ -53,7 +60,7 @@ class ReadAhead:
 
     def _sizes(self, run: list[Task]) -> tuple[_Size, _Size]:
         """A sample of no stated size is taken to decode to as much as was read for it."""
-        lengths = [read.length for task in run for read in self._source.reads(task)]
+        lengths = [length for task in run for length in _lengths(self._source.reads(task))]
         known = sum(length for length in lengths if length != UNKNOWN_LENGTH)
         read = _Size(known, lengths.count(UNKNOWN_LENGTH))
         if (each := self._source.sample_bytes) is None:

@@ -6,6 +6,7 @@ So decoders read for themselves, several tasks at a time, until reads are seen t
 
 import mmap
 from collections.abc import Sequence
+from itertools import islice
 
 from dlexp.contracts import Read
 from dlexp.loaders.tasks import LARGE_READ
@@ -29,7 +30,7 @@ class ReadPolicy:
 
     def before_reading(self, reads: Sequence[Read]) -> None:
         """A large read is worth a hand-over, and too long to find out by waiting for it."""
-        if any(read.length >= LARGE_READ for read in reads):
+        if any(read.length >= LARGE_READ for read in islice(reads, 4)):
             self.direct = False
 
     def after_reading(self, tasks: int, size: int, waited_s: float) -> None:

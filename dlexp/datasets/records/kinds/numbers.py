@@ -1,13 +1,12 @@
 """The kinds number and array."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from dlexp.contracts import Batch, Rows, Scope
+from dlexp.contracts import Batch
 from dlexp.datasets.records.kinds import Kind
 from dlexp.datasets.records.kinds.plain import as_text
 from dlexp.datasets.volumes.arrays import BadArray, view
@@ -18,13 +17,8 @@ from dlexp.tally import Tally
 class Number(Kind):
     """A table's numbers keep their type. Others are int64, or float64 if any has a fraction."""
 
-    def column(self, values: Sequence[Any], ids: Array, scope: Scope) -> Rows:
-        if isinstance(values, np.ndarray) and values.ndim == 1:
-            return {self.name: list(values)}
-        return super().column(values, ids, scope)
-
     def decode(self, value: Any) -> Any:
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float | np.generic):
             text = as_text(value).strip() if value is not None else "null"
             try:
                 value = int(text) if text.lstrip("+-").isdigit() else float(text)
