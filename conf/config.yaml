@@ -20,6 +20,8 @@ on_error: fail # or skip: count bad samples and go on
 stall_timeout_s: 120
 startup_timeout_s: null # for opening the device, the dataset, the loader and the step
 profile: false # true: an HTML profile of the loop and the workers
+trace: false # true: trace.json for Perfetto, with every read, decode, wait and step
+trace_mb: 100 # where it ends
 
 tracking:
   enabled: true

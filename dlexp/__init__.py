@@ -12,7 +12,7 @@ from dlexp.moved import MovedModules
 from dlexp.process_state import keeping_random
 
 if TYPE_CHECKING:
-    from dlexp.api import explain, run, sweep, tune
+    from dlexp.api import explain, run, size, sweep, tune
     from dlexp.results.schema import Result, load
     from dlexp.training import Batches, batches
     from dlexp.transforms.api import compile
@@ -29,6 +29,7 @@ __all__ = [
     "explain",
     "load",
     "run",
+    "size",
     "sweep",
     "tune",
     "watch",
@@ -41,6 +42,7 @@ _HOMES = {
     "run": "api",
     "explain": "api",
     "tune": "api",
+    "size": "api",
     "sweep": "api",
     "Result": "results.schema",
     "load": "results.schema",

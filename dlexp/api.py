@@ -84,6 +84,23 @@ def tune(
 
 @masked_errors()
 @keeping_random()
+def size(
+    overrides: Overrides = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    config_name: str = "config",
+    quiet: bool = True,
+    dataset: Any = None,
+    transform: Any = None,
+    collate_fn: Any = None,
+) -> Result:
+    """Do what `python -m dlexp size` does. The answer is the result's `sizing`."""
+    with _words(overrides, objects_of(dataset, transform, collate_fn)) as words:
+        return perform(single(words, config_dir, config_name), Screen(quiet), "size")[0]
+
+
+@masked_errors()
+@keeping_random()
 def sweep(
     overrides: Sequence[str] = (),
     *,

@@ -30,7 +30,7 @@ from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
 
-_VERBS = ("watch", "explain", "tune", "compare", "report", "ui", "generate", "pack")
+_VERBS = ("watch", "explain", "tune", "size", "compare", "report", "ui", "generate", "pack")
 _HELP = """\
 dlexp measures how fast data gets to a training step.
 
@@ -42,8 +42,9 @@ Usage:
   python -m dlexp watch -- python train.py    say why an unedited script waits for data
   python -m dlexp explain -- python train.py  and measure what would make it faster
   python -m dlexp tune [KEY=VALUE ...]        search for faster settings, and write a config
+  python -m dlexp size [KEY=VALUE ...]        the cores, memory and storage that keep GPUs busy
   python -m dlexp compare A B                 two jobs, sweeps or MLflow runs
-  python -m dlexp report DIR                  a sweep as an HTML page and as CSV
+  python -m dlexp report DIR                  a run or a sweep as an HTML page and as CSV
   python -m dlexp ui [--port N]               open the runs in MLflow
   python -m dlexp generate [KEY=VALUE ...]    write synthetic data
   python -m dlexp pack FOLDER TARGET          write an image folder as tar shards
@@ -60,9 +61,9 @@ Groups (GROUP=OPTION; * is the default):
 {groups}
 
 Other keys: epochs, repeats, repeats_budget_s, seed, duration_s, cache, on_error, ranks,
-  stall_timeout_s, startup_timeout_s, profile, tracking.enabled, tracking.uri,
+  stall_timeout_s, startup_timeout_s, profile, trace, tracking.enabled, tracking.uri,
   tracking.experiment, explain.budget_s, tune.budget_s, tune.memory_gb, tune.accelerators,
-  watch.compile, watch.loader
+  size.accelerators, size.per_node, watch.compile, watch.loader
 
 Flags:
   -m, --multirun          run every combination of the listed values

@@ -13,6 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dlexp import live
+
+SLOW_S = 0.25
+"""Work that takes longer is remembered, since it may explain a stall."""
+_MOST_SLOW = 200
 _STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
 _HEAVY_S = 0.0005  # of CPU in one lap; after less, handing the GIL over costs more than it saves
 _clock_gettime, _Timespec = ctypes.CDLL(None).clock_gettime, ctypes.c_long * 2
@@ -49,6 +54,15 @@ class Seen(NamedTuple):
 
     def sentence(self, text: str) -> str:
         return f"{self.samples:,} {text} The first is {self.first}."
+
+
+class Slow(NamedTuple):
+    """A read or a stage that took long, by a clock that a machine's processes share."""
+
+    start: float
+    stop: float
+    stage: str
+    key: str = ""
 
 
 def add_seen(notices: dict[str, Seen], text: str, more: Seen) -> None:
@@ -93,6 +107,7 @@ class Tally:
     _last_cpu_s: dict[str, float] = field(default_factory=dict)
     notices: dict[str, Seen] = field(default_factory=dict)
     """What `notice` was told."""
+    slow: list[Slow] = field(default_factory=list)
 
     def start(self) -> None:
         """Start the stopwatch."""
@@ -109,6 +124,10 @@ class Tally:
         self.cpu_seconds[stage] += cpu - self._cpu
         if keep_span:
             self.spans[stage].append((self._wall, wall))
+        if wall - self._wall > SLOW_S:
+            self._add_slow([Slow(self._wall, wall, stage)])
+        if trace := live.tracer():
+            trace(stage, self._wall, wall)
         waited = wall - self._wall - (cpu - self._cpu)
         self._wall, self._cpu = wall, cpu
         return waited
@@ -138,13 +157,25 @@ class Tally:
             total, reached = total + max(stop - max(start, reached), 0), max(reached, stop)
         return total or None
 
-    def count_read(self, size: int, seconds: float) -> None:
+    def _add_slow(self, more: list[Slow]) -> None:
+        self.slow += more
+        if len(self.slow) > 2 * _MOST_SLOW:
+            self.slow = sorted(self.slow, key=lambda one: one.start - one.stop)[:_MOST_SLOW]
+
+    def count_read(self, size: int, seconds: float, key: str = "", start: float = 0) -> None:
+        """Count one read. With its `start`, it also goes into the trace and can explain a stall."""
+        live.count_reads(1, size, seconds)
+        if start and seconds > SLOW_S:
+            self._add_slow([Slow(start, start + seconds, "read", key)])
+        if start and (trace := live.tracer()):
+            trace("request", start, start + seconds, key)
         self.bytes_read += size
         self.server_bytes[self.server] += size
         self.latencies[self.server, round(math.log(max(seconds, 1e-7)) * _STEPS)] += 1
 
     def count_reads(self, size: int, seconds: np.ndarray[Any, Any]) -> None:
         """Count many reads of one size."""
+        live.count_reads(len(seconds), size * len(seconds), float(seconds.sum()))
         self.bytes_read += size * len(seconds)
         self.server_bytes[self.server] += size * len(seconds)
         steps = Counter((np.log(seconds + 1e-7) * _STEPS).round().astype(int).tolist())
@@ -183,3 +214,4 @@ class Tally:
         self.requests += other.requests
         self.retries += other.retries
         self.skipped += other.skipped
+        self._add_slow(other.slow)

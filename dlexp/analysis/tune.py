@@ -16,15 +16,20 @@ from dlexp.errors import DlexpError, UsageError
 from dlexp.results.intervals import ratio
 from dlexp.results.schema import Result, Tuning
 from dlexp.session.leader import open_session
+from dlexp.session.summary import cpus_of_a_rank, waits
 
 _CONFIRMATIONS = 3
+_FLOOR = 0.9
+"""The utilization that counts as busy, for a step that names none."""
 
 
 def tune(command: Command, screen: Screen) -> list[Result]:
     job = only_job(command, "tune")
     options = job.experiment.tune or Tune()
-    if options.accelerators and job.experiment.step.utilization_floor() is None:
-        raise UsageError("tune.accelerators needs a step preset, such as step=resnet50_h100.")
+    if options.accelerators and job.options["step"] == "none":
+        raise UsageError(
+            "tune.accelerators needs a step, such as step=sleep step.ms=120 or step=resnet50_h100."
+        )
     check_loaders(command, "tune.loaders", options.loaders)
     with open_session(command, screen, brief=True) as session:
         screen.say(f"Tuning {job.name}, for up to {options.budget_s:g} s", "bold")
@@ -93,10 +98,13 @@ def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Re
     while fed + 1 < starved and (not results or trials.spent_s + trials.usual_s < options.budget_s):
         count = (fed + starved) // 2 if starved in results else min(2 * fed or 1, starved - 1)
         result = results[count] = succeeded(trials.run([f"ranks={count}"], seconds=seconds))
-        if result.summary.meets_floor is None:
+        summary = result.summary
+        if summary.utilization is None:
             raise UsageError(
                 f"There is too little data for two batches on each of {count} rank(s)."
             )
+        summary.utilization_floor = summary.utilization_floor or _FLOOR
+        summary.meets_floor = summary.utilization >= summary.utilization_floor
         screen.say(f"  ranks={count}: {utilization(result)}")
         fed, starved = (count, starved) if result.summary.meets_floor else (fed, count)
     result, exact = results[fed or 1], fed + 1 in results
@@ -105,10 +113,25 @@ def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Re
         tried={f"ranks={count}": rate(found) for count, found in results.items()},
         accelerators=fed * len(result.topology),
         accelerators_exact=exact,
+        limit=_limit(results.get(fed + 1), fed >= options.max_accelerators),
     )
     least = "" if exact else "at least "
     screen.say(
-        f"This pipeline keeps {least}{result.tuning.accelerators} accelerator(s) above the floor.",
+        f"This pipeline keeps {least}{result.tuning.accelerators} accelerator(s) above the floor. "
+        f"The limit is {result.tuning.limit}.",
         "bold",
     )
     return result
+
+
+def _limit(starved: Result | None, at_most: bool) -> str:
+    """Name what held back the fewest ranks that starved, or else what ended the search."""
+    if starved is None:
+        return "tune.max_accelerators" if at_most else "tune.budget_s"
+    if starved.summary.cpu_s_per_sample is None:
+        return "unknown, since the workers' CPU time is"
+    if waits(starved):
+        return "the storage, or too few reads at once"
+    if max(starved.config["loader"]["workers"], 1) < cpus_of_a_rank(starved):
+        return "loader.workers"
+    return "the CPUs"

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -88,6 +89,7 @@ class Command:
     resume: bool = False
     optimiser: tuple[DictConfig, list[str]] | None = None
     """With Optuna: Hydra's config, and the overrides that it is to choose from."""
+    verb: str | None = None
 
     _variants: dict[tuple[str, ...], Job] = field(default_factory=dict, repr=False)
 
@@ -97,6 +99,18 @@ class Command:
             command = single([*self.words, *extra], self.config_dir, self.config_name)
             self._variants[extra] = command.jobs[0]
         return replace(self._variants.get(extra, self.jobs[0]), folder=folder, extra=extra)
+
+    def as_typed(self) -> str:
+        """Return the command line that repeats it, without secrets and without its folder."""
+        words = ["python", "-m", "dlexp", *filter(None, [self.verb]), *["--multirun"] * self.sweep]
+        if self.config_dir:
+            words += ["--config-dir", os.path.abspath(self.config_dir)]
+        if self.config_name != "config":
+            words += ["--config-name", self.config_name]
+        own = [word for word in self.words if not word.startswith(("hydra.run.", "hydra.sweep."))]
+        if self.optimiser:
+            own += ["hydra/sweeper=optuna", *self.optimiser[1]]
+        return shlex.join([*words, *map(redact_override, own)])
 
     def save_config(self, jobs: Sequence[Job]) -> None:
         """`jobs` are those that run, which a study chooses as it goes."""

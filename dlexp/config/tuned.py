@@ -23,7 +23,7 @@ def write(command: Command, words: Sequence[str]) -> list[str]:
         *path, name = key.split(".")
         if key in GROUPS:
             groups[key] = text
-        elif not key.startswith(("tune.", "explain.", "~")):
+        elif not key.startswith(("tune.", "explain.", "size.", "~")):
             value = reduce(lambda level, part: level[part], path, job.asked)[name]
             if redact(value, key) != value:
                 left_out.append(key)

@@ -56,7 +56,7 @@ from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tu
 from dlexp.contracts.sampler import Sampler, Samples, permuted
 from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
 from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store
-from dlexp.contracts.studies import Explain, Payoff, Probe, Tune
+from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 
 WHOLE, Keeper, Picked = UNKNOWN_LENGTH, CacheableDecode, IdBatchTask  # as released
 
@@ -127,6 +127,7 @@ __all__ = [
     "Served",
     "SharedRead",
     "Shuffling",
+    "Size",
     "Source",
     "Step",
     "Storage",

@@ -11,7 +11,7 @@ from dlexp.contracts.loader import Loader
 from dlexp.contracts.option import Option
 from dlexp.contracts.sampler import Sampler
 from dlexp.contracts.storage import Storage
-from dlexp.contracts.studies import Explain, Payoff, Probe, Tune
+from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 from dlexp.errors import UsageError, require
 
 
@@ -42,9 +42,12 @@ class Experiment(Part):
     startup_timeout_s: Annotated[float, Field(gt=0, le=1e6)] | None = None
     tracking: Tracking = Field(default_factory=Tracking)
     profile: bool = False
+    trace: bool = False
+    trace_mb: Annotated[float, Field(gt=0, le=2000)] = 100
     payoff: Payoff | None = None
     explain: Explain | None = None
     tune: Tune | None = None
+    size: Size | None = None
     probe: Probe | None = None
 
     @property

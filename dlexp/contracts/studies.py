@@ -31,6 +31,16 @@ class Tune(Part):
     """Options of the group `loader` to search, unless the user has chosen one."""
 
 
+class Size(Part):
+    accelerators: Annotated[int, Field(ge=1, le=1_000_000)] = 8
+    per_node: Annotated[int, Field(ge=1, le=256)] = 8
+    cores: Annotated[int, Field(ge=1)] | None = None
+    """Of the node that is planned. Null is this machine's."""
+    trial_s: Annotated[float, Field(gt=0)] = 2
+    budget_s: Annotated[float, Field(gt=0)] = 60
+    loaders: list[str] = Field(default_factory=lambda: ["pipeline"])
+
+
 class Probe(Part):
     """Makes a job a short trial of one stage. `explain` and `tune` set it."""
 

@@ -1,7 +1,6 @@
 """What the user sees: a progress bar on a terminal, plain lines elsewhere, and the tables."""
 
 import sys
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -12,6 +11,7 @@ from rich.table import Table
 from dlexp.display import tables
 from dlexp.display.tables import number, plain
 from dlexp.results.noise import UNDECIDED
+from dlexp.results.remarks import merged_remarks
 from dlexp.results.schema import Epoch, Node, Result
 from dlexp.results.statistics import ranking
 
@@ -120,6 +120,10 @@ class Screen:
         self.where_saved(result)
 
     def where_saved(self, result: Result) -> None:
+        if result.trace:
+            self.say(f"Trace, for Perfetto: {result.folder}/{result.trace}")
+        if result.report:
+            self.say(f"Report: {result.folder}/{result.report}")
         if not result.unsaved:
             self.say(f"Result: {result.folder}/result.json")
 
@@ -149,11 +153,6 @@ class Screen:
 
     def remarks(self, results: Sequence[Result]) -> None:
         """Each once, naming its jobs unless it holds for all."""
-        jobs: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for result in results:
-            for kind, texts in (("Note", result.notes), ("Warning", result.warnings)):
-                for text in texts:
-                    jobs[kind, text].append(result.name)
-        for (kind, text), names in sorted(jobs.items(), key=lambda item: item[0][0]):
-            whose = "" if len(names) == len(results) else f" ({'; '.join(names)})"
+        for kind, text, jobs in merged_remarks(results):
+            whose = f" ({'; '.join(jobs)})" if jobs else ""
             self.say(f"{kind}{whose}: {text}", "yellow" if kind == "Warning" else "")

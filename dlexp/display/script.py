@@ -3,7 +3,7 @@
 from dlexp.display.console import Screen
 from dlexp.display.tables import gain, number, percent, table
 from dlexp.results.schema import Result, Verdict
-from dlexp.results.script import ScriptLoader
+from dlexp.results.script import Cost, ScriptLoader
 
 _ROWS, _EPOCHS = 8, 5
 _SETTINGS = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
@@ -33,6 +33,10 @@ def heading(loader: ScriptLoader) -> str:
     return f"{loader.role or 'loader'} at {loader.where}: {loader.settings['dataset']}, {settings}"
 
 
+def costliest(loader: ScriptLoader) -> list[Cost]:
+    return [cost for cost in loader.costliest[:_ROWS] if cost.share >= 0.005]
+
+
 def _loader(loader: ScriptLoader, screen: Screen) -> None:
     screen.say()
     screen.say(f"dlexp: {heading(loader)}", "bold")
@@ -46,8 +50,7 @@ def _loader(loader: ScriptLoader, screen: Screen) -> None:
         )
     costs = [
         (cost.name, percent(cost.share), f"{cost.cpu_ms:.2f}", f"{cost.blocked_ms:.2f}")
-        for cost in loader.costliest[:_ROWS]
-        if cost.share >= 0.005
+        for cost in costliest(loader)
     ]
     if costs:
         screen.show(table(("time for a sample",), ("share", "CPU ms", "blocked ms"), costs))

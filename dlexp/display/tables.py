@@ -109,7 +109,7 @@ def epochs_table(result: Result) -> Table:
 
 
 def _milliseconds(times: Percentiles | None) -> str | None:
-    return ", ".join(f"{p} {number(t, 1e3)}" for p, t in times) if times else None
+    return ", ".join(f"{p} {number(t, 1e3)}" for p, t in times if t is not None) if times else None
 
 
 def _part_cells(result: Result) -> dict[str, str]:

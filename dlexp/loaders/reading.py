@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from dlexp import live
 from dlexp.contracts import (
     UNKNOWN_LENGTH,
     Allocate,
@@ -79,15 +80,19 @@ def _check_unchanged(work: Work, keys: list[str]) -> None:
 
 
 def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = None) -> Bytes:
-    asked = time.perf_counter()
-    if work.delay_s:
-        time.sleep(work.delay_s)
-    if read.length == UNKNOWN_LENGTH:
-        data = work.store.read_whole(read.key, memory or page_aligned, tally)
-    else:  # `bytes` cannot become a tensor
-        allocate = memory or (page_aligned if read.length >= LARGE_READ else None)
-        data = work.store.read(read, allocate(read.length).data if allocate else None, tally)
-    tally.count_read(len(data), time.perf_counter() - asked)
+    asked, totals = time.perf_counter(), live.counters()
+    totals[live.IN_FLIGHT] += 1
+    try:
+        if work.delay_s:
+            time.sleep(work.delay_s)
+        if read.length == UNKNOWN_LENGTH:
+            data = work.store.read_whole(read.key, memory or page_aligned, tally)
+        else:  # `bytes` cannot become a tensor
+            allocate = memory or (page_aligned if read.length >= LARGE_READ else None)
+            data = work.store.read(read, allocate(read.length).data if allocate else None, tally)
+    finally:
+        totals[live.IN_FLIGHT] -= 1
+    tally.count_read(len(data), time.perf_counter() - asked, read.key, asked)
     if work.versions:
         _check_unchanged(work, [read.key])
     return data

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Sequence
 
+from dlexp import live
 from dlexp.batching.columns import join
 from dlexp.contracts import (
     Bytes,
@@ -76,12 +77,14 @@ def run(
         with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
             if work.hooks.opaque is not None:
                 ids = [sample for task in tasks for sample in ids_in(task)]
-                return Piece(work.hooks.opaque.load(ids, tally, work.skip_bad), planned), tally
-            parts = _each(work, epoch, tasks, tally)
-            collated = collate(parts) if parts else None
-            tally.lap("collate")
+                collated = work.hooks.opaque.load(ids, tally, work.skip_bad)
+            else:
+                parts = _each(work, epoch, tasks, tally)
+                collated = collate(parts) if parts else None
+                tally.lap("collate")
     except DlexpError as error:
         return portable(error)
+    live.counters()[live.DECODED] += planned
     return Piece(collated, planned), tally
 
 

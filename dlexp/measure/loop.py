@@ -1,11 +1,13 @@
 """The timed loop. Whatever is added here is charged to every loader."""
 
 from collections.abc import Callable, Generator, MutableSequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
+from dlexp import live
 from dlexp.contracts import Batch, Emulated, Port
 from dlexp.measure.audit import IdCounter
+from dlexp.results.events import STALL_S
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,9 @@ class Timing:
     utilization: float | None
     overrun_s: float | None
     """What an emulated step took beyond its work. It is no part of `step_s`."""
+    began: float = 0
+    asked: dict[int, float] = field(default_factory=dict)
+    """When each long wait began, by its batch."""
 
 
 def timed_pass(
@@ -32,6 +37,7 @@ def timed_pass(
     `progress[0]` counts samples, for another process to draw.
     """
     waits: list[float] = []
+    long_waits, trace = {}, live.tracer()
     step_s = barrier_s = first_step_s = first_done = 0.0
     emulated = step if isinstance(step, Emulated) else None
     overrun_before = emulated.overrun_s if emulated else 0
@@ -43,14 +49,22 @@ def timed_pass(
     try:
         for batch in batches:
             arrived = perf_counter()
+            if arrived - asked > STALL_S:
+                long_waits[len(waits)] = asked
             waits.append(arrived - asked)
             if step is not None:
                 step(batch)
                 step_s += perf_counter() - arrived
+            if trace:
+                if step is not None:
+                    trace("step", arrived, perf_counter())
+                trace("wait", asked, arrived)
             if barrier is not None:
                 stepped = perf_counter()
                 barrier()
                 barrier_s += perf_counter() - stepped
+                if trace:
+                    trace("barrier", stepped, perf_counter())
             if not first_done:
                 first_step_s, first_done = step_s - overrun_s(), perf_counter()
             counter.add(batch["id"].numpy())
@@ -70,4 +84,6 @@ def timed_pass(
         barrier_s=barrier_s if barrier else None,
         utilization=utilization,
         overrun_s=overrun_s() if emulated else None,
+        began=start,
+        asked=long_waits,
     )

@@ -10,6 +10,7 @@ from dlexp.measure import pagecache, reads
 from dlexp.measure.audit import IdCounter
 from dlexp.measure.loop import Timing
 from dlexp.measure.merge import SKIPS_NAMED, pack
+from dlexp.results.events import find_stalls
 from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Rank, Skipped
 from dlexp.results.statistics import histogram_percentiles
 from dlexp.tally import Tally
@@ -86,6 +87,7 @@ def rank_epoch(
         utilization=timing.utilization,
         read_latency_s=histogram_percentiles(server.histogram for server in servers),
         cache=pagecache.state(cached),
+        stalls=find_stalls(timing.waits, timing.asked, tally.slow, timing.began),
     )
     stages = {**dict.fromkeys(_STAGES), **tally.seconds, "step": timing.step_s}
     for name, seconds in (("overrun", timing.overrun_s), ("barrier", timing.barrier_s)):

@@ -16,6 +16,7 @@ class PeakMemory:
 
     def __init__(self, pids: list[int], forked_from: int = 0) -> None:
         self.bytes: int | None = None
+        self.latest: int | None = None
         self._pids = pids
         self._server = forked_from
         self._next = 0.0
@@ -44,7 +45,8 @@ class PeakMemory:
             split = any("Pss_Anon" in fields for fields in maps)
             status.append(_kilobytes(self._server, "status"))
             libraries = max(fields.get("RssFile", 0) for fields in status) if split else 0
-            self.bytes = max(self.bytes or 0, *seen, private + shared + libraries)
+            self.latest = private + shared + libraries
+            self.bytes = max(self.bytes or 0, *seen, self.latest)
 
 
 def _kilobytes(pid: int, name: str) -> dict[str, int]:

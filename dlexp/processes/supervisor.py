@@ -18,6 +18,7 @@ from dlexp.processes import forkserver
 from dlexp.processes.child import Activity, AtBarrier, Awaiting, Raised, Returned, counter
 from dlexp.processes.groups import end_groups
 from dlexp.processes.memory import PeakMemory
+from dlexp.processes.sampling import Sampler
 from dlexp.scratch import TMPDIR_REMEDY
 from dlexp.watchdog import SLOW_START_S
 
@@ -127,6 +128,7 @@ class Supervisor:
     startup_timeout_s: float | None = None
     say: Callable[[str], None] = lambda text: None
     peak_memory_bytes: int | None = None
+    sampler: Sampler | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(link, *arguments)`, or raise its error."""
@@ -162,6 +164,7 @@ class Supervisor:
             for child in children:
                 if child.connection in readable:
                     child.receive()
+            self._sample(children, memory)
             watch()
             active = [child for child in children if child.activity.name]
             if active and (active[0].activity.name != shown or time.monotonic() > drawn + _DRAW_S):
@@ -179,8 +182,18 @@ class Supervisor:
             memory.sample()
             reply = self.on_barrier(arrived[0].topic, values, watch)
             drawn = time.monotonic()
+            if self.sampler and children[0].activity.timed:
+                self.sampler.start([child.process.pid for child in children])
             for child in children:
                 child.send(reply)
+
+    def _sample(self, children: list[_Child], memory: PeakMemory) -> None:
+        if self.sampler and self.sampler.running:
+            counts = [child.progress[0] for child in children]
+            if any(child.activity.timed for child in children):
+                self.sampler.sample_if_due(counts, memory.latest)
+            else:
+                self.sampler.stop(counts, memory.latest)
 
     def _start(self, stack: ExitStack, modules: Sequence[str], call: Call) -> _Child:
         with writing("a temporary file", TMPDIR_REMEDY):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dlexp.results.events import event_warnings
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import Result
 from dlexp.results.statistics import others_share, steady
@@ -57,6 +58,7 @@ def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
         yield f"Other programs took up to {other:.0%} of the CPUs. Stop them and run again."
     if result.profile:
         yield "Profiling slows Python code. Quote figures from a run with profile=false."
+    yield from event_warnings(result)
     yield from _of_the_loop(result)
     worst = max(result.epochs, key=lambda e: e.audit.skipped)
     if worst.skipped:

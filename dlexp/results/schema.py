@@ -11,6 +11,8 @@ from dlexp.contracts import Bottleneck as Bottleneck
 from dlexp.errors import UsageError, writing
 from dlexp.results.record import Record as Record
 from dlexp.results.script import ScriptLoader
+from dlexp.results.sizing import Sizing
+from dlexp.results.timeline import Timeline
 from dlexp.secrets import redact
 from dlexp.tally import Seen
 
@@ -33,6 +35,17 @@ class Percentiles(Record):
     p50: float
     p95: float
     p99: float
+    max: float | None = None
+
+
+class Stall(Record):
+    """One wait for a batch that was far longer than the usual ones."""
+
+    batch: int
+    at_s: float
+    """How far into its epoch it began."""
+    seconds: float
+    waiting_for: str | None = None
 
 
 class Rank(Record):
@@ -49,6 +62,7 @@ class Rank(Record):
     utilization: float | None = None
     read_latency_s: Percentiles | None = None
     cache: CacheState = "unknown"
+    stalls: list[Stall] = []
 
 
 class Node(Record):
@@ -243,6 +257,7 @@ class Tuning(Record):
     gain: Ratio | None = None
     accelerators: int | None = None
     accelerators_exact: bool | None = None
+    limit: str | None = None
 
 
 class Result(Record):
@@ -253,6 +268,7 @@ class Result(Record):
     name: str
     folder: str
     started: str
+    command: str | None = None
     overrides: list[str]
     options: dict[str, str]
     config: dict[str, Any]
@@ -261,16 +277,33 @@ class Result(Record):
     topology: list[Node] = []
     data: Data | None = None
     profile: str | None = None
+    trace: str | None = None
+    report: str | None = None
     costliest: dict[str, float] | None = None
     verdict: Verdict | None = None
     tuning: Tuning | None = None
+    sizing: Sizing | None = None
     loaders: list[ScriptLoader] = []
     summary: Summary = Summary()
     trials: list[Trial] = []
     epochs: list[Epoch] = []
+    timeline: Timeline | None = None
     notes: list[str] = []
     warnings: list[str] = []
     _unsaved: bool = PrivateAttr(False)
+
+    def __repr__(self) -> str:
+        rate = self.summary.samples_per_s
+        facts = [repr(self.name[:80]), f"{rate:,.1f} samples/s" if rate else self.status]
+        if self.error:
+            facts.append(repr(self.error[:160]))
+        if self.verdict:
+            facts.append(f"bottleneck: {self.verdict.bottleneck}")
+        if self.warnings:
+            facts.append(f"{len(self.warnings)} warning(s)")
+        return f"<Result {', '.join(facts)}, in {self.folder}>"
+
+    __str__ = __repr__
 
     @property
     def unsaved(self) -> bool:
@@ -282,7 +315,10 @@ class Result(Record):
         values = self.model_dump()
         for name in ("name", "error", "overrides", "config", "ran", "data", "notes", "warnings"):
             values[name] = redact(values[name])
+        values["command"] = redact(values["command"])
         for epoch in values["epochs"]:
+            for rank in epoch["ranks"]:
+                rank["stalls"] = redact(rank["stalls"])
             epoch["skipped"] = redact(epoch["skipped"])
             for notice in epoch["notices"].values():
                 notice["first"] = redact(notice["first"])

@@ -20,7 +20,7 @@ def percentiles(values: Sequence[float]) -> Percentiles | None:
     if not len(values):
         return None
     p50, p95, p99 = np.percentile(values, [50, 95, 99]).tolist()
-    return Percentiles(p50=p50, p95=p95, p99=p99)
+    return Percentiles(p50=p50, p95=p95, p99=p99, max=max(values))
 
 
 def histogram_percentiles(histograms: Iterable[Mapping[str, int]]) -> Percentiles | None:
@@ -30,7 +30,7 @@ def histogram_percentiles(histograms: Iterable[Mapping[str, int]]) -> Percentile
         return None
     done = np.cumsum([count for _, count in steps])
     p50, p95, p99 = (steps[done.searchsorted(done[-1] * p / 100)][0] for p in (50, 95, 99))
-    return Percentiles(p50=p50, p95=p95, p99=p99)
+    return Percentiles(p50=p50, p95=p95, p99=p99, max=steps[-1][0])
 
 
 def steady(epochs: Sequence[Epoch]) -> list[Epoch]:

@@ -1,12 +1,13 @@
 """Copy a finished result to MLflow."""
 
 import hashlib
+import itertools
 import json
 import logging
 import re
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from datetime import datetime
 from pathlib import Path
@@ -16,8 +17,9 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from dlexp import process_state
-from dlexp.results.ranks import rank_rows
-from dlexp.results.schema import FILE_NAME, Epoch, LocalServer, Result
+from dlexp.results.metrics import ROUNDED, allowed_name, points
+from dlexp.results.metrics import flatten as flatten
+from dlexp.results.schema import FILE_NAME, LocalServer, Result
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -28,15 +30,11 @@ OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 # By default MLflow retries an unreachable server for minutes.
 _IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 _SQLITE = "sqlite:///"
-_EPOCH_FIGURES = {
-    *("samples_per_s", "bytes_per_s", "first_batch_s", "wait_s", "utilization", "seconds"),
-    *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
-    *("requests", "read_latency_s", "stages", "counts", "audit", "graph"),
-}
+_SHOWN, _RECENT = 20, 50
 # MLflow's table hides every metric and parameter, unless the link names a saved view.
 _VIEW_TAG = "mlflow.sharedViewState.dlexp"
 _VIEW_COLUMNS = [
-    *(f"metrics.`{name}`" for name in ("samples_per_s", "bytes_per_s", "peak_memory_bytes")),
+    *(f"metrics.`{name}`" for name in ROUNDED),
     *(f"params.`{name}`" for name in ("loader", "loader.workers", "storage")),
     "tags.`ran.decoder`",
 ]
@@ -145,7 +143,7 @@ class Tracker:
         try:
             for key, value in flatten(figures):
                 if isinstance(value, int | float):
-                    client.log_metric(run, _name(key), float(value))
+                    client.log_metric(run, allowed_name(key), float(value))
             client.log_artifact(run, str(file))
             status = "FINISHED"
         finally:
@@ -154,6 +152,21 @@ class Tracker:
 
 def run_name(name: str, server: LocalServer | None) -> str:
     return _text(name)[:180] + (f" ({server.label}, not a real cluster)" if server else "")
+
+
+def _distinct(client: "MlflowClient", experiment_id: str, name: str) -> str:
+    """Return a name whose start, which is all that MLflow's table shows, no recent run has."""
+    taken = {
+        (run.info.run_name or "")[:_SHOWN]
+        for run in client.search_runs([experiment_id], max_results=_RECENT)
+    }
+    if len(name) > _SHOWN:  # the values say more than their keys
+        values = " ".join(
+            word.rpartition("=")[2].rpartition("/")[2] for word in name.split(" (")[0].split()
+        )
+        name = name if name.startswith(values) else f"{values[:40]}: {name}"
+    numbered = (f"#{number} {name}" for number in itertools.count(2))
+    return next(one for one in itertools.chain([name], numbered) if one[:_SHOWN] not in taken)
 
 
 def _experiment_id(client: "MlflowClient", name: str, artifacts: str | None) -> str:
@@ -190,18 +203,24 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> str:
         "dlexp.bottleneck": result.verdict and result.verdict.bottleneck,
         "mlflow.note.content": "\n\n".join(filter(None, [result.error, *result.warnings])) or None,
     }
-    tags = {_name(key): _text(value) for key, value in flatten(facts) if value is not None}
+    tags = {allowed_name(key): _text(value) for key, value in flatten(facts) if value is not None}
     name = run_name(result.name, result.environment.local_server)
+    name = _distinct(client, experiment_id, name)
     run = client.create_run(experiment_id, started, tags, name).info.run_id
     status = {"ok": "FINISHED", "failed": "FAILED"}[result.status]
     try:
         params = [*result.options.items(), *flatten(result.config)]
         client.log_batch(
             run,
-            metrics=[Metric(key, value, started, step) for key, value, step in _metrics(result)],
-            params=[Param(_name(key), _text(value)) for key, value in params],
+            metrics=[
+                Metric(key, value, started + round(1000 * at_s), step)
+                for key, value, step, at_s in points(result)
+            ],
+            params=[Param(allowed_name(key), _text(value)) for key, value in params],
         )
-        for artifact in filter(None, (None if result.unsaved else FILE_NAME, result.profile)):
+        _log_dataset(client, run, result)
+        stored = None if result.unsaved else FILE_NAME
+        for artifact in filter(None, (stored, result.profile, result.trace, result.report)):
             client.log_artifact(run, str(Path(result.folder, artifact)))
     except BaseException:
         status = "FAILED"
@@ -211,39 +230,17 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> str:
     return str(run)
 
 
-def _metrics(result: Result) -> Iterator[tuple[str, float, int]]:
-    """The summary under its own names; epochs under `epoch/`, stepping on through the repeats.
+def _log_dataset(client: "MlflowClient", run: str, result: Result) -> None:
+    from mlflow.entities import Dataset, DatasetInput
 
-    Several ranks are the steps of `rank/`.
-    """
-    figures = [("", result.summary.model_dump(), 0)]
-    figures += [("epoch/", _figures(epoch), step) for step, epoch in enumerate(result.epochs)]
-    for number, loader in enumerate(result.loaders):
-        shares = {"share": {cost.name: cost.share for cost in loader.costliest}}
-        own = loader.model_dump(include={"wait_share", "step_ms", "setup_s"})
-        figures.append((f"loader{number}/", own | shares, 0))
-    if result.status == "ok" and len(result.epochs[0].ranks) > 1:
-        figures += [("rank/", row._asdict(), row.rank) for row in rank_rows(result)]
-    for prefix, values, step in figures:
-        for key, value in flatten(values):
-            if isinstance(value, int | float):
-                yield prefix + _name(key), float(value), step
-
-
-def _figures(epoch: Epoch) -> dict[str, Any]:
-    return epoch.model_dump(include=_EPOCH_FIGURES)
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _name(key: str) -> str:
-    return re.sub(r"[^\w.\-/ ]", "_", key)[:250]
+    if data := result.data:
+        kind = result.options.get("dataset", "dataset")
+        name = f"synthetic {kind}" if data.synthetic else Path(data.location).name or kind
+        digest = hashlib.sha256(ascii([data.location, data.samples]).encode()).hexdigest()[:8]
+        source = json.dumps({"uri": _text(data.location)})
+        profile = json.dumps({"num_rows": data.samples}) if data.samples else None
+        dataset = Dataset(_text(name)[:200], digest, "local", source, profile=profile)
+        client.log_inputs(run, [DatasetInput(dataset)])
 
 
 def _text(value: Any) -> str:

@@ -16,18 +16,19 @@ from dlexp.config.jobs import Job, single
 from dlexp.contracts import Explain, Part
 from dlexp.display import script as wording
 from dlexp.display.console import Screen
-from dlexp.errors import CannotWrite, DlexpError, UsageError
+from dlexp.errors import DlexpError, UsageError
+from dlexp.results.events import event_warnings
 from dlexp.results.schema import Node, Result, Trial
 from dlexp.results.script import ScriptLoader
 from dlexp.results.statistics import summarise
 from dlexp.scratch import Scratch
 from dlexp.script.causes import causes_of
-from dlexp.script.figures import epochs_of, figures_of
+from dlexp.script.figures import epochs_of, figures_of, timeline_of
 from dlexp.script.inquiry import Inquiry, await_pause
 from dlexp.script.launch import end_unnoticed, exit_like, launched
 from dlexp.script.logs import read_logs
 from dlexp.session.logbook import Logbook
-from dlexp.session.record import blank_result
+from dlexp.session.record import blank_result, save
 
 _KEYS = ("tracking", "hydra", "explain", "stall_timeout_s")
 _WORDS = {"true": True, "false": False, "null": None}
@@ -69,6 +70,8 @@ def run(
     job, watch = _job(verb, words, script, config_dir, config_name)
     job.save_config()
     result, screen = blank_result(job), Screen(stderr=True)
+    result.command = shlex.join(["python", "-m", "dlexp", verb, *job.overrides, "--"])
+    result.command += f" {job.config['command']}"
     with Scratch() as scratch:
         folder = scratch.path
         log.write(folder / "options.json", watch.model_dump() | {"explain": verb == "explain"})
@@ -168,6 +171,8 @@ def _fill(
     for loader in result.loaders:
         loader.causes = causes_of(loader, _cpus(result))
     result.config["loader"], result.epochs = main.settings, epochs_of(logged)
+    result.timeline = timeline_of(logged)
+    result.warnings += event_warnings(result)
     result.trials = [Trial(repeat=0, startup_s=main.startup_s[0])]
     if result.status == "ok":
         result.summary = summarise(result.epochs, result.trials)
@@ -182,10 +187,7 @@ def _fill(
 
 
 def _publish(job: Job, result: Result, screen: Screen) -> None:
-    try:
-        result.save()
-    except CannotWrite as error:
-        screen.error(str(error))
+    save(result, screen, with_page=True)
     wording.show(result, screen)
     with process_state.held():
         logbook = Logbook(screen)

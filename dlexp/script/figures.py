@@ -2,12 +2,15 @@
 
 import os
 import platform
-from collections import defaultdict
+from collections import Counter, defaultdict
+from itertools import accumulate
 from typing import Any
 
+from dlexp.results.events import STALL_S, find_stalls
 from dlexp.results.schema import Audit, Epoch, Rank
 from dlexp.results.script import Cost, LoaderRank, ScriptLoader
 from dlexp.results.statistics import percentiles
+from dlexp.results.timeline import Timeline, TimelineBuilder
 from dlexp.script.logs import Loader, Pass
 
 
@@ -107,6 +110,34 @@ def epochs_of(loader: Loader) -> list[Epoch]:
     return [_epoch(number, passes) for number, passes in enumerate(together)]
 
 
+def _arrivals(one: Pass) -> list[float]:
+    """Return how far into the pass each batch came."""
+    return list(accumulate(map(sum, zip(one.waits, [0, *one.steps], strict=False))))
+
+
+def _long_waits(one: Pass) -> dict[int, float]:
+    pairs = enumerate(zip(_arrivals(one), one.waits, strict=False))
+    return {batch: arrived - wait for batch, (arrived, wait) in pairs if wait > STALL_S}
+
+
+def timeline_of(loader: Loader) -> Timeline | None:
+    """Return the rates, from the times that the loop logged. Nothing samples a script."""
+    builder, ranks = TimelineBuilder(), sorted(loader.ranks)
+    together = list(zip(*(loader.ranks[rank] for rank in ranks), strict=False))
+    for epoch, passes in enumerate(together):
+        seconds = max(one.seconds for one in passes)
+        count = max(min(int(seconds / 0.2), len(passes[0].waits) // 4, 400), 1)
+        points = [Counter[str](samples=0) for _ in range(count)]
+        for rank, one in enumerate(passes):
+            each = one.samples / len(one.waits)
+            for arrived in _arrivals(one):
+                point = points[min(int(count * arrived / seconds), count - 1)]
+                point.update({"samples": each, f"rank {rank}": each})
+        for point in points:
+            builder.add(epoch, seconds / count, point)
+    return builder.timeline(len(ranks))
+
+
 def _utilization(one: Pass) -> float | None:
     steps = sum(one.steps[1:])
     return steps / (steps + sum(one.waits[1:])) if steps else None
@@ -123,6 +154,7 @@ def _epoch(number: int, passes: tuple[Pass, ...]) -> Epoch:
             bytes_read=None,
             waits_s=[round(wait, 7) for wait in one.waits],
             utilization=_utilization(one),
+            stalls=find_stalls(one.waits, _long_waits(one)),
         )
         for one in passes
     ]

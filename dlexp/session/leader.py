@@ -2,6 +2,7 @@
 
 import itertools
 import shlex
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -19,7 +20,7 @@ from dlexp.results.tracking import database_file
 from dlexp.secrets import redact
 from dlexp.session.logbook import Logbook
 from dlexp.session.node import NodeRunner, Setup, open_node
-from dlexp.session.record import Recorder, blank_result, record_failure
+from dlexp.session.record import Recorder, blank_result, record_failure, save
 from dlexp.session.repeats import limit_reached, undecided
 from dlexp.session.resume import CHECKPOINT, as_stored, earlier
 from dlexp.session.summary import conclude
@@ -168,6 +169,7 @@ class Session:
             for stale in (FILE_NAME, CHECKPOINT):
                 (job.folder / stale).unlink(missing_ok=True)
             self._begun[number] = blank_result(job)
+            self._begun[number].command = self._command.as_typed()
         try:
             if job.refusal:
                 raise IncompatibleOptions(job.refusal)
@@ -207,7 +209,7 @@ class Session:
         settle = tracker.settle if tracker else lambda: None
         recorder = Recorder(job, result, repeat, self._screen, settle)
         peak, stacks = runner.measure(
-            Setup(job, result.topology, location, listing), repeat, recorder
+            Setup(job, result.topology, location, listing), repeat, recorder, recorder.keep
         )
         result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
         if job.experiment.profile:  # of the last repeat
@@ -224,18 +226,10 @@ class Session:
         else:
             record_failure(result, error, self._command.sweep)
         result = self._finished[number] = result.redacted()
-        self._save(result)
+        save(result, self._screen, with_page=not (self._command.sweep or job.experiment.probe))
         if error is None and not result.unsaved:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)
         self._share(number, job, result)
-
-    def _save(self, result: Result) -> None:
-        """What was measured is still shown and returned if it cannot be stored."""
-        try:
-            result.save()
-        except CannotWrite as error:
-            self._screen.error(str(error))
-            result.warnings.append("This result could not be stored.")
 
     def _share(self, number: int, job: Job, result: Result) -> None:
         self._coordinator.announce(
@@ -246,11 +240,13 @@ class Session:
 
     def publish(self, job: Job, trial: Result) -> None:
         """Make one trial's result that of the whole study."""
+        if trial.trace:
+            shutil.move(Path(trial.folder, trial.trace), self._command.folder / trial.trace)
         trial.folder = str(self._command.folder)
         trial.config |= {"probe": None, "tracking": redact(job.config["tracking"])}
         trial.overrides = job.overrides
         job.save_config()
-        self._save(trial)
+        save(trial, self._screen, with_page=True)
         self._share(len(self._jobs), job, trial)
 
     def wrap_up(self) -> None:

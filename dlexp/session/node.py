@@ -1,7 +1,7 @@
 """One node's part in a trial. Every node runs these same steps."""
 
-import os
 import platform
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dlexp import live
 from dlexp.cluster.coordinator import Coordinator
 from dlexp.cluster.launch import Launch
 from dlexp.cluster.ranks import places, rank_environment
@@ -27,11 +28,14 @@ from dlexp.input.preparation import Timings, make_ready, place_copy
 from dlexp.measure.group import GroupAddress
 from dlexp.measure.trial import run_trial
 from dlexp.processes import forkserver
+from dlexp.processes.sampling import Sampler
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Call, Supervisor
 from dlexp.results.schema import Node
+from dlexp.results.timeline import Timeline
 from dlexp.scratch import Scratch
 from dlexp.secrets import redact
+from dlexp.session.trace import EVENT_BYTES
 
 
 @dataclass(frozen=True)
@@ -163,8 +167,12 @@ class NodeRunner:
         setup: Setup,
         repeat: int,
         record: Callable[[str, list[Any]], Any] = lambda topic, values: None,
+        keep: Callable[[Timeline | None, list[Path]], None] = lambda timeline, folders: None,
     ) -> Measured:
-        """On node 0, `record` gets what every rank sends at each barrier."""
+        """On node 0, `record` gets what every rank sends at each barrier.
+
+        `keep` gets this node's timeline and its ranks' `dlexp.live` folders, also after a failure.
+        """
         job, topology, location, listing = setup
         coordinator, experiment = self.coordinator, job.experiment
 
@@ -175,21 +183,28 @@ class NodeRunner:
 
             return coordinator.gather(values, decide, watch)
 
-        file = os.path.join(tempfile.mkdtemp(dir=self.scratch), "group")
-        address = GroupAddress(file, coordinator.address, experiment.stall_timeout_s)
-        calls = [
-            Call(
-                (experiment, location.store, listing.index, repeat, place, address),
-                rank_environment(place, job.env, coordinator.own_address)
-                if place.world > 1
-                else {},
-                f"Rank {place.rank}" if place.world > 1 else "",
-            )
-            for place in places(topology, coordinator.node)
-        ]
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        address = GroupAddress(
+            str(folder / "group"), coordinator.address, experiment.stall_timeout_s
+        )
+        events = int(experiment.trace_mb * 1e6 / EVENT_BYTES) if experiment.trace else 0
+        calls, folders = [], []
+        for place in places(topology, coordinator.node):
+            folders.append(own := folder / str(place.rank))
+            own.mkdir()
+            env = {live.FOLDER_VARIABLE: str(own), live.TRACE_VARIABLE: str(events)}
+            if place.world > 1:
+                env |= rank_environment(place, job.env, coordinator.own_address)
+            arguments = (experiment, location.store, listing.index, repeat, place, address)
+            calls.append(Call(arguments, env, f"Rank {place.rank}" if place.world > 1 else ""))
         supervisor = self._supervisor(job)
         supervisor.on_barrier = on_barrier
-        profiles = supervisor.call_each(run_trial, calls, [run_trial.__module__, "torch"])
+        sampler = supervisor.sampler = Sampler(folders, experiment.loader.batch_size)
+        try:
+            profiles = supervisor.call_each(run_trial, calls, [run_trial.__module__, "torch"])
+        finally:
+            keep(sampler.timeline, folders)
+            shutil.rmtree(folder, ignore_errors=True)
         ours = [supervisor.peak_memory_bytes, [entry for stacks in profiles for entry in stacks]]
         peaks, stacks = zip(*coordinator.gather(ours), strict=True)
         return Measured(None if None in peaks else max(peaks), [e for node in stacks for e in node])

@@ -11,15 +11,18 @@ from typing import Any
 
 from dlexp.config.jobs import Job
 from dlexp.contracts import ENDLESS
+from dlexp.display import report
 from dlexp.display.console import Screen
-from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, describe
+from dlexp.errors import CannotWrite, DlexpError, IncompatibleOptions, UsageError, describe
 from dlexp.input.warnings import iterable_warning
 from dlexp.measure.merge import RankReport, merge
 from dlexp.measure.trial import ENOUGH, Ready
 from dlexp.processes.supervisor import ChildError
 from dlexp.results.environment import environment
 from dlexp.results.schema import Result, Trial
+from dlexp.results.timeline import Timeline
 from dlexp.secrets import redact
+from dlexp.session import trace
 
 _NEARLY = 0.7
 
@@ -49,6 +52,24 @@ class Recorder:
             if experiment.probe and timed > _NEARLY * (experiment.duration_s or 0):
                 return ENOUGH
         return None
+
+    def keep(self, timeline: Timeline | None, folders: list[Path]) -> None:
+        """Take the timeline and write the trace. Both replace an earlier repeat's."""
+        result, experiment = self.result, self.job.experiment
+        result.timeline = timeline
+        if len(result.topology) > 1:
+            result.notes.append("The timeline, and any trace, are of node 0 alone.")
+        if timeline and self.elsewhere:
+            timeline.cpus = timeline.memory_bytes = timeline.ready_batches = []
+            timeline.bytes_per_s = timeline.reads_in_flight = timeline.read_latency_s = []
+        if experiment.trace:
+            target = self.job.folder / trace.FILE_NAME
+            try:
+                if note := trace.write_trace(folders, target, experiment.trace_mb * 1e6):
+                    result.notes.append(note)
+                result.trace = target.name
+            except CannotWrite as error:
+                self.screen.warn(str(error))
 
     def _ready(self, ranks: list[Ready]) -> None:
         result, limit = self.result, self.job.experiment.dataset.limit
@@ -101,6 +122,20 @@ def blank_result(job: Job) -> Result:
         config=job.config,
         environment=environment(),
     )
+
+
+def save(result: Result, screen: Screen, with_page: bool) -> None:
+    """Write result.json. What was measured is still shown and returned if that fails."""
+    if with_page and (result.epochs or result.loaders):
+        try:
+            result.report = report.write_page([result], Path(result.folder)).name
+        except UsageError as error:
+            screen.warn(str(error))
+    try:
+        result.save()
+    except CannotWrite as error:
+        screen.error(str(error))
+        result.warnings.append("This result could not be stored.")
 
 
 def record_failure(result: Result, error: BaseException, in_sweep: bool) -> None:

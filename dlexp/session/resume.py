@@ -20,6 +20,8 @@ CHECKPOINT = "checkpoint.json"
 RELEASED_DEFAULTS: dict[str, Any] = {
     "startup_timeout_s": None,
     "repeats_budget_s": 600,
+    "trace": False,
+    "trace_mb": 100,
     "dataset.max_file_mb": None,
     "dataset.extensions": None,
     "dataset.classes": None,

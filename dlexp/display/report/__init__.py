@@ -1,14 +1,17 @@
-"""A sweep as one HTML page that needs no network and runs no script, and as CSV."""
+"""A run, a study or a sweep as one offline HTML page without scripts, and as CSV."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from dlexp.display.report import charts
-from dlexp.display.tables import number, ranked_cells
+from dlexp.display import script, sizing
+from dlexp.display.report import answer, charts, lines
+from dlexp.display.tables import number, percent, ranked_cells
 from dlexp.errors import UsageError
+from dlexp.results.remarks import merged_remarks
 from dlexp.results.schema import Result
 from dlexp.results.statistics import Standing, ranking
 
@@ -29,37 +32,55 @@ _MODALITIES = ("tokens_per_s", "audio_s_per_s", "frames_per_s", "padding_share")
 
 
 def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -> list[Path]:
-    """`absent` names jobs that have not run."""
+    """Write the page and the table. `absent` names jobs that have not run."""
+    page = write_page(results, folder, absent)
+    others = [Standing(None, False, result) for result in results if result.status != "ok"]
+    rows = _rows([*ranking(results), *others], charts.swept(results))
+    with _created(folder / TABLE) as file:
+        csv.writer(file).writerows([map(_text, row) for row in rows])
+    return [page, folder / TABLE]
+
+
+def write_page(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -> Path:
     from jinja2 import Environment
 
-    places = ranking(results)
-    ranked = [place.result for place in places]
-    others = [result for result in results if result.status != "ok"]
-    swept = charts.swept(results)
+    places, first = ranking(results), results[0]
+    ranked, is_sweep = [place.result for place in places], len(results) > 1
     engine = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    engine.filters["number"] = number
+    engine.filters |= {"number": number, "percent": percent}
     page = engine.from_string(files(__name__).joinpath("page.html").read_text("utf-8")).render(
-        title=folder.resolve().name,
-        first=results[0],
-        rows=list(zip(ranked_cells(places), charts.bars(ranked), strict=True)),
-        settings=charts.by_setting(ranked, swept),
-        heat=charts.heat_map(ranked, swept),
-        stages=charts.stages(ranked),
-        epochs=charts.epochs(ranked),
-        others=others,
+        title=folder.resolve().name if is_sweep else first.name,
+        answer=answer.answer(results, places),
+        facts=answer.facts(results),
+        command=answer.command(results),
+        single=None if is_sweep else first,
+        rows=list(zip(ranked_cells(places), charts.bars(ranked), strict=True)) if is_sweep else [],
+        timelines=[
+            chart for r in (ranked if is_sweep else results) if (chart := lines.timeline(r))
+        ],
+        reads=charts.reads(ranked),
+        cpu=charts.cpu(ranked),
+        scaling=charts.scaling(ranked),
+        ranks=charts.ranks(ranked),
+        others=[result for result in results if result.status != "ok" and is_sweep],
         absent=absent,
-        remarks=charts.remarks(ranked),
+        remarks=merged_remarks(ranked if is_sweep else results),
+        charts=charts,
+        script=script,
+        sizing=sizing,
     )
+    with _created(folder / PAGE) as file:
+        file.write(page)
+    return folder / PAGE
+
+
+@contextmanager
+def _created(path: Path) -> Iterator[TextIO]:
     try:
-        (folder / PAGE).write_text(page, "utf-8", "backslashreplace")
-        with (folder / TABLE).open(
-            "w", encoding="utf-8", errors="backslashreplace", newline=""
-        ) as file:
-            everything = [*places, *(Standing(None, False, result) for result in others)]
-            csv.writer(file).writerows([map(_text, row) for row in _rows(everything, swept)])
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            yield file
     except OSError as error:
-        raise UsageError(f"Cannot write the report into {folder}: {error.strerror}.") from None
-    return [folder / PAGE, folder / TABLE]
+        raise UsageError(f"Cannot write the report into {path.parent}: {error.strerror}.") from None
 
 
 def _rows(places: Sequence[Standing], swept: Sequence[str]) -> list[list[Any]]:

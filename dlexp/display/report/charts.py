@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
+from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import Result
 from dlexp.results.statistics import steady
 
@@ -56,70 +56,87 @@ def _top(results: Sequence[Result]) -> float:
     return min(max([fastest, *ends]), 1.3 * fastest)
 
 
-def by_setting(results: Sequence[Result], keys: Sequence[str]) -> dict[str, dict[str, list[Bar]]]:
-    """For each key, its values side by side wherever the other keys are held still."""
-    charts = {}
-    for key in keys:
-        groups: defaultdict[str, list[Result]] = defaultdict(list)
-        for value in _values(results, key):
-            for result in (r for r in results if settings(r).get(key) == value):
-                held = (f"{k}={v}" for k, v in settings(result).items() if k in keys and k != key)
-                groups[" ".join(held)].append(result)
-        charts[key] = {
-            name: bars(group, [settings(result)[key] for result in group], _top(results))
-            for name, group in groups.items()
-        }
-    return charts
+def plain_bars(values: Iterable[tuple[str, float | None]]) -> list[Bar]:
+    """Return a bar for each value that is known."""
+    known = [(label, value) for label, value in values if value is not None]
+    top = max((value for _, value in known), default=0) or 1
+    return [Bar(label, value, 100 * value / top) for label, value in known]
 
 
-def heat_map(results: Sequence[Result], keys: Sequence[str]) -> dict[str, Any] | None:
-    """Of the two keys with most values. Each cell has its fastest job."""
-    if len(keys) < 2 or not results:
-        return None
-    across, down = sorted(keys, key=lambda key: -len(_values(results, key)))[:2]
-    best: dict[tuple[str, ...], float] = {}
-    for result in sorted(results, key=_rate):
-        best[tuple(settings(result).get(key, UNSET) for key in (down, across))] = _rate(result)
-    columns, top = _values(results, across), max(best.values())
-    rows = {
-        row: [Bar(c, best.get((row, c)), best.get((row, c), 0) / top) for c in columns]
-        for row in _values(results, down)
-    }
-    return {"across": across, "down": down, "columns": columns, "rows": rows, "more": len(keys) > 2}
-
-
-def stages(results: Sequence[Result]) -> dict[str, Any]:
-    times = [{s: t for s, t in r.summary.stage_s_per_sample.items() if t} for r in results]
-    names = list(dict.fromkeys(stage for job in times for stage in job))
-    rows = [
-        (
-            result.name,
-            sum(job.values()) or None,
-            [Bar(s, t, 100 * t / sum(job.values())) for s, t in job.items()],
-        )
-        for result, job in zip(results, times, strict=True)
-    ]
-    return {"names": names, "rows": rows}
-
-
-def epochs(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
-    firsts = [fmean(e.samples_per_s for e in r.epochs if not e.epoch) for r in results]
-    top = max([*firsts, *map(_rate, results), 1e-9])
+def reads(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
+    """Return each job's read latencies in milliseconds, on one scale, beside its hit rate."""
+    timed = [(result, times) for result in results if (times := result.summary.read_latency_s)]
+    top = max((times.p99 for _, times in timed), default=1)
     found = []
-    for result, first in zip(results, firsts, strict=True):
-        later = _rate(result) if steady(result.epochs)[0].epoch else None
-        pair = [
-            Bar("first", first, 100 * first / top),
-            Bar("later", later, 100 * (later or 0) / top),
-        ]
-        found.append((result.name, pair))
+    for result, times in timed:
+        facts = [result.name, f"page cache {steady(result.epochs)[-1].cache}"]
+        if (hits := result.summary.store_hit_rate) is not None:
+            facts.append(f"{hits:.0%} hits in the store's cache")
+        own = [Bar(name, 1e3 * time, min(100 * time / top, 100)) for name, time in times if time]
+        found.append((", ".join(facts), own))
     return found
 
 
-def remarks(results: Sequence[Result]) -> dict[str, list[str]]:
-    """Each with its jobs, unless it holds for all."""
-    jobs = defaultdict(list)
+def scaling(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
+    """Return the rate by workers, wherever the other keys are held still."""
+    key, keys = "loader.workers", swept(results)
+    if len(results) == 1 and results[0].verdict and (own := results[0].verdict.own_code):
+        counts = sorted(own.scaling, key=int)
+        return [("your code", plain_bars((f"{n} workers", own.scaling[n]) for n in counts))]
+    groups: defaultdict[str, list[Result]] = defaultdict(list)
+    for value in _values(results, key) if key in keys else ():
+        for result in (r for r in results if settings(r).get(key) == value):
+            held = (f"{k}={v}" for k, v in settings(result).items() if k in keys and k != key)
+            groups[" ".join(held)].append(result)
+    if len(groups) == 1 and len(keys) == 1 and len(results) < 3:
+        return []  # the ranking says as much
+    return [
+        (name, bars(group, [f"{settings(r)[key]} workers" for r in group], _top(results)))
+        for name, group in groups.items()
+        if len(group) > 1
+    ]
+
+
+def ceilings(result: Result) -> list[Bar]:
+    if not (verdict := result.verdict):
+        return []
+    rates = [
+        (f"{stage} alone" + ", the bottleneck" * (stage == verdict.bottleneck), rate)
+        for stage, rate in verdict.ceilings.items()
+    ]
+    rates.append(("everything together", verdict.samples_per_s))
+    rates += [(f"with {' '.join(one.overrides)}", one.samples_per_s) for one in verdict.suggestions]
+    return plain_bars(rates)
+
+
+def ranks(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
+    """Return each rank's own seconds for an epoch, without its wait for the others."""
+    found = []
     for result in results:
-        for text in (*result.warnings, *result.notes):
-            jobs[text].append(result.name)
-    return {text: names if len(names) < len(results) else [] for text, names in jobs.items()}
+        if result.epochs and len(result.epochs[0].ranks) > 1:
+            times = [
+                (
+                    f"rank {row.rank} on {row.host}" + ", straggles" * row.straggler,
+                    row.seconds - (row.barrier_s or 0),
+                )
+                for row in rank_rows(result)
+            ]
+            found.append((result.name, plain_bars(times)))
+    return found
+
+
+def cpu(results: Sequence[Result]) -> dict[str, Any]:
+    """Return each job's CPU seconds for a sample, by stage, on one scale."""
+    jobs = []
+    for result in results:
+        if whole := result.summary.cpu_s_per_sample:
+            parts = {s: t for s, t in result.summary.stage_cpu_s_per_sample.items() if t}
+            jobs.append(
+                (result.name, whole, parts | {"other": max(whole - sum(parts.values()), 0)})
+            )
+    top = max((sum(parts.values()) for *_, parts in jobs), default=1)
+    rows = [
+        (name, whole, [Bar(stage, time, 100 * time / top) for stage, time in parts.items()])
+        for name, whole, parts in jobs
+    ]
+    return {"names": list(dict.fromkeys(s for *_, parts in jobs for s in parts)), "rows": rows}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlexp import live
 from dlexp.batching.columns import is_dense, join
 from dlexp.contracts import Piece, Rows, Streamed, Task
 from dlexp.index import Array
@@ -84,6 +85,9 @@ class Chunk:
         return slot
 
     def mark_done(self, positions: range) -> None:
+        if not isinstance(self.tasks[0], Streamed):
+            rows = self.offsets[positions.stop] - self.offsets[positions.start]
+            live.counters()[live.DECODED] += rows
         self.unfinished.difference_update(positions)
         if not self.unfinished:
             self.done.set()

@@ -4,6 +4,7 @@ Any thread may call these, each with its own `Tally` and for positions that no o
 Neither raises. An error is left in the chunk, and is raised when its batch is due.
 """
 
+from time import perf_counter
 from typing import cast
 
 import numpy as np
@@ -65,8 +66,10 @@ class Stages:
             reads = [self.work.source.reads(chunk.tasks[position]) for position in positions]
             if all(len(own) == 1 for own in reads):
                 done = chunk.reading[positions.start] = np.zeros(1, np.int64)
+                start = perf_counter()  # each begins when the one before it ends
                 for read, seconds in self._read_many([own[0] for own in reads], self.memory, done):
-                    tally.count_read(len(read), seconds)
+                    tally.count_read(len(read), seconds, reads[len(data)][0].key, start)
+                    start += seconds
                     data.append([read])
                 chunk.unread.difference_update(positions[: len(data)])
         # malloc would hand these pages back to the system, with the GIL held.

@@ -1,0 +1,112 @@
+"""Find what a mean would hide: stalls, and a run that slows down."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from dlexp.results.schema import Result, Stall
+from dlexp.results.timeline import Series, Timeline
+from dlexp.tally import SLOW_S, Slow
+
+STALL_S = 2 * SLOW_S
+_RARE, _MOST_STALLS = 4, 20
+_SIDE = 4
+"""The fewest points before and after a slow-down."""
+_STAGES = {
+    "read": "reading",
+    "decode": "decoding",
+    "dataset": "your code",
+    "transform": "your transform",
+}
+
+
+def find_stalls(
+    waits: Sequence[float], asked: dict[int, float], slow: Sequence[Slow] = (), began: float = 0
+) -> list[Stall]:
+    """Return the waits far above a pass's usual ones. `asked` has the times of the long ones.
+
+    Workers finish in waves, so a long wait that comes regularly is no stall. Nor is the first.
+    """
+    later = sorted(waits[1:], reverse=True)
+    if len(later) < 2:
+        return []
+    usual = later[min(max(len(later) // 50, 3), len(later) // 2)]
+    found = [
+        Stall(
+            batch=n, at_s=at - began, seconds=waits[n], waiting_for=_cause(slow, at, at + waits[n])
+        )
+        for n, at in asked.items()
+        if n and waits[n] > max(STALL_S, _RARE * usual)
+    ]
+    return sorted(found, key=lambda stall: -stall.seconds)[:_MOST_STALLS]
+
+
+def _cause(slow: Sequence[Slow], start: float, stop: float) -> str | None:
+    """Name the work that covers most of the wait. One read says more than its whole stage."""
+    covering = [s for s in slow if min(s.stop, stop) - max(s.start, start) > (stop - start) / 2]
+    if not covering:
+        return None
+    best = max(covering, key=lambda s: (bool(s.key), s.stop - s.start))
+    return f"the read of {best.key}" if best.key else _STAGES.get(best.stage, best.stage)
+
+
+def event_warnings(result: Result) -> Iterator[str]:
+    stalls = [(e, rank, stall) for e in result.epochs for rank in e.ranks for stall in rank.stalls]
+    if stalls:
+        epoch, rank, worst = max(stalls, key=lambda found: found[2].seconds)
+        cause = f" for {worst.waiting_for}" if worst.waiting_for else ""
+        text = (
+            f"Stall: rank {rank.rank} waited {worst.seconds:.1f} s{cause}, {worst.at_s:.1f} s into "
+            f"epoch {epoch.epoch}."
+        )
+        total = sum(stall.seconds for *_, stall in stalls)
+        yield f"{text} {len(stalls)} stalls took {total:.1f} s in all." if stalls[1:] else text
+    if (
+        result.timeline
+        and not result.config.get("probe")
+        and (found := _slow_down(result.timeline))
+    ):
+        yield found
+
+
+def _slow_down(timeline: Timeline) -> str | None:
+    """Look over the whole run, and then within each epoch."""
+    every = range(len(timeline.end_s))
+    epochs = [[n for n in every if timeline.epoch[n] == e] for e in dict.fromkeys(timeline.epoch)]
+    for points in [list(every), *epochs]:
+        if step := _step_up(timeline.read_latency_s, points, 3):
+            at, before, after = step
+            if after - before > 0.002:
+                return (
+                    f"The store slowed down {_when(timeline, at)}: a read took {before * 1e3:.3g} "
+                    f"ms before, and {after * 1e3:.3g} ms after."
+                )
+        paces: Series = [1 / rate if rate else None for rate in timeline.samples_per_s]
+        if step := _step_up(paces, points, 2):
+            at, before, after = step
+            return (
+                f"The run slowed down {_when(timeline, at)}: from {1 / before:,.0f} to "
+                f"{1 / after:,.0f} samples/s."
+            )
+    return None
+
+
+def _step_up(series: Series, points: list[int], factor: float) -> tuple[int, float, float] | None:
+    """Return the point from which nearly all values are that much higher, and both medians."""
+    known = [(n, value) for n in points if series and (value := series[n])]
+    values = [value for _, value in known]
+    best: tuple[float, int, float, float] | None = None
+    for cut in range(_SIDE, len(values) - _SIDE + 1):
+        before, after = median(values[:cut]), median(values[cut:])
+        if after >= factor * before:
+            middle = (before * after) ** 0.5
+            fit = sum((n >= cut) == (value > middle) for n, value in enumerate(values)) / len(
+                values
+            )
+            best = max(best or (0, 0, 0, 0), (fit, known[cut][0], before, after))
+    return best[1:] if best and best[0] >= 0.9 else None
+
+
+def _when(timeline: Timeline, point: int) -> str:
+    first = timeline.epoch.index(epoch := timeline.epoch[point])
+    began = timeline.end_s[first - 1] if first else 0
+    return f"{timeline.end_s[point - 1] - began:.1f} s into epoch {epoch}"

@@ -1,0 +1,88 @@
+"""A result's figures as MLflow's metrics."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from dlexp.results.ranks import rank_rows
+from dlexp.results.schema import Result
+
+ROUNDED = {
+    "samples/s": ("samples_per_s", 1),
+    "MB/s": ("bytes_per_s", 1e-6),
+    "CPU ms": ("cpu_s_per_sample", 1e3),
+    "peak MB": ("peak_memory_bytes", 1e-6),
+}
+"""Figures of the summary once more, short enough for a column of MLflow's table."""
+_EPOCH_FIGURES = {
+    *("samples_per_s", "bytes_per_s", "first_batch_s", "wait_s", "utilization", "seconds"),
+    *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
+    *("requests", "read_latency_s", "stages", "counts", "audit", "graph"),
+}
+_SERIES = ("samples_per_s", "bytes_per_s", "reads_in_flight", "read_latency_s", "ready_batches")
+
+
+class Point(NamedTuple):
+    key: str
+    value: float
+    step: int = 0
+    at_s: float = 0
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def allowed_name(key: str) -> str:
+    return re.sub(r"[^\w.\-/ ]", "_", key)[:250]
+
+
+def points(result: Result) -> Iterator[Point]:
+    """Yield the summary under its own names, and epochs as the steps of `epoch/`.
+
+    Those step on through the repeats. Several ranks are the steps of `rank/`.
+    """
+    figures = [("", result.summary.model_dump() | _rounded(result), 0)]
+    for step, epoch in enumerate(result.epochs):
+        figures.append(("epoch/", epoch.model_dump(include=_EPOCH_FIGURES), step))
+    for number, loader in enumerate(result.loaders):
+        shares = {"share": {cost.name: cost.share for cost in loader.costliest}}
+        own = loader.model_dump(include={"wait_share", "step_ms", "setup_s"})
+        figures.append((f"loader{number}/", own | shares, 0))
+    if result.status == "ok" and len(result.epochs[0].ranks) > 1:
+        figures += [("rank/", row._asdict(), row.rank) for row in rank_rows(result)]
+    if result.sizing:
+        needs = result.sizing.model_dump(include={"cores", "bytes_per_s", "requests_per_s"})
+        figures.append(("sizing/", needs, 0))
+    for prefix, values, step in figures:
+        for key, value in flatten(values):
+            if isinstance(value, int | float):
+                yield Point(prefix + allowed_name(key), float(value), step)
+    yield from _timeline(result)
+
+
+def _rounded(result: Result) -> dict[str, float]:
+    rounded = {}
+    for title, (name, scale) in ROUNDED.items():
+        if value := getattr(result.summary, name):
+            value *= scale
+            rounded[title] = round(value) if value >= 100 else float(f"{value:.3g}")
+    return rounded
+
+
+def _timeline(result: Result) -> Iterator[Point]:
+    """The names under `system/` fill MLflow's tab of system metrics."""
+    if not (timeline := result.timeline):
+        return
+    scaled: dict[str, tuple[str, float]] = {f"timeline/{name}": (name, 1) for name in _SERIES}
+    scaled["system/cpu_utilization_percentage"] = "cpus", 100 / result.environment.cpus
+    scaled["system/system_memory_usage_megabytes"] = "memory_bytes", 1e-6
+    scaled["system/gpu_utilization_percentage"] = "gpu_share", 100
+    for key, (name, scale) in scaled.items():
+        for step, value in enumerate(getattr(timeline, name)):
+            if value is not None:
+                yield Point(key, value * scale, step, timeline.end_s[step])

@@ -1,0 +1,32 @@
+"""Merge the notes and warnings of several results."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dlexp.results.schema import Result
+
+
+class Remark(NamedTuple):
+    kind: str
+    text: str
+    jobs: list[str]
+    """Empty if it holds for all."""
+
+
+def merged_remarks(results: Sequence[Result]) -> list[Remark]:
+    """Return each once, notes first. Of those that differ only in their figures, one is shown."""
+    alike: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for result in results:
+        for kind, texts in (("Note", result.notes), ("Warning", result.warnings)):
+            patterns = [re.sub(r"\d[\d,.]*", "0", text) for text in texts]
+            for text, pattern in zip(texts, patterns, strict=True):
+                key = pattern if patterns.count(pattern) == 1 else text
+                alike.setdefault((kind, key), []).append((result.name, text))
+    remarks = []
+    for (kind, _), found in sorted(alike.items(), key=lambda item: item[0][0]):
+        (name, text), jobs = found[0], [name for name, _ in found]
+        if len({text for _, text in found}) > 1:
+            text += f" Those are the figures of {name}."
+        remarks.append(Remark(kind, text, jobs if len(jobs) < len(results) else []))
+    return remarks
