@@ -70,10 +70,10 @@ def from_minio(rounds: int) -> None:
 
 
 def memory() -> None:
-    sizes = {"captions": "samples=250", "hf_images": "samples=500", "text": "samples=10000"}
-    for name, size in (sizes | {"tokens": "tokens=50000000"}).items():
+    sizes = {"captions": "samples=250", "hf_images": "samples=250", "text": "samples=5000"}
+    for name, size in (sizes | {"tokens": "tokens=10000000"}).items():
         words = f"dataset={name} dataset.synthetic.{size} dataset.synthetic.count="
-        peaks = [ours(f"{words}{count}").summary.peak_memory_bytes / 1e6 for count in (4, 40)]
+        peaks = [ours(f"{words}{count}").summary.peak_memory_bytes / 1e6 for count in (3, 30)]
         print(f"{name}: {peaks[0]:.0f} MB, and {peaks[1]:.0f} MB for tenfold data", flush=True)
 
 

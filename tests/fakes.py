@@ -239,3 +239,26 @@ class _RaggedSource(_TableSource):
 
     def decode(self, task, data, scope):
         return {"id": np.arange(*task), "ones": [np.ones(count) for count in data[0]]}
+
+
+class Moody(Posix):
+    """A read takes 30 ms. Sample 30 can stall, and reads can slow down from sample 40 on."""
+
+    mood: Literal["steady", "stall", "slower"]
+
+    def open(self, path, stall_timeout_s):
+        folder = _MoodyFolder(path)
+        object.__setattr__(folder, "mood", self.mood)
+        return folder
+
+
+class _MoodyFolder(Folder):
+    def many_reader(self):
+        return None
+
+    def read(self, read, into=None, tally=None):
+        sample = int(read.key[-7:-4])
+        if self.mood == "stall" and sample == 30:
+            time.sleep(2)
+        time.sleep(0.15 if self.mood == "slower" and sample >= 40 else 0.03)
+        return super().read(read, into, tally)

@@ -28,6 +28,11 @@ _WORTHWHILE = 1.1
 def size(command: Command, screen: Screen) -> list[Result]:
     job = only_job(command, "size")
     options = job.experiment.size or Size()
+    if job.options["step"] == "none":
+        raise UsageError(
+            "size needs to know how fast an accelerator is. Give your step's time, as in "
+            "step=sleep step.ms=120, or a preset such as step=resnet50_h100."
+        )
     check_loaders(command, "size.loaders", options.loaders)
     with open_session(command, screen, brief=True) as session:
         screen.say(f"Sizing {job.name}", "bold")
@@ -70,11 +75,6 @@ class _Study:
         self._trials, self._job, self._options, self._screen = trials, job, options, screen
         self._per_node = min(options.per_node, options.accelerators)
         self._whole = self._run([], "whole", "everything together")
-        if self._whole.summary.stage_s_per_sample.get("step") is None:
-            raise UsageError(
-                "size needs to know how fast an accelerator is. Give your step's time, as in "
-                "step=sleep step.ms=120, or a preset such as step=resnet50_h100."
-            )
         step = self._run([], "step", "the step alone")
         self._demand = rate(step) / _ranks(step)
         self._step_cpu_s = step.summary.cpu_s_per_sample or 0
@@ -99,7 +99,7 @@ class _Study:
         )
         if self._store_rate:
             whole.notes.append(
-                "The storage's figure is what this machine alone could read, so it is a lower bound."
+                "The storage's figure is what this machine alone could read: a lower bound."
             )
         return whole
 

@@ -51,8 +51,8 @@ def limit(found: Hardware, sizing: Sizing) -> str:
     share = found.node_samples_per_s / found.per_node.samples_per_s.value
     return (
         f"First to run out here: {found.limit}. Accelerators that each is enough for: {each}. "
-        f"A node with {sizing.cores_per_node} core(s) would give {number(found.node_samples_per_s)} "
-        f"samples/s, {share:.0%} of what its accelerators take."
+        f"A node with {sizing.cores_per_node} core(s) would give "
+        f"{number(found.node_samples_per_s)} samples/s, {share:.0%} of its accelerators' demand."
     )
 
 

@@ -17,6 +17,7 @@ from dlexp.results.timeline import Timeline, TimelineBuilder
 
 _EVERY_S = 0.2
 _DUTY = 0.004  # the share of one core that sampling may take
+_LIST_EVERY_S = 3  # finding a rank's processes reads all of the machine's
 _MOST_RANKS = 16  # that get a line of their own
 
 
@@ -31,6 +32,9 @@ class Sampler:
         """The counters of processes that are gone."""
         self._last: dict[str, float] = {}
         self._first_decoded = self._due = 0.0
+        self._processes: list[psutil.Process] = []
+        self._listed, self._counting = 0.0, set[str]()
+        self._paid_until = 0.0
         self.running = False
 
     @property
@@ -39,6 +43,7 @@ class Sampler:
 
     def start(self, pids: Sequence[int]) -> None:
         self._pids, self.running, self._epoch = pids, True, self._epoch + 1
+        self._listed, self._paid_until = 0, time.monotonic() - _LIST_EVERY_S
         gpu_share()  # the first call loads the driver
         self._last, totals = self._read([0] * len(pids))
         self._first_decoded, self._due = totals[live.DECODED], time.monotonic() + _EVERY_S
@@ -47,7 +52,8 @@ class Sampler:
         if time.monotonic() >= self._due:
             began = time.thread_time()
             self._sample(samples, memory_bytes)
-            self._due = time.monotonic() + max(_EVERY_S, (time.thread_time() - began) / _DUTY)
+            self._paid_until += (time.thread_time() - began) / _DUTY
+            self._due = max(time.monotonic() + _EVERY_S, self._paid_until)
 
     def stop(self, samples: Sequence[int], memory_bytes: int | None) -> None:
         self._sample(samples, memory_bytes)
@@ -71,11 +77,13 @@ class Sampler:
 
     def _read(self, samples: Sequence[int]) -> tuple[dict[str, float], Counter[int]]:
         """Return what adds up over time, and the sum of all processes' counters."""
-        processes, cpu_s = [process for pid in self._pids for process in family(pid)], 0.0
-        for process in processes:
+        totals, cpu_s = self._counters(), 0.0
+        if time.monotonic() > self._listed + _LIST_EVERY_S:
+            self._processes = [process for pid in self._pids for process in family(pid)]
+            self._listed = time.monotonic()
+        for process in self._processes:
             with suppress(psutil.Error):
                 cpu_s += sum(process.cpu_times()[:4])
-        totals = self._counters()
         now = {"clock": time.monotonic(), "cpu_s": cpu_s, "samples": sum(samples)}
         now |= {"bytes": totals[live.BYTES], "reads": totals[live.READS]}
         now |= {f"rank {n}": count for n, count in enumerate(samples[:_MOST_RANKS])}
@@ -85,10 +93,14 @@ class Sampler:
         running: Counter[int] = Counter()
         for entry in (entry for folder in self._folders for entry in os.scandir(folder)):
             if entry.name.endswith(".counters"):
+                if entry.name not in self._counting:  # a new worker
+                    self._counting.add(entry.name)
+                    self._listed = 0
                 is_running = psutil.pid_exists(int(entry.name.partition("-")[0]))
                 data = Path(entry).read_bytes().ljust(8 * live.COUNTERS, b"\0")
                 (running if is_running else self._ended).update(dict(enumerate(array("q", data))))
                 if not is_running:
                     os.unlink(entry)
+                    self._counting.remove(entry.name)
         self._ended[live.IN_FLIGHT] = 0
         return running + self._ended

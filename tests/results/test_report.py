@@ -1,13 +1,11 @@
 import csv
 import os
-import shutil
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
 
 from dlexp.cli import main
+from tests.browser import chromium
 from tests.results.test_results import made_up
 
 SCRIPT = "<script>document.title='ran'</script>"
@@ -36,28 +34,18 @@ def test_the_csv_has_every_job_and_no_formula(report):
     assert float(rows[0]["samples_per_s_low"]) < 400 < float(rows[0]["samples_per_s_high"])
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(report):
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("Chromium and its driver are not installed")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync" + " no-sandbox" * (os.geteuid() == 0)
-    for flag in (*flags.split(), "host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(
-        options, webdriver.ChromeService(shutil.which("chromedriver"))
-    ) as browser:
+    with chromium() as browser:
         browser.get((report / "report.html").as_uri())
-
-        def every(selector):
-            return browser.find_elements(By.CSS_SELECTOR, selector)
-
+        every = browser.every
         assert browser.title == "dlexp: sweep" and not every("script, i, [src], [href]")
+        assert every("#answer")[0].text.startswith(f"{SCRIPT} is the fastest, with 400 samples")
+        assert "--multirun 'loader=<i>a,<i>b' loader.workers=2,16" in every("pre")[0].text
         assert [cell.text for cell in every("#ranking tbody th")] == [SCRIPT, "=cmd", "c"]
         widths = [bar.rect["width"] for bar in every("#ranking .bar")]
         assert [width / widths[0] for width in widths] == pytest.approx([1, 0.5, 0.25], abs=0.01)
-        assert len(every("#ranking .error")) == 3 and len(every(".setting")) == 2
-        assert [cell.text for cell in every("#heat td")] == ["400", "100", "200", "-"]
-        assert len(every("#epochs .bar")) == 6 and every("#stages [title^=decode]")
+        assert len(every("#ranking .error")) == 3
+        assert [cell.text for cell in every("#scaling .n")] == ["400", "200"]
+        assert every("#cpu [title^=decode]")
         assert SCRIPT in every("#failures li")[0].text

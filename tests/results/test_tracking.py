@@ -41,7 +41,10 @@ def test_the_ui_serves_the_runs_on_loopback_and_takes_new_ones(numbered):
         assert cli(*words, f"tracking.uri={base}", "tracking.experiment=remote")[0] == 0
         client, (run,) = mlflow_runs(base, "remote")
         assert run.data.metrics["samples_per_s"] > 0
-        assert [file.path for file in client.list_artifacts(run.info.run_id)] == ["result.json"]
+        assert [file.path for file in client.list_artifacts(run.info.run_id)] == [
+            "report.html",
+            "result.json",
+        ]
     finally:
         ui.send_signal(signal.SIGTERM)
         ui.communicate(timeout=30)
