@@ -3,6 +3,9 @@
 FROM python:3.12-slim
 ARG EXTRAS=s3,gcs,alluxio,parquet,ray,profile
 
+# Triton compiles a launcher for the graph kernels when they first run.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY conf /source/conf
 COPY dlexp /source/dlexp

@@ -3,10 +3,12 @@ PYTHON ?= python3
 UV := $(shell command -v uv 2>/dev/null || echo .tools/uv/bin/uv)
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: setup services peers run test test-all test-peers lint portability constraints
+.PHONY: setup services peers run test test-all test-peers test-newest lint portability constraints
 
+# Every extra, and the tools for tests.
 setup: .venv/.installed
 	@echo "To use dlexp from your shell: source .venv/bin/activate"
 
@@ -16,8 +18,9 @@ services: .services/alluxio
 # A second environment, for sampler=pyg and sampler=quiver: .peers/bin/python -m dlexp
 peers: .peers/.installed
 
-run: setup
-	$(BIN)/python -m dlexp $(ARGS)
+# Installs only what the README's first commands need.
+run: .venv/.started
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m dlexp $(ARGS)
 
 # Needs no root and no services.
 test: setup
@@ -38,13 +41,16 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The dependencies resolve where CI does not run, and the wheel works away from the checkout.
+# The dependencies resolve where CI does not run.
 portability: setup
 	for version in 3.11 3.13; do \
 		MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet pyproject.toml --all-extras \
 			--constraint constraints.txt --python-platform aarch64-apple-darwin \
 			--python-version $$version --only-binary torch,numba,llvmlite,simplejpeg >/dev/null || exit 1; \
 	done
+
+# The wheel, on the newest Python and torch, first without MLflow.
+test-newest: | $(UV)
 	UV=$(abspath $(UV)) bash scripts/check_wheel.sh
 
 # Re-pin after a change of dependencies. Add ARGS=--upgrade to move existing pins.
@@ -52,12 +58,17 @@ constraints: | $(UV)
 	$(UV) pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
 		--no-header --no-annotate --output-file constraints.txt $(ARGS)
 
-.venv/.installed: pyproject.toml constraints.txt | $(UV)
-	test -x $(BIN)/python || $(UV) venv --quiet --no-project --python '>=3.11,<3.14' .venv
-	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
-		--requirement pyproject.toml --all-extras --editable .
-	$(BIN)/python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+$(BIN)/python: | $(UV)
+	$(UV) venv --quiet --no-project --python '>=3.11,<3.14' .venv
+
+.venv/.started: pyproject.toml constraints.txt | $(UV) $(BIN)/python
+	$(INSTALL) --editable '.[alluxio,parquet,ray,xla]'
 	touch $@
+
+.venv/.installed: pyproject.toml constraints.txt | $(UV) $(BIN)/python
+	$(INSTALL) --compile-bytecode --requirement pyproject.toml --all-extras --editable .
+	$(BIN)/python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+	touch $@ .venv/.started
 
 .services/alluxio: scripts/install_services.sh scripts/alluxio/pom.xml
 	bash scripts/install_services.sh .services

@@ -14,6 +14,7 @@ from typing import NoReturn
 import yaml
 
 from dlexp.analysis.compare import THRESHOLD, compare
+from dlexp.checking.command import check
 from dlexp.cluster.launch import Launch
 from dlexp.config.compose import GROUPS, Composer
 from dlexp.config.jobs import expand, single
@@ -30,11 +31,12 @@ from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
 
-_VERBS = ("watch", "explain", "tune", "size", "compare", "report", "ui", "generate", "pack")
+_VERBS = ("check", "watch", "explain", "tune", "size", "compare", "report", "ui", "generate", "pack")
 _HELP = """\
 dlexp measures how fast data gets to a training step.
 
 Usage:
+  python -m dlexp check [KEY=VALUE ...]       try this machine, its GPUs, the storage and MLflow
   python -m dlexp [KEY=VALUE ...]             one run
   python -m dlexp --multirun KEY=A,B ...      a sweep, ranked
   python -m dlexp --resume DIR                finish an interrupted sweep
@@ -162,6 +164,8 @@ def _dispatch(args: argparse.Namespace, script: list[str] | None, screen: Screen
     elif verb == "ui":
         with suppress(KeyboardInterrupt), deferred_signals(at_once=True):
             ui.serve(command.jobs[0].experiment.tracking, args.port, screen.say)
+    elif verb == "check":
+        return check(command, screen)
     elif verb == "generate":
         writing.generate(command, screen)
     else:

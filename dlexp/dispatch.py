@@ -1,11 +1,14 @@
 """Hand a command to what runs it: a follower node, a study, or a plain session."""
 
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from dlexp.cluster.launch import Launch
-from dlexp.config.jobs import Command
+from dlexp.config.jobs import Command, expand
 from dlexp.display.console import Screen
+from dlexp.errors import UsageError
 from dlexp.results.schema import Result
 from dlexp.session.follower import follow
 from dlexp.session.leader import execute
@@ -30,4 +33,15 @@ def perform(command: Command, screen: Screen, study: str | None = None) -> list[
         study = "payoff"
     if study is None:
         return execute(command, screen)
+    if command.launcher:
+        raise UsageError("A study chooses each job by the last one, so it takes no launcher.")
     return list(resolve_name(_STUDIES[study])(command, screen))
+
+
+def perform_one(sweep: dict[str, Any], number: int) -> list[Result]:
+    """Run one job of a sweep that `session.submitting` has sent here, from its last whole repeat."""
+    command = expand(sweep["words"], True, *sweep["config"])
+    folders = map(Path, sweep["folders"])
+    jobs = [replace(job, folder=folder) for job, folder in zip(command.jobs, folders, strict=True)]
+    command = replace(command, jobs=jobs, folder=Path(sweep["folder"]), only=number, resume=True)
+    return perform(command, Screen())

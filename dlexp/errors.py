@@ -1,6 +1,9 @@
 """Errors whose message is meant for the user, and is shown without a traceback."""
 
 import errno
+import os
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -100,7 +103,20 @@ def of_kind(kind: str, message: str) -> DlexpError:
 def require(extra: str, *modules: str) -> None:
     """Refuse an option whose extra is not installed, without importing anything."""
     if absent := next((name for name in modules if find_spec(name) is None), None):
-        raise UsageError(f"{absent} is not installed. Run: pip install 'dlexp[{extra}]'")
+        raise UsageError(
+            f"{absent} is not installed. In a checkout, run `make setup`. Elsewhere, "
+            f"run: pip install 'dlexp[{extra}]'"
+        )
+
+
+def require_c_compiler(what: str) -> None:
+    """Triton builds a launcher for each kernel, when that first runs."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if not (compiler and os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))):
+        raise UsageError(
+            f"{what} runs Triton, which needs a C compiler and Python's headers. Install them "
+            "(Debian: gcc, libc6-dev and python3-dev), or set CC."
+        )
 
 
 def require_quiver(option: str, instead: str) -> None:

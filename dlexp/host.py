@@ -2,11 +2,15 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter, sleep
+from typing import NamedTuple
 
 import platformdirs
+
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
@@ -21,21 +25,46 @@ def auto_workers(ranks: int = 1, cpus: int | None = None) -> int:
     return max(1, min((cpus or usable_cpus()) // ranks, 16))
 
 
-def _cgroup_quotas() -> list[float]:
-    root = Path("/sys/fs/cgroup")
-    quotas = []
-    with suppress(OSError, ValueError):  # version 1
-        quota = int((root / "cpu/cpu.cfs_quota_us").read_text())
-        if quota > 0:
-            quotas.append(quota / int((root / "cpu/cpu.cfs_period_us").read_text()))
-    own = Path()
+def _cgroups(controller: str) -> Iterator[Path]:
+    """Yield the folders of this process's groups and their ancestors, each of which can limit."""
     with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
-    for group in (own, *own.parents):  # version 2: every ancestor can set a limit
-        with suppress(OSError, ValueError):
-            limit, period = (root / group / "cpu.max").read_text().split()
-            quotas.append(int(limit) / int(period))
-    return quotas
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, names, path = line.split(":", 2)
+            if not names or controller in names.split(","):  # version 2 has no names
+                own = Path(path.lstrip("/"))
+                top = CGROUP_ROOT / controller if names else CGROUP_ROOT
+                yield from (top / group for group in (own, *own.parents))
+
+
+def _cgroup_quotas() -> list[float]:
+    quotas = []
+    for group in _cgroups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                limit, period = " ".join((group / name).read_text() for name in files).split()
+                quotas.append(int(limit) / int(period))
+    return [quota for quota in quotas if quota > 0]
+
+
+class Memory(NamedTuple):
+    total: int
+    available: int
+
+
+def usable_memory() -> Memory:
+    """Return the bytes that this process may use, given the limit of its container or Slurm job."""
+    import psutil
+
+    machine = psutil.virtual_memory()
+    total, available = machine.total, machine.available
+    for group in _cgroups("memory"):
+        for name, held in (("memory.max", "anon shmem"), ("memory.limit_in_bytes", "total_rss total_shmem")):
+            with suppress(OSError, ValueError):
+                limit = int((group / name).read_text())
+                used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+                taken = sum(int(used.get(key, 0)) for key in held.split())  # the page cache gives way
+                total, available = min(total, limit), min(available, max(limit - taken, 0))
+    return Memory(total, available)
 
 
 def timer_slack_s() -> float:

@@ -78,10 +78,13 @@ class _CudaClock:
 
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda
+        # `model.to("cuda:1")` leaves GPU 0 the current one. Asking this opens no context.
+        gpus = [cuda.current_device(), *range(cuda.device_count())]
+        self._gpu = gpus[0] if cuda.memory_allocated(gpus[0]) else max(gpus, key=cuda.memory_allocated)
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)
-        event.record()
+        event.record(self._cuda.current_stream(self._gpu))
         return event
 
     def between(self, first: Any, second: Any, wait: bool) -> float | None:

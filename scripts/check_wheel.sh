@@ -1,14 +1,34 @@
 #!/usr/bin/env bash
-# Build the wheel, install it into an environment of its own, and run it from an empty folder.
+# Install the wheel with the newest Python and torch that resolve, and test it away from the checkout.
 set -euo pipefail
+root=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+conda=$(command -v micromamba || command -v mamba || command -v conda)
+export DLEXP_CACHE_DIR="$scratch/cache"
+unset PYTHONDONTWRITEBYTECODE
 
 "$UV" build --quiet --out-dir "$scratch/dist"
-"$UV" venv --quiet --no-project --python .venv/bin/python "$scratch/env"
-"$UV" pip install --quiet --python "$scratch/env/bin/python" --constraint constraints.txt \
-    "$scratch"/dist/*.whl
-mkdir "$scratch/empty"
-cd "$scratch/empty"
-DLEXP_CACHE_DIR="$scratch/cache" "$scratch/env/bin/dlexp" dataset.synthetic.count=64 epochs=1
+"$conda" create --quiet --yes --prefix "$scratch/env" --override-channels --channel conda-forge \
+    'python<3.14' >/dev/null
+python=$scratch/env/bin/python
+install=("$UV" pip install --quiet --python "$python")
+mkdir "$scratch/away"
+cp -r tests pyproject.toml "$scratch/away"
+cd "$scratch/away"
+
+# As in a training environment, which has no MLflow.
+"${install[@]}" 'torch<2.17' torchvision --requirement "$root/requirements-training.txt"
+"${install[@]}" --no-deps "$scratch"/dist/*.whl
+"$python" -c "import sys, torch; print(sys.version.split()[0], torch.__version__)"
+"$python" -m dlexp check | grep "not tried.*MLflow"
+"$python" -m dlexp watch tracking.enabled=false tests/script/planted.py transform >/dev/null
+"${install[@]}" pytest pytest-timeout pytest-xdist hypothesis timm
+"$python" -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+"$python" -m pytest --quiet --numprocesses 2 --dist loadfile -m "not slow" tests/test_light.py \
+    tests/transforms tests/test_watching.py tests/training/test_batches.py tests/loaders/test_torch.py
+
+# A plain install tracks.
+"${install[@]}" "$scratch"/dist/*.whl
+"$scratch/env/bin/dlexp" dataset.synthetic.count=64 epochs=1 >/dev/null
 test -f mlflow.db

@@ -17,7 +17,7 @@ refused with the reason, and a sweep skips it. Every device and step goes with a
 
 A cell names the [form](architecture.md#forms) in which the loader takes the dataset.
 A `custom` IterableDataset runs on `torch` only. Graphs take the graph samplers, and the others
-`sequential` or `shuffle`.
+`sequential`, `shuffle` or `weighted`. `loader=custom` is given only the path.
 """
 STORAGES = """\
 ## Storages and loaders

@@ -213,6 +213,22 @@ class _SlowPort(HostPort):
         return super().feed(batches, tally, moved)
 
 
+class Flaky(Device):
+    """A stand-in for a device that now and then flips a value."""
+
+    def open(self, place=None):
+        port = _FlakyPort()
+        port.details = {"device": "flaky"}
+        return port
+
+
+class _FlakyPort(HostPort):
+    def feed(self, batches, tally, finish=None):
+        for batch in super().feed(batches, tally, finish):
+            batch["x" if "x" in batch else "image"].view(-1)[1000] += 1
+            yield batch
+
+
 class Boastful(Posix):
     def result_warnings(self, measured):
         yield "Believe me."

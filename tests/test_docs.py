@@ -18,10 +18,10 @@ COMMANDS = sorted(
 )
 # Only validated. They need hardware or the user's code, or other tests run their like.
 NOT_RUN = re.compile(
-    r"cuda|xla|alluxio|\bray\b|my_|blobs|^ui|ranks=|optuna|"
+    r"cuda|xla|alluxio|\bray\b|my_|blobs|^ui|ranks=|optuna|submitit|^check.*http|"
     r"experiment=(?!decoders)|generate"
 )
-NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare")  # see their own tests
+NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare|train\.py")  # see their own tests
 
 
 @pytest.mark.slow
@@ -49,6 +49,8 @@ def test_a_command(command, numbered, request):
         "explain.budget_s=0.1",
         "tune.trial_s=0.1",
         "tune.budget_s=0.1",
+        "size.trial_s=0.1",
+        "size.budget_s=0.1",
         "dataset.limit=8",
         "tracking.enabled=false",
     ]
@@ -59,7 +61,7 @@ def test_a_command(command, numbered, request):
             f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"
         ]
     assert main([*shlex.split(command), *small]) == 0
-    measures = not packs and not re.search("--help|--cfg", command)
+    measures = not packs and not re.search("--help|--cfg|^check", command)
     assert {result["status"] for result in results_here()} == ({"ok"} if measures else set())
 
 

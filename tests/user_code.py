@@ -228,3 +228,14 @@ def make_batches(path, batch_size, epoch, rank, world_size, fault=None):
 
 def make_other_batches(count):
     return [{"id": torch.tensor([n])} for n in range(count)]
+
+
+def held(folder, name):
+    """A step that says that it has begun, and waits until it is let go."""
+
+    def step(batch):
+        Path(folder, f"{name} began").touch()
+        while not Path(folder, f"{name} may go on").exists():
+            time.sleep(0.05)
+
+    return step

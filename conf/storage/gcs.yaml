@@ -3,7 +3,7 @@ _target_: dlexp.storage.gcs.Gcs
 root: null # such as gs://bucket/datasets; a relative dataset.path starts here
 endpoint: null # null: Google's
 token: null # null: gcsfs's usual chain; or anon, or a service account's file
-project: null
+project: null # the one that is billed, with requester_pays
 requester_pays: false
 retries: 8
 timeout_s: 30 # the longest silence within one request

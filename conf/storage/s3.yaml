@@ -9,6 +9,7 @@ anonymous: false
 access_key: null # null: the usual credential chain
 secret_key: null
 verify: true # or false, or a CA bundle
+requester_pays: false
 retries: 8
 timeout_s: 30 # the longest silence within one request
 delay_ms: 0 # added to each read

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import psutil
 
+from dlexp.host import usable_memory
 from dlexp.analysis.search import Choice, Search, pinned
 from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
 from dlexp.config import tuned
@@ -53,7 +54,7 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
         outcome = result.error or figures + ("" if fits else ", over the memory cap")
         screen.say(f"  {' '.join(choice) or 'as given'}: {outcome}")
 
-    cap = (options.memory_gb or 0) * 1e9 or 0.8 * psutil.virtual_memory().available
+    cap = (options.memory_gb or 0) * 1e9 or 0.8 * usable_memory().available
     fixed = pinned(job, expand([]).jobs[0])
     search = Search(trials, options.loaders, fixed, cap, options.budget_s, 2 * _CONFIRMATIONS, say)
     winner, start = search.best(), succeeded(search.results[()][0])

@@ -46,6 +46,8 @@ class Coordinator:
     address: str | None = None
     """Of node 0, if there are several nodes."""
     own_address: str = "127.0.0.1"
+    bindings: Sequence[list[int]] = ()
+    """The CPUs of each process that the launcher started on this node."""
     _turn: int = field(default=0, init=False)
     _early: dict[NodeConnection, Message] = field(default_factory=dict, init=False)
 

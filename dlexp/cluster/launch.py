@@ -1,12 +1,32 @@
-"""What the launcher says about this process, in torch.distributed's variables."""
+"""What the launcher says about this process, in torch.distributed's or Slurm's variables."""
 
 import os
+import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from dlexp.errors import UsageError
 
 _NEEDED = "Several nodes need MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK."
+
+
+def _from_slurm(env: Mapping[str, str]) -> dict[str, str]:
+    """Translate what srun tells each task. A shell in an allocation is no such task."""
+    tasks, nodes = env.get("SLURM_STEP_NUM_TASKS"), env.get("SLURM_STEP_NODELIST")
+    if not (tasks and nodes) or "SLURM_PTY_PORT" in env or env.get("WORLD_SIZE", "").strip():
+        return {}
+    step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    first_node = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-05,07],big
+    return {
+        "WORLD_SIZE": tasks,
+        "RANK": env.get("SLURM_PROCID", ""),
+        "LOCAL_RANK": env.get("SLURM_LOCALID", ""),
+        "LOCAL_WORLD_SIZE": tasks if env.get("SLURM_STEP_NUM_NODES") == "1" else "1",
+        "MASTER_ADDR": env.get("MASTER_ADDR") or first_node,
+        # Below the ports that Linux hands out by itself.
+        "MASTER_PORT": env.get("MASTER_PORT") or str(20000 + zlib.crc32(step.encode()) % 12000),
+    }
 
 
 @dataclass(frozen=True)
@@ -16,12 +36,14 @@ class Launch:
     address: str = ""
     port: int = 0
     spare: bool = False
-    """torchrun starts a process for each rank. The first of a node supervises all its ranks."""
+    """torchrun or srun starts a process for each rank. The first of a node supervises all its ranks."""
     one_machine: bool = True
     agent_has_port: bool = False
 
     @classmethod
     def find(cls, env: Mapping[str, str] = os.environ) -> "Launch":
+        env = {**env, **_from_slurm(env)}
+
         def number(name: str, least: int, most: int, default: int | None = None) -> int:
             text = env.get(name, "").strip()
             if not text and default is not None:

@@ -4,7 +4,9 @@ import itertools
 import os
 import platform
 import socket
+import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -38,6 +40,7 @@ def joined(
         yield Coordinator(check)
         return
     hello = {"rank": launch.rank, "spare": launch.spare, "host": platform.node()}
+    hello["cpus"] = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
     hello["work"] = {"WORLD_SIZE": launch.world, **work}
     with ExitStack() as sockets:
         rendezvous = _Rendezvous(launch, hello, timeout_s, check, sockets)
@@ -146,6 +149,12 @@ class _Rendezvous:
                 f"RANK={','.join(map(str, absent[:10]))} of WORLD_SIZE={self._launch.world} did "
                 f"not join within {self._patience:g} s. If it is only slow, raise stall_timeout_s."
             )
+        for before, hello in itertools.pairwise([self._hello, *hellos]):
+            if hello["spare"] and hello["host"] != before["host"]:
+                return UsageError(
+                    f"RANK={hello['rank']} is on {hello['host']}, and its node's first process on "
+                    f"{before['host']}. Number them node by node: srun --distribution=block."
+                )
         return None
 
     def lead(self) -> Coordinator:
@@ -156,20 +165,23 @@ class _Rendezvous:
                     transport.write(connection, {"error": str(error), "error_kind": kind_of(error)})
             raise error
         nodes = list(itertools.accumulate((not hello["spare"] for hello, _ in found), initial=0))
+        bindings: defaultdict[int, list[list[int]]] = defaultdict(list)
+        for node, hello in zip(nodes, [self._hello, *(hello for hello, _ in found)], strict=True):
+            bindings[node].append(hello["cpus"])
         peers: list[transport.NodeConnection] = []
         spares: list[transport.NodeConnection] = []
         own = "127.0.0.1"
         for node, (hello, connection) in zip(nodes[1:], found, strict=True):
             with suppress(OSError):  # its peer will say that it was lost
                 welcome = {"node": node, "launched": nodes.count(node), "host": platform.node()}
-                transport.write(connection, welcome)
+                transport.write(connection, welcome | {"bindings": bindings[node]})
             peer = transport.NodeConnection(
                 connection, f"Node {node} ({hello['host']})", self._timeout_s
             )
             (spares if hello["spare"] else peers).append(peer)
             own = own if hello["spare"] else connection.getsockname()[0]
         address = self._address if peers else None
-        return Coordinator(self._check, 0, nodes.count(0), peers, spares, address, own)
+        return Coordinator(self._check, 0, nodes.count(0), peers, spares, address, own, bindings[0])
 
     def follow(self) -> Coordinator:
         place = (self._address, self._port(None))
@@ -194,7 +206,7 @@ class _Rendezvous:
         )
         own = connection.getsockname()[0]
         return Coordinator(
-            self._check, welcome["node"], welcome["launched"], [leader], (), self._address, own
+            self._check, welcome["node"], welcome["launched"], [leader], (), self._address, own, welcome["bindings"]
         )
 
     def _greet(self, connection: socket.socket) -> transport.Message:

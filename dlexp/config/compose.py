@@ -114,15 +114,14 @@ class Composer:
             raise UsageError(
                 f"The config {self._name} has no {absent[0]}. Start it with {_DEFAULTS}."
             )
-        hydra = config.hydra
-        choices = hydra.runtime.choices
-        if choices["hydra/launcher"] != "basic" or choices["hydra/sweeper"] not in _SWEEPERS:
+        choices = config.hydra.runtime.choices
+        if choices["hydra/sweeper"] not in _SWEEPERS:
+            raise UsageError("dlexp takes Hydra's basic sweeper, and Optuna's.")
+        if choices["hydra/launcher"] != "basic" and "submitit_folder" not in config.hydra.launcher:
             raise UsageError(
-                "dlexp runs jobs itself, one at a time. Leave out Hydra's launcher, and any "
-                "sweeper but Optuna."
+                "dlexp takes the launchers submitit_slurm and submitit_local. Others run jobs side "
+                "by side on one machine, which spoils their timings."
             )
-        if hydra.job.chdir or hydra.callbacks:
-            raise UsageError("dlexp does not support hydra.job.chdir or hydra.callbacks.")
         return config
 
     def _checked(self, override: str) -> str:
@@ -130,6 +129,8 @@ class Composer:
         group = name.lstrip("+")
         if override == "hydra/sweeper=optuna":
             require("optuna", "optuna")
+        if override.startswith("hydra/launcher=submitit"):
+            require("slurm", "submitit")
         if group not in GROUPS:
             return override
         options = self.options(group)

@@ -1,5 +1,6 @@
 """Expand a command into validated jobs, before any of them runs."""
 
+import copy
 import itertools
 import os
 import shlex
@@ -41,6 +42,13 @@ class Job:
     extra: tuple[str, ...] = ()
     changes: tuple[tuple[str, Any], ...] = ()
     """More overrides and new values make this job of job `origin`. Other nodes get only those."""
+    composed: DictConfig | None = field(default=None, repr=False, compare=False)
+    """As Hydra has it, for its callbacks and its launcher."""
+
+    @property
+    def workdir(self) -> Path | None:
+        """Where its ranks work, with `hydra.job.chdir`."""
+        return self.folder if self.composed and self.composed.hydra.job.chdir else None
 
     def sharing(self, ranks: int, cpus: int | None = None) -> "Job":
         """With `loader.workers=auto` as one rank's share of the CPUs."""
@@ -90,6 +98,8 @@ class Command:
     optimiser: tuple[DictConfig, list[str]] | None = None
     """With Optuna: Hydra's config, and the overrides that it is to choose from."""
     verb: str | None = None
+    only: int | None = None
+    """The one job that this allocation runs. Whoever submitted it does the rest of the sweep."""
 
     _variants: dict[tuple[str, ...], Job] = field(default_factory=dict, repr=False)
 
@@ -99,6 +109,16 @@ class Command:
             command = single([*self.words, *extra], self.config_dir, self.config_name)
             self._variants[extra] = command.jobs[0]
         return replace(self._variants.get(extra, self.jobs[0]), folder=folder, extra=extra)
+
+    @property
+    def launcher(self) -> dict[str, Any] | None:
+        """submitit's settings, if it is to run the jobs."""
+        config = self.jobs[0].composed
+        if self.only is not None or not config or "submitit_folder" not in config.hydra.launcher:
+            return None
+        config = copy.deepcopy(config)
+        config.hydra.sweep.dir = str(self.folder)
+        return dict(resolve(config, "hydra.launcher"))
 
     def as_typed(self) -> str:
         """Return the command line that repeats it, without secrets and without its folder."""
@@ -114,7 +134,7 @@ class Command:
 
     def save_config(self, jobs: Sequence[Job]) -> None:
         """`jobs` are those that run, which a study chooses as it goes."""
-        if self.sweep:
+        if self.sweep and self.only is None:
             each = {os.path.relpath(job.folder, self.folder): job.overrides for job in jobs}
             typed = {
                 "overrides": [*map(redact_override, self.words)],
@@ -127,7 +147,9 @@ class Command:
 def _write_yaml(path: Path, value: Any) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(yaml.safe_dump(redact(value), sort_keys=False, allow_unicode=True), "utf-8")
+        text = yaml.safe_dump(redact(value), sort_keys=False, allow_unicode=True)
+        (partial := path.with_suffix(".partial")).write_text(text, "utf-8")
+        partial.replace(path)  # another job of the sweep may be reading it
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Run in another folder, or set hydra.run.dir "
@@ -203,6 +225,8 @@ def _optimised(
         parse(w, False, composer.is_group)[0].override for w in fixed if w.startswith("hydra.")
     ]
     ours = ["hydra.sweeper.direction=maximize", "hydra.sweeper.max_failure_rate=1.0"]
+    if any(word.startswith("hydra/launcher=submitit") for word in fixed):
+        raise UsageError("Optuna chooses each job by the last one, so it takes no launcher.")
     settings = composer.compose([*ours, *theirs, *places])
     if not space and not settings.hydra.sweeper.params:
         raise UsageError("Optuna needs a choice, such as 'loader.workers=range(1,16)'.")
@@ -243,6 +267,8 @@ def _job(
     config = resolve(composed)
     if to_train and isinstance(config["dataset"], dict) and config["dataset"].get("path"):
         config["dataset"]["synthetic"] = None  # building it would import its generator
+    if composed.hydra.job.chdir:
+        _anchor(config)
     notes = []
     for key in lacks:
         axis, name = key.split(".")[:2]
@@ -271,7 +297,15 @@ def _job(
         notes=notes,
         refusal=refusal,
         asked=config,
+        composed=composed,
     )
+
+
+def _anchor(config: dict[str, Any]) -> None:
+    """Make absolute the files that a rank opens by name, since it will be in another folder."""
+    for axis, key in (("sampler", "weights"), ("dataset", "tokenizer"), ("storage", "token")):
+        if isinstance(path := config[axis].get(key), str) and os.path.exists(path):
+            config[axis][key] = os.path.abspath(path)
 
 
 def _name(settings: Sequence[Setting], varied: set[str]) -> str:
@@ -288,6 +322,8 @@ def _name(settings: Sequence[Setting], varied: set[str]) -> str:
 def _checked(command: Command) -> Command:
     if all(job.refusal for job in command.jobs):
         raise UsageError(command.jobs[0].refusal)
+    if not command.sweep and command.launcher:
+        raise UsageError("A launcher runs the jobs of a sweep. Add --multirun, also for one job.")
     if len({job.folder for job in command.jobs}) < len(command.jobs):
         raise UsageError(
             "hydra.sweep.subdir gives several jobs one folder. Use ${hydra.job.num} in it."

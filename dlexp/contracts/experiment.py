@@ -20,6 +20,13 @@ class Tracking(Part):
     uri: Annotated[str, Field(min_length=1)] = "sqlite:///mlflow.db"
     experiment: Annotated[str, Field(min_length=1)] = "dlexp"
 
+    def check(self) -> None:
+        if self.enabled and self.uri.startswith("databricks") and self.experiment[0] != "/":
+            raise UsageError(
+                "Databricks names an experiment by its path. "
+                f"Set tracking.experiment=/Users/YOU/{self.experiment}."
+            )
+
 
 class Experiment(Part):
     """One job's config: a part for each axis, and the top-level keys."""

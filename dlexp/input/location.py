@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from dlexp.host import usable_memory
 from dlexp.contracts import Bytes, Experiment, Read, Served, Storage, Store
 from dlexp.errors import UsageError
 from dlexp.input.listing import Progress, Selection
@@ -125,7 +126,7 @@ def locate(
     name = "data-" + hashlib.sha256(ascii(origin.where()).encode()).hexdigest()[:8]
     room = shutil.disk_usage(server.daemon.folder).free // 2  # a cache holds it a second time
     if server.in_memory:
-        room = min(room, psutil.virtual_memory().available // 2)
+        room = min(room, usable_memory().available // 2)
     storage = server.reach(storage)
     storage.check()
     store = storage.open(name, experiment.stall_timeout_s)

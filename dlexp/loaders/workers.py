@@ -5,8 +5,11 @@ import os
 import signal
 import sys
 import threading
+import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from queue import Empty
 from typing import Any
 
 from torch.utils.data._utils import signal_handling
@@ -15,6 +18,7 @@ from dlexp import process_state
 from dlexp.errors import DlexpError
 
 _LONGEST_SOCKET_FOLDER = 80
+_LOOK_S = 0.5
 OUT_OF_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Lower loader.workers, loader.prefetch or "
     "loader.batch_size, or enlarge /dev/shm (Docker: --shm-size)."
@@ -78,6 +82,33 @@ def starting_a_dataloader() -> Iterator[None]:
 
     if theirs is not before and before is not None:
         process_state.undo_later(give_back)
+
+
+def notice_deaths(iterator: Any) -> Any:
+    """Make a DataLoader's iterator look at its workers while it waits, and return it.
+
+    Outside the main thread it has no SIGCHLD handler, and would look only after its timeout.
+    """
+    if not getattr(iterator, "_workers", ()):
+        return iterator
+    wait, same = type(iterator)._try_get_data, weakref.proxy(iterator)
+
+    def in_short_waits(timeout: float = _LOOK_S) -> Any:
+        deadline = time.monotonic() + timeout
+        try:
+            while not (found := wait(same, min(timeout, _LOOK_S)))[0]:
+                if time.monotonic() > deadline:
+                    break
+        except RuntimeError as error:
+            numbers = [-w.exitcode for w in same._workers if (w.exitcode or 0) < 0]
+            if numbers and isinstance(error.__cause__, Empty):
+                name = signal.Signals(numbers[0]).name
+                raise DlexpError(f"A worker died: it was killed by {name}.") from None
+            raise
+        return found
+
+    iterator._try_get_data = in_short_waits
+    return iterator
 
 
 def kill_workers(iterator: Any) -> None:

@@ -146,19 +146,19 @@ def _mincore(fd: int, read: Read) -> float:
 
 
 def _try_one_page(fd: int, read: Read) -> float:
-    """Ask for a random byte without waiting for the disk.
+    """Touch a random page, and see whether this thread had to wait for it to be fetched.
 
-    A miss may fetch that one page, so the probe is judged by whether this thread caused any I/O.
+    That works on every file system that has a page cache. A miss fetches only that page.
     """
-    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
     offset = read.offset + random.SystemRandom().randrange(read.length)
-    before = _blocks_read()
-    try:
-        os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT)
-    except BlockingIOError:
-        return 0.0
-    return float(_blocks_read() == before)
+    if offset >= os.fstat(fd).st_size:
+        raise FileNotFoundError  # it has shrunk
+    with mmap.mmap(fd, 1, prot=mmap.PROT_READ, offset=offset - offset % mmap.PAGESIZE) as page:
+        page.madvise(mmap.MADV_RANDOM)  # no read-ahead
+        before = _major_faults()
+        page.read_byte()
+        return float(_major_faults() == before)
 
 
-def _blocks_read() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+def _major_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_majflt

@@ -1,12 +1,15 @@
 """One rank's epochs of one repeat, in a fresh process."""
 
 import gc
+import os
+import sys
 import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from dlexp.contracts import ENDLESS, Experiment, Place, Store
@@ -47,12 +50,15 @@ def run_trial(
     repeat: int,
     place: Place,
     address: group.GroupAddress,
+    workdir: Path | None = None,
 ) -> list[Any]:
     """Be one rank: open the parts, and run the epochs. Return the profile's stacks.
 
     It sends `Ready` at the barrier "ready", and a `RankReport` at each barrier "epoch".
     """
     link.begin("starting")
+    if workdir:
+        _enter(workdir)
     gc.disable()  # imports make millions of objects and no garbage
     link.awaiting("the device")
     port, barrier = experiment.device.open(place), None
@@ -90,6 +96,18 @@ def run_trial(
             if link.barrier("epoch", trial.run_epoch(number).model_dump()) == ENOUGH:
                 break
     return list(trial.stacks.stacks.items())
+
+
+def _enter(folder: Path) -> None:
+    """Work in the job's folder. A user's code can ask Hydra for the one that it came from."""
+    from hydra.core.hydra_config import HydraConfig
+    from omegaconf import OmegaConf
+
+    runtime = {"cwd": os.getcwd(), "output_dir": str(folder)}
+    HydraConfig.instance().cfg = OmegaConf.create({"hydra": {"runtime": runtime}})  # type: ignore[assignment]
+    sys.path[:] = map(os.path.abspath, sys.path)
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
 
 
 def _seed(seed: int) -> None:

@@ -28,6 +28,12 @@ _READ_AT_LOAD = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "NPY_", "NUMPY_", "ATEN_", "TORCH", "PYTORCH"),
     *("CUDA", "LD_", "MALLOC_", "GLIBC_", "PYTHON", "LANG", "LC_"),
 )
+_AFTER_EXEC = (
+    "import json, sys; sys.path[:], talk, lifeline = json.loads(sys.argv.pop()); "
+    "from dlexp.processes.child import Connection, main; main(Connection(talk), lifeline)"
+)
+EXECS = sys.platform != "linux"
+"""macOS's libraries, Metal among them, do not survive a fork, so there a child starts anew."""
 _MOST_SERVERS = 4
 _TICK_S = 0.1
 _servers: dict[object, tuple["subprocess.Popen[bytes]", socket.socket]] = {}
@@ -75,7 +81,7 @@ def _end(key: object) -> None:
 
 
 def _server(modules: Sequence[str], env: Mapping[str, str]) -> tuple[int, socket.socket]:
-    if sys.platform != "linux":  # macOS's libraries do not survive a fork
+    if EXECS:
         modules = ()
     inherited = [resource.getrlimit(resource.RLIMIT_NOFILE), os.geteuid()]
     inherited += sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []
@@ -115,7 +121,7 @@ def fork(
     with their_reports:
         socket.send_fds(requests, [b"f"], [their_reports.fileno(), 1, 2, *theirs])
     forked = Forked(reports, server, check)
-    connection.send((os.getcwd(), dict(env), [*map(str, sys.path)]))
+    connection.send((os.getcwd(), dict(env), [*map(str, sys.path)], EXECS))
     return forked
 
 
@@ -165,8 +171,13 @@ def _become_child(reports: Connection, out: int, err: int, talk: int, lifeline: 
         os.close(fd)
     sys.stdout.reconfigure(line_buffering=os.isatty(1))  # type: ignore[union-attr]
     connection = Connection(talk)
-    folder, env, sys.path[:] = connection.recv()
+    folder, env, sys.path[:], execs = connection.recv()
     os.chdir(folder)
+    if execs:
+        for fd in (talk, lifeline):
+            os.set_inheritable(fd, True)
+        arguments = json.dumps([sys.path, talk, lifeline])
+        os.execve(sys.executable, [sys.executable, "-P", "-c", _AFTER_EXEC, arguments], env)
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None

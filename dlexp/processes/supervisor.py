@@ -42,6 +42,8 @@ class Call(NamedTuple):
     env: Mapping[str, str] = {}
     name: str = ""
     """For messages, such as "Rank 3"."""
+    cpus: Sequence[int] = ()
+    """That it is bound to. If there are none, it has ours."""
 
 
 @dataclass
@@ -209,5 +211,7 @@ class Supervisor:
         with theirs, their_lifeline:
             fds = [theirs.fileno(), their_lifeline.fileno()]
             process = forkserver.fork(modules, env, ours, fds, self.check_interrupt)
+        if call.cpus:
+            os.sched_setaffinity(process.pid, call.cpus)
         ours.send(folder)
         return _Child(call.name, process, ours, counter(Path(folder, "progress")))

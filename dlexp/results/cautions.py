@@ -35,6 +35,12 @@ def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
             f"{workers} workers share {cpus} usable CPU(s). That helps only while they wait for "
             "storage, and stage times include their wait for a CPU."
         )
+    hosts = [node.host for node in result.topology]
+    if twice := [host for host in hosts if hosts.count(host) > 1]:
+        yield (
+            f"Several nodes are on {twice[0]}, and each counts its CPUs and GPUs as its own. Start "
+            "one process on each machine, or set LOCAL_RANK as torchrun does."
+        )
     if used[0].epoch == 0:
         yield "The summary is of first epochs, which include starting workers. Raise epochs."
     spread = (summary.samples_per_s_stdev or 0) / (summary.samples_per_s or 1)

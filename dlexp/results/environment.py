@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from dlexp.host import usable_memory
 from dlexp.host import usable_cpus
 from dlexp.results.schema import Environment
 
@@ -27,7 +28,7 @@ def environment() -> Environment:
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu_model=_cpu_model(),
         cpus=usable_cpus(),
-        memory_bytes=psutil.virtual_memory().total,
+        memory_bytes=usable_memory().total,
         versions=versions,
     )
 

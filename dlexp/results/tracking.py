@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from datetime import datetime
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
@@ -17,6 +18,7 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from dlexp import process_state
+from dlexp.errors import UsageError
 from dlexp.results.metrics import ROUNDED, allowed_name, points
 from dlexp.results.metrics import flatten as flatten
 from dlexp.results.schema import FILE_NAME, LocalServer, Result
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 """MLflow contacts its maker unless these are set."""
-# By default MLflow retries an unreachable server for minutes.
-_IMPATIENT = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 _SQLITE = "sqlite:///"
 _SHOWN, _RECENT = 20, 50
 # MLflow's table hides every metric and parameter, unless the link names a saved view.
@@ -59,9 +59,21 @@ def full_uri(uri: str) -> str:
     return uri if file is None else _SQLITE + re.sub(r"[%?]", lambda m: quote(m[0]), str(file))
 
 
+def _check_reachable(uri: str) -> None:
+    """MLflow's retries suit a rate limit, but would wait minutes for a server that is down."""
+    if uri.startswith(("http://", "https://")):
+        import requests
+
+        with suppress(requests.exceptions.SSLError):  # MLflow has its own settings for that
+            requests.head(uri, timeout=15, allow_redirects=False)
+
+
 def connect(uri: str) -> "MlflowClient":
-    for name, value in (OFFLINE | _IMPATIENT).items():
+    for name, value in OFFLINE.items():
         process_state.default_variable(name, value)
+    if find_spec("mlflow") is None:
+        raise UsageError("MLflow is not installed. Run: pip install mlflow")
+    _check_reachable(uri)
     from mlflow import MlflowClient
 
     process_state.quieten("mlflow", logging.WARNING)
@@ -117,6 +129,7 @@ class Tracker:
 
     def _ready(self) -> "tuple[MlflowClient, str]":
         self.settle()
+        _check_reachable(self._open_arguments[0])
         return self._opened or self._open(*self._open_arguments)
 
     def log(self, result: Result, once: bool = False) -> str:

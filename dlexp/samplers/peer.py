@@ -40,5 +40,7 @@ class Peer(Expander):
 
 def resampled(n_id: torch.Tensor, hops: list[Any]) -> Subgraph:
     """From `(edge_index, e_id, size)` of hops that each drew for every node so far."""
-    adjs = [Adj(edges, e_id.long(), (int(size[0]), int(size[1]))) for edges, e_id, size in hops]
+    adjs = [  # Quiver's empty `e_id` is on the host, wherever its edges are
+        Adj(edges, e_id.to(edges), (int(size[0]), int(size[1]))) for edges, e_id, size in hops
+    ]
     return Subgraph(n_id, adjs, sum(adj.edge_index.shape[1] for adj in adjs))

@@ -1,6 +1,8 @@
 """Every node but the first: run the trials that node 0 orders, and write nothing."""
 
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 from dlexp.cluster.transport import Message
 from dlexp.config.jobs import Command
@@ -31,7 +33,7 @@ def _obey(runner: NodeRunner, command: Command, order: Message) -> None:
     job = command.jobs[order["origin"]]
     if order["extra"]:
         job = command.variant(order["extra"], job.folder)
-    job = job.with_values(dict(order["changes"]))
+    job = replace(job.with_values(dict(order["changes"])), folder=Path(order["folder"]))
     runner.screen.detail(f"Running {order['name']}")
     job.experiment.check()
     topology = runner.topology(job)

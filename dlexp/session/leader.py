@@ -12,12 +12,14 @@ from dlexp import process_state, profiling
 from dlexp.config.jobs import Command, Job
 from dlexp.display import report
 from dlexp.display.console import Screen
-from dlexp.errors import CannotWrite, IncompatibleOptions, UsageError
+from dlexp.errors import CannotWrite, DlexpError, IncompatibleOptions, UsageError
 from dlexp.input.location import refuse_writing_into, select
 from dlexp.input.warnings import local_server_warning
-from dlexp.results.schema import FILE_NAME, Data, Result, write_json
+from dlexp.results.schema import FILE_NAME, Data, Result, load, write_json
 from dlexp.results.tracking import database_file
 from dlexp.secrets import redact
+from dlexp.session import submitting
+from dlexp.session.callbacks import HydraCallbacks
 from dlexp.session.logbook import Logbook
 from dlexp.session.node import NodeRunner, Setup, open_node
 from dlexp.session.record import Recorder, blank_result, record_failure, save
@@ -32,10 +34,12 @@ def execute(command: Command, screen: Screen) -> list[Result]:
         jobs, notes = as_stored(command) if command.resume else (command.jobs, [])
         for note in notes:
             screen.say(note)
+        if command.only is not None:
+            return session.run([jobs[command.only]])
         if command.sweep:
             screen.say(f"Sweep of {len(command.jobs)} job(s)", "bold")
         try:
-            return session.run(jobs)
+            return session.submit(jobs) if command.launcher else session.run(jobs)
         finally:
             if command.sweep:
                 session.wrap_up()
@@ -51,7 +55,8 @@ def open_session(command: Command, screen: Screen, brief: bool = False) -> Itera
     with process_state.held(), open_node(command, screen) as runner:
         session = Session(command, runner)
         try:
-            yield session
+            with session.callbacks.around_the_command():
+                yield session
         finally:
             session.logbook.settle()
             for line in dict.fromkeys(session.logbook.ui_commands):
@@ -69,6 +74,11 @@ def _check_places(command: Command) -> None:
         refuse_writing_into(store, command.folder, job.folder, database, pattern=selection.pattern)
 
 
+def _forget(job: Job) -> None:
+    for stale in (FILE_NAME, CHECKPOINT):
+        (job.folder / stale).unlink(missing_ok=True)
+
+
 class Session:
     """Node 0, which chooses each job and alone writes results."""
 
@@ -80,7 +90,8 @@ class Session:
         self._jobs: list[Job] = []
         self._begun: dict[int, Result] = {}
         self._finished: dict[int, Result] = {}
-        self.logbook = Logbook(self._screen)
+        self.logbook = Logbook(self._screen, enabled=command.only is None)
+        self.callbacks = HydraCallbacks(command)
 
     @property
     def results(self) -> list[Result]:
@@ -111,6 +122,32 @@ class Session:
                 self._finish(number, interrupt)
             raise
         return self.results[first:]
+
+    def submit(self, jobs: Sequence[Job]) -> list[Result]:
+        """Have the launcher run each job that is still due, and take in what those have stored."""
+        command, self._jobs, due = self._command, list(jobs), {}
+        command.save_config(jobs)
+        for number, job in enumerate(jobs):
+            if not command.resume:
+                _forget(job)
+            if not ((done := earlier(job)) and done.status == "ok"):
+                (job.folder / FILE_NAME).unlink(missing_ok=True)
+                job.save_config()
+                due[number] = job
+        warnings: dict[int, str] = {}
+        try:
+            warnings = submitting.run_all(command, due, self._screen, self._coordinator.check_interrupt)
+        finally:
+            for number, job in enumerate(jobs):
+                if (job.folder / FILE_NAME).exists():
+                    result = self._finished[number] = load(job.folder)
+                    if number in warnings:
+                        result.warnings.append(warnings[number])
+                        save(result, self._screen, with_page=False)
+                    self._share(number, job, result)
+        if lost := len(jobs) - len(self._finished):
+            raise DlexpError(f"{lost} job(s) ended without a result.")
+        return self.results
 
     def _repeats_done(self, number: int) -> int:
         return len(self._begun[number].trials) if number in self._begun else 0
@@ -151,7 +188,7 @@ class Session:
 
     def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
         order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
-        return self._coordinator.turn(order | {"name": job.name, "repeat": repeat})
+        return self._coordinator.turn(order | {"name": job.name, "repeat": repeat, "folder": str(job.folder)})
 
     def prepare(self, job: Job) -> None:
         """Generate and list now, and open MLflow, so that none of that slows a later trial."""
@@ -166,8 +203,8 @@ class Session:
         turn = f" (repeat {repeat + 1} of {repeats})" if repeats != 1 else ""
         self._screen.detail(f"{count}Running {job.name}{turn}")
         if number not in self._begun:
-            for stale in (FILE_NAME, CHECKPOINT):
-                (job.folder / stale).unlink(missing_ok=True)
+            _forget(job)
+            self.callbacks.job_starts(job, execute)
             self._begun[number] = blank_result(job)
             self._begun[number].command = self._command.as_typed()
         try:
@@ -230,6 +267,7 @@ class Session:
         if error is None and not result.unsaved:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)
         self._share(number, job, result)
+        self.callbacks.job_ended(job, result)
 
     def _share(self, number: int, job: Job, result: Result) -> None:
         self._coordinator.announce(

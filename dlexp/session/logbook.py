@@ -14,8 +14,8 @@ from dlexp.results.tracking import Tracker
 
 
 class Logbook:
-    def __init__(self, screen: Screen) -> None:
-        self._screen = screen
+    def __init__(self, screen: Screen, enabled: bool = True) -> None:
+        self._screen, self._enabled = screen, enabled
         self._trackers: dict[Tracking, Tracker] = {}
         self._runs: list[tuple[Job, str]] = []
         self.ui_commands: list[str] = []
@@ -27,7 +27,7 @@ class Logbook:
 
     def tracker(self, job: Job) -> Tracker | None:
         settings = job.experiment.tracking
-        if settings.enabled and settings not in self._trackers:
+        if self._enabled and settings.enabled and settings not in self._trackers:
             self._trackers[settings] = Tracker(settings.uri, settings.experiment, self._screen.warn)
         return self._trackers.get(settings)
 

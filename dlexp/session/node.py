@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlexp import live
+from dlexp import live, process_state
 from dlexp.cluster.coordinator import Coordinator
 from dlexp.cluster.launch import Launch
 from dlexp.cluster.ranks import places, rank_environment
@@ -74,7 +74,15 @@ def open_node(command: Command, screen: Screen) -> Iterator["NodeRunner"]:
         Scratch() as scratch,
         Servers(screen.say, check) as servers,
     ):
+        _take_the_nodes_cpus(coordinator)
         yield NodeRunner(coordinator, screen, scratch.path, servers)
+
+
+def _take_the_nodes_cpus(coordinator: Coordinator) -> None:
+    """A launcher may bind each of its processes, and this one stands for all of its node's."""
+    if cpus := {cpu for own in coordinator.bindings for cpu in own}:
+        process_state.undo_later(partial(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
+        os.sched_setaffinity(0, cpus)
 
 
 def _count(link: object, device: Device) -> int:
@@ -195,8 +203,10 @@ class NodeRunner:
             env = {live.FOLDER_VARIABLE: str(own), live.TRACE_VARIABLE: str(events)}
             if place.world > 1:
                 env |= rank_environment(place, job.env, coordinator.own_address)
-            arguments = (experiment, location.store, listing.index, repeat, place, address)
-            calls.append(Call(arguments, env, f"Rank {place.rank}" if place.world > 1 else ""))
+            arguments = (experiment, location.store, listing.index, repeat, place, address, job.workdir)
+            name = f"Rank {place.rank}" if place.world > 1 else ""
+            cpus = coordinator.bindings[place.local_rank] if coordinator.launched > 1 else ()
+            calls.append(Call(arguments, env, name, cpus))
         supervisor = self._supervisor(job)
         supervisor.on_barrier = on_barrier
         sampler = supervisor.sampler = Sampler(folders, experiment.loader.batch_size)

@@ -34,6 +34,7 @@ RELEASED_DEFAULTS: dict[str, Any] = {
     "dataset.compile": False,
     "dataset.manifest": None,
     "loader.max_readers": None,
+    "storage.requester_pays": False,
     "sampler.elastic": False,
     "sampler.lanes": 8,
 }

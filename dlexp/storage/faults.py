@@ -20,6 +20,10 @@ class NoBucket(Fault):
     pass
 
 
+class Denied(Fault):
+    """The credentials are wrong, or do not allow this."""
+
+
 class Transient(Fault):
     """Worth another try."""
 
@@ -52,7 +56,7 @@ def from_status(status: int, code: str = "", message: str = "") -> Fault:
     if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
         return Transient(cause)
     if status in (401, 403):  # never skipped: expired credentials would skip all that is left
-        return Fault(f"{cause}. Check the credentials, and that they allow this")
+        return Denied(f"{cause}. Check the credentials, and that they allow this")
     if status in (301, 307) or code == "AuthorizationHeaderMalformed":
         return Fault(f"{cause}. Check storage.region and storage.endpoint")
     return Fault(cause)

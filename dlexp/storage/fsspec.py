@@ -25,6 +25,7 @@ from dlexp.storage.faults import (
 from dlexp.storage.gcs import quiet_gcsfs
 from dlexp.storage.paths import names, scheme
 from dlexp.storage.remote import (
+    CONNECTIONS,
     ObjectPool,
     PerProcess,
     Remote,
@@ -33,6 +34,7 @@ from dlexp.storage.remote import (
     bounds,
     joined,
     wanted,
+    widened,
 )
 from dlexp.tally import Tally
 
@@ -52,6 +54,9 @@ class Fsspec(Remote):
         if not scheme(url):
             url = f"file://{os.path.abspath(os.path.expanduser(url))}"
         options = dict(self.options or {})
+        if scheme(url) == "s3":
+            pool = {"max_pool_connections": CONNECTIONS}
+            options["config_kwargs"] = pool | options.get("config_kwargs", {})
         if self.endpoint:
             options["endpoint_url"] = self.endpoint
         return FsspecFolder(url, options, self.patience(stall_timeout_s))
@@ -77,6 +82,7 @@ class _Files:
 
 def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     quiet_gcsfs()
+    from fsspec.asyn import sync
     from fsspec.core import url_to_fs
 
     if scheme(url) != "file":
@@ -86,6 +92,10 @@ def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
             files, root = url_to_fs(url, **options, skip_instance_cache=True)
         except (ImportError, ValueError, TypeError, FileNotFoundError) as error:
             raise UsageError(f"fsspec cannot open {redact(url)}: {describe(error)}") from None
+        if scheme(url) in ("http", "https"):
+            widened(sync(files.loop, files.set_session))
+        elif scheme(url) in ("gs", "gcs"):
+            widened(sync(files.loop, files._set_session))
     return files, f"{root.rstrip('/')}/" if root else ""
 
 
@@ -126,9 +136,13 @@ class FsspecFolder(RemoteStore):
         self.ask(f"open {self.url}", self._files)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
+        from fsspec import AbstractFileSystem
+
         path = joined(self._files().root, read.key)
         with self._files().one() as files:
-            data: bytes = files.cat_file(path, **bounds(read))
+            opens = type(files).cat_file is AbstractFileSystem.cat_file  # which reads 5 MiB ahead
+            exact = {"cache_type": "none"} if opens else {}
+            data: bytes = files.cat_file(path, **bounds(read), **exact)
         return data
 
     def diagnose(self, read: Read, fault: Fault) -> Fault:
@@ -142,7 +156,8 @@ class FsspecFolder(RemoteStore):
     def own_size(self) -> int | None:
         with self._files().one() as files:
             entry = files.info(joined(self._files().root, ""))
-        return entry["size"] if entry["type"] == "file" else None
+        is_an_index = entry.get("mimetype") == "text/html"  # over HTTP, everything is a file
+        return entry["size"] if entry["type"] == "file" and not is_an_index else None
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         def version(key: str) -> str | None:

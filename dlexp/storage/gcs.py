@@ -13,6 +13,7 @@ from dlexp.storage.faults import (
     Missing,
     NoBucket,
     Silent,
+    Transient,
     Unreachable,
     from_network,
     from_status,
@@ -28,6 +29,7 @@ from dlexp.storage.remote import (
     joined,
     single_attempt,
     wanted,
+    widened,
 )
 from dlexp.tally import Tally
 
@@ -54,8 +56,8 @@ class Gcs(Remote, Served):
         options = {
             "endpoint_url": address.url if address else None,
             "token": self.token or ("anon" if unencrypted else None),
-            "requester_pays": self.requester_pays,
-            **({"project": self.project} if self.project else {}),
+            # As `project`, gcsfs would pass over all credentials of another project.
+            "requester_pays": self.requester_pays and (self.project or True),
         }
         return GcsFolder(bucket, prefix, options, self.patience(stall_timeout_s))
 
@@ -77,7 +79,7 @@ def _new_client(options: dict[str, Any], patience: RetryPolicy) -> Any:
         _request = GCSFileSystem._request.__wrapped__
 
         async def _set_session(self) -> Any:
-            return single_attempt(await super()._set_session())
+            return widened(single_attempt(await super()._set_session()))
 
     forking.claim("gcsfs")
     timeout = aiohttp.ClientTimeout(sock_connect=patience.connect_s, sock_read=patience.timeout_s)
@@ -100,6 +102,8 @@ def _faults() -> Iterator[None]:
     except FileNotFoundError:
         raise from_status(404) from None
     except HttpError as error:
+        if error.code == 401 and "Invalid Credentials" in str(error.message):  # a token's renewal
+            raise Transient("HTTP 401: Invalid Credentials. Check storage.token") from None
         raise from_status(int(error.code or 500), message=str(error.message)[:200]) from None
     except ProxyError:
         raise from_status(502) from None

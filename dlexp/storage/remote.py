@@ -10,7 +10,7 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
@@ -18,13 +18,15 @@ from pydantic import Field
 
 from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
-from dlexp.storage.faults import Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
+from dlexp.storage.faults import Denied, Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
 from dlexp.storage.paths import Url
 from dlexp.tally import Tally
 
 T = TypeVar("T")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 2.0
 _CONNECT_S = 5.0
+CONNECTIONS = 1024
+"""Of one client. Requests that queue for one would seem to be slow at the server."""
 _JITTER = random.SystemRandom()  # forked workers would share a seeded one, and retry in step
 
 
@@ -105,6 +107,11 @@ class RemoteStore(Store):
                 return self.own_size()
             except (Missing, NoBucket):
                 return None
+            except Denied:  # a grant on `data/*` does not cover the name `data`
+                with suppress(DlexpError):
+                    if next(self.list(lambda name: False), None):
+                        return None
+                raise
 
         return self.ask(f"look for {self.url}", request)
 
@@ -168,6 +175,12 @@ def _error(kind: type[DlexpError], what: str, server: str, fault: Fault) -> Dlex
 def single_attempt(session: Any) -> Any:
     """Stop an aiohttp session from repeating, uncounted, a request whose connection was reset."""
     session._retry_connection = False
+    return session
+
+
+def widened(session: Any) -> Any:
+    """Lift an aiohttp session's limit of 100 requests at once, whoever made its connector."""
+    session.connector._limit = CONNECTIONS
     return session
 
 

@@ -44,6 +44,7 @@ def test_a_file_shows_its_class_defaults(option):
         given = {key for key, field in fields.items() if field.is_required()}
         defaults = type(part)(**{key: written[key] for key in given})
         own = {"synthetic", "ms"} if given else {"synthetic"}
+        own |= {word.split(".")[1].partition("=")[0] for word in NEEDS.get(option, ()) if "." in word}
         assert part.model_dump(exclude=own) == defaults.model_dump(exclude=own)
 
 
@@ -85,7 +86,7 @@ def test_the_top_level_shows_its_defaults():
         ("loader._target_=no.such.Thing", "Cannot import"),
         ("loader._target_=dlexp.steps.sleep.Sleep", "not a complete dlexp.contracts.Loader"),
         ("storage.root=/data", "Set dataset.path"),
-        ("hydra.job.chdir=true", "does not support"),
+        ("hydra/launcher=submitit_slurm", "Add --multirun"),
         ("--multirun loader.workers=1,-1", "loader.workers=-1"),
         ("--multirun loader=torch,pipeline loader.nope=1,2", "no key loader.nope"),
         ("--multirun seed=interval(0,1)", "no list of values"),

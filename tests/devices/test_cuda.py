@@ -1,10 +1,13 @@
+import multiprocessing
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import dlexp
+from dlexp import watching
 from dlexp.devices.cuda import Cuda
 from dlexp.tally import Tally
 from tests.devices.stand_ins import LateCuda
@@ -43,6 +46,62 @@ def test_copies_run_during_the_step_but_only_so_far_ahead(monkeypatch):
     next(fed := port.feed(batches(), tally))
     fed.close()
     assert "dlexp-transfer" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_rank_stays_on_its_gpu_and_pins_with_one_core(monkeypatch, prefetch):
+    cuda, seen = LateCuda(monkeypatch, gpu=1), []
+
+    def batches():
+        seen.append(torch.cuda.current_device())  # which a DataLoader gives its pinning thread
+        yield {"id": torch.tensor([0]), "x": torch.tensor([5])}
+
+    def finish(batch, tally):
+        return batch | {"e_id": torch.tensor([])}  # on the host, as Quiver's is
+
+    (batch,) = Cuda(prefetch=prefetch).open().feed(batches(), Tally(), finish)
+    assert batch["x"].item() == 5 and seen == [1] and cuda.contexts == {1}
+    assert cuda.pinning_threads == {1 if prefetch else torch.get_num_threads()}
+
+
+@pytest.mark.slow
+def test_a_dead_worker_is_noticed_by_the_transfer_thread(monkeypatch, numbered):
+    LateCuda(monkeypatch)
+    words = [f"dataset.path={numbered}", *POOLED, "device=cuda", "storage.delay_ms=50"]
+    with dlexp.batches([*words, "loader.workers=1", "stall_timeout_s=100000"]) as batches:
+        before, fed = set(multiprocessing.active_children()), iter(batches)
+        next(fed)
+        (worker,) = set(multiprocessing.active_children()) - before
+        worker.kill()
+        with pytest.raises(dlexp.DlexpError, match="A worker died"):
+            list(fed)
+
+
+def test_watch_times_the_gpu_that_holds_the_model():
+    streams = []
+    event = SimpleNamespace(record=streams.append)
+    cuda = SimpleNamespace(  # a stand-in
+        current_device=lambda: 0,
+        device_count=lambda: 3,
+        memory_allocated=[0, 9, 0].__getitem__,
+        current_stream=lambda gpu: f"of GPU {gpu}",
+        Event=lambda **options: event,
+    )
+    watching._CudaClock(cuda).mark()
+    assert streams == ["of GPU 1"]
+
+
+@pytest.mark.slow
+def test_triton_kernels_compile_once_and_name_their_need(monkeypatch):
+    from dlexp.datasets.graph.hot_cold import HotCold, gather_rows
+    from dlexp.samplers.neighbor.device import take_pairs
+
+    for kernel, varying in ((gather_rows, {"n_id", "count"}), (take_pairs, {"index", "count"})):
+        assert varying <= {param.name for param in kernel.params if param.do_not_specialize}
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(dlexp.UsageError, match="needs a C compiler"):
+        HotCold(None, None, "cuda:0")
 
 
 @on_gpu

@@ -2,10 +2,13 @@
 
 from importlib.util import find_spec
 
+from types import SimpleNamespace
+
 import pytest
 
 import dlexp
-from dlexp.devices.xla import Xla
+from dlexp.contracts import Place
+from dlexp.devices.xla import Xla, _join_tpu
 from tests.support import QUICK, python
 
 pytestmark = [
@@ -43,3 +46,27 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     with pytest.raises(dlexp.UsageError, match=f"{name}={value}"):
         Xla().count()
+
+
+@pytest.mark.parametrize(
+    ("place", "hosts", "outcome"),
+    [
+        (Place(0, 1, 0, 1), 2, "alone"),
+        (Place(1, 2, 0, 1), 2, "alone"),
+        (Place(5, 8, 1, 4), 2, "1 of 4"),
+        (Place(1, 4, 1, 4), 2, "set WORLD_SIZE=2"),
+        (Place(1, 2, 1, 2), 1, "1 rank or 4"),
+    ],
+)
+def test_how_a_rank_joins_a_tpu_slice(place, hosts, outcome):
+    said = []
+    pjrt = SimpleNamespace(  # a stand-in for torch_xla's, on hosts of four chips
+        initialize_singleprocess=lambda: said.append("alone"),
+        initialize_multiprocess=lambda rank, count: said.append(f"{rank} of {count}"),
+    )
+    tpu = SimpleNamespace(num_tpu_workers=lambda: hosts)
+    try:
+        _join_tpu(SimpleNamespace(pjrt=pjrt, tpu=tpu), place, 4)
+    except dlexp.UsageError as error:
+        said.append(str(error))
+    assert len(said) == 1 and outcome in said[0]

@@ -51,7 +51,7 @@ class Proxy(_Server):
             self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
         self.upstream, self.fault = urlsplit(upstream), fault
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}{self.upstream.path}"
-        self.log = []
+        self.log, self.demands = [], "host"  # a header without which it refuses
         self.start()
 
     def broke(self, word=""):
@@ -66,6 +66,7 @@ def now_and_then(share):
 class _Forward(_Handler):
     def do_GET(self):
         fault = self.server.fault(self.path) if self.command == "GET" else None
+        fault = fault if self.server.demands in self.headers else 403
         self.server.log.append((self.path, fault))
         if isinstance(fault, int):
             return self.error(fault, {403: "AccessDenied", 503: "SlowDown"}.get(fault, "Other"))

@@ -80,7 +80,7 @@ def test_ways_to_name_a_folder(words):
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setattr(errors, "find_spec", lambda name: None)
     with pytest.raises(
-        UsageError, match=r"^gcsfs is not installed. Run: pip install 'dlexp\[gcs\]'$"
+        UsageError, match=r"^gcsfs is not installed.*make setup.* pip install 'dlexp\[gcs\]'$"
     ):
         experiment("storage=gcs")
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 import psutil
 from pydantic import Field, field_validator
 
+from dlexp.host import usable_memory
 from dlexp.contracts import (
     Bottleneck,
     Context,
@@ -77,7 +78,7 @@ class Graph(Dataset):
     def index(self, store: Store) -> Index:
         from dlexp.datasets.graph.listing import index_graph
 
-        largest = self.max_graph_mb * 1e6 if self.max_graph_mb else psutil.virtual_memory().total
+        largest = self.max_graph_mb * 1e6 if self.max_graph_mb else usable_memory().total
         return index_graph(store, self.rebuild, largest)
 
     def open(self, index: Index, context: Context) -> Source:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from dlexp.contracts import Allocate
+from dlexp.errors import require_c_compiler
 from dlexp.index import Array
 from dlexp.memory import page_aligned, shared_tensor
 
@@ -12,7 +13,7 @@ _TILE = 2048
 _WORDS = {4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["n_id", "count"])  # or some batch would compile it again
 def gather_rows(  # type: ignore[no-untyped-def]
     n_id, slots, hot, cold, out, count,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -29,6 +30,8 @@ def gather_rows(  # type: ignore[no-untyped-def]
 
 class HotCold:
     def __init__(self, x: Array, hot: Array, device: str) -> None:
+        if device != "cpu":
+            require_c_compiler("dataset.features=cached")
         table, ids = shared_tensor(x), shared_tensor(hot)
         self._dtype = table.dtype
         word = next(dtype for size, dtype in _WORDS.items() if x[0].nbytes % size == 0)
@@ -45,5 +48,6 @@ class HotCold:
         slots, out = self._slots[n_id], self._hot.new_empty((count, width))
         columns = min(triton.next_power_of_2(width), 256)
         grid = (triton.cdiv(count, rows := _TILE // columns), triton.cdiv(width, columns))
-        gather_rows[grid](n_id, slots, self._hot, self._cold, out, count, width, rows, columns)
+        with torch.cuda.device_of(out):  # Triton launches on the current GPU
+            gather_rows[grid](n_id, slots, self._hot, self._cold, out, count, width, rows, columns)
         return out.view(self._dtype), int((slots >= 0).sum())

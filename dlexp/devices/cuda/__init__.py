@@ -31,7 +31,7 @@ class Cuda(Prefetching):
         elif place.local_world > count:
             raise UsageError(
                 f"{place.local_world} ranks need a GPU each, and this machine shows {count}. "
-                "Lower ranks, or check CUDA_VISIBLE_DEVICES."
+                "Lower ranks, or check CUDA_VISIBLE_DEVICES. Under srun, start one task a node."
             )
         else:
             torch.cuda.set_device(number := place.local_rank)

@@ -10,6 +10,7 @@ from dlexp.contracts import Allocate, Batch, Finish, Port
 from dlexp.devices.moving import map_movable
 from dlexp.index import Array
 from dlexp.lookahead import ahead
+from dlexp.openmp import one_core_each
 from dlexp.tally import Tally
 
 
@@ -28,6 +29,7 @@ class CudaPort(Port):
         self.name = f"cuda:{number}"
         self.details = {"device": "cuda", "gpu": torch.cuda.get_device_name(number)}
         self._prefetch = prefetch
+        self._limit_to_one_core = one_core_each()
         self._copies = torch.cuda.Stream(self.name)
         # Blocking, or a thread that waits for one would spin, and take a core from the loader.
         self._began, self._ended = (
@@ -41,13 +43,21 @@ class CudaPort(Port):
     def feed(
         self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
     ) -> Iterator[Batch]:
-        copies = (self._copy(batch, tally, finish) for batch in batches)
-        with closing(ahead(copies, self._prefetch, "dlexp-transfer")) as arrived:
+        def copies() -> Iterator[Batch]:
+            if self._prefetch:  # then this is a thread of our own
+                # A new thread is on GPU 0, and would open a context there.
+                torch.cuda.set_device(self.name)
+                self._limit_to_one_core()  # pinning would take every core from the workers
+            for batch in batches:
+                yield self._copy(batch, tally, finish)
+
+        with closing(ahead(copies(), self._prefetch, "dlexp-transfer")) as arrived:
             for batch in arrived:
                 yield map_movable(batch, self._hand_over)
 
     def _copy(self, batch: Batch, tally: Tally, finish: Finish | None) -> Batch:
-        with torch.cuda.stream(self._copies):  # it also makes our GPU this thread's own
+        # The outer guard restores the caller's GPU without opening a context on it.
+        with torch.cuda.device(self.name), torch.cuda.stream(self._copies):
             tally.start()
             # `pin_memory` copies only what the loader did not put into our pinned buffers.
             host = map_movable(
@@ -74,8 +84,9 @@ class CudaPort(Port):
     def _hand_over(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value.to(self.name)  # its tensors are out of reach, so it takes the safe way
-        # Or a later copy could get this memory while the trainer's queued work still reads it.
-        value.record_stream(torch.cuda.current_stream(self.name))
+        if value.is_cuda:
+            # Or a later copy could get this memory while the trainer's queued work still reads it.
+            value.record_stream(torch.cuda.current_stream(self.name))
         return value
 
     def end_step(self) -> None:

@@ -37,6 +37,21 @@ def runtime() -> str:
     return os.environ["PJRT_DEVICE"]
 
 
+def _join_tpu(internal: Any, place: Place, chips: int) -> None:
+    """Take one chip apart from the slice, or this rank's place in the whole slice."""
+    if place.local_world == 1 and (chips > 1 or place.world == 1):
+        internal.pjrt.initialize_singleprocess()
+        return
+    if place.local_world != chips:
+        raise UsageError(f"A TPU host takes 1 rank or {chips}. Use ranks=auto.")
+    if (hosts := internal.tpu.num_tpu_workers()) * chips != place.world:
+        raise UsageError(
+            f"This TPU slice has {hosts} host(s), and the job has {place.world // chips}. On each "
+            f"host set WORLD_SIZE={hosts}, its own RANK, MASTER_ADDR and MASTER_PORT."
+        )
+    internal.pjrt.initialize_multiprocess(place.local_rank, place.local_world)
+
+
 class Xla(Prefetching):
     def check(self) -> None:
         if (sys.platform, platform.machine()) != ("linux", "x86_64") and not find_spec("torch_xla"):
@@ -77,10 +92,8 @@ class Xla(Prefetching):
                 f"{place.local_world} ranks need an XLA device each, and there are {count}."
             )
         torch_xla = _import()
-        if place and kind == "TPU" and place.world > 1:
-            if place.local_world != count:
-                raise UsageError(f"A TPU host takes 1 rank or {count}. Use ranks=auto.")
-            torch_xla._internal.pjrt.initialize_multiprocess(place.local_rank, place.local_world)
+        if place and kind == "TPU":
+            _join_tpu(torch_xla._internal, place, count)
         from dlexp.devices.xla.port import XlaPort
 
         return XlaPort(kind, number, self.prefetch, timed=place is not None)

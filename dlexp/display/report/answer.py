@@ -95,8 +95,10 @@ def _facts(result: Result) -> dict[str, str]:
         found["dataset"] = f"{found.get('dataset', '')}: {place}{count}"
     if server := machine.local_server:
         found["storage"] = f"{found.get('storage', '')}, {server.label} on the same machine"
-    if (step := result.config.get("step") or {}).get("ms"):
-        found["step"] = f"{found.get('step', '')}, {step['ms']:g} ms"
+    if step_s := result.summary.stage_s_per_sample.get("step"):
+        found["step"] = f"{found.get('step', 'yours')}, {number(step_s, 1e3)} ms a sample"
+    if recipe := (result.config.get("dataset") or {}).get("recipe"):
+        found["recipe"] = "your transform" if result.config["dataset"].get("transform") else recipe
     if batch := (result.config.get("loader") or {}).get("batch_size"):
         found["batch size"] = str(batch)
     if result.epochs:

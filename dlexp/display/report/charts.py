@@ -72,7 +72,11 @@ def reads(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
         facts = [result.name, f"page cache {steady(result.epochs)[-1].cache}"]
         if (hits := result.summary.store_hit_rate) is not None:
             facts.append(f"{hits:.0%} hits in the store's cache")
-        own = [Bar(name, 1e3 * time, min(100 * time / top, 100)) for name, time in times if time]
+        own = [
+            Bar(name, 1e3 * time, 0 if name == "max" else 100 * time / top)  # it would dwarf them
+            for name, time in times
+            if time
+        ]
         found.append((", ".join(facts), own))
     return found
 

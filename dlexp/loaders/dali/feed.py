@@ -1,6 +1,8 @@
 """The recipe in DALI's operators. Its file reader carries our ids as its labels."""
 
+import ctypes
 from collections.abc import Generator
+from importlib.metadata import distributions
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +19,17 @@ if TYPE_CHECKING:
     from dlexp.loaders.dali import Dali
 
 
+def _check_driver() -> None:
+    """torch may be built for an older CUDA than DALI is, and so work where DALI cannot."""
+    supported = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(supported))
+    if supported.value < 13000 and any(distributions(name="nvidia-dali-cuda130")):
+        raise IncompatibleOptions(
+            "This DALI needs NVIDIA's driver 580 or later. For an older one, run: "
+            "pip uninstall nvidia-dali-cuda130 && pip install nvidia-dali-cuda120"
+        )
+
+
 class DaliFeed(Feed):
     def __init__(self, options: "Dali", work: Work) -> None:
         peers.check(work, "loader=dali")
@@ -26,6 +39,8 @@ class DaliFeed(Feed):
         self._gpu = torch.device(work.device).index if options.backend == "mixed" else None
         if options.backend == "mixed" and not work.device.startswith("cuda"):
             raise IncompatibleOptions("loader.backend=mixed decodes on a GPU. Use device=cuda.")
+        if self._gpu is not None:
+            _check_driver()
         self.details = {"decoder": f"dali {options.backend}"}
 
     def _operators(self, files: Any) -> Any:
@@ -78,7 +93,9 @@ class DaliFeed(Feed):
             return f"DALI, on one of the {len(keys)} files from {keys[0]} to {keys[-1]},"
 
         with peers.explained(who):
+            tally.start()
             pipeline = self._pipeline(ids, epoch, depth)
+            tally.lap("build")
             pipeline.schedule_run()  # the first call fills its queue
             while done < scheduled:
                 # DALI fills the last batch by starting again.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
 from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
-from dlexp.loaders.openmp import one_core_each
+from dlexp.openmp import one_core_each
 from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk

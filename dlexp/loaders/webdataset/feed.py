@@ -22,6 +22,7 @@ from dlexp.loaders.workers import (
     end_dataloader,
     follow_the_trainer,
     kill_workers,
+    notice_deaths,
     starting_a_dataloader,
 )
 from dlexp.tally import Tally
@@ -92,7 +93,8 @@ class WebDatasetFeed(Feed):
         self._images: EncodedImages = peers.encoded(work)
         if work.store.link(self._images.shards[0]) is None:
             raise IncompatibleOptions(
-                "loader=webdataset reads file systems and S3. Use loader=pipeline."
+                "loader=webdataset reads file systems and S3, but for S3 Express and requester "
+                "pays. Use loader=pipeline."
             )
 
     def _loader(self, epoch: int, tasks: Tasks, method: str | None) -> Any:
@@ -124,7 +126,7 @@ class WebDatasetFeed(Feed):
         method, owner = start_method("auto"), os.getpid()
         with peers.explained(lambda: "WebDataset"):
             with main_hider(self._work if method else None)(), starting_a_dataloader():
-                theirs = iter(self._loader(epoch, tasks, method).pipeline[0])
+                theirs = notice_deaths(iter(self._loader(epoch, tasks, method).pipeline[0]))
             try:
                 yield from self._rebatched(theirs, tasks)
             except RuntimeError as error:

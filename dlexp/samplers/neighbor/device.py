@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from dlexp.contracts import Adj, Allocate, Csr, Expander, Subgraph
+from dlexp.errors import require_c_compiler
 from dlexp.hashing import scramble
 from dlexp.memory import page_aligned, shared_tensor
 from dlexp.samplers.neighbor.host import EVERY, hop_stream
@@ -18,7 +19,7 @@ _TILE = 1024
 _scramble = triton.jit(FunctionType(scramble.__code__, globals()))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["index", "count"])  # or some batch would compile it again
 def take_pairs(table, index, out, count, STEP: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     """out[:, i] = table[index[i] * STEP] and the element after it."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -70,6 +71,8 @@ class DeviceExpander(Expander):
     def __init__(
         self, csr: Csr, fanout: list[int], frontier: str, device: str, pinned: bool = False
     ) -> None:
+        if device != "cpu":
+            require_c_compiler("Sampling on a GPU")
         self.details = {"sampling": "triton"}
         self._indptr, self._edges = (
             shared_tensor(part).pin_memory() if pinned else shared_tensor(part).to(device)
@@ -99,7 +102,9 @@ class DeviceExpander(Expander):
         nodes, first, drawn, adjs, kept = seeds, 0, 0, [], seeds.new_empty((3, 0))
         for hop, fanout in enumerate(self._fanout):
             # Negative, so that Triton always takes it for 64 bits. Only the low 32 count.
-            block = self._hop(nodes[first:], first, fanout, hop_stream(stream, hop) - 2**33)
+            own_stream = hop_stream(stream, hop) - 2**33
+            with torch.cuda.device_of(seeds):  # Triton launches on the current GPU
+                block = self._hop(nodes[first:], first, fanout, own_stream)
             count, drawn = len(nodes), drawn + block.shape[1]
             nodes, block[0] = _relabel(nodes, block[0])
             if self._only_new:

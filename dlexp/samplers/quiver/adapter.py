@@ -25,5 +25,9 @@ class Sage(Peer):
 
     def distinct(self, seeds: torch.Tensor) -> Subgraph:
         with self._lock:  # it holds the GIL while it samples, so this costs nothing
+            if seeds.is_cuda:  # its streams are not ordered against the caller's
+                torch.cuda.current_stream(seeds.device).synchronize()
             n_id, _, adjs = self._theirs.sample(seeds)
+            if seeds.is_cuda:
+                torch.cuda.default_stream(seeds.device).synchronize()
         return resampled(n_id, adjs)

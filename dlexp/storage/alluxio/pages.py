@@ -199,6 +199,12 @@ class PageFolder(RemoteStore):
                 ". Or another worker has it: storage.hosts must name all workers as the cluster "
                 "does, and gives the right ring only under STATIC membership, not under MASTER"
             )
+        if len(self._ring().workers) > 1:
+            remedy += (
+                ". Alluxio before February 2024 needs storage.properties.alluxio.user.consistent."
+                "hash.virtual.node.count.per.worker=2000, and alluxio.user.worker.selection.policy "
+                "must be the default, consistent hashing"
+            )
         return Fault(f"a cache miss. The worker is up, but lacks the page: {remedy}")
 
     def prepare(self, progress: Callable[[int], None]) -> bool:

@@ -1,6 +1,7 @@
 """Amazon S3, or any server that speaks its API."""
 
 import os
+from dataclasses import replace
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator
@@ -37,6 +38,7 @@ class S3(Remote, Served):
     access_key: str | None = None
     secret_key: str | None = None
     verify: Verify = True
+    requester_pays: bool = False
 
     def check(self) -> None:
         super().check()
@@ -63,9 +65,11 @@ class S3(Remote, Served):
             self.region,
             self.profile,
             self.anonymous,
+            self.requester_pays,
         )
 
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> Bucket:
         bucket, prefix = bucket_path(self.root, path, "s3", self.endpoint is not None)
         url = f"s3://{bucket}/{prefix}".rstrip("/")
-        return Bucket(url, bucket, prefix, self.account(stall_timeout_s), self.client)
+        account = replace(self.account(stall_timeout_s), express=bucket.endswith("--x-s3"))
+        return Bucket(url, bucket, prefix, account, self.client)

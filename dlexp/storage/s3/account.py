@@ -1,5 +1,7 @@
 """Endpoint, region and credentials. botocore finds them for every client, so that all agree."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,9 +9,9 @@ from typing import Any
 
 from dlexp.process_state import ignoring
 from dlexp.storage.faults import Fault, Transient, from_network, from_status
-from dlexp.storage.remote import RetryPolicy
+from dlexp.storage.remote import CONNECTIONS, RetryPolicy
 
-_CONNECTIONS = 1024  # kept open; the default of 10 would make more threads connect for each read
+_USUAL_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,20 @@ class Account:
     region: str | None = None
     profile: str | None = None
     anonymous: bool = False
+    requester_pays: bool = False
+    express: bool = False
+    """For a directory bucket, whose requests are signed with a session's keys."""
+
+    @property
+    def payer(self) -> dict[str, str]:
+        return {"RequestPayer": "requester"} if self.requester_pays else {}
 
     def client_config(self) -> dict[str, Any]:
         return {
             "retries": {"total_max_attempts": 1},
             "connect_timeout": self.patience.connect_s,
             "read_timeout": self.patience.timeout_s,
-            "max_pool_connections": _CONNECTIONS,
+            "max_pool_connections": CONNECTIONS,
             # Many S3-compatible servers store the checksum's framing as part of the object.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
@@ -45,27 +54,53 @@ class Session:
 
     def __init__(self, account: Account) -> None:
         import boto3
-        import botocore.config
         import botocore.session
 
         self.account = account
         self.core = botocore.session.get_session()
         # Parsing each key's date takes most of a listing's time, and nothing here needs dates.
         self.core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-        signing = {"signature_version": botocore.UNSIGNED if account.anonymous else "s3v4"}
         with boto_faults():
-            self.client = boto3.Session(
+            self._boto = boto3.Session(
                 account.access_key,
                 account.secret_key,
-                region_name=account.region,
                 botocore_session=self.core,
                 profile_name=account.profile,
-            ).client(
+            )
+        self.client = self._new_client(account.region or os.environ.get("AWS_REGION") or None)
+        self._regional: dict[str, Any] = {}
+
+    def _new_client(self, region: str | None) -> Any:
+        import botocore.config
+
+        account, options = self.account, self.account.client_config()
+        if account.anonymous:
+            options["signature_version"] = botocore.UNSIGNED
+        elif not account.express:  # links would get version 2, which most regions refuse
+            options["signature_version"] = "s3v4"
+        with boto_faults():
+            return self._boto.client(
                 "s3",
+                region_name=region,
                 endpoint_url=account.endpoint,
                 verify=account.boto_verify,
-                config=botocore.config.Config(**account.client_config(), **signing),
+                config=botocore.config.Config(**options),
             )
+
+    def regional(self, bucket: str) -> Any:
+        """Return a client in the bucket's region, for whoever cannot follow a redirect."""
+        if bucket not in self._regional:
+            self._regional[bucket] = self._new_client(self.region(bucket))
+        return self._regional[bucket]
+
+    def obstore_endpoint(self, bucket: str) -> tuple[str, bool] | None:
+        """Return the URL, and whether it names the bucket. None for the one that obstore knows."""
+        url: str = self.regional(bucket).meta.endpoint_url
+        if self.account.endpoint is None and _USUAL_ENDPOINT.fullmatch(url):
+            return None
+        if url.startswith("https://s3-fips."):  # it takes no bucket in the path
+            return url.replace("://", f"://{bucket}."), True
+        return url, False
 
     @property
     def custom_endpoint(self) -> str | None:

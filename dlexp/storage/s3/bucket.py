@@ -49,15 +49,18 @@ class Bucket(RemoteStore):
         key = joined(self.prefix, "")
         return int(self.call("head_object", Key=key)["ContentLength"]) if key else None
 
-    def link(self, key: str) -> str:
+    def link(self, key: str) -> str | None:
+        if self.account.requester_pays or self.account.express:
+            return None  # such a link needs a header, or lasts only minutes
+        client = self.ask(f"open {self.url}", partial(self._session().regional, self.bucket))
         place = {"Bucket": self.bucket, "Key": joined(self.prefix, key)}
-        sign = partial(self._session().client.generate_presigned_url, "get_object", place, _LINK_S)
+        sign = partial(client.generate_presigned_url, "get_object", place, _LINK_S)
         with boto_faults():
             return str(sign())
 
     def call(self, operation: str, **arguments: Any) -> Any:
         with boto_faults():
-            return getattr(self._session().client, operation)(Bucket=self.bucket, **arguments)
+            return getattr(self._session().client, operation)(Bucket=self.bucket, **arguments, **self.account.payer)
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         self.check_region()

@@ -20,7 +20,7 @@ Reader = Callable[[str, Read], Bytes]
 def boto3_reader(session: Session, bucket: str) -> Reader:
     def get(key: str, read: Read) -> Bytes:
         with boto_faults():
-            reply = session.client.get_object(Bucket=bucket, Key=key, **range_header(read))
+            reply = session.client.get_object(Bucket=bucket, Key=key, **range_header(read), **session.account.payer)
             data: bytes = reply["Body"].read()
         return data
 
@@ -39,6 +39,7 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
     account = session.account
     files = s3fs.S3FileSystem(
         anon=account.anonymous,
+        requester_pays=account.requester_pays,
         key=account.access_key,
         secret=account.secret_key,
         endpoint_url=session.custom_endpoint,
@@ -69,7 +70,7 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
     from obstore.store import S3Store
 
     forking.claim("obstore")
-    account, endpoint = session.account, session.custom_endpoint
+    account = session.account
     options: Any = {
         "allow_http": True,
         "allow_invalid_certificates": account.verify is False,
@@ -81,10 +82,12 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
     if bundle := session.core.get_config_variable("ca_bundle") if bundle is None else bundle:
         options["root_certificate"] = Path(str(bundle)).read_bytes()
     config: Any = {"region": session.region(bucket), "skip_signature": account.anonymous}
-    if endpoint:
+    config |= {"request_payer": account.requester_pays, "s3_express": account.express}
+    if own := session.obstore_endpoint(bucket):
+        endpoint, names_the_bucket = own
         # Under both names, or AWS_ENDPOINT_URL_S3 in the environment would win.
         config |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
-        config["virtual_hosted_style_request"] = False
+        config["virtual_hosted_style_request"] = names_the_bucket
     store = S3Store(
         bucket,
         config=config,

@@ -1,0 +1,117 @@
+"""Send each job of a sweep to an allocation of its own, through submitit.
+
+Hydra's launcher gives only the settings. Its own `launch` would store secrets, and give up on the
+whole sweep at the first job that is cancelled. Each allocation writes its job's folder, which must
+be on a shared file system. The process that submitted them ranks the jobs and logs them.
+"""
+
+import itertools
+import json
+import os
+import platform
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pkgutil import resolve_name
+from typing import Any
+
+from dlexp import process_state
+from dlexp.config.jobs import Command, Job
+from dlexp.display.console import Screen
+from dlexp.errors import UsageError, describe
+
+SWEEP_VARIABLE = "DLEXP_SWEEP"
+"""The command, which may hold secrets and so goes into no file."""
+_SHARED_KEYS = (
+    *("timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"),
+    *("name", "stderr_to_stdout"),
+)
+_FIRST_POLL_S, _LONGEST_POLL_S = 1.0, 15.0
+
+
+def run_all(
+    command: Command, jobs: Mapping[int, Job], screen: Screen, check: Callable[[], None]
+) -> dict[int, str]:
+    """Return when all have ended, with a warning for each that shared a node."""
+    import submitit
+
+    settings = dict(command.launcher or {})
+    cluster = "slurm" if settings.pop("_target_").endswith("SlurmLauncher") else "local"
+    sweep = {"words": list(command.words), "folders": [str(job.folder) for job in command.jobs]}
+    sweep |= {"config": [command.config_dir and str(command.config_dir), command.config_name]}
+    places = {"cwd": os.getcwd(), "folder": str(command.folder)}
+    process_state.set_variable(SWEEP_VARIABLE, json.dumps(sweep | places))
+    submitted: dict[int, Any] = {}
+    try:
+        first = {"slurm_max_num_timeout": settings.pop("max_num_timeout", 0)}
+        executor = submitit.AutoExecutor(settings.pop("submitit_folder"), cluster, **first)
+        executor.update_parameters(
+            **{k if k in _SHARED_KEYS else f"{cluster}_{k}": v for k, v in settings.items()}
+        )
+        # On this machine they take turns, or each would slow the others.
+        for numbers in [list(jobs)] if cluster == "slurm" else [[number] for number in jobs]:
+            allocations = executor.map_array(in_allocation, numbers) if numbers else []
+            submitted |= zip(numbers, allocations, strict=True)
+            for number in numbers:
+                screen.say(f"  {jobs[number].name} is job {submitted[number].job_id}")
+            _wait(allocations, _queued if cluster == "slurm" else _running, check)
+    except KeyboardInterrupt:
+        for allocation in submitted.values():
+            allocation.cancel(check=False)
+        raise
+    except (RuntimeError, ValueError, OSError) as error:
+        raise UsageError(f"submitit cannot submit the jobs: {describe(error)}") from None
+    spans = {}
+    for number, allocation in submitted.items():
+        if not (jobs[number].folder / "result.json").exists():
+            screen.error(f"{jobs[number].name} has no result. See {allocation.paths.stderr}")
+        elif allocation.paths.result_pickle.exists():
+            with suppress(Exception):  # its result says why it failed
+                spans[number] = submitit.core.utils.pickle_load(allocation.paths.result_pickle)[1]
+    return _shared_nodes({n: span for n, span in spans.items() if isinstance(span, tuple)}, jobs)
+
+
+def _wait(allocations: list[Any], busy: Callable[[list[Any]], bool], check: Callable[[], None]) -> None:
+    pause = _FIRST_POLL_S
+    while allocations and busy(allocations):
+        for _ in range(round(10 * pause)):
+            check()
+            time.sleep(0.1)
+        pause = min(1.1 * pause, _LONGEST_POLL_S)
+
+
+def _running(allocations: list[Any]) -> bool:
+    return not all(allocation.done() for allocation in allocations)
+
+
+def _queued(allocations: list[Any]) -> bool:
+    """submitit asks `sacct`, which a cluster without accounting cannot answer."""
+    array = allocations[0].job_id.partition("_")[0]
+    said = subprocess.run(["squeue", "-h", "-o", "%i", "-j", array], capture_output=True, text=True)
+    if said.returncode:  # it has forgotten them, or else its controller is only busy
+        return "Invalid job id" not in said.stderr
+    return bool(said.stdout.strip())
+
+
+def _shared_nodes(spans: Mapping[int, Any], jobs: Mapping[int, Job]) -> dict[int, str]:
+    warnings = {}
+    for (one, ours), (other, theirs) in itertools.permutations(spans.items(), 2):
+        (start, stop, hosts), (their_start, their_stop, their_hosts) = ours, theirs
+        if start < their_stop and their_start < stop and (both := hosts & their_hosts):
+            warnings[one] = (
+                f"It shared {min(both)} with {jobs[other].name}, which may have slowed both. Add "
+                "+hydra.launcher.additional_parameters.exclusive=true."
+            )
+    return warnings
+
+
+def in_allocation(number: int) -> tuple[float, float, set[str]]:
+    """Be one task of a job. Return when it began and ended, and on which hosts."""
+    began, sweep = time.time(), json.loads(os.environ.pop(SWEEP_VARIABLE))
+    os.chdir(sweep["cwd"])
+    hosts = {platform.node()}
+    with suppress(KeyboardInterrupt):  # it was cancelled, and its result says so
+        for result in resolve_name("dlexp.dispatch:perform_one")(sweep, number):
+            hosts |= {node.host for node in result.topology}
+    return began, time.time(), hosts
