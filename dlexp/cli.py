@@ -31,7 +31,18 @@ from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
 
-_VERBS = ("check", "watch", "explain", "tune", "size", "compare", "report", "ui", "generate", "pack")
+_VERBS = (
+    "check",
+    "watch",
+    "explain",
+    "tune",
+    "size",
+    "compare",
+    "report",
+    "ui",
+    "generate",
+    "pack",
+)
 _HELP = """\
 dlexp measures how fast data gets to a training step.
 

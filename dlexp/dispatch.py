@@ -39,7 +39,7 @@ def perform(command: Command, screen: Screen, study: str | None = None) -> list[
 
 
 def perform_one(sweep: dict[str, Any], number: int) -> list[Result]:
-    """Run one job of a sweep that `session.submitting` has sent here, from its last whole repeat."""
+    """Run one job that `session.submitting` has sent here, from its last whole repeat."""
     command = expand(sweep["words"], True, *sweep["config"])
     folders = map(Path, sweep["folders"])
     jobs = [replace(job, folder=folder) for job, folder in zip(command.jobs, folders, strict=True)]

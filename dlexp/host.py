@@ -58,11 +58,18 @@ def usable_memory() -> Memory:
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for group in _cgroups("memory"):
-        for name, held in (("memory.max", "anon shmem"), ("memory.limit_in_bytes", "total_rss total_shmem")):
+        for name, held in (
+            ("memory.max", "anon shmem"),
+            ("memory.limit_in_bytes", "total_rss total_shmem"),
+        ):
             with suppress(OSError, ValueError):
                 limit = int((group / name).read_text())
-                used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-                taken = sum(int(used.get(key, 0)) for key in held.split())  # the page cache gives way
+                used = dict(
+                    line.split() for line in (group / "memory.stat").read_text().splitlines()
+                )
+                taken = sum(
+                    int(used.get(key, 0)) for key in held.split()
+                )  # the page cache gives way
                 total, available = min(total, limit), min(available, max(limit - taken, 0))
     return Memory(total, available)
 

@@ -80,7 +80,9 @@ class _CudaClock:
         self._cuda = cuda
         # `model.to("cuda:1")` leaves GPU 0 the current one. Asking this opens no context.
         gpus = [cuda.current_device(), *range(cuda.device_count())]
-        self._gpu = gpus[0] if cuda.memory_allocated(gpus[0]) else max(gpus, key=cuda.memory_allocated)
+        self._gpu = (
+            gpus[0] if cuda.memory_allocated(gpus[0]) else max(gpus, key=cuda.memory_allocated)
+        )
 
     def mark(self) -> Any:
         event = self._cuda.Event(enable_timing=True)

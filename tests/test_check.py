@@ -44,8 +44,24 @@ def test_xla_gives_the_cpus_values(capsys):
 @pytest.mark.parametrize(
     ("own", "files"),
     [
-        ("0::/pod/box", {"pod/memory.max": 10**9, "pod/memory.stat": "anon 400000000\nfile 9", "pod/box/memory.max": "max", "pod/box/cpu.max": "50000 100000"}),
-        ("4:cpu,cpuacct:/job\n5:memory:/job", {"memory/job/memory.limit_in_bytes": 10**9, "memory/job/memory.stat": "total_rss 400000000", "cpu/job/cpu.cfs_quota_us": 50000, "cpu/job/cpu.cfs_period_us": 100000}),
+        (
+            "0::/pod/box",
+            {
+                "pod/memory.max": 10**9,
+                "pod/memory.stat": "anon 400000000\nfile 9",
+                "pod/box/memory.max": "max",
+                "pod/box/cpu.max": "50000 100000",
+            },
+        ),
+        (
+            "4:cpu,cpuacct:/job\n5:memory:/job",
+            {
+                "memory/job/memory.limit_in_bytes": 10**9,
+                "memory/job/memory.stat": "total_rss 400000000",
+                "cpu/job/cpu.cfs_quota_us": 50000,
+                "cpu/job/cpu.cfs_period_us": 100000,
+            },
+        ),
     ],
 )
 def test_the_limits_of_a_container_hold(monkeypatch, tmp_path, own, files):

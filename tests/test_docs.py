@@ -56,10 +56,9 @@ def test_a_command(command, numbered, request):
     ]
     packs = command.startswith("pack")
     if "dataset.path" not in command and not packs:
-        graph, shards = "ogbn" in command, "shards" in command
-        small += [
-            f"dataset.synthetic.{'scale=0.001' if graph else 'images=1' if shards else 'count=8'}"
-        ]
+        sizes = {"ogbn": "scale=0.001", "shards": "images=1", "captions": "samples=2"}
+        sizes |= {"tokens": "tokens=20000", "": "count=8"}
+        small.append("dataset.synthetic." + next(v for k, v in sizes.items() if k in command))
     assert main([*shlex.split(command), *small]) == 0
     measures = not packs and not re.search("--help|--cfg|^check", command)
     assert {result["status"] for result in results_here()} == ({"ok"} if measures else set())

@@ -11,7 +11,7 @@ def test_training_loads_neither_mlflow_nor_a_second_openmp(numbered):
     code = f"""
 import sys, threadpoolctl, torch, torchvision.transforms as T
 def runtimes():
-    return [one["filepath"] for one in threadpoolctl.threadpool_info() if one["user_api"] == "openmp"]
+    return [i["filepath"] for i in threadpoolctl.threadpool_info() if i["user_api"] == "openmp"]
 torchs = runtimes()
 import dlexp
 transform = dlexp.compile(T.Compose([T.RandomResizedCrop(8), T.ToTensor()]))

@@ -3,9 +3,6 @@
 import shlex
 from statistics import fmean
 
-import psutil
-
-from dlexp.host import usable_memory
 from dlexp.analysis.search import Choice, Search, pinned
 from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
 from dlexp.config import tuned
@@ -14,6 +11,7 @@ from dlexp.contracts import Tune
 from dlexp.display.console import Screen
 from dlexp.display.tables import number, utilization
 from dlexp.errors import DlexpError, UsageError
+from dlexp.host import usable_memory
 from dlexp.results.intervals import ratio
 from dlexp.results.schema import Result, Tuning
 from dlexp.session.leader import open_session

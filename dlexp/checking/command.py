@@ -57,7 +57,11 @@ class _Checks:
         self._command, self._job = command, command.jobs[0]
         limit = self._job.experiment.stall_timeout_s
         self._supervisor = Supervisor(
-            lambda *progress: None, interrupt, stall_timeout_s=limit, startup_timeout_s=limit, env=self._job.env
+            lambda *progress: None,
+            interrupt,
+            stall_timeout_s=limit,
+            startup_timeout_s=limit,
+            env=self._job.env,
         )
         self.tried_a_gpu = False
 
@@ -97,7 +101,9 @@ class _Checks:
             yield Finding("not tried", "storage", "Give your dataset.path, and its storage.")
         yield from self._run("MLflow", f"{services.__name__}:mlflow", experiment.tracking)
 
-    def _devices(self, words: list[str], device: Device, kind: str, count: int) -> Iterator[Finding]:
+    def _devices(
+        self, words: list[str], device: Device, kind: str, count: int
+    ) -> Iterator[Finding]:
         if kind == "cpu":
             paths = ", ".join(["copies", *_ON_ANY_DEVICE, *_ON_CUDA])
             yield Finding("not tried", "device", f"No GPU or TPU is in use, so none of: {paths}.")
@@ -105,7 +111,9 @@ class _Checks:
         self.tried_a_gpu, module = kind in ("cuda", "mps"), "dlexp.checking.devices"
         for number in range(count if kind == "cuda" else 1):  # a TPU's chips open only together
             each = count if kind == "cuda" else 1
-            yield from self._run(f"copies to {kind}:{number}", f"{module}:copies", device, number, each)
+            yield from self._run(
+                f"copies to {kind}:{number}", f"{module}:copies", device, number, each
+            )
         options = {"config_dir": self._command.config_dir}
         for name, function in (_ON_ANY_DEVICE | _ON_CUDA).items():
             if kind == "cuda" or name in _ON_ANY_DEVICE:

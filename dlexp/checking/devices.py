@@ -107,7 +107,9 @@ def graph_kernels(link: object, device: list[str], options: dict[str, Any]) -> s
     began = time.perf_counter()
     gather(ids, page_aligned)  # it waits for its count of hits
     rate = table.nbytes / (time.perf_counter() - began) / 1e9
-    return f"Subgraphs and features equal the CPU's. Gathering from the host runs at {rate:.1f} GB/s."
+    return (
+        f"Subgraphs and features equal the CPU's. Gathering from the host runs at {rate:.1f} GB/s."
+    )
 
 
 def dali_decoder(link: object, device: list[str], options: dict[str, Any]) -> str:

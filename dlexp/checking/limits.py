@@ -46,12 +46,17 @@ def limits(loader: Loader, ranks: int) -> Iterator[Finding]:
             "Enlarge it (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory), or use "
             "loader=pipeline.",
         )
-    hard, needed = resource.getrlimit(resource.RLIMIT_NOFILE)[1], 256 + 5 * loader.workers + 2 * batches
+    hard, needed = (
+        resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+        256 + 5 * loader.workers + 2 * batches,
+    )
     is_unlimited = hard == resource.RLIM_INFINITY
     yield _judged(
         "open files",
         is_unlimited or hard >= needed,
-        "There is no limit." if is_unlimited else f"The limit is {hard:,}, and {needed} are needed.",
+        "There is no limit."
+        if is_unlimited
+        else f"The limit is {hard:,}, and {needed} are needed.",
         "Raise `ulimit -n`.",
     )
     yield _judged(

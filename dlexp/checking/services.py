@@ -28,13 +28,19 @@ def storage(link: Progress, experiment: Experiment) -> list[Finding]:
         listing = store.list(lambda name: name.startswith("."))
         found = [("", size)] if size is not None else list(itertools.islice(listing, _KEYS))
     except DlexpError as error:
-        return [_failed("listing", error, _MAY_LIST), Finding("not tried", "ranges", "It needs the listing.")]
+        return [
+            _failed("listing", error, _MAY_LIST),
+            Finding("not tried", "ranges", "It needs the listing."),
+        ]
     if not (files := [(key, size) for key, size in found if size > 1]):
         return [Finding("FAILED", "listing", f"{store.where()} has no files. Check dataset.path.")]
-    seen = f"The first {len(found):,} file(s) of {store.where()} took {time.perf_counter() - began:.2f} s."
+    took = time.perf_counter() - began
+    seen = f"The first {len(found):,} file(s) of {store.where()} took {took:.2f} s."
     try:
         seconds = [_ranges(store, *file) for file in files[:: -(-len(files) // _FILES)]]
-        ranges = Finding("passed", "ranges", f"They agree, and take {1e3 * min(seconds):.3g} ms or more.")
+        ranges = Finding(
+            "passed", "ranges", f"They agree, and take {1e3 * min(seconds):.3g} ms or more."
+        )
     except DlexpError as error:
         ranges = _failed("ranges", error, _MAY_READ)
     return [Finding("passed", "listing", seen), ranges]
@@ -60,7 +66,9 @@ def mlflow(link: Progress, tracking: Tracking) -> str:
     if not tracking.enabled:
         raise NotTried("tracking.enabled is false.")
     if find_spec("mlflow") is None:
-        raise NotTried("It is not installed. Run `pip install mlflow`, or set tracking.enabled=false.")
+        raise NotTried(
+            "It is not installed. Run `pip install mlflow`, or set tracking.enabled=false."
+        )
     if (file := database_file(tracking.uri)) is not None:
         nearest = next(place for place in (file, *file.parents) if place.exists())
         if not os.access(nearest, os.W_OK):
@@ -71,5 +79,7 @@ def mlflow(link: Progress, tracking: Tracking) -> str:
     try:
         found = connect(tracking.uri).get_experiment_by_name(tracking.experiment)
     except Exception as error:
-        raise DlexpError(f"{describe(error)[:300]} Check tracking.uri and its credentials.") from None
+        raise DlexpError(
+            f"{describe(error)[:300]} Check tracking.uri and its credentials."
+        ) from None
     return f"{tracking.uri} answers, and {'has' if found else 'will get'} {tracking.experiment}."

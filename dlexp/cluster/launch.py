@@ -36,7 +36,7 @@ class Launch:
     address: str = ""
     port: int = 0
     spare: bool = False
-    """torchrun or srun starts a process for each rank. The first of a node supervises all its ranks."""
+    """Of a launcher's processes on a node, the first supervises all ranks. The rest are spare."""
     one_machine: bool = True
     agent_has_port: bool = False
 

@@ -206,7 +206,14 @@ class _Rendezvous:
         )
         own = connection.getsockname()[0]
         return Coordinator(
-            self._check, welcome["node"], welcome["launched"], [leader], (), self._address, own, welcome["bindings"]
+            self._check,
+            welcome["node"],
+            welcome["launched"],
+            [leader],
+            (),
+            self._address,
+            own,
+            welcome["bindings"],
         )
 
     def _greet(self, connection: socket.socket) -> transport.Message:

@@ -117,7 +117,8 @@ class Command:
         if self.only is not None or not config or "submitit_folder" not in config.hydra.launcher:
             return None
         config = copy.deepcopy(config)
-        config.hydra.sweep.dir = str(self.folder)
+        with read_write(config.hydra):
+            config.hydra.sweep.dir = str(self.folder)
         return dict(resolve(config, "hydra.launcher"))
 
     def as_typed(self) -> str:

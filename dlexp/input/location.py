@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
-from dlexp.host import usable_memory
 from dlexp.contracts import Bytes, Experiment, Read, Served, Storage, Store
 from dlexp.errors import UsageError
+from dlexp.host import usable_memory
 from dlexp.input.listing import Progress, Selection
 from dlexp.storage import patterns
 from dlexp.storage.paths import scheme

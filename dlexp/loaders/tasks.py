@@ -20,11 +20,11 @@ from dlexp.contracts import group as group
 from dlexp.errors import DlexpError, SampleError
 from dlexp.loaders.batcher import deferred
 from dlexp.loaders.draws import own_draws
-from dlexp.openmp import one_core_each as one_core_each
 from dlexp.loaders.reading import LARGE_READ as LARGE_READ
 from dlexp.loaders.reading import fetch as fetch
 from dlexp.loaders.reading import ids_in, skip
 from dlexp.loaders.reading import where as where
+from dlexp.openmp import one_core_each as one_core_each
 from dlexp.profiling import sampled
 from dlexp.seeding import derive, seed_globals
 from dlexp.tally import Tally

@@ -148,6 +148,9 @@ class Supervisor:
                 for child, call in zip(children, calls, strict=True):
                     child.send((function, call.arguments))
                 return self._watch(children)
+            except DlexpError:
+                self.check_interrupt()  # a scheduler's signal reaches the children too
+                raise
             finally:
                 end_groups([child.process for child in children])
 

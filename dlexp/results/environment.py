@@ -5,10 +5,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-import psutil
-
-from dlexp.host import usable_memory
-from dlexp.host import usable_cpus
+from dlexp.host import usable_cpus, usable_memory
 from dlexp.results.schema import Environment
 
 _LIBRARIES = (

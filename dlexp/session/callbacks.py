@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.utils import JobReturn, JobStatus
@@ -37,7 +38,10 @@ class HydraCallbacks:
         if not theirs.callbacks or command.only is not None:
             yield
             return
-        given = {"config": self._config(command.jobs[0]), "config_name": command.config_name}
+        given: dict[str, Any] = {
+            "config": self._config(command.jobs[0]),
+            "config_name": command.config_name,
+        }
         (theirs.on_multirun_start if command.sweep else theirs.on_run_start)(**given)
         try:
             yield

@@ -136,7 +136,9 @@ class Session:
                 due[number] = job
         warnings: dict[int, str] = {}
         try:
-            warnings = submitting.run_all(command, due, self._screen, self._coordinator.check_interrupt)
+            warnings = submitting.run_all(
+                command, due, self._screen, self._coordinator.check_interrupt
+            )
         finally:
             for number, job in enumerate(jobs):
                 if (job.folder / FILE_NAME).exists():
@@ -188,7 +190,9 @@ class Session:
 
     def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
         order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
-        return self._coordinator.turn(order | {"name": job.name, "repeat": repeat, "folder": str(job.folder)})
+        return self._coordinator.turn(
+            order | {"name": job.name, "repeat": repeat, "folder": str(job.folder)}
+        )
 
     def prepare(self, job: Job) -> None:
         """Generate and list now, and open MLflow, so that none of that slows a later trial."""
@@ -301,6 +305,8 @@ class Session:
                 self._screen.error(f"{error} Once it can, `dlexp report` writes it.")
                 return
             self._screen.say(f"Report: {files[0]}")
-            if absent or any(result.error_kind == "interrupted" for result in self.results):
+            # A scheduler can end a job in ways that look like any other failure.
+            cut_short = {"interrupted", "run"} if self._command.launcher else {"interrupted"}
+            if absent or any(result.error_kind in cut_short for result in self.results):
                 self._screen.say(f"To go on: python -m dlexp --resume {shlex.quote(str(folder))}")
             self.logbook.attach(files, str(folder))

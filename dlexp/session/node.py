@@ -1,5 +1,6 @@
 """One node's part in a trial. Every node runs these same steps."""
 
+import os
 import platform
 import shutil
 import tempfile
@@ -203,7 +204,15 @@ class NodeRunner:
             env = {live.FOLDER_VARIABLE: str(own), live.TRACE_VARIABLE: str(events)}
             if place.world > 1:
                 env |= rank_environment(place, job.env, coordinator.own_address)
-            arguments = (experiment, location.store, listing.index, repeat, place, address, job.workdir)
+            arguments = (
+                experiment,
+                location.store,
+                listing.index,
+                repeat,
+                place,
+                address,
+                job.workdir,
+            )
             name = f"Rank {place.rank}" if place.world > 1 else ""
             cpus = coordinator.bindings[place.local_rank] if coordinator.launched > 1 else ()
             calls.append(Call(arguments, env, name, cpus))

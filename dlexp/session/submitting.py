@@ -13,13 +13,15 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlexp import process_state
 from dlexp.config.jobs import Command, Job
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError, describe
+from dlexp.results.schema import FILE_NAME
 
 SWEEP_VARIABLE = "DLEXP_SWEEP"
 """The command, which may hold secrets and so goes into no file."""
@@ -30,6 +32,12 @@ _SHARED_KEYS = (
 _FIRST_POLL_S, _LONGEST_POLL_S = 1.0, 15.0
 
 
+class _Span(NamedTuple):
+    start: float
+    stop: float
+    hosts: set[str]
+
+
 def run_all(
     command: Command, jobs: Mapping[int, Job], screen: Screen, check: Callable[[], None]
 ) -> dict[int, str]:
@@ -38,10 +46,15 @@ def run_all(
 
     settings = dict(command.launcher or {})
     cluster = "slurm" if settings.pop("_target_").endswith("SlurmLauncher") else "local"
-    sweep = {"words": list(command.words), "folders": [str(job.folder) for job in command.jobs]}
+    sweep: dict[str, Any] = {
+        "words": list(command.words),
+        "folders": [str(job.folder) for job in command.jobs],
+    }
     sweep |= {"config": [command.config_dir and str(command.config_dir), command.config_name]}
     places = {"cwd": os.getcwd(), "folder": str(command.folder)}
     process_state.set_variable(SWEEP_VARIABLE, json.dumps(sweep | places))
+    for mark in (mark for job in jobs.values() for mark in _marks(job)):
+        mark.unlink()
     submitted: dict[int, Any] = {}
     try:
         first = {"slurm_max_num_timeout": settings.pop("max_num_timeout", 0)}
@@ -64,15 +77,23 @@ def run_all(
         raise UsageError(f"submitit cannot submit the jobs: {describe(error)}") from None
     spans = {}
     for number, allocation in submitted.items():
-        if not (jobs[number].folder / "result.json").exists():
-            screen.error(f"{jobs[number].name} has no result. See {allocation.paths.stderr}")
-        elif allocation.paths.result_pickle.exists():
-            with suppress(Exception):  # its result says why it failed
-                spans[number] = submitit.core.utils.pickle_load(allocation.paths.result_pickle)[1]
-    return _shared_nodes({n: span for n, span in spans.items() if isinstance(span, tuple)}, jobs)
+        job, logs = jobs[number], [allocation.paths.stdout, allocation.paths.stderr]
+        if not (job.folder / FILE_NAME).exists():
+            screen.error(f"{job.name} has no result. See {allocation.paths.stderr}")
+        if marks := _marks(job):  # a job that was killed still has a last line in its log
+            times = [file.stat().st_mtime for file in (*marks, *logs) if file.exists()]
+            spans[number] = _Span(min(times), max(times), {mark.stem for mark in marks})
+    return _shared_nodes(spans, jobs)
 
 
-def _wait(allocations: list[Any], busy: Callable[[list[Any]], bool], check: Callable[[], None]) -> None:
+def _marks(job: Job) -> list[Path]:
+    """Return the file that the job has left for each of its hosts, on starting there."""
+    return list(job.folder.glob(".hydra/*.host"))
+
+
+def _wait(
+    allocations: list[Any], busy: Callable[[list[Any]], bool], check: Callable[[], None]
+) -> None:
     pause = _FIRST_POLL_S
     while allocations and busy(allocations):
         for _ in range(round(10 * pause)):
@@ -94,11 +115,11 @@ def _queued(allocations: list[Any]) -> bool:
     return bool(said.stdout.strip())
 
 
-def _shared_nodes(spans: Mapping[int, Any], jobs: Mapping[int, Job]) -> dict[int, str]:
+def _shared_nodes(spans: Mapping[int, _Span], jobs: Mapping[int, Job]) -> dict[int, str]:
     warnings = {}
     for (one, ours), (other, theirs) in itertools.permutations(spans.items(), 2):
-        (start, stop, hosts), (their_start, their_stop, their_hosts) = ours, theirs
-        if start < their_stop and their_start < stop and (both := hosts & their_hosts):
+        overlap = ours.start < theirs.stop and theirs.start < ours.stop
+        if overlap and (both := ours.hosts & theirs.hosts):
             warnings[one] = (
                 f"It shared {min(both)} with {jobs[other].name}, which may have slowed both. Add "
                 "+hydra.launcher.additional_parameters.exclusive=true."
@@ -106,12 +127,10 @@ def _shared_nodes(spans: Mapping[int, Any], jobs: Mapping[int, Job]) -> dict[int
     return warnings
 
 
-def in_allocation(number: int) -> tuple[float, float, set[str]]:
-    """Be one task of a job. Return when it began and ended, and on which hosts."""
-    began, sweep = time.time(), json.loads(os.environ.pop(SWEEP_VARIABLE))
+def in_allocation(number: int) -> None:
+    """Be one task of a job."""
+    sweep = json.loads(os.environ.pop(SWEEP_VARIABLE))
     os.chdir(sweep["cwd"])
-    hosts = {platform.node()}
+    Path(sweep["folders"][number], ".hydra", f"{platform.node()}.host").touch()
     with suppress(KeyboardInterrupt):  # it was cancelled, and its result says so
-        for result in resolve_name("dlexp.dispatch:perform_one")(sweep, number):
-            hosts |= {node.host for node in result.topology}
-    return began, time.time(), hosts
+        resolve_name("dlexp.dispatch:perform_one")(sweep, number)

@@ -140,7 +140,8 @@ class FsspecFolder(RemoteStore):
 
         path = joined(self._files().root, read.key)
         with self._files().one() as files:
-            opens = type(files).cat_file is AbstractFileSystem.cat_file  # which reads 5 MiB ahead
+            # The base class opens the file, which then reads 5 MiB ahead.
+            opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
             exact = {"cache_type": "none"} if opens else {}
             data: bytes = files.cat_file(path, **bounds(read), **exact)
         return data

@@ -18,7 +18,16 @@ from pydantic import Field
 
 from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
-from dlexp.storage.faults import Denied, Fault, Missing, NoBucket, Short, Silent, Transient, Unreachable
+from dlexp.storage.faults import (
+    Denied,
+    Fault,
+    Missing,
+    NoBucket,
+    Short,
+    Silent,
+    Transient,
+    Unreachable,
+)
 from dlexp.storage.paths import Url
 from dlexp.tally import Tally
 

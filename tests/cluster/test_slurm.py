@@ -44,7 +44,18 @@ class Slurm:
 
     def start(self, *words, host="head"):
         setup = f'hostname {host} && mount --bind {self.folder}/hosts /etc/hosts && exec "$@"'
-        inside = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-c", setup, "sh"]
+        inside = [
+            "ip",
+            "netns",
+            "exec",
+            self.namespace,
+            "unshare",
+            "--uts",
+            "sh",
+            "-c",
+            setup,
+            "sh",
+        ]
         process = subprocess.Popen(
             [*inside, *map(str, words)],
             env=os.environ | {"SLURM_CONF": f"{self.folder}/slurm.conf"},
@@ -69,6 +80,7 @@ def slurm():
     folder, namespace = Path(tempfile.mkdtemp()), f"dlexp-slurm-{os.getpid()}"
     folder.chmod(0o755)
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1")  # nothing uses it
     (folder / "hosts").write_text("127.0.0.1 localhost\n10.78.0.1 head n1 n2\n")
     (folder / "munge.key").write_bytes(os.urandom(128))
     (folder / "munge.key").chmod(0o600)
@@ -85,9 +97,10 @@ def slurm():
         cluster.start(*quietly, "slurmctld", "-D")
         for node in ("n1", "n2"):
             cluster.start(*quietly, "slurmd", "-D", "-N", node, host=node)
-        eventually(lambda: cluster.run("sinfo", "-h", "-o", "%D %t")[1].strip() == "2 idle", 60)
+        eventually(lambda: cluster.run("sinfo", "-h", "-o", "%D %t")[1].strip() == "2 idle")
         yield cluster
     finally:
+        print(*(file.read_text() for file in folder.glob("*log")))  # pytest shows it on a failure
         cluster.run("scancel", "--partition=all")
         end_groups([process for process in cluster.processes if process.poll() is None])
         subprocess.run(["ip", "netns", "delete", namespace], check=False)
@@ -112,7 +125,11 @@ def test_two_nodes_under_srun(slurm, numbered, tmp_path, tasks):
 def test_a_sweep_with_a_job_that_is_cancelled_and_resumed(slurm, numbered, tmp_path):
     words = [f"dataset.path={numbered}", *QUICK, "tracking.enabled=true", "hydra.sweep.dir=sweep"]
     words += ["hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2", "loader.workers=0"]
-    words += ["step=custom", "step.factory._target_=tests.user_code.held", f"step.factory.folder={tmp_path}"]
+    words += [
+        "step=custom",
+        "step.factory._target_=tests.user_code.held",
+        f"step.factory.folder={tmp_path}",
+    ]
     sweep = slurm.start(*DLEXP, "-m", *words, "step.factory.name=a,b")
     job = re.search(r"is job (\S+)", read_until(sweep, "name=b is job"))[1]
     eventually(lambda: (tmp_path / "a began").exists() and (tmp_path / "b began").exists(), 120)

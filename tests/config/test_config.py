@@ -44,7 +44,9 @@ def test_a_file_shows_its_class_defaults(option):
         given = {key for key, field in fields.items() if field.is_required()}
         defaults = type(part)(**{key: written[key] for key in given})
         own = {"synthetic", "ms"} if given else {"synthetic"}
-        own |= {word.split(".")[1].partition("=")[0] for word in NEEDS.get(option, ()) if "." in word}
+        own |= {
+            word.split(".")[1].partition("=")[0] for word in NEEDS.get(option, ()) if "." in word
+        }
         assert part.model_dump(exclude=own) == defaults.model_dump(exclude=own)
 
 

@@ -1,7 +1,6 @@
 """On real torch_xla, with its CPU runtime."""
 
 from importlib.util import find_spec
-
 from types import SimpleNamespace
 
 import pytest

@@ -39,7 +39,9 @@ def limited_to(minio, *statements):
     import boto3
 
     keys = [minio.settings[name] for name in ("access_key", "secret_key")]
-    sts = boto3.Session(*keys, region_name="us-east-1").client("sts", endpoint_url=minio.settings["endpoint"])
+    sts = boto3.Session(*keys, region_name="us-east-1").client(
+        "sts", endpoint_url=minio.settings["endpoint"]
+    )
     policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **s} for s in statements]}
     role = {"RoleArn": "arn:xxx:xxx:xxx:xxxx", "RoleSessionName": "test"}
     found = sts.assume_role(**role, Policy=json.dumps(policy))["Credentials"]
@@ -71,7 +73,9 @@ def test_a_policy_that_is_scoped_to_a_prefix(under_policy):
     assert main(["check", *under_policy(MAY_READ, MAY_LIST)]) == 0
 
 
-@pytest.mark.parametrize(("allowed", "lacking"), [(MAY_READ, "ListBucket"), (MAY_LIST, "GetObject")])
+@pytest.mark.parametrize(
+    ("allowed", "lacking"), [(MAY_READ, "ListBucket"), (MAY_LIST, "GetObject")]
+)
 def test_check_names_what_a_policy_lacks(under_policy, capsys, allowed, lacking):
     assert main(["check", *under_policy(allowed)]) == 1
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
@@ -110,8 +114,20 @@ def test_every_request_says_that_the_requester_pays(minio, client):
     [
         ("eu-west-3", {}, None),
         ("cn-north-1", {}, ("https://s3.cn-north-1.amazonaws.com.cn", False)),
-        ("us-east-2", {"AWS_USE_FIPS_ENDPOINT": "true"}, ("https://b.s3-fips.us-east-2.amazonaws.com", True)),
-        ("us-east-2", {"AWS_ENDPOINT_URL_S3": (link := "https://bucket.vpce-1.s3.us-east-2.vpce.amazonaws.com")}, (link, False)),
+        (
+            "us-east-2",
+            {"AWS_USE_FIPS_ENDPOINT": "true"},
+            ("https://b.s3-fips.us-east-2.amazonaws.com", True),
+        ),
+        (
+            "us-east-2",
+            {
+                "AWS_ENDPOINT_URL_S3": (
+                    link := "https://bucket.vpce-1.s3.us-east-2.vpce.amazonaws.com"
+                )
+            },
+            (link, False),
+        ),
     ],
 )
 def test_obstore_is_told_of_awss_other_endpoints(monkeypatch, region, variables, expected):
@@ -161,15 +177,23 @@ def crowded():
 
 @pytest.mark.parametrize("kind", ["gcs", "http"])
 def test_more_than_100_requests_at_once(crowded, kind):
-    words = ["storage=gcs", f"storage.endpoint={crowded.url}"] if kind == "gcs" else ["storage=fsspec"]
-    store = open_store(*words, "storage.retries=0", path="gs://b/p" if kind == "gcs" else crowded.url)
+    words = (
+        ["storage=gcs", f"storage.endpoint={crowded.url}"] if kind == "gcs" else ["storage=fsspec"]
+    )
+    store = open_store(
+        *words, "storage.retries=0", path="gs://b/p" if kind == "gcs" else crowded.url
+    )
     with ThreadPoolExecutor(150) as pool:
         assert set(pool.map(store.read, [Read("a", 0, 4)] * 150)) == {b"1234"}
 
 
 def test_gcs_bills_the_project_and_outlasts_a_passing_401(crowded):
     crowded.crowd, crowded.refusals = threading.Barrier(1), [True]
-    words = [f"storage.endpoint={crowded.url}", "storage.requester_pays=true", "storage.project=mine"]
+    words = [
+        f"storage.endpoint={crowded.url}",
+        "storage.requester_pays=true",
+        "storage.project=mine",
+    ]
     store, tally = open_store("storage=gcs", *words, path="gs://b/p"), Tally()
     assert store.read(Read("a", 0, 4), None, tally) == b"1234" and tally.retries == 1
     assert "userProject=mine" in crowded.paths[-1] and store._client().project != "mine"

@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, cast
 
-import psutil
 from pydantic import Field, field_validator
 
-from dlexp.host import usable_memory
 from dlexp.contracts import (
     Bottleneck,
     Context,
@@ -20,6 +18,7 @@ from dlexp.contracts import (
     Store,
 )
 from dlexp.errors import UsageError, require_quiver
+from dlexp.host import usable_memory
 from dlexp.index import Index
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMG]?)(?:i?B)?|(%))", re.IGNORECASE | re.ASCII)

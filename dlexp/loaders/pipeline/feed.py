@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
 from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
-from dlexp.openmp import one_core_each
 from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk
@@ -19,6 +18,7 @@ from dlexp.loaders.pipeline.schedulers import CallerScheduler, DirectScheduler, 
 from dlexp.loaders.pipeline.stages import Stages
 from dlexp.loaders.tasks import LARGE_READ, group
 from dlexp.memory import BufferPool, page_aligned
+from dlexp.openmp import one_core_each
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ import torch
 from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
 from dlexp.errors import DlexpError, StallError
 from dlexp.loaders.batcher import deliver
-from dlexp.openmp import one_core_each
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import Outcome, group, run, seed_worker, unpack
 from dlexp.loaders.workers import OUT_OF_SHARED_MEMORY, follow_the_trainer, shortage
+from dlexp.openmp import one_core_each
 from dlexp.tally import Tally
 
 _work: Work

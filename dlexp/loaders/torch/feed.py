@@ -18,7 +18,13 @@ from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.tasks import unpack
 from dlexp.loaders.torch.datasets import Order, StreamDataset, TaskDataset, start_worker
 from dlexp.loaders.torch.limits import check_open_files, check_shared_memory
-from dlexp.loaders.workers import end_dataloader, kill_workers, notice_deaths, shortage, starting_a_dataloader
+from dlexp.loaders.workers import (
+    end_dataloader,
+    kill_workers,
+    notice_deaths,
+    shortage,
+    starting_a_dataloader,
+)
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -60,7 +60,9 @@ class Bucket(RemoteStore):
 
     def call(self, operation: str, **arguments: Any) -> Any:
         with boto_faults():
-            return getattr(self._session().client, operation)(Bucket=self.bucket, **arguments, **self.account.payer)
+            return getattr(self._session().client, operation)(
+                Bucket=self.bucket, **arguments, **self.account.payer
+            )
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         self.check_region()

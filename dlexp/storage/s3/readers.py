@@ -20,7 +20,9 @@ Reader = Callable[[str, Read], Bytes]
 def boto3_reader(session: Session, bucket: str) -> Reader:
     def get(key: str, read: Read) -> Bytes:
         with boto_faults():
-            reply = session.client.get_object(Bucket=bucket, Key=key, **range_header(read), **session.account.payer)
+            reply = session.client.get_object(
+                Bucket=bucket, Key=key, **range_header(read), **session.account.payer
+            )
             data: bytes = reply["Body"].read()
         return data
 
