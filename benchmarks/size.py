@@ -18,12 +18,13 @@ PLAN = ["size.accelerators=2", "size.cores=2", "size.loaders=[]", "size.budget_s
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds, cpus = parser.parse_args().rounds, sorted(os.sched_getaffinity(0))
+    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
+    args, cpus = parser.parse_args(), sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for name, words in WORKLOADS.items():
-            ratios = []
-            for _ in range(rounds):
+        for name in args.names:
+            words, ratios = WORKLOADS[name], []
+            for _ in range(args.rounds):
                 os.sched_setaffinity(0, cpus[:1])
                 predicted = dlexp.size([*COMMON, *words, *PLAN]).sizing.node_samples_per_s
                 os.sched_setaffinity(0, cpus[:2])

@@ -141,10 +141,18 @@ class _Study:
         is_auto = self._job.asked["loader"].get("workers") == "auto" and not typed
         if busy >= _SATURATED * min(cpus_of_a_rank(first), workers):  # more cores would help
             return math.inf if is_auto else each * max(workers / busy, 1)
-        reads_at_once = self._in_flight(first) * each
-        if is_auto and reads_at_once <= workers:  # each worker waits for one read at a time
-            return each * auto_workers(self._per_node, self._cores) / workers
-        return each
+        if self._in_flight(first) * each > workers:  # it has readers beside its workers
+            return each
+        # Each worker waits for one read at a time, and then for a core. That second wait
+        # shrinks in proportion as more cores serve the queue.
+        summary, saved = first.summary, 1 - min(first.topology[0].cpus / self._cores, 1)
+        queued_s = sum(
+            max((summary.stage_s_per_sample.get(stage) or 0) - (cpu_s or 0), 0)
+            for stage, cpu_s in summary.stage_cpu_s_per_sample.items()
+            if stage in ("decode", "collate")
+        )
+        sample_s = workers / each - saved * min(queued_s, workers / each / 2)
+        return (auto_workers(self._per_node, self._cores) if is_auto else workers) / sample_s
 
     @staticmethod
     def _in_flight(result: Result) -> float:
