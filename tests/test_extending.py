@@ -18,7 +18,7 @@ from tests.support import QUICK, REPO, cli, python, results_here
 
 PAGE = (REPO / "docs/extending.md").read_text()
 SWEEP, EXPLAIN, BLOBS = map(shlex.split, re.findall(r"^python -m dlexp (.*)", PAGE, re.M))
-MINE = ["dataset=records", "dataset.path=records", "loader=pool", "tracking.enabled=false"]
+MINE = ["dataset=vectors", "dataset.path=records", "loader=pool", "tracking.enabled=false"]
 
 
 @pytest.fixture

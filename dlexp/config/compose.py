@@ -26,6 +26,12 @@ AXES = ("dataset", "storage", "loader", "device", "sampler", "step")
 GROUPS = (*AXES, "experiment")
 _DEFAULTS = "`defaults: [config, _self_]`"
 _SWEEPERS = ("basic", "optuna")
+_NEWER_OPTIONS = (
+    *(f"dataset/{name}" for name in ("records", "tokens", "captions", "hf_images", "text")),
+    *("dataset/speech", "dataset/video", "experiment/modalities", "loader/custom"),
+    "sampler/weighted",
+)
+"""The first release had no such options, so a user's own of these names keep working."""
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -78,6 +84,15 @@ class Composer:
         path.append("schema", "structured://")
         self._loader = ConfigLoaderImpl(path)
         self._name = config_name
+        if config_dir is not None:
+            self._give_way_to(Path(config_dir))
+
+    def _give_way_to(self, folder: Path) -> None:
+        theirs = {name for name in _NEWER_OPTIONS if (folder / f"{name}.yaml").exists()}
+        if theirs and not folder.samefile(CONF):
+            ours: Any = next(s for s in self._loader.get_sources() if s.provider == "main")
+            has = ours.is_config
+            ours.is_config = lambda path: path.removesuffix(".yaml") not in theirs and has(path)
 
     @staticmethod
     def _refuse_shadowed(folder: Path, config_name: str) -> None:
@@ -91,7 +106,8 @@ class Composer:
             )
         for ours in CONF.glob("*/*.yaml"):
             theirs = folder / ours.relative_to(CONF)
-            if theirs.exists() and not theirs.samefile(ours):
+            is_newer = f"{ours.parent.name}/{ours.stem}" in _NEWER_OPTIONS
+            if theirs.exists() and not theirs.samefile(ours) and not is_newer:
                 raise UsageError(f"{theirs} has the name of a built-in option. Rename it.")
 
     def is_group(self, key: str) -> bool:

@@ -173,10 +173,8 @@ def _distinct(client: "MlflowClient", experiment_id: str, name: str) -> str:
         (run.info.run_name or "")[:_SHOWN]
         for run in client.search_runs([experiment_id], max_results=_RECENT)
     }
-    if len(name) > _SHOWN:  # the values say more than their keys
-        values = " ".join(
-            word.rpartition("=")[2].rpartition("/")[2] for word in name.split(" (")[0].split()
-        )
+    if len(own := name.partition(" (")[0]) > _SHOWN:  # the values say more than their keys
+        values = " ".join(word.rpartition("=")[2].rpartition("/")[2] for word in own.split())
         name = name if name.startswith(values) else f"{values[:40]}: {name}"
     numbered = (f"#{number} {name}" for number in itertools.count(2))
     return next(one for one in itertools.chain([name], numbered) if one[:_SHOWN] not in taken)
@@ -212,6 +210,7 @@ def _log(client: "MlflowClient", experiment_id: str, result: Result) -> str:
         "env": result.environment.model_dump(),
         "ran": result.ran,
         "dlexp": {"folder": result.folder, "error": result.error, "format": result.format},
+        "dlexp.name": result.name,
         "dlexp.job": _job_tag(result),
         "dlexp.bottleneck": result.verdict and result.verdict.bottleneck,
         "mlflow.note.content": "\n\n".join(filter(None, [result.error, *result.warnings])) or None,

@@ -49,7 +49,7 @@ class Modelled:
         result.config, result.options, result.ran = job.config, job.options, {}
         result.topology = [Node(node=0, host="h", ranks=1, cpus=2)]
         result.summary.peak_memory_bytes, result.summary.cpu_s_per_sample = megabytes * 10**6, 1e-6
-        result.summary.meets_floor, result.summary.utilization_floor = speed >= 90, 0.9
+        result.summary.utilization, result.summary.utilization_floor = min(speed / 100, 1), 0.9
         return result
 
     def tuned(self, how=tune._settings, **options):

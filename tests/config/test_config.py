@@ -169,6 +169,14 @@ def test_a_users_option_is_not_silently_shadowed(tmp_path):
         expand([], config_dir=tmp_path)
 
 
+def test_a_users_option_keeps_a_name_that_a_later_release_took(tmp_path):
+    (tmp_path / "dataset").mkdir()
+    (tmp_path / "dataset/text.yaml").write_text("defaults: [files]\npath: /mine")
+    assert (
+        expand(["dataset=text"], config_dir=tmp_path).jobs[0].config["dataset"]["path"] == "/mine"
+    )
+
+
 @pytest.mark.parametrize("words", [[], ["loader=pipeline"], ["dataset.path=a"]])
 def test_a_users_own_config_is_used_or_refused_with_advice_that_works(tmp_path, words):
     (tmp_path / "config.yaml").write_text("epochs: 9\n")

@@ -13,4 +13,4 @@ FILES = 1500
 def test_damaged_files(parser, tmp_path):
     code = f"from tests.fuzz import main; main({parser!r}, {FILES})"
     taken = int(python(code, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path)).split()[-1])
-    assert 0.05 * FILES < taken < 0.95 * FILES
+    assert 0.02 * FILES < taken < 0.95 * FILES

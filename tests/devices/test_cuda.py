@@ -68,7 +68,7 @@ def test_a_rank_stays_on_its_gpu_and_pins_with_one_core(monkeypatch, prefetch):
 def test_a_dead_worker_is_noticed_by_the_transfer_thread(monkeypatch, numbered):
     LateCuda(monkeypatch)
     words = [f"dataset.path={numbered}", *POOLED, "device=cuda", "storage.delay_ms=50"]
-    with dlexp.batches([*words, "loader.workers=1", "stall_timeout_s=100000"]) as batches:
+    with dlexp.batches([*words, "loader.workers=1", "stall_timeout_s=100"]) as batches:
         before, fed = set(multiprocessing.active_children()), iter(batches)
         next(fed)
         (worker,) = set(multiprocessing.active_children()) - before

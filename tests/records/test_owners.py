@@ -45,7 +45,7 @@ def by_webdataset(shards):
         yield {name: decoded[name] for name in ("cls", "json", "txt", "pickle")} | {
             "flac": sound(sample["flac"]),
             "jpg": as_torchvision(Image.open(io.BytesIO(sample["jpg"]))),
-            "mp4": torch.stack([as_torchvision(frame.to_image()) for frame in frames]),
+            "mp4": torch.stack([as_torchvision(frame.to_image(threads=1)) for frame in frames]),
             "seg.npy": np.load(io.BytesIO(sample["seg.npy"])),
         }
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 CAUSE, TRAINER, START = [*sys.argv[1:], *["", "plain", "fork"][len(sys.argv) - 1 :]]
-STEP_S = 0.02
+STEP_S = 0.1 if CAUSE == "none" else 0.02  # receiving a batch can take 4 ms on a noisy machine
 
 
 def compute(seconds):

@@ -38,7 +38,7 @@ def test_a_sweep_ranks_tracks_and_survives_failed_jobs(numbered):
     client, runs = mlflow_runs()
     assert sorted(run.info.status for run in runs) == ["FAILED", "FAILED", "FINISHED", "FINISHED"]
     for run in runs:
-        result = results[run.info.run_name]
+        result = results[run.data.tags["dlexp.name"]]
         assert "mlflow.parentRunId" not in run.data.tags
         assert run.data.params["loader"] == result["options"]["loader"]
         assert run.data.params["loader.workers"] == "2"

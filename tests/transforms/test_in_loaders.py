@@ -133,7 +133,7 @@ def test_the_result_says_what_was_compiled(photos):
 def test_a_run_that_the_gil_holds_back_names_the_key_and_explain_offers_it(numbered):
     words = [f"dataset.path={numbered}", "loader=pipeline", "loader.workers=2", *QUICK]
     words += [f"dataset.transform._target_={OWN}.holds_the_gil", "dataset.transform._partial_=true"]
-    words += ["loader.batch_size=5"]
+    words += ["loader.batch_size=5", "epochs=5"]
     assert "loader.processes=auto" in " ".join(dlexp.run(words).warnings)
     assert "GIL" not in " ".join(dlexp.run([*words, "loader.processes=auto"]).warnings)
     verdict = dlexp.explain([*words, "explain.loaders=[]", "explain.trial_s=1"]).verdict
