@@ -5,8 +5,10 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt
 PARALLEL := --numprocesses 2 --dist loadfile
+# Python compiles the modules that are used, which are few of those installed, and must keep them.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup services peers run test test-all test-peers test-newest lint portability constraints
+.PHONY: setup services peers run test test-all test-exhaustive test-peers test-newest lint portability constraints
 
 # Every extra, and the tools for tests.
 setup: .venv/.installed
@@ -20,17 +22,21 @@ peers: .peers/.installed
 
 # Installs only what the README's first commands need.
 run: .venv/.started
-	env -u PYTHONDONTWRITEBYTECODE $(BIN)/python -m dlexp $(ARGS)
+	$(BIN)/python -m dlexp $(ARGS)
 
 # Needs no root and no services.
 test: setup
-	$(BIN)/python -m compileall -q dlexp # the tests start hundreds of processes
 	$(PYTEST) $(PARALLEL) -m "not slow" $(ARGS)
 
-# Every test, each once. Those that lack root or a service are skipped.
+# What CI runs, each once. Those that lack root or a service are skipped.
 test-all: test
-	$(PYTEST) $(PARALLEL) -m "slow and not alone"
-	$(PYTEST) -m alone
+	$(PYTEST) $(PARALLEL) -m "slow and not alone and not exhaustive"
+	$(PYTEST) -m "alone and not exhaustive"
+
+# The rest: further loaders, stores, trainers and faults. Run it before a release.
+test-exhaustive: setup
+	$(PYTEST) $(PARALLEL) -m "exhaustive and not alone"
+	$(PYTEST) -m "exhaustive and alone"
 
 test-peers: peers
 	.peers/bin/python -m pytest tests/peers $(ARGS)
@@ -66,7 +72,7 @@ $(BIN)/python: | $(UV)
 	touch $@
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV) $(BIN)/python
-	$(INSTALL) --compile-bytecode --requirement pyproject.toml --all-extras --editable .
+	$(INSTALL) --requirement pyproject.toml --all-extras --editable .
 	$(BIN)/python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
 	touch $@ .venv/.started
 

@@ -23,10 +23,10 @@ cd "$scratch/away"
 "$python" -c "import sys, torch; print(sys.version.split()[0], torch.__version__)"
 "$python" -m dlexp check | grep "not tried.*MLflow"
 "$python" -m dlexp watch tracking.enabled=false tests/script/planted.py transform >/dev/null
-"${install[@]}" pytest pytest-timeout pytest-xdist hypothesis timm
+"${install[@]}" pytest pytest-timeout hypothesis timm
 "$python" -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
-"$python" -m pytest --quiet --numprocesses 2 --dist loadfile -m "not slow" tests/test_light.py \
-    tests/transforms tests/test_watching.py tests/training/test_batches.py tests/loaders/test_torch.py
+"$python" -m pytest --quiet -m "not slow" tests/test_light.py \
+    tests/transforms tests/test_watching.py tests/training/test_batches.py
 
 # A plain install tracks.
 "${install[@]}" "$scratch"/dist/*.whl

@@ -83,7 +83,8 @@ def numbered(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"minio", "alluxio"} & set(item.fixturenames) or item.get_closest_marker("alone"):
+        is_marked = any(map(item.get_closest_marker, ("alone", "exhaustive")))
+        if is_marked or {"minio", "alluxio"} & set(item.fixturenames):
             item.add_marker("slow")
 
 

@@ -31,6 +31,11 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_TORCH_XL
 OFFLINE["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
 
+def exhaustive(*values):
+    """A further case of a parametrised test, which only `make test-exhaustive` runs."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def numbered_path(root, sample):
     return root / f"class{sample // PER_CLASS:02d}" / f"{sample:03d}.jpg"
 

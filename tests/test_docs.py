@@ -9,7 +9,7 @@ import pytest
 
 from dlexp.cli import main
 from tests.graphs import CORA
-from tests.support import REPO, keys_of, results_here, upload, write_table
+from tests.support import REPO, exhaustive, keys_of, results_here, upload, write_table
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
@@ -22,14 +22,21 @@ NOT_RUN = re.compile(
     r"experiment=(?!decoders)|generate"
 )
 NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare|train\.py")  # see their own tests
+RUNNABLE = [command for command in COMMANDS if not NEED_FILES.search(command)]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("command", [c for c in COMMANDS if not NEED_FILES.search(c)])
+@pytest.mark.parametrize("command", [c for c in RUNNABLE if not c.startswith("pack")])
+def test_a_command_is_valid(command):
+    assert main([*shlex.split(command), "--cfg", "job"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [c if c in PAGES[0].read_text() else exhaustive(c) for c in RUNNABLE if not NOT_RUN.search(c)],
+)
 def test_a_command(command, numbered, request):
-    if NOT_RUN.search(command):
-        assert main([*shlex.split(command), "--cfg", "job"]) == 0
-        return
     if "s3://bucket/val" in command:
         minio = request.getfixturevalue("minio")
         upload(numbered, minio.backing.open("manual"))

@@ -80,6 +80,7 @@ def test_torchrun(network, listed, tmp_path):
     check_exactly_once(*results_here(), outputs, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("mishap", "causes"),
     [
@@ -113,6 +114,7 @@ def test_nodes_that_were_given_different_configs_say_so(network):
     assert all("loader.prefetch is 1 with RANK=0 and 2 with RANK=1" in out for out in outputs)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(500)  # it starts two Ray nodes and two ranks
 def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
@@ -147,6 +149,7 @@ def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tm
     assert result["summary"]["cpu_s_per_sample"] is result["summary"]["peak_memory_bytes"] is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_killed_sweep_resumes_and_explain_answers(network, listed, tmp_path):
     words = [*listed, "dataset.limit=4", *noting(tmp_path, "slow_rank=0"), "seed=1,2,3"]

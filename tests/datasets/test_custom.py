@@ -50,6 +50,7 @@ def test_a_thread_safe_dataset_runs_in_threads_with_its_collate_fn():
     assert len(names) == 20 and all(name.startswith("dlexp") for name in names)
 
 
+@pytest.mark.slow
 def test_the_result_has_cpu_against_blocked_time_and_a_profile_of_the_workers():
     result = dlexp.run(custom("Squares", "profile=true", "tracking.enabled=true", pause=0.02))
     summary = result.summary

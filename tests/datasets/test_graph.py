@@ -42,6 +42,7 @@ def test_rows_of_any_width_land_at_any_alignment(width, offset, n_id):
     assert np.array_equal(out, table[n_id]) and np.count_nonzero(memory) == out.size
 
 
+@pytest.mark.slow
 def test_the_figures_of_a_run_on_two_ranks(tmp_path):
     edges = [[0] * 9 + [1, 2, 3], [*range(1, 10), 4, 5, 6]]  # node 0 is the hottest
     path = save_graph(tmp_path / "g.npz", np.array(edges), 10, train_mask=np.array([4, 5, 6, 7]))

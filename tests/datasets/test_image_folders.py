@@ -167,6 +167,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize("message", BAD)
 def test_a_bad_file_is_called_what_it_is_and_can_be_skipped(decoder, message):

@@ -276,6 +276,7 @@ BAD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoder", DECODERS)
 @pytest.mark.parametrize("kind", BAD)
 def test_a_bad_file_fails_by_name_or_is_skipped(tmp_path, decoder, kind):

@@ -92,6 +92,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("case", CASES)
 def test_every_loader_gives_the_same_samples_and_says_the_same(case, loader, caplog):

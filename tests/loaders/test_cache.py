@@ -22,6 +22,7 @@ def epochs(*words):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

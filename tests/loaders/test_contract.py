@@ -34,6 +34,7 @@ def opened(request):
     return open_batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [mode for mode in MODES if "dataset." not in mode])
 def test_the_checks_that_ship(mode):
     check_loader(experiment(*mode.split()).loader)
@@ -67,6 +68,7 @@ def test_an_error_comes_after_the_batches_before_it(opened, tmp_path):
     assert "Traceback" not in str(error.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keep",
     [

@@ -13,6 +13,7 @@ from tests.support import (
     QUICK,
     SMALL,
     checked_ids,
+    exhaustive,
     experiment,
     numbered_path,
     on_gpu,
@@ -52,7 +53,9 @@ def test_ranks_get_their_shares_and_kept_batches_stay(words, recipe):
     assert seen != sorted(seen) == list(range(50))
 
 
-@pytest.mark.parametrize("loader", ["dali", "spdl", "webdataset", "ray", "ray loader.native=true"])
+@pytest.mark.parametrize(
+    "loader", ["dali", "spdl", "webdataset", "ray", exhaustive("ray loader.native=true")]
+)
 def test_the_checks_that_ship(loader):
     dataset = ["dataset=shards"] if loader == "webdataset" else []
     options = experiment(*f"loader={loader} loader.workers=2".split(), *dataset).loader
@@ -62,6 +65,7 @@ def test_the_checks_that_ship(loader):
         check_loader(options)
 
 
+@pytest.mark.exhaustive
 def test_a_pass_left_early_does_not_start_ray_again_and_ray_opens_twice(numbered):
     words = [f"dataset.path={numbered}", "loader=ray", "loader.workers=1", "loader.batch_size=2"]
     python(f"""

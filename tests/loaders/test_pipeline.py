@@ -154,6 +154,7 @@ def test_decoders_use_one_torch_thread_and_the_trainer_keeps_its_own(numbered):
     assert torch.get_num_threads() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stall_names_the_read(numbered, workers):
     words = ["loader=pipeline", "storage._target_=tests.fakes.Hanging", "stall_timeout_s=1"]

@@ -132,6 +132,7 @@ def test_the_audit_knows_padding_skips_and_strangers():
     assert "first ids: -5" in audit(np.array([0]), np.array([0, -5]), [])[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["torch", "pipeline"])
 def test_a_duration_ends_the_epoch_with_every_read_delivered(numbered, loader):
     words = ["duration_s=0.3", "step=sleep", "step.ms=100", "loader.batch_size=2", "epochs=2"]

@@ -190,6 +190,7 @@ def test_pages_hold_pyarrows_values_and_damage_is_a_value_error(values, version,
         pass
 
 
+@pytest.mark.slow
 def test_released_datasets_point_here():
     write_tar("a.tar", {"a.jpg": jpeg(0), "a.cls": b"0", "a.txt": b"x"})
     words = ["epochs=1", "loader=pipeline", "tracking.enabled=false"]

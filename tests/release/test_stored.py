@@ -58,6 +58,7 @@ def test_a_sweep_is_reported_and_compared(capsys):
     assert capsys.readouterr().out.count("1.00x") == 2
 
 
+@pytest.mark.slow
 def test_the_mlflow_database_is_read_and_an_interrupted_sweep_finishes_into_it():
     (run,) = [run for run in mlflow_runs()[1] if run.data.tags["dlexp.folder"].endswith("/run")]
     assert run.data.metrics["samples_per_s"] == dlexp.load("run").summary.samples_per_s

@@ -43,6 +43,7 @@ def test_draws_depend_on_the_seed_and_the_epoch_but_not_on_the_workers():
     assert drawn(*one, "seed=1") != drawn(*one) != drawn(*one, epoch=1)
 
 
+@pytest.mark.slow
 def test_the_manuals_graphsage_learns_cora():
     shutil.copy(CORA, "cora.npz")
     exec(

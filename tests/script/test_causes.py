@@ -6,6 +6,7 @@ import pytest
 
 from dlexp.demo.servers.daemon import free_ports
 from tests.script.support import PLANTED, TIMM, finished, line_of, losses, watched
+from tests.support import exhaustive
 
 pytestmark = pytest.mark.alone
 
@@ -48,7 +49,7 @@ def test_a_slow_rank_is_named():
     assert [rank["batches"] for rank in main["ranks"]] == [34, 34]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [exhaustive(0), 2])
 def test_timm_is_compiled_to_the_same_losses(numbered, workers):
     bare = finished([sys.executable, TIMM, str(numbered), str(workers)])
     done, result = watched("watch.compile=true", TIMM, numbered, workers)
@@ -68,7 +69,11 @@ def test_timms_steps_are_named(numbered):
 
 @pytest.mark.parametrize(
     ("words", "advice"),
-    [("read accelerate", "num_workers="), ("restarts", "persistent_workers=True"), ("none", None)],
+    [
+        exhaustive("read accelerate", "num_workers="),
+        ("restarts", "persistent_workers=True"),
+        ("none", None),
+    ],
 )
 def test_explain_advises_and_saves_nothing(words, advice):
     launcher = torchrun() if "accelerate" in words else []

@@ -13,7 +13,7 @@ from tests.datasets.test_custom import custom
 from tests.support import QUICK, cli, mlflow_runs, mounting
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("sweep", [[], ["-m", "repeats=2"]], ids=["run", "sweep"])
 def test_figures_are_shown_if_the_result_cannot_be_stored(numbered, sweep):
     def limit():
@@ -44,7 +44,7 @@ def test_a_small_dev_shm_under_a_users_dataset(loader):
     assert status == 1 and "shared memory" in output.splitlines()[-2]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_read_only_install_and_home(numbered, monkeypatch):
     package = Path(find_spec("dlexp").origin).parent
     Path("home").mkdir()
@@ -56,6 +56,7 @@ def test_a_read_only_install_and_home(numbered, monkeypatch):
     assert status == 0 and output.count("Set NUMBA_CACHE_DIR") == 1, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holds_a_row", [False, True])
 def test_a_half_made_database_is_made_anew_but_never_one_that_holds_anything(
     numbered, holds_a_row, capsys

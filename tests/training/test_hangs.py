@@ -16,11 +16,12 @@ from dlexp import watchdog
 from dlexp.errors import StallError
 from dlexp.storage.posix import Folder
 from tests.datasets.test_custom import custom, epoch
-from tests.support import SMALL, eventually, gone, python, ray_folders, whole_epoch
+from tests.support import SMALL, eventually, exhaustive, gone, python, ray_folders, whole_epoch
 
 SYNCHRONOUS = ["loader=pipeline", "loader.workers=0", "loader.prefetch=0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [SYNCHRONOUS, ["loader.workers=0"]], ids=["pipeline", "torch"])
 def test_a_read_that_hangs_in_the_trainers_own_thread(numbered, mode):
     words = [f"dataset.path={numbered}", "storage._target_=tests.fakes.Hanging", *SMALL, *mode]
@@ -30,12 +31,14 @@ def test_a_read_that_hangs_in_the_trainers_own_thread(numbered, mode):
     assert signal.getsignal(signal.SIGURG) is before
 
 
+@pytest.mark.slow
 def test_a_users_code_that_hangs_there_is_named_and_not_skipped():
     words = custom("Stuck", "loader.workers=0", "on_error=skip", "stall_timeout_s=0.2", bad=9)
     with pytest.raises(StallError, match=r"in __getitem__ \(user_code\.py"):
         epoch(words)
 
 
+@pytest.mark.slow
 def test_a_long_step_is_no_stall():
     with dlexp.batches(custom("Squares", "loader.workers=0", "stall_timeout_s=0.1")) as batches:
         remaining = iter(batches)
@@ -57,6 +60,7 @@ def test_the_first_read_that_times_out_ends_the_batch(numbered, monkeypatch):
     assert len(reads) == 1
 
 
+@pytest.mark.slow
 def test_a_listing_that_hangs(numbered, monkeypatch):
     monkeypatch.setattr(Folder, "list", lambda *given: time.sleep(600))
     with pytest.raises(StallError, match=f"the listing of {numbered}"):
@@ -101,7 +105,7 @@ def test_so_does_that_of_a_run(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loader", ["torch", "pipeline", "ray"])
+@pytest.mark.parametrize("loader", ["torch", "pipeline", exhaustive("ray")])
 def test_nothing_outlives_a_killed_trainer(loader, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     words = custom(
@@ -168,6 +172,7 @@ def test_a_fork_works_or_is_refused_and_leaves_its_parents_workers_alone(numbere
     python(FORKS.format(words=[*words, "dataset.decoder=pillow"]))
 
 
+@pytest.mark.slow
 def test_labels_that_are_kept_hold_no_file_open_and_a_shortage_is_explained(numbered):
     images = [f"dataset.path={numbered}", *SMALL, "loader.batch_size=1", "loader.workers=1"]
     tensors = custom("Stuck", "loader.batch_size=1", "loader.workers=1", count=400)

@@ -133,6 +133,7 @@ WORKERS = st.integers(0, 3)
 STOPS = st.sampled_from([0, 1, 2, 3, 5, 60])
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     cases(),
@@ -184,6 +185,7 @@ def test_other_ranks_get_the_rest_once(data, case, legs):
     assert len(values) - seen.total() <= may_drop
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     cases(lanes=st.sampled_from([1, 3, 4, 8]), tail=st.just("pad")),

@@ -11,10 +11,19 @@ import pytest
 import torch
 
 from dlexp.demo.servers.daemon import free_ports
-from tests.support import LOOPBACK, OFFLINE, REPO, noise, numbered_path, write_numbered, write_table
+from tests.support import (
+    LOOPBACK,
+    OFFLINE,
+    REPO,
+    exhaustive,
+    noise,
+    numbered_path,
+    write_numbered,
+    write_table,
+)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("trainer", ["lightning", "accelerate"])
 def test_each_sample_is_trained_on_once(trainer):
     write_table("good.parquet", 48, 12)
@@ -58,7 +67,9 @@ def run_script(*words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers", "checkpoint"])
+@pytest.mark.parametrize(
+    "trainer", ["lightning", *map(exhaustive, ["accelerate", "transformers"]), "checkpoint"]
+)
 def test_a_killed_job_resumes_to_the_same_weights(trainer):
     images = write_numbered(Path("images"), 38)
     for sample in range(38):  # so that each crop differs
@@ -75,7 +86,7 @@ EXAMPLES = re.findall(
 )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name, _ in EXAMPLES[1:]])
 def test_an_example_of_the_manual_runs_and_then_finds_its_checkpoint(name, numbered):
     for file, code in EXAMPLES:
