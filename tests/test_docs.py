@@ -34,7 +34,11 @@ def test_a_command_is_valid(command):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
-    [c if c in PAGES[0].read_text() else exhaustive(c) for c in RUNNABLE if not NOT_RUN.search(c)],
+    [
+        c if f"dlexp {c}" in PAGES[0].read_text() else exhaustive(c)
+        for c in RUNNABLE
+        if not NOT_RUN.search(c)
+    ],
 )
 def test_a_command(command, numbered, request):
     if "s3://bucket/val" in command:
