@@ -13,6 +13,7 @@ def lines(output, start):
     return [line for line in output.splitlines() if line.startswith(start)]
 
 
+@pytest.mark.slow
 def test_it_passes_writes_nothing_and_says_what_it_did_not_try(numbered, capsys, tmp_path):
     assert main(["check", f"dataset.path={numbered}", "device=cpu"]) == 0
     output = capsys.readouterr().out

@@ -26,6 +26,7 @@ RUNNABLE = [command for command in COMMANDS if not NEED_FILES.search(command)]
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [c for c in RUNNABLE if not c.startswith("pack")])
 def test_a_command_is_valid(command):
     assert main([*shlex.split(command), "--cfg", "job"]) == 0

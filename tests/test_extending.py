@@ -74,6 +74,7 @@ def test_the_storage(tutorial, numbered):
     assert results_here()[0]["epochs"][0]["bytes_read"] == sum(map(len, files.values()))
 
 
+@pytest.mark.slow
 def test_a_part_whose_figures_fail_keeps_its_measurement(numbered):
     result = dlexp.run(
         [*QUICK, f"dataset.path={numbered}", "storage._target_=tests.fakes.Boastful"]

@@ -25,6 +25,7 @@ def table():
     return "t"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -141,6 +141,7 @@ def test_a_window_starts_at_a_block_and_goes_round():
     assert (window.starts.tolist(), window.stops.tolist()) == ([10, 0], [20, 5])
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_wrong_path_are_refused(capsys):
     assert (
         main(["explain", "experiment=decoders"]) == main(["tune", "dataset.path=no", *SMALL]) == 2

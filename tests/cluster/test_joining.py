@@ -88,6 +88,7 @@ def test_three_nodes_share_files_and_recover_from_a_failed_turn(nodes, tmp_path)
     assert (tmp_path / "2/keys.npy").read_bytes() == data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "cause"),
     [

@@ -55,6 +55,7 @@ def test_a_shard_whose_ends_differ_is_scanned_again(members, caplog):
     assert "1 shard(s) differ from their .index.json" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["torch", "pipeline"])
 @pytest.mark.parametrize("change", ["renamed", "shorter"])
 def test_another_member_in_the_middle_is_a_bad_sample(members, loader, change):

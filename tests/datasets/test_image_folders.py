@@ -128,6 +128,7 @@ def test_deep_pixels_are_pillows_and_the_first_such_file_is_named(mode, caplog):
     assert re.search(r"2 image\(s\) have 16-bit or float .* first is a/1\.png", caplog.text)
 
 
+@pytest.mark.slow
 def test_a_run_on_two_ranks_counts_them_once():
     Path("d/a").mkdir(parents=True)
     for number in range(3):

@@ -104,6 +104,7 @@ def grey_levels(ours, theirs):
     return ((ours - theirs) * torch.tensor(STD)[:, None, None] * 255).abs().max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_odd_files_match_imagefolder(odd, decoder):
     images, labels = reference(odd, EVAL)
@@ -117,6 +118,7 @@ def test_odd_files_match_imagefolder(odd, decoder):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_synthetic_files_match_imagefolder(decoder):
     from dlexp.input.location import open_origin

@@ -201,6 +201,7 @@ def test_bad_files(tmp_path):
         rows(file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     ["loader=torch", "loader=pipeline loader.decoded_cache=memory", "sampler=shuffle"],
@@ -297,6 +298,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", BOMBS)
 @pytest.mark.parametrize("streamed", ["null", "0.001"])
 def test_the_limit_is_on_what_a_row_group_decodes_to(tmp_path, kind, streamed):

@@ -41,6 +41,7 @@ def test_every_loader_gives_every_row_in_order(expected, mode, caplog):
     assert "2 row group(s) are over dataset.stream_group_mb" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [1, 3, 7])
 def test_ranks_share_the_rows_and_shuffle_them_within_the_window(expected, world):
     words = [

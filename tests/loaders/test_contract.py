@@ -40,6 +40,7 @@ def test_the_checks_that_ship(mode):
     check_loader(experiment(*mode.split()).loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["sequential", "shuffle"])
 def test_id_label_and_pixels_stay_together_when_skipping(opened, tmp_path, sampler):
     write_numbered(tmp_path, 50)

@@ -88,6 +88,7 @@ def test_the_loop_on_a_fake_clock(monkeypatch):
     assert timing.utilization == 6 / 10  # the first wait and the first step are left out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "missing", "duplicated"),
     [("drop", 1, 0), ("repeat", 0, 1), ("swap", 1, 1), ("quit", 42, 0)],

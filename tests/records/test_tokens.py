@@ -35,6 +35,7 @@ def samples(path, *words):
     return [row["tokens"].tolist() for row in found]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("named", "words"),
     [

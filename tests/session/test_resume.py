@@ -46,6 +46,7 @@ def test_an_impossible_pair_is_skipped_and_fails_nothing(capsys):
     assert "<b>Skipped</b>" in next(Path().rglob("report.html")).read_text()
 
 
+@pytest.mark.slow
 def test_a_pair_that_only_a_trial_finds_impossible_is_skipped_too():
     words = ["dataset=custom", "dataset.factory._target_=tests.user_code.Stream", "epochs=1"]
     words += ["tracking.enabled=false", "loader.workers=0"]

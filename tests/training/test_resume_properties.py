@@ -153,6 +153,7 @@ def test_the_same_ranks_get_the_very_batches(data, case, world, batch_size, stop
     assert pieces == whole
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     cases(),

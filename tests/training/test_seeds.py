@@ -24,6 +24,7 @@ def drawn(words, name, rank=0, trainer_seed=0):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
@@ -47,6 +48,7 @@ def transforming(numbered, name, mode):
     return [*words, *transform, "dataset.transform._partial_=true", "dataset.decoder=pillow"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
@@ -76,6 +78,7 @@ def test_generators_that_threads_must_share_get_a_warning(numbered, caplog):
     assert "global generator of Python and NumPy, which" in said
 
 
+@pytest.mark.slow
 def test_a_run_seeds_the_factory_and_the_model_alike_on_all_ranks(tmp_path):
     def run(seed):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))

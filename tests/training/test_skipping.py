@@ -17,6 +17,7 @@ def spoiled(root, bad):
     return [f"dataset.path={root}", *SMALL, "on_error=skip", "loader.batch_size=4"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     ["loader.workers=1", "loader=pipeline", "loader=pipeline loader.processes=1 sampler.tail=drop"],
