@@ -20,7 +20,7 @@ TARGETS = (
     *(*(f"alluxio_s3-{client}" for client in CLIENTS), "alluxio_fuse"),
 )
 QUICK_TARGETS = ("posix", "fsspec-file", "alluxio_pages")
-EXHAUSTIVE_TARGETS = ("s3-moto", "fsspec-s3", "alluxio_s3-s3fs", "alluxio_s3-boto3")
+EXHAUSTIVE_TARGETS = ("s3-moto", "fsspec-s3", "alluxio_s3-s3fs", "alluxio_s3-boto3", "s3-s3fs")
 _UPLOADED = {}
 
 

@@ -68,7 +68,7 @@ def run_script(*words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "trainer", ["lightning", *map(exhaustive, ["accelerate", "transformers"]), "checkpoint"]
+    "trainer", ["lightning", *map(exhaustive, ["accelerate", "transformers", "checkpoint"])]
 )
 def test_a_killed_job_resumes_to_the_same_weights(trainer):
     images = write_numbered(Path("images"), 38)
