@@ -56,6 +56,7 @@ def check_exactly_once(result, outputs, folder):
     assert not list(Path("node1").iterdir())
 
 
+@pytest.mark.exhaustive
 def test_a_command_on_each_node_stays_in_step_when_a_job_fails_on_one(network, listed, tmp_path):
     words = ["-m", *listed, "ranks=2", *noting(tmp_path, "failing_node=1,7"), "step.barrier=true"]
     statuses, outputs = finish([network.launch(n, *words, "tracking.enabled=true") for n in (0, 1)])

@@ -54,7 +54,7 @@ def test_ranks_get_their_shares_and_kept_batches_stay(words, recipe):
 
 
 @pytest.mark.parametrize(
-    "loader", ["dali", "spdl", "webdataset", "ray", exhaustive("ray loader.native=true")]
+    "loader", ["dali", "spdl", "webdataset", *map(exhaustive, ["ray", "ray loader.native=true"])]
 )
 def test_the_checks_that_ship(loader):
     dataset = ["dataset=shards"] if loader == "webdataset" else []
