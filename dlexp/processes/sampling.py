@@ -34,7 +34,7 @@ class Sampler:
         self._first_decoded = self._due = 0.0
         self._processes: list[psutil.Process] = []
         self._listed, self._counting = 0.0, set[str]()
-        self._paid_until = 0.0
+        self._paid_until = self._counted_early_s = 0.0
         self.running = False
 
     @property
@@ -66,7 +66,11 @@ class Sampler:
         levels: dict[str, float | None] = {"memory_bytes": memory_bytes, "gpu_share": gpu_share()}
         if totals[live.READS] or totals[live.IN_FLIGHT]:
             # A look sees a read that is stuck, and the sum of their times sees the quick ones.
-            levels["reads_in_flight"] = max(totals[live.IN_FLIGHT], amounts["read_s"] / seconds)
+            # A long read's time comes all at its end, when earlier looks have counted most of it.
+            uncounted_s = amounts["read_s"] - self._counted_early_s
+            in_flight = max(totals[live.IN_FLIGHT], uncounted_s / seconds)
+            self._counted_early_s = in_flight * seconds - uncounted_s
+            levels["reads_in_flight"] = in_flight
         else:
             amounts = {k: v for k, v in amounts.items() if k not in ("bytes", "reads", "read_s")}
         if totals[live.DECODED]:

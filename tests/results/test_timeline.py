@@ -54,6 +54,7 @@ def test_a_stall_is_named_with_its_read(numbered, capsys, browser, loader):
     timeline = result["timeline"]
     pairs = zip(timeline["samples_per_s"], timeline["reads_in_flight"], strict=True)
     assert sum(pair == (0, 1) for pair in pairs) >= 3
+    assert max(timeline["reads_in_flight"]) < 4  # one reader, and no spike where the stall ends
 
 
 @pytest.mark.alone

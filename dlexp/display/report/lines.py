@@ -47,7 +47,7 @@ def timeline(result: Result) -> Chart | None:
     panels = []
     for title, scale, several in lines:
         if known := [value for series in several for value in series if value is not None]:
-            top = max(known) or 1
+            top = max(known)
             panels.append(
                 Panel(title, number(top, scale), [_steps(s, edges, top) for s in several])
             )
@@ -68,7 +68,7 @@ def _steps(series: Series, edges: Sequence[float], top: float) -> str:
     path, drawing = [], False
     for value, (start, stop) in zip(series, pairwise(edges), strict=True):
         if value is not None:
-            height = f"{98 - 94 * value / top:.1f}"
+            height = f"{98 - 94 * value / (top or 1):.1f}"
             path.append(f"V{height}H{stop:.2f}" if drawing else f"M{start:.2f} {height}H{stop:.2f}")
         drawing = value is not None
     return "".join(path)
