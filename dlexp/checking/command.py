@@ -6,13 +6,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from dlexp import process_state
+from dlexp.analysis.trials import only_job
 from dlexp.checking import services
 from dlexp.checking.findings import Finding, NotTried
 from dlexp.checking.limits import limits
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Device, Place
 from dlexp.display.console import Screen
-from dlexp.errors import DlexpError, UsageError
+from dlexp.errors import DlexpError
 from dlexp.processes import forkserver
 from dlexp.processes.child import Link
 from dlexp.processes.signals import deferred_signals
@@ -25,11 +26,9 @@ _STYLES = {"passed": "", "FAILED": "red", "not tried": "yellow"}
 
 def check(command: Command, screen: Screen) -> int:
     """Return the exit status: 1 if any check failed."""
-    if command.sweep:
-        raise UsageError("`dlexp check` takes one config, and this is a sweep.")
-    outcomes = Counter[str]()
+    job, outcomes = only_job(command, "check"), Counter[str]()
     with process_state.held(), deferred_signals() as interrupt, forkserver.kept():
-        checks = _Checks(command, interrupt)
+        checks = _Checks(command, job, interrupt)
         for outcome, name, text in checks.all():
             screen.say(f"{outcome:<10}{name:<20}{text}", _STYLES[outcome])
             outcomes[outcome] += 1
@@ -53,8 +52,8 @@ def what_is_there(link: Link, device: Device) -> tuple[str, int]:
 
 
 class _Checks:
-    def __init__(self, command: Command, interrupt: Callable[[], None]) -> None:
-        self._command, self._job = command, command.jobs[0]
+    def __init__(self, command: Command, job: Job, interrupt: Callable[[], None]) -> None:
+        self._command, self._job = command, job
         limit = self._job.experiment.stall_timeout_s
         self._supervisor = Supervisor(
             lambda *progress: None,
@@ -109,10 +108,10 @@ class _Checks:
             yield Finding("not tried", "device", f"No GPU or TPU is in use, so none of: {paths}.")
             return
         self.tried_a_gpu, module = kind in ("cuda", "mps"), "dlexp.checking.devices"
-        for number in range(count if kind == "cuda" else 1):  # a TPU's chips open only together
-            each = count if kind == "cuda" else 1
+        tried = count if kind == "cuda" else 1  # a TPU's chips open only together
+        for number in range(tried):
             yield from self._run(
-                f"copies to {kind}:{number}", f"{module}:copies", device, number, each
+                f"copies to {kind}:{number}", f"{module}:copies", device, number, tried
             )
         options = {"config_dir": self._command.config_dir}
         for name, function in (_ON_ANY_DEVICE | _ON_CUDA).items():

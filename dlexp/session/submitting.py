@@ -46,13 +46,14 @@ def run_all(
 
     settings = dict(command.launcher or {})
     cluster = "slurm" if settings.pop("_target_").endswith("SlurmLauncher") else "local"
-    sweep: dict[str, Any] = {
+    sweep = {
         "words": list(command.words),
+        "config": [command.config_dir and str(command.config_dir), command.config_name],
+        "cwd": os.getcwd(),
+        "folder": str(command.folder),
         "folders": [str(job.folder) for job in command.jobs],
     }
-    sweep |= {"config": [command.config_dir and str(command.config_dir), command.config_name]}
-    places = {"cwd": os.getcwd(), "folder": str(command.folder)}
-    process_state.set_variable(SWEEP_VARIABLE, json.dumps(sweep | places))
+    process_state.set_variable(SWEEP_VARIABLE, json.dumps(sweep))
     for mark in (mark for job in jobs.values() for mark in _marks(job)):
         mark.unlink()
     submitted: dict[int, Any] = {}
