@@ -8,7 +8,7 @@ PARALLEL := --numprocesses 2 --dist loadfile
 # Python compiles the modules that are used, which are few of those installed, and must keep them.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup services peers run test test-all test-exhaustive test-peers test-newest lint portability constraints
+.PHONY: setup services peers run test test-all test-peers test-newest lint portability constraints
 
 # Every extra, and the tools for tests.
 setup: .venv/.installed
@@ -28,15 +28,10 @@ run: .venv/.started
 test: setup
 	$(PYTEST) $(PARALLEL) -m "not slow" $(ARGS)
 
-# What CI runs, each once. Those that lack root or a service are skipped.
+# Every test, each once. A test that lacks root or a service is skipped.
 test-all: test
-	$(PYTEST) $(PARALLEL) -m "slow and not alone and not exhaustive"
-	$(PYTEST) -m "alone and not exhaustive"
-
-# The rest: further loaders, stores, trainers and faults. Run it before a release.
-test-exhaustive: setup
-	$(PYTEST) $(PARALLEL) -m "exhaustive and not alone"
-	$(PYTEST) -m "exhaustive and alone"
+	$(PYTEST) $(PARALLEL) -m "slow and not alone"
+	$(PYTEST) -m alone
 
 test-peers: peers
 	.peers/bin/python -m pytest tests/peers $(ARGS)

@@ -83,8 +83,7 @@ def numbered(tmp_path_factory):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        is_marked = any(map(item.get_closest_marker, ("alone", "exhaustive")))
-        if is_marked or {"minio", "alluxio"} & set(item.fixturenames):
+        if item.get_closest_marker("alone") or {"minio", "alluxio"} & set(item.fixturenames):
             item.add_marker("slow")
 
 

@@ -31,9 +31,9 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_TORCH_XL
 OFFLINE["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
 
-def exhaustive(*values):
-    """A further case of a parametrised test, which only `make test-exhaustive` runs."""
-    return pytest.param(*values, marks=pytest.mark.exhaustive)
+def slow(*values):
+    """Mark one case of a parametrised test as slow, so that `make test` leaves it out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def numbered_path(root, sample):

@@ -35,7 +35,7 @@ def test_a_device_that_returns_wrong_values(capsys):
     assert len(failures) == 3 and all("Do not train on this device" in line for line in failures)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_xla_gives_the_cpus_values(capsys):
     assert main(["check", "device=xla"]) == 0
     output = capsys.readouterr().out

@@ -9,7 +9,7 @@ import pytest
 
 from dlexp.cli import main
 from tests.graphs import CORA
-from tests.support import REPO, exhaustive, keys_of, results_here, upload, write_table
+from tests.support import REPO, keys_of, results_here, upload, write_table
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
@@ -33,14 +33,7 @@ def test_a_command_is_valid(command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "command",
-    [
-        c if f"dlexp {c}" in PAGES[0].read_text() else exhaustive(c)
-        for c in RUNNABLE
-        if not NOT_RUN.search(c)
-    ],
-)
+@pytest.mark.parametrize("command", [c for c in RUNNABLE if not NOT_RUN.search(c)])
 def test_a_command(command, numbered, request):
     if "s3://bucket/val" in command:
         minio = request.getfixturevalue("minio")

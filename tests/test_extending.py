@@ -51,7 +51,6 @@ def test_they_run_in_a_sweep_with_their_own_figure(tutorial, capsys):
         assert [float(row["values/s"]) > 0 for row in csv.DictReader(file)] == [True, True]
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_explain_and_tune_use_the_datasets_own_key(tutorial):
     words = [*MINE, "storage.delay_ms=2", "explain.trial_s=0.3", "tune.trial_s=0.3"]

@@ -133,7 +133,7 @@ def test_large_arrays_come_through_ray_writable(data, shared_ray):
     assert torch.cat(images).equal(whole_epoch(*words, "loader=pipeline")["image"] + 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_rays_own_readers(data, shared_ray):
     words = [f"storage.root={data}", "loader=ray", "loader.native=true", "loader.batch_size=4"]
     check_images(data, whole_epoch(*words, *SMALL, "dataset.path=images", "sampler=shuffle"))
@@ -174,7 +174,7 @@ def test_a_stuck_ray_worker_is_a_stall_in_any_thread_and_a_fork_is_refused(share
         assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_private_ray_is_measured_ends_on_time_and_leaves_nothing(monkeypatch):
     # Other tests may have a Ray of their own. This one's processes inherit a mark.
     mark = uuid.uuid4().hex

@@ -63,7 +63,6 @@ def test_cold_files_stay_cold_for_every_trial_and_input_may_not_be_the_problem(t
     assert any("found it cold" in warning for warning in result.warnings)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_slow_link_gets_fewer_bytes(numbered):
     words = [f"dataset.path={numbered}", "device._target_=tests.fakes.SlowLink", "loader=pipeline"]
@@ -72,7 +71,6 @@ def test_a_slow_link_gets_fewer_bytes(numbered):
     assert verdict.suggestions[0].overrides == ["dataset.normalise=device"]
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 @pytest.mark.parametrize(
     ("name", "bottleneck", "function"),
@@ -86,7 +84,6 @@ def test_own_code_that_waits_or_computes(name, bottleneck, function):
     assert next(iter(verdict.own_code.costliest)).startswith(function)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_datasets_set_up_is_told_from_its_steady_rate(capsys):
     words = custom("SlowToStart", "loader.workers=1", "loader.batch_size=4", setup_s=1, pause=0.002)
@@ -112,7 +109,6 @@ def test_set_up_is_what_the_first_batches_took_beyond_the_later_ones(monkeypatch
     assert (tally.seconds["dataset"], tally.seconds["setup"]) == (6, 4)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_failed_trial_is_named_and_is_no_figure():
     words = custom("OnlyForOneWorker", "loader.workers=1", count=900, pause=0.01)
@@ -122,7 +118,6 @@ def test_a_failed_trial_is_named_and_is_no_figure():
     assert all(idea.overrides != ["loader.workers=2"] for idea in result.verdict.suggestions)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_users_loader_with_only_some_of_the_pipelines_keys(tmp_path):
     (tmp_path / "loader").mkdir()

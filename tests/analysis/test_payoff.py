@@ -16,7 +16,7 @@ from tests.support import REPO, cli, mlflow_runs, needs, results_here
 PAYOFF = "experiment=cache_payoff"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_real_alluxio_over_minio_first_misses_and_then_hits():
     needs(real.has_alluxio(), "Alluxio")
     status, output = cli(PAYOFF, "dataset.synthetic.count=80", "payoff.max_readers=8", "epochs=2")

@@ -56,7 +56,7 @@ def check_exactly_once(result, outputs, folder):
     assert not list(Path("node1").iterdir())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_command_on_each_node_stays_in_step_when_a_job_fails_on_one(network, listed, tmp_path):
     words = ["-m", *listed, "ranks=2", *noting(tmp_path, "failing_node=1,7"), "step.barrier=true"]
     statuses, outputs = finish([network.launch(n, *words, "tracking.enabled=true") for n in (0, 1)])
@@ -81,7 +81,7 @@ def test_torchrun(network, listed, tmp_path):
     check_exactly_once(*results_here(), outputs, tmp_path)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mishap", "causes"),
     [
@@ -115,7 +115,7 @@ def test_nodes_that_were_given_different_configs_say_so(network):
     assert all("loader.prefetch is 1 with RANK=0 and 2 with RANK=1" in out for out in outputs)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.timeout(500)  # it starts two Ray nodes and two ranks
 def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
@@ -150,7 +150,6 @@ def test_a_ray_cluster_decodes_on_both_nodes_for_two_ranks(network, numbered, tm
     assert result["summary"]["cpu_s_per_sample"] is result["summary"]["peak_memory_bytes"] is None
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_killed_sweep_resumes_and_explain_answers(network, listed, tmp_path):
     words = [*listed, "dataset.limit=4", *noting(tmp_path, "slow_rank=0"), "seed=1,2,3"]

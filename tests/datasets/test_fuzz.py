@@ -3,13 +3,13 @@
 import pytest
 
 from tests.fuzz import PARSERS
-from tests.support import exhaustive, python
+from tests.support import slow, python
 
 FILES = 1500
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parser", [exhaustive(p) if p in ("jpeg", "png") else p for p in PARSERS])
+@pytest.mark.parametrize("parser", [slow(p) if p in ("jpeg", "png") else p for p in PARSERS])
 def test_damaged_files(parser, tmp_path):
     code = f"from tests.fuzz import main; main({parser!r}, {FILES})"
     taken = int(python(code, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path)).split()[-1])

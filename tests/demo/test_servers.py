@@ -67,7 +67,7 @@ def test_a_folder_is_copied_only_when_asked(numbered):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("storage", "number"), [("alluxio_fuse", signal.SIGINT), ("alluxio_pages", signal.SIGKILL)]
 )
@@ -94,7 +94,7 @@ def test_no_server_or_mount_outlives_a_run(scratch, storage, number):
     assert gone() if number == signal.SIGINT else eventually(gone)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["torch", "pipeline"])
 def test_a_server_killed_mid_epoch_fails_the_run_with_the_cause(numbered, loader):
     needs(real.has_minio(), "MinIO")
@@ -112,7 +112,7 @@ def test_a_server_killed_mid_epoch_fails_the_run_with_the_cause(numbered, loader
     assert "the connection was refused" in result["error"]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_profiles_sweep_over_one_path_and_leave_no_secret(minio, numbered, tmp_path):
     secret, endpoint = minio.settings["secret_key"], minio.settings["endpoint"]
     upload(numbered, minio.backing.open("east/val"))

@@ -13,7 +13,7 @@ from tests.support import (
     QUICK,
     SMALL,
     checked_ids,
-    exhaustive,
+    slow,
     experiment,
     numbered_path,
     on_gpu,
@@ -54,7 +54,7 @@ def test_ranks_get_their_shares_and_kept_batches_stay(words, recipe):
 
 
 @pytest.mark.parametrize(
-    "loader", ["dali", "spdl", "webdataset", *map(exhaustive, ["ray", "ray loader.native=true"])]
+    "loader", ["dali", "spdl", "webdataset", *map(slow, ["ray", "ray loader.native=true"])]
 )
 def test_the_checks_that_ship(loader):
     dataset = ["dataset=shards"] if loader == "webdataset" else []
@@ -65,7 +65,7 @@ def test_the_checks_that_ship(loader):
         check_loader(options)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_pass_left_early_does_not_start_ray_again_and_ray_opens_twice(numbered):
     words = [f"dataset.path={numbered}", "loader=ray", "loader.workers=1", "loader.batch_size=2"]
     python(f"""

@@ -24,7 +24,7 @@ from tests.records.support import (
     write_files,
     write_tar,
 )  # fmt: skip
-from tests.support import exhaustive, keys_of, upload
+from tests.support import slow, keys_of, upload
 
 FORMATS = ["folder", "tar", "pages", "groups", "jsonl", "gzip", "zstd", "tokens"]
 
@@ -142,7 +142,7 @@ def test_on_posix(data, format, loader):
     check([*words, f"dataset.path={folder}"], expected, loader)
 
 
-@pytest.mark.parametrize("loader", ["pipeline", exhaustive("torch")])
+@pytest.mark.parametrize("loader", ["pipeline", slow("torch")])
 def test_on_minio(data, loader, minio):
     for format, (folder, words, expected) in data.items():
         upload(folder, minio.backing.open(f"records/{format}"))
@@ -154,7 +154,7 @@ def test_on_minio(data, loader, minio):
         check([*words, *place], expected, loader)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_on_ray(data, minio):
     with dlexp.batches([*data["tokens"][1], f"dataset.path={data['tokens'][0]}", "loader=ray"]):
         for format, (folder, words, expected) in data.items():

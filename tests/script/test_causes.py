@@ -6,7 +6,7 @@ import pytest
 
 from dlexp.demo.servers.daemon import free_ports
 from tests.script.support import PLANTED, TIMM, finished, line_of, losses, watched
-from tests.support import exhaustive
+from tests.support import slow
 
 pytestmark = pytest.mark.alone
 
@@ -49,7 +49,7 @@ def test_a_slow_rank_is_named():
     assert [rank["batches"] for rank in main["ranks"]] == [34, 34]
 
 
-@pytest.mark.parametrize("workers", [exhaustive(0), 2])
+@pytest.mark.parametrize("workers", [slow(0), 2])
 def test_timm_is_compiled_to_the_same_losses(numbered, workers):
     bare = finished([sys.executable, TIMM, str(numbered), str(workers)])
     done, result = watched("watch.compile=true", TIMM, numbered, workers)
@@ -70,7 +70,7 @@ def test_timms_steps_are_named(numbered):
 @pytest.mark.parametrize(
     ("words", "advice"),
     [
-        exhaustive("read accelerate", "num_workers="),
+        slow("read accelerate", "num_workers="),
         ("restarts", "persistent_workers=True"),
         ("none", None),
     ],

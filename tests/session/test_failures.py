@@ -11,7 +11,7 @@ import dlexp
 from tests.support import QUICK, cli, eventually, gone, mlflow_runs, read_until, results_here, start
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "number", "status", "cause", "tracked"),
     [
@@ -71,7 +71,7 @@ def test_a_stall_fails_the_run(numbered, mode, names):
     assert names in result.error
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_runs_start_at_once_on_a_fresh_folder(tmp_path):
     words = [*QUICK, "tracking.enabled=true", "loader=pipeline", "dataset.synthetic.count=300"]
     processes = [

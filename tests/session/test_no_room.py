@@ -13,7 +13,7 @@ from tests.datasets.test_custom import custom
 from tests.support import QUICK, cli, mlflow_runs, mounting
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("sweep", [[], ["-m", "repeats=2"]], ids=["run", "sweep"])
 def test_figures_are_shown_if_the_result_cannot_be_stored(numbered, sweep):
     def limit():
@@ -44,7 +44,7 @@ def test_a_small_dev_shm_under_a_users_dataset(loader):
     assert status == 1 and "shared memory" in output.splitlines()[-2]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_read_only_install_and_home(numbered, monkeypatch):
     package = Path(find_spec("dlexp").origin).parent
     Path("home").mkdir()

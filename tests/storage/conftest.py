@@ -20,7 +20,6 @@ TARGETS = (
     *(*(f"alluxio_s3-{client}" for client in CLIENTS), "alluxio_fuse"),
 )
 QUICK_TARGETS = ("posix", "fsspec-file", "alluxio_pages")
-EXHAUSTIVE_TARGETS = ("s3-moto", "fsspec-s3", "alluxio_s3-s3fs", "alluxio_s3-boto3", "s3-s3fs")
 _UPLOADED = {}
 
 
@@ -119,7 +118,6 @@ def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames and metafunc.module.__name__.endswith("test_contract"):
         names = ["yours"] if metafunc.config.getoption("--storage") else TARGETS
         marks = {name: () if name in QUICK_TARGETS else pytest.mark.slow for name in names}
-        marks |= {name: pytest.mark.exhaustive for name in names if name in EXHAUSTIVE_TARGETS}
         targets = [pytest.param(name, marks=mark) for name, mark in marks.items()]
         metafunc.parametrize("target", targets, indirect=True)
 

@@ -16,7 +16,7 @@ from dlexp import watchdog
 from dlexp.errors import StallError
 from dlexp.storage.posix import Folder
 from tests.datasets.test_custom import custom, epoch
-from tests.support import SMALL, eventually, exhaustive, gone, python, ray_folders, whole_epoch
+from tests.support import SMALL, eventually, slow, gone, python, ray_folders, whole_epoch
 
 SYNCHRONOUS = ["loader=pipeline", "loader.workers=0", "loader.prefetch=0"]
 
@@ -105,7 +105,7 @@ def test_so_does_that_of_a_run(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("loader", ["torch", "pipeline", exhaustive("ray")])
+@pytest.mark.parametrize("loader", ["torch", "pipeline", slow("ray")])
 def test_nothing_outlives_a_killed_trainer(loader, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     words = custom(

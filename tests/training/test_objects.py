@@ -36,7 +36,7 @@ assert dlexp.tune(config | {"tune": quick}, **objects).tuning
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_what_a_notebook_defines_reaches_every_process():
     python(NOTEBOOK)
 

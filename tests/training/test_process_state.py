@@ -60,7 +60,7 @@ def test_batches(numbered):
     assert changes("numpy", *calls, files=120) == [[]] * 3
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_run_with_mlflow(numbered, monkeypatch):
     for name in ("MLFLOW_DISABLE_TELEMETRY", "MLFLOW_MODEL_CATALOG_URI"):
         monkeypatch.delenv(name)  # dlexp sets them before it imports MLflow
@@ -69,7 +69,7 @@ def test_a_run_with_mlflow(numbered, monkeypatch):
     assert set(first) <= {"filters", "logging"} and second == []  # so does MLflow, when imported
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ray_and_a_remote_store(numbered, monkeypatch):
     words = ["batches", f"dataset.path={numbered}", *QUICK]
     gcs = [*words, "storage=gcs", "storage.local=true", "loader=pipeline"]

@@ -15,7 +15,7 @@ from tests.support import (
     LOOPBACK,
     OFFLINE,
     REPO,
-    exhaustive,
+    slow,
     noise,
     numbered_path,
     write_numbered,
@@ -23,7 +23,7 @@ from tests.support import (
 )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", ["lightning", "accelerate"])
 def test_each_sample_is_trained_on_once(trainer):
     write_table("good.parquet", 48, 12)
@@ -68,7 +68,7 @@ def run_script(*words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "trainer", ["lightning", *map(exhaustive, ["accelerate", "transformers", "checkpoint"])]
+    "trainer", ["lightning", *map(slow, ["accelerate", "transformers", "checkpoint"])]
 )
 def test_a_killed_job_resumes_to_the_same_weights(trainer):
     images = write_numbered(Path("images"), 38)
@@ -86,7 +86,7 @@ EXAMPLES = re.findall(
 )
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, _ in EXAMPLES[1:]])
 def test_an_example_of_the_manual_runs_and_then_finds_its_checkpoint(name, numbered):
     for file, code in EXAMPLES:

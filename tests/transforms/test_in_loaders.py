@@ -129,7 +129,6 @@ def test_the_result_says_what_was_compiled(photos):
     assert baseline.ran["transform"] == "as it is" and baseline.ran["decoder"] == "pillow"
 
 
-@pytest.mark.exhaustive
 @pytest.mark.alone
 def test_a_run_that_the_gil_holds_back_names_the_key_and_explain_offers_it(numbered):
     words = [f"dataset.path={numbered}", "loader=pipeline", "loader.workers=2", *QUICK]

@@ -11,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import dlexp
-from tests.support import exhaustive, noise
+from tests.support import slow, noise
 from tests.transforms.pipelines import FILTERS, as_tensor, outcome, picture, pipeline
 
 PIPELINES = int(os.environ.get("DLEXP_PIPELINES", 25))
@@ -46,7 +46,7 @@ def assert_same(compiled, original, given, theirs_given, seed, tolerance=0):
         0,
         1,
         *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 5)),
-        *map(exhaustive, range(5, 12)),
+        *map(slow, range(5, 12)),
     ],
 )
 def test_random_pipelines_match_to_the_bit(case, caplog):
