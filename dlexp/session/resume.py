@@ -13,37 +13,14 @@ from dlexp.results.finding import read_sweep
 from dlexp.results.schema import FILE_NAME, Result, load
 from dlexp.results.tracking import flatten
 from dlexp.secrets import MASK, redact
+from dlexp.session.released import release_of, released_defaults
 
 CHECKPOINT = "checkpoint.json"
 """A job's result after its last whole repeat, until it has finished."""
 
-RELEASED_DEFAULTS: dict[str, Any] = {
-    "startup_timeout_s": None,
-    "repeats_budget_s": 600,
-    "trace": False,
-    "trace_mb": 100,
-    "dataset.max_file_mb": None,
-    "dataset.extensions": None,
-    "dataset.classes": None,
-    "dataset.pictures": "first",
-    "dataset.channels_last": False,
-    "dataset.max_graph_mb": None,
-    "dataset.column": 1,
-    "dataset.windows_paths": False,
-    "dataset.stream_group_mb": None,
-    "dataset.compile": False,
-    "dataset.manifest": None,
-    "loader.max_readers": None,
-    "storage.requester_pays": False,
-    "sampler.elastic": False,
-    "sampler.lanes": 8,
-}
-"""For each key that is new or has a new default since the first release: the value that behaves as
-that release did. A resumed job gets it if the sweep stored none. tests/release checks the list."""
-
 
 def resumed(folder: Path, words: list[str], config_dir: str | None, config_name: str) -> Command:
-    """With no words, the command that the folder remembers."""
+    """Return the command that resumes the sweep. Without `words`, the stored ones are used."""
     if not words:
         stored: dict[str, Any] = read_sweep(folder)
         words, config_dir = stored["overrides"], config_dir or stored.get("config_dir")
@@ -59,7 +36,7 @@ def resumed(folder: Path, words: list[str], config_dir: str | None, config_name:
 
 
 def earlier(job: Job) -> Result | None:
-    """Its result if it succeeded, or else its finished repeats."""
+    """Return the job's stored result if it succeeded, or else its finished repeats."""
     for name in (FILE_NAME, CHECKPOINT):
         if (job.folder / name).exists():
             result = load(job.folder / name)
@@ -78,21 +55,22 @@ class _Setting(NamedTuple):
 
 
 def as_stored(command: Command) -> tuple[list[Job], list[str]]:
-    """The jobs with the sweep's own values, and a sentence for each that is not today's.
+    """Return the jobs with the sweep's own values, and a sentence for each that is not today's.
 
     A job that has stored no config takes the values that the other jobs have stored.
     """
     stored = [_stored_config(job) for job in command.jobs]
+    defaults = released_defaults(release_of(min(filter(None, stored), key=_top_level, default={})))
     moved: dict[_Setting, Any] = {}
     for job, then in zip(command.jobs, stored, strict=True):
-        _check_typed(job, then)
+        _check_typed(job, then, defaults)
         moved |= {s: then[s.key] for s in _settings(job) if s.key in then}
     jobs, notes = [], []
     for job, then in zip(command.jobs, stored, strict=True):
         today, values = dict(flatten(job.config)), {}
         for setting in _settings(job):
             key = setting.key
-            value = then.get(key, moved.get(setting, RELEASED_DEFAULTS.get(key, today[key])))
+            value = then.get(key, moved.get(setting, defaults.get(key, today[key])))
             if value != today[key] and not _is_typed(job, key) and MASK not in str(value):
                 values[key] = value
                 notes.append(f"Keeping the sweep's {key}={value}, which would now be {today[key]}.")
@@ -100,8 +78,13 @@ def as_stored(command: Command) -> tuple[list[Job], list[str]]:
     return jobs, list(dict.fromkeys(notes))
 
 
+def _top_level(config: dict[str, Any]) -> int:
+    """Count the top-level keys. In a sweep that was resumed before, the oldest job has fewest."""
+    return sum("." not in key for key in config)
+
+
 def _stored_config(job: Job) -> dict[str, Any]:
-    """Flattened, and empty if the job has stored none."""
+    """Return the job's stored config, flattened. It is empty if the job has stored none."""
     for name in (FILE_NAME, CHECKPOINT):
         if (job.folder / name).exists():
             return dict(flatten(load(job.folder / name).config))
@@ -114,7 +97,7 @@ def _stored_config(job: Job) -> dict[str, Any]:
 
 
 def _settings(job: Job) -> list[_Setting]:
-    """All but those that may differ: where runs are logged, and workers that follow the CPUs."""
+    """Return the keys that must not change: all but `tracking` and `loader.workers=auto`."""
     config, found = dict(flatten(job.config)), []
     for key, value in config.items():
         shared_out = key == "loader.workers" and job.asked["loader"].get("workers") == "auto"
@@ -129,14 +112,14 @@ def _is_typed(job: Job, key: str) -> bool:
     return any(key == name or ("." in name and key.startswith(f"{name}.")) for name in typed)
 
 
-def _check_typed(job: Job, then: dict[str, Any]) -> None:
+def _check_typed(job: Job, then: dict[str, Any], defaults: dict[str, Any]) -> None:
     """Refuse a command that asks for another job than the stored one."""
     now = dict(flatten(redact(job.config)))
     for _, key, _ in _settings(job):
         if key not in now or MASK in str(now[key]):
             continue
         # A key that the sweep never had cannot be given now, to some of its jobs only.
-        before = then.get(key, RELEASED_DEFAULTS.get(key, now[key]) if then else now[key])
+        before = then.get(key, defaults.get(key, now[key]) if then else now[key])
         asked = key.endswith("_target_") or _is_typed(job, key)
         if asked and before != now[key] and MASK not in str(before):
             raise UsageError(

@@ -1,0 +1,61 @@
+"""The settings with which a sweep of an earlier release goes on as it began."""
+
+from collections.abc import Collection
+from typing import Any
+
+RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
+    "6461776": {
+        "startup_timeout_s": None,
+        "repeats_budget_s": 600,
+        "trace": False,
+        "trace_mb": 100,
+        "dataset.max_file_mb": None,
+        "dataset.extensions": None,
+        "dataset.classes": None,
+        "dataset.pictures": "first",
+        "dataset.channels_last": False,
+        "dataset.max_graph_mb": None,
+        "dataset.column": 1,
+        "dataset.windows_paths": False,
+        "dataset.stream_group_mb": None,
+        "dataset.compile": False,
+        "dataset.manifest": None,
+        "loader.max_readers": None,
+        "storage.requester_pays": False,
+        "sampler.elastic": False,
+        "sampler.lanes": 8,
+    },
+    "66ca9ff": {
+        "loader.processes": 0,
+        "dataset.stale_manifest": "fail",
+    },
+}
+"""One table for each release, oldest first.
+
+A table lists the keys that the next version added or gave a new default, each with the value that
+behaves as this release did. Add a new key to the last table. tests/release checks the tables.
+"""
+
+
+def released_defaults(release: str) -> dict[str, Any]:
+    """Return the values that make today's dlexp behave as `release` did.
+
+    Args:
+        release: A key of `RELEASED_DEFAULTS`, as in `released_defaults("66ca9ff")`.
+    """
+    releases, values = list(RELEASED_DEFAULTS), dict[str, Any]()
+    for name in reversed(releases[releases.index(release) :]):
+        values |= RELEASED_DEFAULTS[name]
+    return values
+
+
+def release_of(stored_keys: Collection[str]) -> str:
+    """Return the release whose defaults apply to a sweep that stored these config keys.
+
+    A sweep does not name its release. But every job has all top-level keys, so a sweep that lacks
+    one is older than that key.
+    """
+    for release, table in RELEASED_DEFAULTS.items():
+        if stored_keys and any("." not in key and key not in stored_keys for key in table):
+            return release
+    return list(RELEASED_DEFAULTS)[-1]
