@@ -3,7 +3,7 @@
 import pytest
 
 from tests.fuzz import PARSERS
-from tests.support import slow, python
+from tests.support import python, slow
 
 FILES = 1500
 

@@ -13,11 +13,11 @@ from tests.support import (
     QUICK,
     SMALL,
     checked_ids,
-    slow,
     experiment,
     numbered_path,
     on_gpu,
     python,
+    slow,
     whole_epoch,
     write_numbered,
 )

@@ -24,7 +24,7 @@ from tests.records.support import (
     write_files,
     write_tar,
 )  # fmt: skip
-from tests.support import slow, keys_of, upload
+from tests.support import keys_of, slow, upload
 
 FORMATS = ["folder", "tar", "pages", "groups", "jsonl", "gzip", "zstd", "tokens"]
 

@@ -16,7 +16,7 @@ from dlexp import watchdog
 from dlexp.errors import StallError
 from dlexp.storage.posix import Folder
 from tests.datasets.test_custom import custom, epoch
-from tests.support import SMALL, eventually, slow, gone, python, ray_folders, whole_epoch
+from tests.support import SMALL, eventually, gone, python, ray_folders, slow, whole_epoch
 
 SYNCHRONOUS = ["loader=pipeline", "loader.workers=0", "loader.prefetch=0"]
 

@@ -15,9 +15,9 @@ from tests.support import (
     LOOPBACK,
     OFFLINE,
     REPO,
-    slow,
     noise,
     numbered_path,
+    slow,
     write_numbered,
     write_table,
 )

@@ -11,7 +11,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import dlexp
-from tests.support import slow, noise
+from tests.support import noise, slow
 from tests.transforms.pipelines import FILTERS, as_tensor, outcome, picture, pipeline
 
 PIPELINES = int(os.environ.get("DLEXP_PIPELINES", 25))
