@@ -66,10 +66,6 @@ class Overdue(BaseException):
     """Set on the way out by whoever knows."""
 
 
-def changed(where: str) -> SampleError:
-    return SampleError(f"{where} has changed since it was listed. Open the dataset again.")
-
-
 class CannotWrite(DlexpError):
     """A disk is full, or a folder is read-only."""
 

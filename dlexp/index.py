@@ -14,9 +14,11 @@ from dlexp import array_file
 Array = np.ndarray[Any, Any]
 
 VERSIONS = "versions"
+"""Arrays whose names start with this tell which copy was listed, and not which samples it holds."""
+STAMPS = "versions_listed"
+MANIFEST_PATH = "versions_manifest"
 CLASSES = "classes"
 MANIFEST = "manifest"
-"""A file of this name in an index's folder holds all its arrays."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,11 @@ class Index:
         """The key that `pack_keys` was given at this position."""
         offsets, text = self._keys
         return str(text[offsets[position] : offsets[position + 1]], "utf-8", "surrogateescape")
+
+    @property
+    def described(self) -> dict[str, Array]:
+        """The arrays that describe the samples. They are equal for all copies of the data."""
+        return {name: array for name, array in self.arrays.items() if not name.startswith(VERSIONS)}
 
     @property
     def versions(self) -> dict[str, str]:

@@ -87,6 +87,8 @@ class Tally:
     retries: int = 0
     server: str = ""
     """Who answered the latest read."""
+    version: str | None = None
+    """The version of the file that the latest read came from, if the store's reply told it."""
     server_bytes: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     latencies: defaultdict[tuple[str, int], int] = field(default_factory=lambda: defaultdict(int))
     """How many reads each server answered in each step of the histogram."""
@@ -149,6 +151,12 @@ class Tally:
     def notice(self, text: str, sample: int, name: str) -> None:
         """Warn of a sample that is delivered. `text` follows a count: "file(s) have ..."."""
         add_seen(self.notices, text, Seen(1, sample, name))
+
+    def take_remarks(self) -> "Tally":
+        """Move the notices and skipped samples into a new tally, to be sent with their batch."""
+        remarks = Tally(skipped=self.skipped, notices=self.notices)
+        self.skipped, self.notices = [], {}
+        return remarks
 
     def active_s(self, stage: str) -> float | None:
         """How long at least one thread was in the stage."""

@@ -55,7 +55,7 @@ from dlexp.contracts.loader import Arranged, Feed, Loader, Tasks, Work, group
 from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tunable
 from dlexp.contracts.sampler import Sampler, Samples, permuted
 from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
-from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store
+from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store, versioned
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 
 WHOLE, Keeper, Picked = UNKNOWN_LENGTH, CacheableDecode, IdBatchTask  # as released
@@ -151,4 +151,5 @@ __all__ = [
     "group",
     "offered",
     "permuted",
+    "versioned",
 ]

@@ -25,6 +25,7 @@ from dlexp.given import ByValue
 from dlexp.host import auto_workers
 from dlexp.recent import Recent
 from dlexp.tally import Tally
+from dlexp.versions import Versions
 
 if TYPE_CHECKING:
     from dlexp.contracts.dataset import Dataset
@@ -55,8 +56,8 @@ class Work:
     device: str = "cpu"
     own_code: bool = False
     """Whether decoding runs a user's code, which may draw from the global random generators."""
-    versions: Mapping[str, str] = field(default_factory=dict)
-    """Keys to check after each read, with their `Store.versions` when they were listed."""
+    versions: Versions = field(default_factory=Versions)
+    """The versions that were listed, against which each read is checked."""
     scratch: str | None = None
     """A folder for the workers' temporary files, which goes even if this process is killed."""
     workers: int = 1

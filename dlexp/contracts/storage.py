@@ -29,9 +29,34 @@ class CacheBytes(NamedTuple):
     fetched: int
 
 
+class VersionedEntry(tuple[str, int]):
+    """A key and its size, as `Store.list` yields them, from a listing that tells versions too."""
+
+    version: str
+
+
+def versioned(key: str, size: int, version: str | None) -> tuple[str, int]:
+    """Return an entry for `Store.list` that carries the key's version, if there is one.
+
+    dlexp then compares that version with the one that `Store.read` reports in its tally.
+
+    Example:
+        yield versioned(item.name, item.size, f"{item.size} {item.etag}")
+    """
+    if version is None:
+        return key, size
+    entry = VersionedEntry((key, size))
+    entry.version = version
+    return entry
+
+
 ReadMany = Callable[[Sequence[Read], Allocate, Array], list[tuple[memoryview, float]]]
-"""It returns the bytes and seconds of as many of the reads, from the first on, as went as usual.
-It never raises, and counts them as it goes in the array's one number."""
+"""Returns the bytes and seconds of as many of the reads, from the first on, as went as usual.
+It never raises, and counts the reads as it goes in the array's one number."""
+ReadManyVersioned = Callable[
+    [Sequence[Read], Allocate, Array], tuple[list[tuple[memoryview, float]], list[str]]
+]
+"""Returns what a `ReadMany` does, and the version of each of those files."""
 
 
 class Store(ABC):
@@ -61,10 +86,11 @@ class Store(ABC):
         `into`, if given, is the caller's memory, at least as long as the range. Reading into it
         and returning that part saves a copy. Raise `SampleError` if just this key is at fault:
         it is missing, too short, or a `WholeFile` that has grown. A remote store counts its
-        `requests` and `retries` in `tally`, and names the `server`.
+        `requests` and `retries` in `tally`, and names the `server`. A store whose reply tells the
+        file's version, spelled as `versions` spells it, sets `tally.version`.
         """
 
-    def many_reader(self) -> "ReadMany | None":
+    def many_reader(self) -> "ReadManyVersioned | None":
         """Return a way to read several small files at less cost each, if it has one."""
         return None
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from dlexp.contracts import Experiment
 from dlexp.errors import DlexpError
-from dlexp.index import VERSIONS, Index
+from dlexp.index import Index
 
 logger = logging.getLogger("dlexp")
 
@@ -35,7 +35,7 @@ def distributed_place() -> tuple[int, int]:
 def fingerprint(index: Index, rows: int) -> str:
     """Of the names, sizes and labels. Not of file times, which differ between copies."""
     digest = hashlib.sha256(str(rows).encode())
-    for name in sorted(index.arrays.keys() - {VERSIONS}):
+    for name in sorted(index.described):
         digest.update(name.encode())
         digest.update(np.ascontiguousarray(index.arrays[name]).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:32]

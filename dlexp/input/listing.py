@@ -2,15 +2,18 @@
 
 import threading
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
 from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
+from dlexp.contracts.storage import VersionedEntry
 from dlexp.errors import BadFiles, UsageError
-from dlexp.index import Index
+from dlexp.index import VERSIONS, Index
 from dlexp.storage.patterns import Pattern
 from dlexp.tally import Tally
+from dlexp.versions import pack_stamps, stamp
 
 
 class Progress(Protocol):
@@ -51,6 +54,8 @@ class StoreView:
     bad: dict[str, str] = field(default_factory=dict)
     """Keys that it no longer shows, each with the reason."""
     was_listed: bool = False
+    stamps: "array[int]" = field(default_factory=lambda: array("Q"))
+    """The `stamp` of each file that the store has listed with a version."""
     _files: int = 0
     _prepared: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -68,6 +73,8 @@ class StoreView:
         for entry in entries:
             self._files += 1
             self.link.progress[0] += 1
+            if type(entry) is VersionedEntry:
+                self.stamps.append(stamp(entry[0], entry.version))
             yield entry
 
     def _matching(
@@ -143,6 +150,8 @@ def build_index(dataset: Dataset, view: StoreView) -> Index:
             f"dataset.path ends in the pattern {pattern.text}, and this dataset lists no files to "
             "choose from. Give the folder."
         )
+    if view.stamps and VERSIONS not in index.arrays and index.folder is None:
+        index = replace(index, arrays=index.arrays | pack_stamps(view.stamps))
     return replace(index, notes=[*index.notes, _skipped(view.bad)]) if view.bad else index
 
 

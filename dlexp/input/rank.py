@@ -20,7 +20,7 @@ from dlexp.contracts import (
     Store,
     Work,
 )
-from dlexp.errors import IncompatibleOptions, UsageError, changed
+from dlexp.errors import IncompatibleOptions, UsageError
 from dlexp.index import Array, Index
 from dlexp.input.dealing import Leg, Split, count_batches, share_size
 from dlexp.input.lazy import LazyOrder, LazyTasks
@@ -31,6 +31,7 @@ from dlexp.input.subset import RandomRows
 from dlexp.permutation import Permutation
 from dlexp.seeding import seeded_globals
 from dlexp.tally import Tally
+from dlexp.versions import Versions
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,6 @@ class RankInput:
         self.finish = dataset.on_device(source, port)
         opening.announce("the storage")
         store.preload()
-        self._versions = index.versions
-        if self._versions and not opening.listed_here:
-            self._versions = store.versions(list(self._versions))
-        on_a_file_system = experiment.form == "tasks" and store.local_path("") is not None
         window = dataset.window
         if hooks.streams is not None and hooks.streams.usual_window is not None:
             window = min(window, hooks.streams.usual_window)
@@ -105,7 +102,7 @@ class RankInput:
             profile=experiment.profile,
             device=port.name,
             own_code=hooks.code.own_code if hooks.code else dataset.own_code is not None,
-            versions=self._versions if on_a_file_system else {},
+            versions=Versions.of(index, store, opening.listed_here),
             scratch=opening.scratch,
             workers=loader.workers,
             limited=self.rows < source.blocks().rows,
@@ -228,12 +225,9 @@ class RankInput:
 
     def check_unchanged(self) -> None:
         """Refuse to go on if a file that was indexed from its content has changed since."""
-        checked_as_read = self.work.versions and not self.feed.elsewhere
-        if not self._versions or (checked_as_read and self.work.skip_bad):
-            return
-        for key, version in self.store.versions(list(self._versions)).items():
-            if version != self._versions[key]:
-                raise changed(self.store.where(key))
+        checked_as_read = self.experiment.form == "tasks" and not self.feed.elsewhere
+        if not (checked_as_read and self.work.skip_bad):
+            self.work.versions.check_store(self.store)
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the host. Nothing starts until the first is asked for."""

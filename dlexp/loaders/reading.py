@@ -11,12 +11,14 @@ from dlexp.contracts import (
     Bytes,
     IdBatchTask,
     Read,
+    ReadMany,
     Scattered,
     SharedRead,
     Task,
     Work,
 )
-from dlexp.errors import Overdue, SampleError, changed
+from dlexp.errors import Overdue, SampleError
+from dlexp.index import Array
 from dlexp.memory import page_aligned
 from dlexp.tally import Tally
 
@@ -32,11 +34,15 @@ def ids_in(task: Task) -> Sequence[int]:
 def fetch(
     work: Work, task: Task, tally: Tally, memory: Allocate | None = None, epoch: int = 0
 ) -> list[Bytes] | None:
-    """The bytes of the task's reads, in `memory` if the store can use it. None if skipped.
+    """Return the bytes of the task's reads, or None if the task is skipped.
+
+    The bytes are in `memory` if the store can use it. A file that has changed since it was listed
+    gives none: its samples are bad.
 
     The caller times it, since the CPU clock is a system call that several tasks can share.
     """
     data, origin = [], ""
+    unchecked: set[str] = set()
     try:
         reads = work.source.reads(task)
         if type(reads) is Scattered and (joined := _in_one_go(work, reads, tally, memory)):
@@ -47,7 +53,9 @@ def fetch(
                 once = partial(fetch_one, work, read, tally)
                 data.append(work.shared.get((epoch, read), once, max(read.length, _LEAST_SHARED)))
             else:
-                data.append(fetch_one(work, read, tally, memory))
+                data.append(_fetch(work, read, tally, memory, unchecked))
+        if unchecked:
+            work.versions.check_store(work.store, sorted(unchecked))
     except Overdue as overdue:
         overdue.waiting_for = f"the read of {where(work, task)}"
         raise
@@ -67,19 +75,46 @@ def _in_one_go(work: Work, reads: Scattered, tally: Tally, memory: Allocate | No
         return None
     tally.count_reads(reads.length, seconds)
     work.read_seconds.append(float(seconds.mean()) + 1e-7)
-    _check_unchanged(work, reads.keys)
+    work.versions.check_store(work.store, reads.keys)
     return block.data
 
 
-def _check_unchanged(work: Work, keys: list[str]) -> None:
-    """Call it after the read, so that bytes from a file that was rewritten are never used."""
-    now = work.store.versions(listed := [key for key in keys if key in work.versions])
-    for key in listed:
-        if now.get(key) != work.versions[key]:
-            raise changed(work.store.where(key))
+def many_reader(work: Work) -> ReadMany | None:
+    """Return the store's way to read several small files at once, if it has one.
+
+    It stops before a file that has changed. `fetch` then reads that file, and reports it.
+    """
+    if (read_many := work.store.many_reader()) is None:
+        return None
+
+    def read_unchanged(
+        reads: Sequence[Read], memory: Allocate, done: Array
+    ) -> list[tuple[memoryview, float]]:
+        found, versions = read_many(reads, memory, done)
+        keys = [read.key for read in reads[: len(found)]]
+        return found[: work.versions.count_unchanged(keys, versions)]
+
+    return read_unchanged
 
 
 def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = None) -> Bytes:
+    """Return the bytes of one read. Raise `SampleError` if its file has changed or is bad."""
+    unchecked: set[str] = set()
+    data = _fetch(work, read, tally, memory, unchecked)
+    if unchecked:
+        work.versions.check_store(work.store, [read.key])
+    return data
+
+
+def _fetch(
+    work: Work, read: Read, tally: Tally, memory: Allocate | None, unchecked: set[str]
+) -> Bytes:
+    """Read, and check the version that the reply tells.
+
+    If it tells none, the key is added to `unchecked`. The caller then asks the store, once for all
+    the reads of a task.
+    """
+    tally.version = None
     asked, totals = time.perf_counter(), live.counters()
     totals[live.IN_FLIGHT] += 1
     try:
@@ -93,8 +128,10 @@ def fetch_one(work: Work, read: Read, tally: Tally, memory: Allocate | None = No
     finally:
         totals[live.IN_FLIGHT] -= 1
     tally.count_read(len(data), time.perf_counter() - asked, read.key, asked)
-    if work.versions:
-        _check_unchanged(work, [read.key])
+    if tally.version is not None:
+        work.versions.check_reply(work.store, read.key, tally.version)
+    elif read.key in work.versions:
+        unchecked.add(read.key)
     return data
 
 

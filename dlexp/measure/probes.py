@@ -28,6 +28,7 @@ from dlexp.input.rank import Opening, RankInput
 from dlexp.measure.setup_time import SetupTime
 from dlexp.measure.stand_ins import MemoryStore, UndecodedSource
 from dlexp.tally import Tally
+from dlexp.versions import Versions
 
 _AT_ONCE = 16
 _HELD_BYTES, _HELD_TASKS, _HOLDING_S = 64e6, 256, 0.7
@@ -112,7 +113,7 @@ class _DecodeProbe(_LoadProbe):
     """The loader decodes a few tasks again and again, from memory."""
 
     def adapt(self, work: Work) -> Work:
-        return replace(work, store=self._hold(), delay_s=0, versions={})
+        return replace(work, store=self._hold(), delay_s=0, versions=Versions())
 
     def _hold(self) -> Store:
         store, size, end = MemoryStore(self.store), 0, time.monotonic() + _HOLDING_S

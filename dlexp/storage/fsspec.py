@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from dlexp import forking
-from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read
+from dlexp import forking, heartbeat
+from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, versioned
 from dlexp.errors import UsageError, describe
 from dlexp.secrets import redact
 from dlexp.storage.faults import (
@@ -36,10 +36,21 @@ from dlexp.storage.remote import (
     wanted,
     widened,
 )
+from dlexp.storage.replies import observable, observable_s3_session, observed, version_in
 from dlexp.tally import Tally
 
 # What the file systems call the fields of `info` that change with a file, the surest first.
-_STAMPS = ("ETag", "etag", "crc32c", "generation", "mtime", "LastModified", "last_modified")
+_STAMPS = (
+    "ETag",
+    "etag",
+    "crc32c",
+    "generation",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "Last-Modified",
+)
+_S3, _GCS, _HTTP = ("s3", "s3a"), ("gs", "gcs"), ("http", "https")
 _AT_ONCE = 16
 
 
@@ -65,8 +76,8 @@ class Fsspec(Remote):
 class _Files:
     """One process's file systems. Asynchronous ones are thread-safe, and the others may not be."""
 
-    def __init__(self, url: str, options: dict[str, Any]) -> None:
-        self._open = partial(_open, url, options)
+    def __init__(self, url: str, options: dict[str, Any], patience: RetryPolicy) -> None:
+        self._open = partial(_open, url, options, patience)
         self._shared, self.root = self._open()
         self._spares = ObjectPool(lambda: self._open()[0])
 
@@ -80,7 +91,25 @@ class _Files:
                     yield files
 
 
-def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+def _with_defaults(url: str, options: dict[str, Any], patience: RetryPolicy) -> dict[str, Any]:
+    """Return the options, with what lets dlexp see the replies and bound their silences.
+
+    aiohttp's own limit is five minutes for a whole request, which would end a long download.
+    """
+    if scheme(url) in _S3:
+        session = {"http_session_cls": observable_s3_session()}
+        return options | {"config_kwargs": session | options.get("config_kwargs", {})}
+    if scheme(url) not in (*_HTTP, *_GCS):
+        return options
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(sock_connect=patience.connect_s, sock_read=patience.timeout_s)
+    if scheme(url) in _GCS:
+        return {"requests_timeout": timeout} | options
+    return options | {"client_kwargs": {"timeout": timeout} | options.get("client_kwargs", {})}
+
+
+def _open(url: str, options: dict[str, Any], patience: RetryPolicy) -> tuple[Any, str]:
     quiet_gcsfs()
     from fsspec.asyn import sync
     from fsspec.core import url_to_fs
@@ -89,13 +118,14 @@ def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
         forking.claim("fsspec")
     with _faults():
         try:
+            options = _with_defaults(url, options, patience)
             files, root = url_to_fs(url, **options, skip_instance_cache=True)
         except (ImportError, ValueError, TypeError, FileNotFoundError) as error:
             raise UsageError(f"fsspec cannot open {redact(url)}: {describe(error)}") from None
-        if scheme(url) in ("http", "https"):
-            widened(sync(files.loop, files.set_session))
-        elif scheme(url) in ("gs", "gcs"):
-            widened(sync(files.loop, files._set_session))
+        if scheme(url) in _HTTP:
+            observable(widened(sync(files.loop, files.set_session)))
+        elif scheme(url) in _GCS:
+            observable(widened(sync(files.loop, files._set_session)))
     return files, f"{root.rstrip('/')}/" if root else ""
 
 
@@ -115,12 +145,17 @@ def _faults() -> Iterator[None]:
         raise (from_status(status) if isinstance(status, int) else from_network(error)) from None
 
 
+def _version_of(entry: dict[str, Any]) -> str | None:
+    stamps = [entry[name] for name in _STAMPS if entry.get(name)]
+    return f"{entry['size']} {stamps[0]}" if stamps else None
+
+
 class FsspecFolder(RemoteStore):
     def __init__(self, url: str, options: dict[str, Any], patience: RetryPolicy) -> None:
         super().__init__(redact(url), "", patience)
         self._protocol = scheme(url) or ""
         self._local = url.removeprefix("file://") if self._protocol == "file" else None
-        self._files = PerProcess(partial(_Files, url, options))
+        self._files = PerProcess(partial(_Files, url, options, patience))
 
     @property
     def details(self) -> dict[str, str]:
@@ -140,10 +175,16 @@ class FsspecFolder(RemoteStore):
 
         path = joined(self._files().root, read.key)
         with self._files().one() as files:
+            if self._protocol in (*_S3, *_GCS, *_HTTP):
+                download = partial(files._cat_file, path, **bounds(read))
+                data, tally.version = observed(files, download, version_in)
+                return data
             # The base class opens the file, which then reads 5 MiB ahead.
             opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
             exact = {"cache_type": "none"} if opens else {}
-            data: bytes = files.cat_file(path, **bounds(read), **exact)
+            data = files.cat_file(path, **bounds(read), **exact)
+            if self._local:  # elsewhere, asking would be a second request for each read
+                tally.version = _version_of(files.info(path))
         return data
 
     def diagnose(self, read: Read, fault: Fault) -> Fault:
@@ -175,8 +216,7 @@ class FsspecFolder(RemoteStore):
                 entry = files.info(joined(self._files().root, key))
         except Missing:
             return None
-        stamps = [entry[name] for name in _STAMPS if entry.get(name)]
-        return f"{entry['size']} {stamps[0]}" if stamps else None
+        return _version_of(entry)
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         return self.list_some(ignore, lambda folder: True)
@@ -188,19 +228,20 @@ class FsspecFolder(RemoteStore):
         folders = [""]
         while folders:
             folder = folders.pop()
-            for key, size in self.ask(f"list {self.where(folder)}", partial(self._entries, folder)):
+            entries = self.ask(f"list {self.where(folder)}", partial(self._entries, folder))
+            for key, entry in entries.items():
                 if wanted(key, ignore):
-                    if size is not None:
-                        yield key, size
+                    if entry["type"] == "file":
+                        yield versioned(key, int(entry["size"]), _version_of(entry))
                     elif may_enter(key):
                         folders.append(f"{key}/")
 
     def folders(self) -> Sequence[str]:
         entries = self.ask(f"list {self.url}", partial(self._entries, ""))
-        return [key for key, size in entries if size is None]
+        return [key for key, entry in entries.items() if entry["type"] == "directory"]
 
-    def _entries(self, folder: str) -> "tuple[tuple[str, int | None], ...]":
-        """Each child with its size, which is None for a folder."""
+    def _entries(self, folder: str) -> dict[str, dict[str, Any]]:
+        """Return fsspec's entry for each file and folder in the folder, by its key."""
         root = self._files().root
         with self._files().one() as files:
             files.invalidate_cache()
@@ -209,8 +250,8 @@ class FsspecFolder(RemoteStore):
             except (FileNotFoundError, NotADirectoryError):
                 if folder:
                     raise
-                return ()
-            found: dict[str, int | None] = {}
+                return {}
+            found = {}
             for entry in listed:
                 key = entry["name"].lstrip("/").removeprefix(root.lstrip("/")).rstrip("/")
                 if f"{entry['name'].rstrip('/')}/".lstrip("/") == (root + folder).lstrip("/"):
@@ -219,13 +260,12 @@ class FsspecFolder(RemoteStore):
                     entry["type"] == "file" and entry.get("size") is None
                 ):
                     entry = files.info(entry["name"])
-                if entry["type"] == "directory":
-                    found[key] = None
-                elif entry["type"] == "file":
-                    if entry["size"] is None:
-                        raise Fault(f"it does not tell the size of {key}")
-                    found[key] = int(entry["size"])
-        return tuple(found.items())
+                    heartbeat.beat()
+                if entry["type"] == "file" and entry["size"] is None:
+                    raise Fault(f"it does not tell the size of {key}")
+                if entry["type"] in ("file", "directory"):
+                    found[key] = entry
+        return found
 
     def write(self, key: str, data: bytes) -> None:
         def put() -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from dlexp import forking, process_state
-from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served
+from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served, versioned
 from dlexp.errors import UsageError, require
 from dlexp.storage.faults import (
     Fault,
@@ -31,6 +31,7 @@ from dlexp.storage.remote import (
     wanted,
     widened,
 )
+from dlexp.storage.replies import gcs_version_in, observable, observed
 from dlexp.tally import Tally
 
 
@@ -79,7 +80,7 @@ def _new_client(options: dict[str, Any], patience: RetryPolicy) -> Any:
         _request = GCSFileSystem._request.__wrapped__
 
         async def _set_session(self) -> Any:
-            return widened(single_attempt(await super()._set_session()))
+            return observable(widened(single_attempt(await super()._set_session())))
 
     forking.claim("gcsfs")
     timeout = aiohttp.ClientTimeout(sock_connect=patience.connect_s, sock_read=patience.timeout_s)
@@ -114,6 +115,10 @@ def _faults() -> Iterator[None]:
         raise from_network(error) from None
 
 
+def _version(item: Any) -> str:
+    return f"{item['size']} {item.get('crc32c') or item.get('generation')}"
+
+
 class GcsFolder(RemoteStore):
     def __init__(
         self, bucket: str, prefix: str, options: dict[str, Any], patience: RetryPolicy
@@ -140,8 +145,9 @@ class GcsFolder(RemoteStore):
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         client = self._client()
+        download = partial(client._cat_file, self._path(read.key), **bounds(read))
         with _faults():
-            data: bytes = client.cat_file(self._path(read.key), **bounds(read))
+            data, tally.version = observed(client, download, gcs_version_in)
         return data
 
     def _object(self, key: str) -> Any:
@@ -168,15 +174,12 @@ class GcsFolder(RemoteStore):
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         for item in self._items(self._prefix):
             if wanted(key := item["name"].removeprefix(self._prefix), ignore):
-                yield key, int(item["size"])
+                yield versioned(key, int(item["size"]), _version(item))
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         names = {joined(self._prefix, key): key for key in keys}
-        return {
-            names[item["name"]]: f"{item['size']} {item.get('crc32c') or item.get('generation')}"
-            for item in self._items(joined(self._prefix, "") if "" in keys else self._prefix)
-            if item["name"] in names
-        }
+        items = self._items(next(iter(names)) if len(names) == 1 else self._prefix)
+        return {names[item["name"]]: _version(item) for item in items if item["name"] in names}
 
     def _items(self, prefix: str) -> Iterator[Any]:
         for page in self._pages(prefix):

@@ -9,9 +9,11 @@ from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 
+from dlexp import heartbeat
 from dlexp.storage.faults import Fault, NoReply, Transient, Unreachable, from_network, from_status
 from dlexp.storage.paths import Address
 from dlexp.storage.remote import ObjectPool, RetryPolicy
+from dlexp.storage.replies import LONG_BODY, piece_size
 
 
 class Http:
@@ -102,9 +104,18 @@ class Http:
 
 def fill(reply: HTTPResponse, view: memoryview) -> memoryview:
     """Read until `view` is full or the body ends."""
-    done = 0
-    while done < len(view) and (count := reply.readinto(view[done:])):
+    done, piece = 0, piece_size(len(view))
+    while done < len(view) and (count := reply.readinto(view[done : done + piece])):
         done += count
+        if count == piece:
+            heartbeat.beat()
     if done < len(view) and reply.length:
         raise Transient(f"the reply broke off after {done} bytes")
     return view[:done]
+
+
+def read_all(reply: HTTPResponse) -> bytes | memoryview:
+    """Return the whole body. A long one is read in pieces, each of which counts as progress."""
+    if reply.length is None or reply.length <= LONG_BODY:
+        return reply.read()
+    return fill(reply, memoryview(bytearray(reply.length)))

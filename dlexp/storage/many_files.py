@@ -7,9 +7,11 @@ costs more than a small file takes to read and decode.
 import ctypes
 import mmap
 import os
+import tempfile
 import time
 from collections.abc import Sequence
-from itertools import accumulate
+from contextlib import suppress
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -17,14 +19,20 @@ from dlexp.contracts import Allocate, Read, WholeFile
 from dlexp.index import Array
 from dlexp.native import call_c, compiled
 
-_OPEN, _READ, _CLOSE, _CLOCK, _FLAGS, _MONOTONIC = range(6)
+_OPEN, _READ, _CLOSE, _CLOCK, _FSTAT, _FLAGS, _MONOTONIC, _MTIME = range(8)
+_STAT_WORDS = 64  # room for any system's `struct stat`, in words of 8 bytes
 
 
 @compiled
 def _read_all(
     libc: Array, names: Array, sizes: Array, starts: Array, memory: Array, done: Array
-) -> Array:
-    """Return when each read began, in seconds, and the last ended. Stop at any that is unusual."""
+) -> tuple[Array, Array]:
+    """Read the files up to the first that is unusual.
+
+    Return when each read began and the last ended, in seconds, and each file's modification time
+    after its read, in nanoseconds.
+    """
+    info, modified = np.zeros(_STAT_WORDS, np.int64), np.zeros(len(sizes), np.int64)
     name, target = np.int64(names.ctypes.data), np.int64(memory.ctypes.data)
     times, at = np.zeros((len(sizes) + 1, 2), np.int64), 0
     clock = np.int64(times.ctypes.data)
@@ -34,6 +42,10 @@ def _read_all(
         if fd < 0:
             break
         count = call_c(libc[_READ], (fd, target + starts[n], sizes[n] + 1))  # it may have grown
+        if libc[_MTIME]:
+            info[:] = 0
+            call_c(libc[_FSTAT], (fd, np.int64(info.ctypes.data)))
+            modified[n] = info[libc[_MTIME]] * 1_000_000_000 + info[libc[_MTIME] + 1]
         call_c(libc[_CLOSE], (fd,))
         call_c(libc[_CLOCK], (libc[_MONOTONIC], clock + 16 * (n + 1)))
         if count != sizes[n]:
@@ -43,33 +55,63 @@ def _read_all(
             at += 1
         at += 1
     seconds: Array = times[:, 0] + times[:, 1] / 1e9
-    return seconds
+    return seconds, modified
+
+
+def _find_mtime(libc: ctypes.CDLL) -> int:
+    """Return the word of `struct stat` at which the modification time starts, or 0 if unknown.
+
+    The layout differs between systems, so it is found by trying `fstat` on a file of known time.
+    glibc before 2.33 does not export that function.
+    """
+    if not hasattr(libc, "fstat"):
+        return 0
+    known, info = (1_234_567_890, 0), (ctypes.c_int64 * _STAT_WORDS)()
+    with suppress(OSError, ValueError), tempfile.TemporaryFile() as file:
+        os.utime(file.fileno(), (0, known[0]))
+        libc.fstat(file.fileno(), info)
+        return [*pairwise(info)].index(known)
+    return 0
 
 
 class ManyFiles:
+    """The `ReadManyVersioned` of a folder."""
+
     def __init__(self, folder: str) -> None:
         self._prefix = f"{folder}/"
         libc = ctypes.CDLL(None)
-        found = (
-            ctypes.cast(libc[n], ctypes.c_void_p)
-            for n in ("open", "read", "close", "clock_gettime")
-        )
+        self._mtime_word = _find_mtime(libc)
+        names = ("open", "read", "close", "clock_gettime")
+        addresses = [ctypes.cast(libc[name], ctypes.c_void_p).value for name in names]
+        fstat = ctypes.cast(libc.fstat, ctypes.c_void_p).value if self._mtime_word else 0
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-        self._libc = np.array(
-            [*(function.value for function in found), flags, time.CLOCK_MONOTONIC]
-        )
+        self._libc = np.array([*addresses, fstat, flags, time.CLOCK_MONOTONIC, self._mtime_word])
         self([], lambda size: np.empty(size, np.uint8), np.zeros(1, np.int64))  # compiles
 
     def __call__(
         self, reads: Sequence[Read], memory: Allocate, done: Array
-    ) -> list[tuple[memoryview, float]]:
+    ) -> tuple[list[tuple[memoryview, float]], list[str]]:
         names = os.fsencode("".join([f"{self._prefix}{read.key}\0" for read in reads]))
         sizes = [read.length for read in reads if type(read) is WholeFile and read.length > 0]
         if not len(reads) == len(sizes) == names.count(0):
-            return []
+            return [], []
         starts = [0, *accumulate([(size + mmap.PAGESIZE) & -mmap.PAGESIZE for size in sizes])]
         block = memory(starts[-1])
         places = np.array(sizes, np.int64), np.array(starts, np.int64)
-        times = _read_all(self._libc, np.frombuffer(names, np.uint8), *places, block, done)
+        times, modified = _read_all(
+            self._libc, np.frombuffer(names, np.uint8), *places, block, done
+        )
         view, took = block.data, np.diff(times[: done[0] + 1]).tolist()
-        return [(view[at : at + size], s) for at, size, s in zip(starts, sizes, took, strict=False)]
+        mtimes = modified.tolist() if self._mtime_word else self._mtimes(reads[: done[0]])
+        versions = [f"{size} {mtime}" for size, mtime in zip(sizes, mtimes, strict=False)]
+        parts = zip(starts, sizes, took[: len(versions)], strict=False)
+        found = [(view[at : at + size], seconds) for at, size, seconds in parts]
+        return found, versions[: len(found)]
+
+    def _mtimes(self, reads: Sequence[Read]) -> list[int]:
+        """Return the files' modification times from Python, up to the first file that is gone."""
+        mtimes = []
+        with suppress(OSError):
+            for read in reads:
+                mtimes.append(os.stat(self._prefix + read.key).st_mtime_ns)
+        return mtimes

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from dlexp import heartbeat
 from dlexp.contracts import (
     STALL_TIMEOUT_S,
     UNKNOWN_LENGTH,
@@ -17,12 +18,13 @@ from dlexp.contracts import (
     Allocate,
     Bytes,
     Read,
-    ReadMany,
     Scattered,
     Storage,
     Store,
     WholeFile,
+    versioned,
 )
+from dlexp.contracts.storage import ReadManyVersioned
 from dlexp.errors import DlexpError, SampleError, UsageError
 from dlexp.imaging.support import why_no_kernels
 from dlexp.index import Array
@@ -38,6 +40,8 @@ _FILE_FAULTS = {
     errno.ELOOP,
     errno.ENAMETOOLONG,
 }
+_PIECE = 1 << 26
+"""A longer read is made in pieces of this many bytes, each of which counts as progress."""
 
 
 class Posix(Storage):
@@ -97,7 +101,7 @@ class Folder(Store):
         if identity in above:
             raise DlexpError(f"{folder} links to a folder that holds it. Remove the link.")
         with os.scandir(folder) as scan:
-            entries = [entry for entry in scan if not ignore(entry.name)]
+            entries = [entry for entry in heartbeat.beating(scan) if not ignore(entry.name)]
         for entry in entries:
             try:
                 info = entry.stat()
@@ -110,12 +114,12 @@ class Folder(Store):
                 if may_enter(key := prefix + entry.name):
                     yield from self._walk(f"{key}/", ignore, may_enter, above | {identity})
             elif stat.S_ISREG(info.st_mode):
-                yield prefix + entry.name, info.st_size
+                yield versioned(prefix + entry.name, info.st_size, _version(info))
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        return self._read(read, into)
+        return self._read(read, into, tally)
 
-    def many_reader(self) -> ReadMany | None:
+    def many_reader(self) -> ReadManyVersioned | None:
         if type(self) is not Folder:  # a subclass may read in its own way
             return None
         from dlexp.storage.many_files import ManyFiles
@@ -130,9 +134,15 @@ class Folder(Store):
         return read_ranges([*map(self.where, reads.keys)], reads, memory)
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
-        return self._read(Read(key, 0, UNKNOWN_LENGTH), None, memory)
+        return self._read(Read(key, 0, UNKNOWN_LENGTH), None, tally, memory)
 
-    def _read(self, read: Read, into: memoryview | None, memory: Allocate | None = None) -> Bytes:
+    def _read(
+        self,
+        read: Read,
+        into: memoryview | None,
+        tally: Tally | None,
+        memory: Allocate | None = None,
+    ) -> Bytes:
         path, length = self.where(read.key), read.length
         try:
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a list may name a pipe
@@ -142,6 +152,8 @@ class Folder(Store):
                         raise SampleError(f"Cannot read {path}: it is not a file.")
                     length, into = info.st_size, memory(info.st_size).data
                 data = _fill(fd, read.offset, length, into, type(read) is WholeFile)
+                if tally:  # after the read, so that a write during it shows
+                    tally.version = _version(os.fstat(fd))
             finally:
                 os.close(fd)
         except OSError as error:
@@ -163,10 +175,9 @@ class Folder(Store):
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         found = {}
-        for key in keys:
+        for key in heartbeat.beating(keys):
             with suppress(OSError):  # reading it says what is wrong
-                info = os.stat(self.where(key))
-                found[key] = f"{info.st_size} {info.st_mtime_ns}"
+                found[key] = _version(os.stat(self.where(key)))
         return found
 
     def write(self, key: str, data: bytes) -> None:
@@ -183,6 +194,10 @@ class Folder(Store):
             raise DlexpError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+def _version(info: os.stat_result) -> str:
+    return f"{info.st_size} {info.st_mtime_ns}"
+
+
 def _fill(fd: int, offset: int, length: int, into: memoryview | None, ends: bool) -> Bytes | None:
     """The range, or None if the file goes on where it `ends`.
 
@@ -190,6 +205,8 @@ def _fill(fd: int, offset: int, length: int, into: memoryview | None, ends: bool
     for one byte too many finds a file that has grown, with no system call of its own.
     """
     done, beyond = 0, 1 if ends else 0
+    if into is None and length > _PIECE:
+        into = memoryview(bytearray(length))
     if into is None or not length:
         first = os.pread(fd, length + beyond, offset)
         done = len(first)
@@ -198,6 +215,12 @@ def _fill(fd: int, offset: int, length: int, into: memoryview | None, ends: bool
         into = memoryview(bytearray(length))
         into[:done] = first
     spare = bytearray(beyond)
-    while done < length and (count := os.preadv(fd, [into[done:length], spare], offset + done)):
+    while done < length:
+        stop = min(done + _PIECE, length)
+        buffers = [into[done:stop], spare] if stop == length else [into[done:stop]]
+        if not (count := os.preadv(fd, buffers, offset + done)):
+            break
         done += count
+        if done < length:
+            heartbeat.beat()
     return into[:done] if done <= length else None

@@ -16,6 +16,7 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
+from dlexp import heartbeat
 from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.storage.faults import (
@@ -75,7 +76,8 @@ class RemoteStore(Store):
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         """Make one request, for a range that is not empty or for all of the key.
 
-        Raise a `Fault` if it fails, and do not retry: `read` does that, and counts it.
+        Raise a `Fault` if it fails, and do not retry: `read` does that, and counts it. Set
+        `tally.version` if the reply tells the file's version.
         """
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
@@ -162,10 +164,12 @@ def _retry(
 def ask(patience: RetryPolicy, what: str, server: str, request: Callable[[], T]) -> T:
     """A request outside the timed loop. There, no connection mostly means a wrong address."""
     try:
-        return _retry(patience, request, Tally(), reconnects=2)
+        answer = _retry(patience, request, Tally(), reconnects=2)
     except Fault as fault:
         kind = UsageError if isinstance(fault, NoBucket) else DlexpError
         raise _error(kind, what, server, fault) from None
+    heartbeat.beat()
+    return answer
 
 
 def _error(kind: type[DlexpError], what: str, server: str, fault: Fault) -> DlexpError:

@@ -100,6 +100,10 @@ class WorkerS3(_Server):
         self.start()
 
 
+def _etag(file):
+    return f'"{file.stat().st_mtime_ns}"'
+
+
 class _WorkerS3(_Handler):
     def do_GET(self):
         self.close_connection = True
@@ -125,10 +129,11 @@ class _WorkerS3(_Handler):
             return self.send(200)
         with suppress(FileNotFoundError, IsADirectoryError):
             data = file.read_bytes()
+            headers = {"content-length": len(data), "etag": _etag(file)}
             if "Range" not in self.headers:
-                return self.send(200, data * (self.command == "GET"), {"content-length": len(data)})
+                return self.send(200, data * (self.command == "GET"), headers)
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-            return self.send(206, data[first : last + 1], {"content-length": len(data)})
+            return self.send(206, data[first : last + 1], headers)
         return self.error(404, "NoSuchKey")
 
     do_PUT = do_HEAD = do_GET
@@ -142,7 +147,7 @@ class _WorkerS3(_Handler):
         more = start + 1000 < len(paths)
         entries = "".join(
             f"<Contents><Key>{escape(quote(str(p.relative_to(folder))))}{'/' * p.is_dir()}</Key>"
-            f"<Size>{p.stat().st_size * p.is_file()}</Size></Contents>"
+            f"<Size>{p.stat().st_size * p.is_file()}</Size><ETag>{_etag(p)}</ETag></Contents>"
             for p in paths[start : start + 1000]
         )
         self.send(

@@ -1,5 +1,6 @@
 """What every storage promises. docs/alluxio.md tells how to run this against your own."""
 
+import io
 import json
 import pickle
 import random
@@ -11,6 +12,7 @@ import uuid
 import numpy as np
 import pytest
 
+import dlexp
 from dlexp import SampleError
 from dlexp.cli import main
 from dlexp.contracts import Read, WholeFile
@@ -170,21 +172,58 @@ def test_a_whole_file_is_read_only_at_its_listed_length(store):
                 store.read(WholeFile("a/b/c/deep", 0, listed_size))
 
 
+def writer(target, path):
+    """Return a function that stores a key where the target will serve it."""
+    folder = target.open(path)
+
+    def write(key, data):
+        (target.backing.open(path) if folder.always_cached else folder).write(key, data)
+        folder.prepare(lambda done: None)
+
+    return write
+
+
 def test_a_version_changes_with_the_content_and_only_then(target):
     path = f"dlexp-test-{uuid.uuid4().hex[:8]}"
     folder, file = target.open(path), target.open(f"{path}/a")
-    if target.name in ("alluxio_pages", "alluxio_s3-3xx", "yours"):
-        return  # they need not tell any
+    if target.name == "yours":
+        return  # it need not tell any
+    write = writer(target, path)
     for key in "ab":
-        folder.write(key, b"1")
+        write(key, b"1")
     before, own = folder.versions(["a", "b", "absent"]), file.versions([""])
     assert before.keys() == {"a", "b"} and folder.read(Read("a", 0, 1)) == b"1"
     assert (folder.versions(["a", "b"]), file.versions([""])) == (before, own)
     time.sleep(0.02)  # a file system's clock is coarse
-    folder.write("a", b"2")
+    write("a", b"2")
     after = folder.versions(["a", "b"])
     assert (after["a"] != before["a"], after["b"]) == (True, before["b"])
     assert file.versions([""])[""] != own[""]
+
+
+@pytest.mark.parametrize("dataset", ["tokens", "volumes"])
+def test_a_file_that_is_replaced_at_the_same_size_gives_no_new_bytes(target, dataset):
+    """Token files are read by ranges, and volumes whole."""
+    if target.name == "yours" or (target.name, dataset) == ("alluxio_pages", "volumes"):
+        return  # a page comes with no version
+    path = f"dlexp-test-{uuid.uuid4().hex[:8]}"
+    write = writer(target, path)
+
+    def store(key, value):
+        shape = (17,) if dataset == "tokens" else (1, 4, 4, 4)
+        np.save(file := io.BytesIO(), np.full(shape, value, np.uint16))
+        write(key, file.getvalue())
+
+    for key in ("a_x.npy", "b_x.npy"):
+        store(key, 7)
+    words = [f"dataset={dataset}", f"dataset.path={path}", "loader.workers=0", "on_error=skip"]
+    words += ["dataset.seq_len=16"] if dataset == "tokens" else ["dataset.crop=null"]
+    with dlexp.batches([*target.overrides, *words]) as batches:
+        time.sleep(0.02)
+        store("b_x.npy", 9)
+        values = [batch["tokens" if dataset == "tokens" else "image"] for batch in batches]
+        assert [value.long().unique().tolist() for value in values] == [[7]]
+        assert "b_x.npy has changed since it was listed" in batches.skipped[0][1]
 
 
 # No __main__ guard, and a fresh process: what matters is which clients have run before a fork.

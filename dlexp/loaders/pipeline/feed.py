@@ -16,6 +16,7 @@ from dlexp.loaders.pipeline.read_ahead import ReadAhead
 from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.schedulers import CallerScheduler, DirectScheduler, Scheduler
 from dlexp.loaders.pipeline.stages import Stages
+from dlexp.loaders.reading import many_reader
 from dlexp.loaders.tasks import LARGE_READ, group
 from dlexp.memory import BufferPool, page_aligned
 from dlexp.openmp import one_core_each
@@ -48,9 +49,9 @@ class PipelineFeed(Feed):
             self._cache = DecodedCache(work.source, options.decoded_cache_mb * 1e6)
             self.details = {**self.details, **self._cache.details}
         self._read_many = None
-        if work.hooks.together and not (self._cache or work.versions or work.delay_s):
+        if work.hooks.together and not (self._cache or work.delay_s):
             with suppress(Exception):  # the kernels do not compile here, which the dataset says
-                self._read_many = work.store.many_reader()
+                self._read_many = many_reader(work)
 
     def _read_buffer(self, size: int) -> Array:
         return self.work.allocate(size) if size >= LARGE_READ else page_aligned(size)

@@ -19,6 +19,7 @@ from dlexp.index import Index
 from dlexp.loaders.ray.instance import Instance, restore_home
 from dlexp.lookahead import ahead
 from dlexp.tally import Tally
+from dlexp.versions import Versions
 
 if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
@@ -59,8 +60,8 @@ def _pack(work: Work, by_value: bool) -> Parcel:
                 return Index, (value.arrays, value.notes)
             return super().reducer_override(value)
 
-    if by_value:  # their copies of the data have other times
-        work = replace(work, versions={})
+    if by_value and work.store.local_path(""):  # their copies of the data have other times
+        work = replace(work, versions=Versions())
     Packer(file := io.BytesIO()).dump(work)
     return Parcel(uuid.uuid4().hex, ray.put(file.getvalue()))
 

@@ -11,7 +11,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
-from dlexp.contracts import Allocate, Bytes, Read
+from dlexp import heartbeat
+from dlexp.contracts import Allocate, Bytes, Read, versioned
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.ring import Ring, file_id
@@ -29,6 +30,10 @@ def _query(path: str) -> str:
     if found := _UNSENDABLE.search(path):
         raise Fault(f"the page API cannot be asked for a folder with {found[0]!r} in its name")
     return "path=" + path.replace("?", "%3F").replace(":", "%3A").replace("/", "%2F")
+
+
+def _version(entry: Any) -> str:
+    return f"{entry['mLength']} {entry.get('mLastModificationTimeMs')}"
 
 
 class PageFolder(RemoteStore):
@@ -99,11 +104,25 @@ class PageFolder(RemoteStore):
                 if entry["mType"] == "directory":
                     folders.append(f"{key}/")
                 else:
-                    yield key, int(entry["mLength"])
+                    yield versioned(key, int(entry["mLength"]), _version(entry))
 
     def folders(self) -> Sequence[str]:
         entries = self._json(f"list {self.url}", "files", self.url)
         return [entry["mName"] for entry in entries if entry["mType"] == "directory"]
+
+    def versions(self, keys: Sequence[str]) -> dict[str, str]:
+        """Ask about one file by itself, and about several by listing their folders."""
+        paths = {self.where(key): key for key in keys}
+        if len(keys) == 1 and not _UNSENDABLE.search(path := self.where(keys[0])):
+            worker = self._ring().holder(joined(f"{self._uri()}/", keys[0]))
+            entry = self.ask(f"look at {path}", partial(self._info, worker, path), worker.url)
+            return {keys[0]: _version(entry)} if entry else {}
+        found = {}
+        for folder in {path.rpartition("/")[0] for path in paths}:
+            for entry in self._json(f"list {folder}", "files", folder or "/"):
+                if (path := f"{folder}/{entry['mName']}") in paths:
+                    found[paths[path]] = _version(entry)
+        return found
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
@@ -113,6 +132,8 @@ class PageFolder(RemoteStore):
             length = min(read.length - done, self._page_bytes - offset % self._page_bytes)
             super().read(Read(read.key, offset, length), view[done : done + length], tally)
             done += length
+            if done < read.length:
+                heartbeat.beat()
         return view
 
     def own_size(self) -> int | None:

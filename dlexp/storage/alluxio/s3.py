@@ -13,10 +13,11 @@ from dlexp.contracts import UNKNOWN_LENGTH, Bytes, CacheBytes, Read
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.counters import Counters
 from dlexp.storage.alluxio.ring import Ring
-from dlexp.storage.faults import Fault, NoBucket, from_status
-from dlexp.storage.http import Http, fill
+from dlexp.storage.faults import Fault, Missing, NoBucket, from_status
+from dlexp.storage.http import Http, fill, read_all
 from dlexp.storage.paths import Address
 from dlexp.storage.remote import PerProcess, joined, range_header
+from dlexp.storage.replies import version_in
 from dlexp.storage.s3.account import Account, Session
 from dlexp.storage.s3.bucket import Bucket
 from dlexp.tally import Tally
@@ -140,8 +141,9 @@ class WorkerBucket(ProxyBucket):
         with self._request(
             "GET", joined(self.prefix, read.key), range_header(read), tally
         ) as reply:
+            tally.version = version_in(reply.headers)
             if read.length == UNKNOWN_LENGTH:
-                return reply.read()
+                return read_all(reply)
             view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
             if read.offset and reply.status != 206 and "Content-Range" not in reply.headers:
                 raise Fault("it ignored the range")
@@ -154,7 +156,17 @@ class WorkerBucket(ProxyBucket):
             return int(reply.headers.get("Content-Length", 0))
 
     def _own_entry(self) -> Any:
-        """Only dlexp's own requests follow the workers' redirects, and they learn no version."""
+        """Ask with dlexp's own client, since boto3 does not follow the workers' redirects."""
+        with (
+            suppress(Missing),
+            self._request("HEAD", joined(self.prefix, ""), {}, Tally()) as reply,
+        ):
+            names = {
+                "ContentLength": "Content-Length",
+                "ETag": "ETag",
+                "LastModified": "Last-Modified",
+            }
+            return {name: reply.headers.get(header) for name, header in names.items()}
         return None
 
     def put_object(self, key: str, data: bytes) -> None:

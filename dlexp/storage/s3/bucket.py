@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dlexp import forking
-from dlexp.contracts import Bytes, Read
+from dlexp.contracts import Bytes, Read, versioned
 from dlexp.errors import UsageError
 from dlexp.storage.faults import Fault, Missing
 from dlexp.storage.remote import PerProcess, RemoteStore, joined, wanted
@@ -43,7 +43,8 @@ class Bucket(RemoteStore):
         self.ask(f"open {self.url}", self._reader)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        return self._reader()(joined(self.prefix, read.key), read)
+        data, tally.version = self._reader()(joined(self.prefix, read.key), read, into)
+        return data
 
     def own_size(self) -> int | None:
         key = joined(self.prefix, "")
@@ -68,15 +69,22 @@ class Bucket(RemoteStore):
         self.check_region()
         for key, entry in self._entries():
             if wanted(key, ignore):
-                yield key, entry["Size"]
+                yield versioned(key, entry["Size"], _version(entry["Size"], entry))
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        """From a listing, which takes one request for a thousand keys."""
+        """Take the versions from a listing, which needs one request for a thousand keys."""
         if "" in keys:
             own = self.ask(f"look for {self.url}", self._own_entry)
             return {"": _version(own["ContentLength"], own)} if own else {}
-        asked = set(keys)
-        return {key: _version(e["Size"], e) for key, e in self._entries() if key in asked}
+        asked, found = set(keys), {}
+        # A directory bucket lists only whole folders.
+        start = keys[0] if len(keys) == 1 and not self.account.express else ""
+        for key, entry in self._entries(start) if asked else ():
+            if key in asked:
+                found[key] = _version(entry["Size"], entry)
+                if len(found) == len(asked):
+                    break
+        return found
 
     def _own_entry(self) -> Any:
         try:
@@ -95,8 +103,9 @@ class Bucket(RemoteStore):
             names |= {key.partition("/")[0] for key in inside if "/" in key}
         return sorted(names)
 
-    def _entries(self) -> Iterator[tuple[str, Any]]:
-        for page in self._pages():
+    def _entries(self, start: str = "") -> Iterator[tuple[str, Any]]:
+        """Yield at least the keys that begin with `start`, each with its entry."""
+        for page in self._pages(Prefix=self.prefix + start):
             for entry in page.get("Contents", ()):
                 if entry["Key"].startswith(self.prefix):  # some servers ignore the prefix
                     yield entry["Key"].removeprefix(self.prefix), entry
@@ -111,10 +120,11 @@ class Bucket(RemoteStore):
             following = options | {"ContinuationToken": page["NextContinuationToken"]}
 
     def page(self, following: dict[str, str]) -> Any:
-        page = self.call("list_objects_v2", Prefix=self.prefix, **following)
+        page = self.call("list_objects_v2", **{"Prefix": self.prefix} | following)
         if "IsTruncated" not in page:
             raise Fault("its reply is not S3's listing. Check storage.endpoint")
-        if page["IsTruncated"] and page.get("NextContinuationToken") in (None, *following.values()):
+        previous = following.get("ContinuationToken")
+        if page["IsTruncated"] and page.get("NextContinuationToken") in (None, previous):
             raise Fault("it cut the listing short, and gave no way to go on")
         return page
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +11,40 @@ from dlexp import forking
 from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Read
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
-from dlexp.storage.remote import bounds, range_header, single_attempt
+from dlexp.storage.remote import bounds, range_header
+from dlexp.storage.replies import (
+    LONG_BODY,
+    gather,
+    observable_s3_session,
+    observed,
+    piece_size,
+    version_in,
+)
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
-Reader = Callable[[str, Read], Bytes]
-"""From a whole key, and a read for its range, to the bytes."""
+Reader = Callable[[str, Read, memoryview | None], tuple[Bytes, str | None]]
+"""Takes a whole key, a read for its range, and memory that it may use. Returns the bytes, and the
+version that came with them."""
 
 
 def boto3_reader(session: Session, bucket: str) -> Reader:
-    def get(key: str, read: Read) -> Bytes:
+    def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
         with boto_faults():
             reply = session.client.get_object(
                 Bucket=bucket, Key=key, **range_header(read), **session.account.payer
             )
-            data: bytes = reply["Body"].read()
-        return data
+            body, length = reply["Body"], reply.get("ContentLength", 0)
+            if length > LONG_BODY:
+                data = gather(body.iter_chunks(piece_size(length)), length, into)
+            else:
+                data = body.read()
+        return data, version_in(reply["ResponseMetadata"]["HTTPHeaders"])
 
     return get
 
 
 def s3fs_reader(session: Session, bucket: str) -> Reader:
     import s3fs
-    from aiobotocore.httpsession import AIOHTTPSession
-
-    class SingleAttempt(AIOHTTPSession):  # type: ignore[misc]
-        async def _get_session(self, proxy_url: str | None) -> Any:
-            return single_attempt(await super()._get_session(proxy_url))
 
     forking.claim("s3fs")
     account = session.account
@@ -46,7 +55,7 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
         secret=account.secret_key,
         endpoint_url=session.custom_endpoint,
         client_kwargs={"region_name": session.region(bucket), "verify": account.boto_verify},
-        config_kwargs={**account.client_config(), "http_session_cls": SingleAttempt},
+        config_kwargs={**account.client_config(), "http_session_cls": observable_s3_session()},
         skip_instance_cache=True,
         max_concurrency=1,  # or a whole read starts with a HEAD
         **({"profile": account.profile} if account.profile else {}),
@@ -55,15 +64,15 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
     with boto_faults():
         files.connect()
 
-    def get(key: str, read: Read) -> Bytes:
+    def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
         if "?versionId=" in key:
             raise Fault("s3fs takes part of this name for a version. Use storage.client=boto3")
+        download = partial(files._cat_file, f"{bucket}/{key}", **bounds(read))
         try:
-            data: bytes = files.cat_file(f"{bucket}/{key}", **bounds(read))
+            return observed(files, download, version_in)
         except Exception as error:
             translated = hasattr(error.__cause__, "operation_name")
             raise boto_fault(error.__cause__ or error if translated else error) from None
-        return data
 
     return get
 
@@ -98,13 +107,19 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
         credential_provider=None if account.anonymous else _credentials(session),
     )
 
-    def get(key: str, read: Read) -> Bytes:
+    def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
         if _UNPARSED.search(key):
             raise Fault("obstore cannot ask for such a name. Use storage.client=boto3")
+        wanted: Any = None
+        if read.length != UNKNOWN_LENGTH:
+            wanted = {"range": (read.offset, read.offset + read.length)}
         try:
-            if read.length == UNKNOWN_LENGTH:
-                return memoryview(store.get(key).bytes())
-            return memoryview(store.get_range(key, start=read.offset, length=read.length))
+            reply = store.get(key, options=wanted)
+            meta, (start, stop) = reply.meta, reply.range
+            version = f"{meta['size']} {meta['e_tag']}" if meta["e_tag"] else None
+            if (length := stop - start) > LONG_BODY:
+                return gather(reply.stream(piece_size(length)), length, into), version
+            return memoryview(reply.bytes()), version
         except Exception as error:
             raise _obstore_fault(error) from None
 

@@ -1,0 +1,46 @@
+"""Report that slow work is still moving, so that nobody takes it for a stall.
+
+A long download or listing calls `beat` as its pieces arrive. Code that waits for such work
+compares `count` with the value that it saw last, or has each beat passed on with `forwarded`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+_ITEMS_PER_BEAT = 64
+
+_count = 0
+_listeners: list[Callable[[], None]] = []
+
+
+def beat() -> None:
+    """Record that some work of this process has just made progress. Any thread may call it."""
+    global _count
+    _count += 1  # threads may lose an increment, which is harmless: only a change matters
+    for listener in tuple(_listeners):
+        listener()
+
+
+def beating(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items of a loop that may be long, and beat after every few of them."""
+    for position, item in enumerate(items, 1):
+        if position % _ITEMS_PER_BEAT == 0:
+            beat()
+        yield item
+
+
+def count() -> int:
+    """Return a number that changes whenever this process has called `beat`."""
+    return _count
+
+
+@contextmanager
+def forwarded(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` on every beat within the block, in the thread that beats."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)

@@ -1,0 +1,121 @@
+"""Take a file's version from an HTTP reply, and report the progress of a long body.
+
+The version comes with the bytes, so a file that was replaced shows without a further request.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from dlexp import heartbeat
+from dlexp.contracts import Bytes
+from dlexp.memory import page_aligned
+from dlexp.storage.remote import single_attempt
+
+LONG_BODY = 1 << 19
+"""A body of more bytes than this is read in pieces, each of which counts as progress."""
+_POLL_S = 0.25
+
+_replies: ContextVar[list[Any] | None] = ContextVar("replies", default=None)
+"""The headers of the successful GETs that the current `observed` call has made."""
+
+
+def version_in(headers: Any) -> str | None:
+    """Return the size of the whole file and its ETag or time, spelled as a listing spells them."""
+    tag = headers.get("etag") or headers.get("last-modified")
+    return f"{whole_size(headers)} {tag}" if tag else None
+
+
+def gcs_version_in(headers: Any) -> str | None:
+    """Return the size and CRC of a GCS object, or its generation if the reply has no CRC."""
+    crc = re.search(r"crc32c=([^,\s]+)", ",".join(headers.getall("x-goog-hash", ())))
+    tag = crc[1] if crc else headers.get("x-goog-generation")
+    return f"{whole_size(headers)} {tag}" if tag else None
+
+
+def whole_size(headers: Any) -> str:
+    """Return the size of the file that a reply holds all or a range of."""
+    return str(headers.get("content-range", "").partition("/")[2] or headers.get("content-length"))
+
+
+def piece_size(length: int) -> int:
+    """Return how many bytes of a long body to take at a time."""
+    return min(max(length // 32, 1 << 17), 1 << 22)
+
+
+def gather(pieces: Iterable[Any], length: int, into: memoryview | None) -> Bytes:
+    """Join the pieces of a body of `length` bytes, in `into` if they fit there."""
+    view = into if into is not None and len(into) >= length else page_aligned(length).data
+    done = 0
+    for piece in map(memoryview, pieces):
+        view[done : done + len(piece)] = piece
+        done += len(piece)
+        heartbeat.beat()
+    return view[:done]
+
+
+def observable(session: Any) -> Any:
+    """Make an aiohttp session's replies visible to `observed`, whoever made the session."""
+    session._response_class = _observed_response()
+    return session
+
+
+def observed(
+    files: Any, download: Callable[[], Awaitable[bytes]], version: Callable[[Any], str | None]
+) -> tuple[bytes, str | None]:
+    """Run a download of an asynchronous fsspec file system, and return its bytes and version.
+
+    fsspec's `cat_file` drops the reply's headers, so they are collected from its aiohttp session.
+    If the download took several requests whose versions differ, the result matches no listing.
+    """
+    from fsspec.asyn import sync
+
+    replies: list[Any] = []
+
+    async def collecting() -> bytes:
+        _replies.set(replies)  # each call runs as a task, which has a context of its own
+        return await download()
+
+    data = sync(files.loop, collecting)
+    return data, " and ".join(dict.fromkeys(filter(None, map(version, replies)))) or None
+
+
+@cache
+def _observed_response() -> type:
+    import asyncio
+
+    from aiohttp import ClientResponse
+
+    class ObservedResponse(ClientResponse):
+        async def start(self, connection: Any) -> ClientResponse:
+            await super().start(connection)
+            replies = _replies.get()
+            if replies is not None and self.method == "GET" and self.status in (200, 206):
+                replies.append(self.headers)
+                if not self.content.is_eof():
+                    asyncio.get_running_loop().call_later(_POLL_S, _poll, self.content, 0)
+            return self
+
+    def _poll(body: Any, seen: int) -> None:
+        """Beat while the body grows. It holds only the stream, whose bytes have been taken."""
+        if body.is_eof() or body.exception():
+            return
+        if body.total_bytes != seen:
+            heartbeat.beat()
+        asyncio.get_running_loop().call_later(_POLL_S, _poll, body, body.total_bytes)
+
+    return ObservedResponse
+
+
+@cache
+def observable_s3_session() -> type:
+    """Return aiobotocore's session class, changed to be `observable` and never to retry unseen."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    class ObservableSession(AIOHTTPSession):  # type: ignore[misc]
+        async def _get_session(self, proxy_url: str | None) -> Any:
+            return observable(single_attempt(await super()._get_session(proxy_url)))
+
+    return ObservableSession
