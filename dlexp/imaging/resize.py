@@ -7,15 +7,13 @@ on a band that is turned on its side, and fits in the first-level cache.
 import math
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from dlexp.imaging import codes
 from dlexp.imaging.lanes import Lanes
 from dlexp.index import Array
 from dlexp.native import array_at, compiled_with, inlined
+from dlexp.native.compiler import cgutils, intrinsic, numba
 
 Axis = tuple[int, int, int, int]
 """Take `length` pixels from `start`, resize them to `resized`, and keep those from `origin` on."""

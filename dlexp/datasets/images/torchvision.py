@@ -2,12 +2,20 @@
 
 import torch
 from PIL import Image
-from torchvision.io import ImageReadMode, decode_image
+from torchvision import io
 from torchvision.transforms.v2 import functional
 
+from dlexp import process_state
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.pillow import MAX_RESIZED_PIXELS, PillowDecoder
 from dlexp.datasets.images.recipes import MEAN, STD
+from dlexp.errors import UsageError
+
+if not hasattr(io, "decode_image"):
+    raise UsageError(
+        "dataset.decoder=torchvision needs decode_image, which this torchvision no longer has. "
+        "Use dataset.decoder=pillow, or install torchvision<0.30."
+    )
 
 # torchvision refuses other kinds of file, or gives other pixels than Pillow for some of them.
 _FORMATS = {"JPEG", "PNG", "WEBP"}
@@ -45,7 +53,8 @@ class TorchvisionDecoder(PillowDecoder):
             return None
         try:
             encoded = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            pixels: torch.Tensor = decode_image(encoded, ImageReadMode.RGB)
+            with process_state.ignoring("The image decoding .* deprecated", "torchvision"):
+                pixels: torch.Tensor = io.decode_image(encoded, io.ImageReadMode.RGB)
         except RuntimeError:
             return None
         return pixels if pixels.dtype == torch.uint8 and pixels.ndim == 3 else None

@@ -10,7 +10,6 @@ from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images import recipes
 from dlexp.datasets.images.decoder import Decoder
 from dlexp.datasets.images.recipes import Recipe
-from dlexp.hashing import scramble
 from dlexp.imaging import codes, libraries, running
 from dlexp.imaging.codes import HEAD
 from dlexp.imaging.pass_order import pass_order, pillows_rule
@@ -19,10 +18,10 @@ from dlexp.index import Array
 from dlexp.native import compiled, compiled_with
 
 PASSED_TO_LIBJPEG = "passed_to_libjpeg"
-_geometry, _pass_order = compiled(recipes.geometry), compiled(pass_order)
+_geometry, _pass_order = compiled(recipes.geometry), compiled_with(codes)(pass_order)
 
 
-@compiled_with(recipes, scramble, pass_order, codes)
+@compiled_with(recipes, pass_order, codes)
 def _program(
     sources: Array, ids: Array, recipe: tuple[int, int, int, int, int], rule: int, stores: Array
 ) -> Array:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 from llvmlite import ir
-from numba.extending import intrinsic
 
 from dlexp.imaging.lanes import Lanes
+from dlexp.native.compiler import intrinsic, numba
 
 PIXELS = 16
 """That `to_rgb` converts at once."""

@@ -1,62 +1,30 @@
-"""Machine instructions that numba has no words for."""
+"""The decorators that compile dlexp's kernels, and machine instructions that numba lacks."""
 
-import inspect
-import logging
-import zlib
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
 
-from dlexp.hashing import scramble
+from dlexp.native.compiler import cgutils, compiled, compiled_with, inlined, intrinsic, numba
 
+__all__ = [
+    "LINE",
+    "array_at",
+    "call_c",
+    "compiled",
+    "compiled_with",
+    "copy_bytes",
+    "fence",
+    "inlined",
+    "load_big_endian",
+    "prefetch",
+    "shift_in_zeros",
+    "stream_bytes",
+]
 
-def kernel(**options: Any) -> Callable[[Any], Any]:
-    """Compile a function that runs without the GIL, and keep it on disk if there is a place."""
-
-    def decorate(function: Any) -> Any:
-        try:
-            return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
-        except RuntimeError as error:
-            if "no locator available" not in str(error):
-                raise
-        _say_nothing_is_kept()
-        return numba.njit(nogil=True, error_model="numpy", **options)(function)
-
-    return decorate
-
-
-@cache
-def _say_nothing_is_kept() -> None:
-    logging.getLogger("dlexp").warning(
-        "dlexp's folder and the home folder are read-only, so each start compiles its kernels "
-        "again, which takes a while. Set NUMBA_CACHE_DIR to a folder that can be written."
-    )
-
-
-register_jitable(scramble)
-compiled = kernel()
-inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 LINE = 64
+"""The bytes in a cache line."""
 _BYTES, _I32 = ir.IntType(8).as_pointer(), ir.IntType(32)
-
-
-def compiled_with(*used: Any) -> Callable[[Any], Any]:
-    """numba's cache would not notice a change to these functions or modules, in other files."""
-    files = [__file__, *(inspect.getfile(getattr(thing, "py_func", thing)) for thing in used)]
-    stamp = zlib.crc32(b"".join(Path(file).read_bytes() for file in files))
-
-    def decorate(function: Any) -> Any:
-        function.__qualname__ += f"_{stamp:08x}"
-        return compiled(function)
-
-    return decorate
 
 
 @intrinsic
