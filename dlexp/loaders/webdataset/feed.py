@@ -18,6 +18,7 @@ from dlexp.index import Array
 from dlexp.loaders import peers
 from dlexp.loaders.draws import worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
+from dlexp.loaders.webdataset.opening import Opener
 from dlexp.loaders.workers import (
     end_dataloader,
     follow_the_trainer,
@@ -36,18 +37,19 @@ class _Stages:
     """From its samples to ours. A rank's share may begin or end inside a shard."""
 
     images: EncodedImages
-    links: dict[str, int]
+    shards: dict[str, int]
+    """Each shard's number, by its name."""
     planned: Array
     epoch: int
 
     def pictures(self, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         """The planned pictures among their members. Nothing else is decoded, or unpickled."""
-        link = None
+        name = None
         ids: dict[str, deque[int]] = {}
         for sample in samples:
-            if sample["__url__"] != link:
-                link = sample["__url__"]
-                ids = self._ids(self.links[link])
+            if sample["__url__"] != name:
+                name = sample["__url__"]
+                ids = self._ids(self.shards[name])
             for part, data in sample.items():
                 same_name = ids.get(f"{sample['__key__']}.{part}".lower())
                 if same_name and self.planned[number := same_name.popleft()]:
@@ -102,11 +104,12 @@ class WebDatasetFeed(Feed):
         planned, numbers = np.zeros(len(shard), bool), dict[int, None]()
         for start, stop in tasks:
             planned[start:stop], numbers[int(shard[start])] = True, None
-        links = {self._work.store.link(self._images.shards[n]) or "": n for n in numbers}
-        stages = _Stages(self._images, links, planned, epoch)
+        shards = {self._images.shards[n]: n for n in numbers}
+        stages = _Stages(self._images, shards, planned, epoch)
         dataset = wds.WebDataset(
-            list(links), shardshuffle=False, nodesplitter=_all_of_them, empty_check=False
+            list(shards), shardshuffle=False, nodesplitter=_all_of_them, empty_check=False
         ).compose(stages.pictures)
+        Opener({name: self._work.store.link(name) or "" for name in shards}).replace_in(dataset)
         if self._work.window:  # while the samples are still small
             dataset = dataset.shuffle(self._work.window, seed=self._work.seed + epoch)
         return wds.WebLoader(
