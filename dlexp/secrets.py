@@ -1,7 +1,8 @@
 """Keep credentials out of everything that dlexp prints or stores.
 
-A secret is found in three ways: a part declares the key, the key's name suggests one and its value
-is text, or its value is already known. Only copies are masked, never what a run uses.
+A secret is found in four ways: a part declares the key, the key's name suggests one and its value
+is text, its value is already known, or its value has the shape of a well-known kind of token.
+Only copies are masked, never what a run uses.
 """
 
 import os
@@ -22,6 +23,30 @@ _SECRET_KEY = re.compile(rf"(?:{_SECRET_NAME}|(?:^|\.)(?:key|sig|auth))$", re.IG
 _PASSWORD_KEY = re.compile(r"(?:password|passwd|passphrase|secret|secret_?key)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)")  # digits and a slash: a port
 _ASSIGNMENT = re.compile(rf"({_SECRET_NAME}|[?&]sig)=([^\s&'\"]+)", re.IGNORECASE)
+_URL_TOKEN = re.compile(r"(https?://)[^/\s:@]{16,}(?=@)")
+_URL_KEY = re.compile(r"([?&](?:key|code|auth|jwt|hmac)=)[^\s&'\"]+", re.IGNORECASE)
+# A quoted value in JSON or in an object's repr: "api_key": "..." and token='...'.
+_QUOTED = re.compile(
+    rf"""({_SECRET_NAME})((?:\\?["']\s*:|\s*=)\s*b?\\?(["']))((?:(?!\\?\3).)+)""", re.IGNORECASE
+)
+_FLAG_VALUE = re.compile(rf"(?<![\w-])(--[\w-]*?{_SECRET_NAME})( +)([^\s'\"-]\S*)", re.IGNORECASE)
+_TOKEN_SHAPES = (
+    r"hf_(?:[A-Za-z0-9]{30,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{16,})",  # Hugging Face
+    r"sk-(?:(?:proj|ant|svcacct|admin|or)-[\w-]{16,}|[A-Za-z0-9]{16,})",  # OpenAI and its likes
+    r"[sr]k_(?:live|test)_\w{16,}",  # Stripe
+    r"(?:AKIA|ASIA)[A-Z0-9]{12,}",  # AWS
+    r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}",  # GitHub and GitLab
+    r"xox[abeprs]-[\w-]{10,}",  # Slack
+    r"AIza[\w-]{30,}|ya29\.[\w.-]{20,}",  # Google
+    r"wandb_v1_\w{20,}|dapi[0-9a-f]{32}|nvapi-[\w-]{20,}",  # W&B, Databricks and NVIDIA
+    r"eyJ[\w-]{8,}\.[\w-]{2,}\.[\w-]*",  # a JSON web token
+    r"(?:(?<=Bearer )|(?<=: Basic ))(?=[a-z]*[A-Z0-9_-])[\w.~+/-]{8,}=*",  # an HTTP header
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*-----)?",
+)
+_TOKEN = re.compile(rf"(?<![A-Za-z0-9])(?:{'|'.join(_TOKEN_SHAPES)})")
+_HEX = re.compile(r"[0-9a-fA-F]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_BASE64 = re.compile(r"[\w+/-]{20,}=*", re.ASCII)
+_SECRET_VARIABLE = re.compile(r"_(?:KEY|PASS|PWD|PAT|AUTH|SAS)$")
 _ADDRESS_KEY = re.compile(r"(?:^|\.)(?:endpoint(?:_url)?|etcd|master|hosts)$")
 _LOGIN = re.compile(r"^((?:\W*\w+://)?+)([^:]*):(.+)(?=@)", re.DOTALL)
 _SCALAR = r"(?:[-+]?(?:0|[1-9][\d_]*)(?:\.\d*)?(?:e[-+]?\d+)?|true|false|null|none)"
@@ -58,7 +83,7 @@ def declare(name: str, value: Any) -> None:
     """Mask this value under this name whatever its type, and wherever else it shows."""
     if value not in (None, "anon"):
         _declared.add((name, str(value)))
-        _remember(str(value))
+        remember(str(value))
 
 
 def learn(value: Any, key: str = "") -> None:
@@ -70,24 +95,63 @@ def learn(value: Any, key: str = "") -> None:
         for item in value:
             learn(item, key)
     elif _is_secret_value(key, value):
-        _remember(str(value))
+        remember(str(value))
     elif isinstance(value, str):
         if _ADDRESS_KEY.search(key) and (login := _LOGIN.match(value)):
             for half in login.group(2, 3):
-                _remember(half)
-                _remember(unquote(half))
+                remember(half)
+                remember(unquote(half))
         elif password := _URL_PASSWORD.search(value):
-            _remember(password[0].removeprefix(password[1]))
+            remember(password[0].removeprefix(password[1]))
 
 
 def learn_from_environment() -> None:
     """Remember the likes of AWS_SECRET_ACCESS_KEY, but no path of a file of credentials."""
     for name, value in os.environ.items():
-        if is_secret(name) and is_text(value) and not os.path.exists(value):
-            _remember(value)
+        is_long = len(value) >= _UNMISTAKABLE
+        if is_secret(name) or (is_long and _SECRET_VARIABLE.search(name)):
+            if is_text(value) and not os.path.exists(value):
+                remember(value)
+        elif login := _URL_PASSWORD.search(value):  # such as DATABASE_URL or https_proxy
+            password = login[0].removeprefix(login[1])
+            if len(password) >= _UNMISTAKABLE:  # a short one may be a common word
+                remember(password)
 
 
-def _remember(value: str) -> None:
+def learn_from_text(text: str) -> None:
+    """Remember the secrets that a piece of code, JSON or a URL names as such."""
+    learn(text)
+    named = [found.group(1, 4) for found in _QUOTED.finditer(text)]
+    for name, value in [*named, *_ASSIGNMENT.findall(text)]:
+        if name.endswith("sig") or _is_secret_as_typed(name, value):
+            remember(value)
+
+
+def looks_random(text: str) -> bool:
+    """Return whether the text holds a long run of hex or base64, as keys without a prefix are."""
+    return _without_random(text) != text
+
+
+def _without_random(text: str) -> str:
+    def masked(found: re.Match[str]) -> str:
+        # Paths and class names use the same characters, but they change case far less often.
+        changes = len(re.findall(r"[a-z](?=[A-Z0-9])|[0-9](?=[A-Za-z])|[A-Z](?=[0-9])", found[0]))
+        is_mixed = found[0] != found[0].lower() and changes > len(found[0]) / 5
+        return MASK if is_mixed or found[0].endswith("==") else found[0]
+
+    return _BASE64.sub(masked, _HEX.sub(MASK, text))
+
+
+def redact_foreign(text: str) -> str:
+    """Mask a text that a user's script made, such as an exception's, more strictly than `redact`.
+
+    Long hex and base64 are masked too. Elsewhere those are run ids and file names, which must stay.
+    """
+    return _without_random(redact(text))
+
+
+def remember(value: str) -> None:
+    """Mask this value wherever it shows from now on, unless it is too short to recognise."""
     if len(value) >= _UNMISTAKABLE:
         _known[value] = re.compile(re.escape(value))
     elif len(value) >= _SHORTEST:
@@ -118,17 +182,29 @@ def _is_secret_as_typed(key: str, typed: str) -> bool:
     return (key.rpartition(".")[2], typed) in _declared or _PASSWORD_KEY.search(key) is not None
 
 
-def _without_known(text: str) -> str:
+def _without_values(text: str) -> str:
+    """Mask the values that are known to be secrets, and those that have a token's shape."""
     for value in sorted(_known, key=len, reverse=True):
         if value in text:
             text = _known[value].sub(MASK, text)
-    return text
+    return _TOKEN.sub(MASK, text)
 
 
 def _masked_assignment(found: re.Match[str]) -> str:
     name, value = found.groups()
     secret = name.endswith("sig") or _is_secret_as_typed(name, value)
     return f"{name}={MASK}" if secret and not value.startswith(f"{MASK}#") else found[0]
+
+
+def _masked_quotation(found: re.Match[str]) -> str:
+    name, opening, _, value = found.groups()
+    return f"{name}{opening}{MASK}" if _is_secret_as_typed(name, value) else found[0]
+
+
+def _masked_flag(found: re.Match[str]) -> str:
+    flag, space, value = found.groups()
+    is_secret_flag = _is_secret_as_typed(flag.replace("-", "_"), value)
+    return f"{flag}{space}{MASK}" if is_secret_flag else found[0]
 
 
 def redact(value: Any, key: str = "") -> Any:
@@ -144,7 +220,9 @@ def redact(value: Any, key: str = "") -> Any:
     if _ADDRESS_KEY.search(key):  # it may lack a scheme, and its password may hold anything
         value = _LOGIN.sub(rf"\1{MASK}:{MASK}", value)
     value = _URL_PASSWORD.sub(rf"\1{MASK}", value)
-    return _without_known(_ASSIGNMENT.sub(_masked_assignment, value))
+    value = _URL_KEY.sub(rf"\1{MASK}", _URL_TOKEN.sub(rf"\1{MASK}", value))
+    value = _FLAG_VALUE.sub(_masked_flag, _QUOTED.sub(_masked_quotation, value))
+    return _without_values(_ASSIGNMENT.sub(_masked_assignment, value))
 
 
 def redact_override(word: str) -> str:
@@ -176,10 +254,10 @@ def masked_errors() -> Iterator[None]:
 
 
 def _mask(error: BaseException) -> None:
-    error.args = tuple(_without_known(a) if isinstance(a, str) else a for a in error.args)
+    error.args = tuple(_without_values(a) if isinstance(a, str) else a for a in error.args)
     if hasattr(error, "__notes__"):
-        error.__notes__ = [_without_known(note) for note in error.__notes__]
+        error.__notes__ = [_without_values(note) for note in error.__notes__]
     if isinstance(error, OSError):  # it prints these, and not its `args`
         for name in ("strerror", "filename"):
             if isinstance(text := getattr(error, name), str):
-                setattr(error, name, _without_known(text))
+                setattr(error, name, _without_values(text))

@@ -1,21 +1,27 @@
-"""Find what a Dataset calls for each sample: its readers, decoders, transforms and helpers."""
+"""Find what a Dataset calls for each sample: its readers, decoders, transforms and helpers.
+
+The search runs none of the script's code. It reads dictionaries and classes directly, because a
+`__getattr__`, a property or a container's `__getitem__` may load data or draw a random number.
+"""
 
 from __future__ import annotations
 
-import inspect
+import functools
 import re
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from types import FunctionType, MethodType
+from typing import Any
 
+from .hooks import Target
+from .native import NativeFunction
 from .places import is_users
 from .stopwatch import Name
 
 READ, DECODE = Name("read", "read"), Name("decode", "decode")
 _LIBRARIES = {
-    READ: "PIL.Image:open pathlib:Path.read_bytes numpy:load numpy:fromfile torch:load "
-    "torchvision.io:read_file",
+    READ: "PIL.Image:open pathlib:Path.read_bytes numpy:load torch:load torchvision.io:read_file",
     DECODE: "PIL.ImageFile:ImageFile.load PIL.WebPImagePlugin:WebPImageFile.load cv2:imread "
     "cv2:imdecode torchvision.io:decode_image torchvision.io:decode_jpeg torchvision.io:read_image "
     "soundfile:read torchaudio:load",
@@ -25,104 +31,133 @@ _MOST = 64
 """How many entries of a list are looked at. A longer one holds samples, or parts that are alike."""
 
 
-class Slot(NamedTuple):
-    """An attribute of a class or module, or an entry of a list or dict, that holds a callable."""
-
-    owner: Any
-    key: Any
-    name: Name
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Return the object's own attributes, or none if it has no `__dict__`."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return attributes if _is(attributes, dict) else {}
 
 
 def datasets_in(dataset: Any, depth: int = 8) -> Iterator[Any]:
     """Yield the dataset, and those that it wraps."""
     yield dataset
     base = sys.modules["torch.utils.data.dataset"].Dataset
-    for key, value in list(getattr(dataset, "__dict__", {}).items()) if depth else ():
-        for part in value if key == "datasets" and isinstance(value, (list, tuple)) else [value]:
-            if isinstance(part, base) or (key == "dataset" and hasattr(part, "__dict__")):
+    for key, value in list(attributes_of(dataset).items()) if depth else ():
+        for part in _entries(value, None) if key == "datasets" else [value]:
+            if _is(part, base) or (key == "dataset" and attributes_of(part)):
                 yield from datasets_in(part, depth - 1)
 
 
-def slots_of(dataset: Any) -> list[Slot]:
-    """Return each once. The slots of a library's functions come first."""
-    known = list(_library_slots())
-    names = {id(getattr(slot.owner, slot.key)): slot.name for slot in known}
-    found = {(id(slot.owner), slot.key): slot for slot in known}
+def targets_of(dataset: Any, collate_fn: Any) -> Iterator[Target]:
+    """Yield the functions to time. One that is found twice is meant to keep its first name."""
+    yield from _of_libraries()
+    if target := _target(collate_fn):
+        yield target._replace(name=Name("collate", "collate"))
     for part in islice(datasets_in(dataset), _MOST):
-        for slot in (*_of_attributes(part), *_of_code(type(part), names)):
-            found.setdefault((id(slot.owner), slot.key), slot)
-    return list(found.values())
+        yield from _of_attributes(part)
+        yield from _of_code(type(part))
 
 
-def _library_slots() -> Iterator[Slot]:
+def _is(value: Any, kind: type) -> bool:
+    """Unlike `isinstance`, this never asks a proxy for its `__class__`."""
+    return any(base is kind for base in type(value).__mro__)
+
+
+def _member(kind: type, name: str) -> Any:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
+
+
+def _entries(container: Any, most: int | None = _MOST) -> list[Any]:
+    if _is(container, dict):
+        return list(islice(dict.values(container), most))
+    for kind in (list, tuple):
+        if _is(container, kind):
+            return list(islice(kind.__iter__(container), most))
+    return []
+
+
+def _of_libraries() -> Iterator[Target]:
     for name, functions in _LIBRARIES.items():
         for function in functions.split():
             module, _, path = function.partition(":")
             holder, _, key = path.rpartition(".")
-            owner = sys.modules.get(module)
-            owner = getattr(owner, holder, None) if holder else owner
-            if key in getattr(owner, "__dict__", ()):
-                yield Slot(owner, key, name)
+            found = attributes_of(sys.modules.get(module)).get(holder or key)
+            if holder and found:
+                found = _member(found, key)
+            if _is(found, NativeFunction):
+                found = attributes_of(found)["call"]
+            if type(found) is FunctionType:
+                yield Target(found, name)
 
 
-def _of_attributes(dataset: Any) -> Iterator[Slot]:
-    attributes = getattr(dataset, "__dict__", {})
-    for key, value in list(attributes.items()):
-        if not (inspect.isfunction(value) and "load" in key):
-            yield from _of_transform(attributes, key)
+def _target(value: Any) -> Target | None:
+    """Return the Python function that a call of `value` runs, named as a transform."""
+    while type(value) in (functools.partial, MethodType, staticmethod, classmethod):
+        value = value.func if type(value) is functools.partial else value.__func__
+    if type(value) is FunctionType:
+        return Target(value, Name("transform", value.__name__))
+    kind, module = type(value), sys.modules["torch.nn"].Module
+    if kind is NativeFunction or _is(value, type):
+        return None
+    call = _member(kind, "__call__")
+    if call is _member(module, "__call__"):  # which the model runs too
+        call = _member(kind, "forward")
+    is_ours = str(kind.__module__).startswith("dlexp.")
+    name = Name("transform", "compiled transform" if is_ours else kind.__name__)
+    if type(call) is FunctionType:
+        return Target(call, name, kind)
+    if type(call) in (staticmethod, classmethod) and type(call.__func__) is FunctionType:
+        return Target(call.__func__, name)
+    return None
+
+
+def _of_attributes(dataset: Any) -> Iterator[Target]:
+    for key, value in list(attributes_of(dataset).items()):
+        if not (type(value) is FunctionType and "load" in key):
+            yield from _of_transform(value)
         elif is_users(value.__code__.co_filename):
-            yield Slot(attributes, key, Name("dataset", value.__name__))
+            yield Target(value, Name("dataset", value.__name__))
 
 
-def _of_transform(owner: Any, key: Any, depth: int = 8) -> Iterator[Slot]:
-    value = owner[key]
-    kind = type(value)
-    if not depth or isinstance(value, type):
+def _of_transform(value: Any, depth: int = 8) -> Iterator[Target]:
+    """Yield a transform and its steps, or the transforms in a list or dict."""
+    if not depth:
         return
-    if isinstance(value, (list, tuple, dict)):
-        for inner in list(islice(value if isinstance(value, dict) else range(len(value)), _MOST)):
-            if callable(value[inner]):
-                yield from _of_transform(value, inner, depth - 1)
-    elif kind.__module__.startswith("dlexp.") and callable(value):
-        yield Slot(kind, "__call__", Name("transform", "compiled transform"))
-    elif callable(value) and inspect.isfunction(kind.__call__):
-        yield Slot(kind, "__call__", Name("transform", kind.__name__))
-        attributes = getattr(value, "__dict__", {})
-        own = is_users(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-        for inner in list(attributes):
-            if own or inner in _CONTAINER_ATTRIBUTES:
-                yield from _of_transform(attributes, inner, depth - 1)
-    elif _is_plain_function(value) and not isinstance(owner, tuple):
-        yield Slot(owner, key, Name("transform", getattr(value, "func", value).__name__))
+    for entry in filter(callable, _entries(value)):
+        yield from _of_transform(entry, depth - 1)
+    if not callable(value):
+        return
+    if target := _target(value):
+        yield target
+    module = str(type(value).__module__)
+    if not module.startswith(("dlexp.", "builtins")):
+        own = is_users(attributes_of(sys.modules.get(module)).get("__file__") or "")
+        for key, inner in list(attributes_of(value).items()):
+            if own or key in _CONTAINER_ATTRIBUTES:
+                yield from _of_transform(inner, depth - 1)
 
 
-def _is_plain_function(value: Any) -> bool:
-    inner = value.func if type(value).__name__ == "partial" else value
-    return inspect.isroutine(inner) and not inspect.isgeneratorfunction(inner)
-
-
-def _of_code(kind: type, known: dict[int, Name]) -> Iterator[Slot]:
+def _of_code(kind: type) -> Iterator[Target]:
     """Yield the globals and methods that a Dataset class of the user's names while it loads."""
     for method in ("__getitem__", "__getitems__", "__iter__", "__next__"):
-        function = getattr(kind, method, None)
-        if not inspect.isfunction(function) or not is_users(function.__code__.co_filename):
+        if not _is_users_function(function := _member(kind, method)):
             continue
         for key in function.__code__.co_names:
-            member, value = inspect.getattr_static(kind, key, None), function.__globals__.get(key)
-            if _is_helper(member) and not key.startswith("__"):
-                yield Slot(kind, key, _helper_name(key))
-            elif id(value) in known:
-                yield Slot(function.__globals__, key, known[id(value)])
-            elif _is_helper(value):
-                yield Slot(function.__globals__, key, _helper_name(key))
-            elif callable(value) and not inspect.isroutine(value):
-                yield from _of_transform(function.__globals__, key)
+            member, value = _member(kind, key), function.__globals__.get(key)
+            if type(member) in (staticmethod, classmethod):
+                member = member.__func__
+            if _is_users_function(member) and not key.startswith("__"):
+                yield Target(member, _helper_name(key))
+            elif _is_users_function(value):
+                yield Target(value, _helper_name(key))
+            elif callable(value) and type(value) not in (FunctionType, MethodType):
+                yield from _of_transform(value)
 
 
-def _is_helper(value: Any) -> bool:
-    if not inspect.isfunction(value) or inspect.isgeneratorfunction(value):
-        return False
-    return is_users(value.__code__.co_filename)
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and is_users(value.__code__.co_filename)
 
 
 def _helper_name(key: str) -> Name:

@@ -8,67 +8,48 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 from . import log
-from .callables import datasets_in
-
-_KEYS = ("transform", "transforms")
-_compiled: dict[tuple[type, int], tuple[Any, Any]] = {}
-"""By a Dataset's class and transform: that transform, to keep its id, and the compiled one."""
+from .callables import attributes_of, datasets_in
 
 
 @contextmanager
 def compiled(dataset: Any) -> Iterator[bool]:
-    """Yield whether anything in it is compiled meanwhile."""
+    """Compile the dataset and those that it wraps within the block. Yield whether any was."""
     with ExitStack() as undo:
-        yield sum(_swap(part, undo) for part in datasets_in(dataset)) > 0
+        yield sum(_compile(part, undo) for part in datasets_in(dataset)) > 0
 
 
-def _swap(dataset: Any, undo: ExitStack) -> bool:
-    attributes = getattr(dataset, "__dict__", {})
-    transform = attributes.get("transform")
-    if not callable(transform) or hasattr(type(dataset), "_uncompiled"):
-        return False
-    key = type(dataset), id(transform)
-    if key not in _compiled:
-        _compiled[key] = transform, _compile(dataset)
-    if (found := _compiled[key][1]) is None:
-        return False
-    kind, changes = found
-    undo.callback(_restore, dataset, type(dataset), {k: attributes[k] for k in changes}, changes)
-    object.__setattr__(dataset, "__class__", kind)
-    attributes.update(changes)
-    return True
-
-
-def _restore(dataset: Any, kind: type, theirs: dict[str, Any], ours: dict[str, Any]) -> None:
-    object.__setattr__(dataset, "__class__", kind)
-    for key, value in ours.items():
-        if vars(dataset).get(key) is value:
-            vars(dataset)[key] = theirs[key]
-
-
-def _compile(dataset: Any) -> tuple[type, dict[str, Any]] | None:
-    """Return the class and the attributes that a compiled copy has. Say what they change."""
-    name, logger = type(dataset).__name__, logging.getLogger("dlexp")
-
-    def to_result(record: logging.LogRecord) -> bool:
-        log.note(record.getMessage())
-        return False
-
-    logger.addFilter(to_result)
+@cache
+def _compiler() -> Any:
+    """Return a `dlexp.transforms.datasets.InPlace`, or None if this Python cannot import it."""
     try:
-        twin = import_module("dlexp").compile(dataset)
-        changes = {k: vars(twin)[k] for k in _KEYS if vars(twin).get(k) is not vars(dataset).get(k)}
-        if "transform" not in changes:
-            return None
-        summary = import_module("dlexp.transforms.compiled").summary(twin.transform.lines())
+        import_module("dlexp").compile  # noqa: B018 - this import leaves the generators alone
+        return import_module("dlexp.transforms.datasets").InPlace(log.note)
     except Exception as error:
-        log.note(f"{name} runs as it is, since dlexp.compile failed there: {error!r}", "warnings")
+        log.note(f"Nothing is compiled, since the script cannot import dlexp: {error}", "warnings")
         return None
+
+
+def _compile(dataset: Any, undo: ExitStack) -> bool:
+    if not callable(attributes_of(dataset).get("transform")):
+        return False
+    logger = logging.getLogger("dlexp")
+    logger.addFilter(_to_result)
+    try:
+        return _compiler() is not None and undo.enter_context(_compiler().compiled(dataset))
+    except Exception as error:
+        name = type(dataset).__name__
+        log.note(f"{name} runs as it is, since dlexp.compile failed there: {error!r}", "warnings")
+        return False
     finally:
-        logger.removeFilter(to_result)
-    log.note(f"{name}.transform: {summary}.")
-    return type(twin), changes
+        logger.removeFilter(_to_result)
+
+
+def _to_result(record: logging.LogRecord) -> bool:
+    """Send dlexp's message to the result, and keep it out of the script's own logs."""
+    log.note(record.getMessage())
+    return False

@@ -1,7 +1,7 @@
 """Say where the time of fetching batches goes, in a worker or in the script's own process.
 
-For some batches, each callable of the Dataset is swapped for one that is timed, and put back
-afterwards. Those batches are as many as fit into `BUDGET`. All others run untouched.
+For some batches, the Dataset's functions are timed through `hooks`. Those batches are as many as
+fit into `BUDGET`. All others run untouched.
 """
 
 from __future__ import annotations
@@ -10,17 +10,19 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from multiprocessing import queues
 from time import perf_counter, thread_time
 from typing import Any
 
 from . import log
-from .callables import Slot, slots_of
+from .callables import targets_of
+from .hooks import Hooks
 from .stopwatch import Name, Stopwatch
 
 BUDGET = 0.005
-"""Of the time spent fetching."""
+"""The share of the time spent fetching that timing it may add."""
+_hooks = Hooks()
 
 
 class Profile:
@@ -29,7 +31,6 @@ class Profile:
     def __init__(self, loader: str | None) -> None:
         self._file = log.new_file(".costs")
         self._spent_s = 0.0
-        self._running: tuple[int, Stopwatch] | None = None
         self._tables: dict[str, dict[Name, list[float]]] = {"first": {}, "later": {}}
         self.totals: dict[str, Any] = {"loader": loader, "process": os.getpid()}
         self.totals |= {"began": perf_counter(), "firsts": 0, "firsts_s": 0, "hand_over_s": 0}
@@ -40,7 +41,8 @@ class Profile:
         totals, iterable = self.totals, hasattr(fetcher, "dataset_iter")
         setup_s = vars(fetcher).pop("_dlexp_setup_s", None)
         first = setup_s is not None or not totals["firsts"]
-        timed = first or not totals["timed"] or self._spent_s < BUDGET * totals["laters_s"]
+        is_due = not totals["timed"] or self._spent_s < BUDGET * totals["laters_s"]
+        timed = first or (is_due and _hooks.thread is None)
         began = perf_counter()
         if timed:
             with self._timing(fetcher, "first" if first else "later", iterable):
@@ -58,58 +60,27 @@ class Profile:
 
     @contextmanager
     def _timing(self, fetcher: Any, table: str, iterable: bool) -> Iterator[None]:
-        began = thread_time()
-        with ExitStack() as undo:
-            self._swap(Slot(vars(fetcher), "collate_fn", Name("collate", "collate")), undo)
-            try:
-                for slot in slots_of(fetcher.dataset):
-                    self._swap(slot, undo)
-            except Exception as error:  # a Dataset may hold anything
-                log.note(f"Some of a Dataset's steps are not timed by name: {error!r}", "warnings")
-            swapping_s = thread_time() - began
+        """Charge the block's time to names. Steps are named only while no other batch is timed."""
+        began, has_hooks = thread_time(), _hooks.acquire()
+        try:
+            if has_hooks:
+                _add_hooks(fetcher)
+            hooking_s = thread_time() - began
             watch = Stopwatch(Name("dataset", "__iter__" if iterable else "__getitem__"))
-            self._running = threading.get_ident(), watch
+            if has_hooks:
+                _hooks.stopwatch = watch
             try:
                 yield
             finally:
-                self._running = None
                 watch.stop()
-        self._spent_s += 2 * swapping_s + watch.own_s if table == "later" else 0
+        finally:
+            if has_hooks:
+                _hooks.release()
+        self._spent_s += 2 * hooking_s + watch.own_s if table == "later" else 0
         for name, (cpu, blocked) in watch.seconds.items():
             totals = self._tables[table].setdefault(name, [0, 0])
             totals[0] += cpu
             totals[1] += blocked
-
-    def _swap(self, slot: Slot, undo: ExitStack) -> None:
-        owner, key, name = slot
-        if isinstance(owner, (list, dict)):
-            timed = self._timed(owner[key], name)
-            undo.callback(_put_back, owner, key, timed, owner[key])
-            owner[key] = timed
-        elif key in vars(owner):
-            undo.callback(setattr, owner, key, vars(owner)[key])
-            setattr(owner, key, self._timed(getattr(owner, key), name))
-        else:
-            inherited = getattr(owner, key)
-            setattr(owner, key, self._timed(getattr(inherited, "_untimed", inherited), name))
-            undo.callback(delattr, owner, key)
-
-    def _timed(self, function: Callable[..., Any], name: Name) -> Callable[..., Any]:
-        @functools.wraps(function, updated=())
-        def timed(*arguments: Any, **named: Any) -> Any:
-            running = self._running
-            if running is None or running[0] != threading.get_ident():
-                return function(*arguments, **named)
-            outer = running[1].switch(name)
-            try:
-                return function(*arguments, **named)
-            finally:
-                running[1].switch(outer)
-
-        timed._untimed = function  # type: ignore[attr-defined]
-        if hasattr(function, "__dict__"):  # such as the settings of an object that is a collate_fn
-            vars(timed).update({k: v for k, v in vars(function).items() if k != "_untimed"})
-        return timed
 
     def _save(self) -> None:
         tables = {
@@ -120,10 +91,12 @@ class Profile:
             log.write(self._file, self.totals | tables)
 
 
-def _put_back(owner: Any, key: Any, ours: Any, theirs: Any) -> None:
-    with suppress(LookupError):
-        if owner[key] is ours:  # else the Dataset has changed it meanwhile
-            owner[key] = theirs
+def _add_hooks(fetcher: Any) -> None:
+    try:
+        for target in targets_of(fetcher.dataset, fetcher.collate_fn):
+            _hooks.add(target)
+    except Exception as error:  # a Dataset may hold anything
+        log.note(f"Some of a Dataset's steps are not timed by name: {error!r}", "warnings")
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from time import perf_counter
 from typing import Any
 
 from . import log
+from .callables import attributes_of
 from .compiling import compiled
 from .fetching import Profile, worker_profile
 from .pausing import Pause
@@ -56,7 +57,8 @@ def _in_worker() -> bool:
 
 def _make(original: Any, loader: Any, /, *arguments: Any, **named: Any) -> None:
     original(loader, *arguments, **named)
-    place_of(loader)
+    with suppress(Exception):  # `_iterate` tries again, and reports the failure
+        place_of(loader)
 
 
 def _iterate(original: Any, loader: Any) -> Any:
@@ -69,8 +71,11 @@ def _iterate(original: Any, loader: Any) -> Any:
         began = perf_counter()
         iterator = original(loader)
         ready = perf_counter()
-    with suppress(AttributeError):  # a subclass's own iterator may take no attributes
-        iterator._dlexp_pass = _Pass(loader, iterator, began, ready, is_compiled)
+    try:
+        if attributes := attributes_of(iterator):  # a subclass's own iterator may have none
+            attributes["_dlexp_pass"] = _Pass(loader, iterator, began, ready, is_compiled)
+    except Exception as error:  # the training matters more than its figures
+        log.note(f"A {type(loader).__name__} could not be watched: {error!r}", "warnings")
     return iterator
 
 

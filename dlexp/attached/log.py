@@ -3,6 +3,7 @@
     options.json      what was asked for
     PID-TIME.log      a line of JSON for each pass, batch and note of one process
     PID-TIME.costs    the latest totals of one `Profile`
+    PID.signals       a byte for each signal that one process has handled
     *.json            the pause, orders and answers of `explain`
 
 Each is written at once, so that a script that is killed has lost nothing.
@@ -19,9 +20,12 @@ from pathlib import Path
 from typing import Any
 
 from . import VARIABLE
+from .signals import open_for_appending
 
 FOLDER = Path(os.environ.get(VARIABLE, ""))
 """As the script's processes see it."""
+FAILURE = "failure.json"
+"""Holds the error that keeps a paused process from running trials."""
 
 
 def read(file: Path) -> Any:
@@ -50,7 +54,7 @@ def new_file(suffix: str) -> Path:
 
 @cache
 def _descriptor(process: int) -> int:
-    return os.open(new_file(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    return open_for_appending(new_file(".log"))
 
 
 def append(line: str) -> None:

@@ -10,11 +10,10 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import suppress
-from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
-from . import log
+from . import log, signals
 from .stopwatch import Name, Stopwatch
 
 _ENOUGH_S, _LONG_S = 2, 20
@@ -80,19 +79,44 @@ class Watcher:
         return len(self._steps) >= _FEWEST and seconds > _LONG_S
 
     def _stop(self, iterator: Any) -> None:
-        from .trials import serve
-
-        self._pause.active = True
+        """Serve trials until dlexp kills this process. Control never returns to the script."""
+        self._pause.active = signals.paused = True
         try:
+            from .trials import serve
+
             for stream in (sys.stdout, sys.stderr):
-                stream.flush()
+                with suppress(Exception):  # a script's own logger may lack `flush`
+                    stream.flush()
             if hasattr(iterator, "_shutdown_workers"):
                 iterator._shutdown_workers()
-            cpu_s, blocked_s = map(median, zip(*self._steps[1:]))  # noqa: B905
+            cpu_s, blocked_s = map(_median, zip(*self._steps[1:]))  # noqa: B905
             about = {"loader": self._event["loader"], "rank": self._event["rank"]}
-            about |= {"ranks": int(os.environ.get("LOCAL_WORLD_SIZE", 1)), "batches": self._length}
+            about |= {"ranks": _local_ranks(), "batches": self._length}
             serve(self._loader, about | {"step": [cpu_s, blocked_s]})
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
+        except BaseException as error:
+            log.write(log.FOLDER / log.FAILURE, f"{type(error).__name__}: {error}")
+            # Exiting now would let the parent process notice, and run its own handlers.
+            while log.FOLDER.exists():
+                sleep(0.1)
         finally:
-            os._exit(1)  # the script's own handlers might overwrite a checkpoint
+            os._exit(1)
+
+
+def _median(values: tuple[float, ...]) -> float:
+    """Importing `statistics` here might load a script's own module of that name."""
+    ordered = sorted(values)
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
+def _local_ranks() -> int:
+    """Return how many ranks on this machine are expected to pause.
+
+    Lightning's launcher and `mp.spawn` do not set LOCAL_WORLD_SIZE. `explain` runs on one node, so
+    there the size of the process group is the answer.
+    """
+    if (count := os.environ.get("LOCAL_WORLD_SIZE", "")).isdigit():
+        return int(count)
+    distributed = sys.modules["torch"].distributed
+    if distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_world_size())
+    return 1

@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import os
-import resource
+import sys
 from contextlib import suppress
+from importlib.machinery import BuiltinImporter, PathFinder
+from importlib.util import module_from_spec
 from time import perf_counter, thread_time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+
+def _standard_module(name: str) -> Any:
+    """Load a C module of the standard library privately. A script may have its own of that name."""
+    folders = [entry for entry in sys.path if str(entry).endswith("lib-dynload")]
+    spec = BuiltinImporter.find_spec(name) or PathFinder.find_spec(name, folders)
+    if spec is None or spec.loader is None:
+        return None
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+resource = _standard_module("resource")
 _THREAD = getattr(resource, "RUSAGE_THREAD", None)
 
 

@@ -4,9 +4,9 @@ import os
 import shlex
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 
 from dlexp import process_state, secrets
@@ -16,17 +16,20 @@ from dlexp.config.jobs import Job, single
 from dlexp.contracts import Explain, Part
 from dlexp.display import script as wording
 from dlexp.display.console import Screen
-from dlexp.errors import DlexpError, UsageError
+from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.results.events import event_warnings
 from dlexp.results.schema import Node, Result, Trial
 from dlexp.results.script import ScriptLoader
 from dlexp.results.statistics import summarise
 from dlexp.scratch import Scratch
 from dlexp.script.causes import causes_of
+from dlexp.script.confinement import Signalled, confined
 from dlexp.script.figures import epochs_of, figures_of, timeline_of
 from dlexp.script.inquiry import Inquiry, await_pause
-from dlexp.script.launch import end_unnoticed, exit_like, launched
+from dlexp.script.launch import CAUGHT, exit_like, handling, ignored_signals, signal_name
 from dlexp.script.logs import read_logs
+from dlexp.script.relay import run_watched
+from dlexp.script.shown import shown_command
 from dlexp.session.logbook import Logbook
 from dlexp.session.record import blank_result, save
 
@@ -68,40 +71,88 @@ def run(
     if not script:
         raise UsageError(f"Give the command after two dashes: dlexp {verb} -- python train.py ARGS")
     job, watch = _job(verb, words, script, config_dir, config_name)
-    job.save_config()
+    _check_writable(job.folder)
     result, screen = blank_result(job), Screen(stderr=True)
-    result.command = shlex.join(["python", "-m", "dlexp", verb, *job.overrides, "--"])
+    places = ["--config-dir", os.path.abspath(config_dir)] if config_dir else []
+    places += ["--config-name", config_name] if config_name != "config" else []
+    result.command = shlex.join(["python", "-m", "dlexp", verb, *places, *job.overrides, "--"])
     result.command += f" {job.config['command']}"
-    with Scratch() as scratch:
+    # A signal that comes after the script has ended must not cost the result.
+    with Scratch() as scratch, handling(CAUGHT - ignored_signals(), _Patience().on_signal):
         folder = scratch.path
         log.write(folder / "options.json", watch.model_dump() | {"explain": verb == "explain"})
-        with launched(script, folder, job.env) as process:
-            paused = await_pause(process, folder) if verb == "explain" else {}
-            if not paused:
-                _fill(result, folder, watch, None, process.wait())
-                if verb == "explain" and result.status == "ok":
+        if verb == "explain":
+            status = _explain(script, folder, job, watch, result, screen)
+            _publish(job, result, screen)
+        else:
+            status = run_watched(script, folder, job.env, screen)
+            with _keeping_exit_status(screen):
+                _fill(result, folder, watch, None, status)
+                _publish(job, result, screen)
+    return exit_like(status)
+
+
+class _Patience:
+    """Lets signals pass while the result is written. A third Ctrl-C or SIGTERM ends that."""
+
+    def __init__(self) -> None:
+        self._requests = 0
+
+    def on_signal(self, number: int, frame: object) -> None:
+        self._requests += number in (signal.SIGINT, signal.SIGTERM)
+        if self._requests > 2:
+            raise Signalled(number)
+
+
+@contextmanager
+def _keeping_exit_status(screen: Screen) -> Iterator[None]:
+    """Report a failure to report, which must not turn a finished training into a failed job."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:  # rich exits when its pipe is closed
+        with suppress(OSError, SystemExit):
+            screen.error(f"dlexp could not report on the script: {describe(error)}")
+
+
+def _check_writable(folder: Path) -> None:
+    """Refuse now a folder that cannot be made later. The script must not see it while it runs."""
+    existing = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"Cannot write {folder}. Run in another folder, or set hydra.run.dir.")
+
+
+def _explain(
+    words: list[str], folder: Path, job: Job, watch: Watch, result: Result, screen: Screen
+) -> int:
+    """Pause the script, fill in the verdict of its trials, and return the exit status."""
+    try:
+        with confined(words, folder, job.env) as script:
+            if not (paused := await_pause(script, folder)):
+                _fill(result, folder, watch, None, script.process.returncode)
+                if result.status == "ok":
                     result.warnings.append(
                         "The script ended before any trial: no pass with gradients had 4 batches. "
                         "To explain another loader, name it in watch.loader=FILE:LINE."
                     )
-            else:
-                try:
-                    main = _fill(result, folder, watch, next(iter(paused.values()))["loader"], 0)
-                    assert main is not None
-                    screen.say(f"dlexp has paused the script, to try settings of {main.where}.")
-                    options = job.experiment.explain or Explain()
-                    inquiry = Inquiry(process, folder, paused, main, options, screen)
-                    result.verdict = inquiry.verdict(_cpus(result), job.experiment.stall_timeout_s)
-                    logs = read_logs(folder)
-                    result.notes = logs.notes
-                    result.warnings += [*logs.warnings, *inquiry.warnings]
-                    result.warnings = list(dict.fromkeys(result.warnings))
-                except DlexpError as error:
-                    result.status, result.error, result.error_kind = "failed", str(error), "run"
-                finally:
-                    end_unnoticed(process)
-    _publish(job, result.redacted(), screen)
-    return int(result.status != "ok") if paused else exit_like(process.returncode)
+                return script.process.returncode
+            main = _fill(result, folder, watch, next(iter(paused.values()))["loader"], 0)
+            assert main is not None
+            screen.say(f"dlexp has paused the script, to try settings of {main.where}.")
+            options = job.experiment.explain or Explain()
+            inquiry = Inquiry(script, folder, paused, main, options, screen)
+            result.verdict = inquiry.verdict(_cpus(result), job.experiment.stall_timeout_s)
+    except UsageError:
+        raise
+    except (DlexpError, Signalled) as error:
+        if not result.loaders:
+            _fill(result, folder, watch, None, 1)
+        result.status, result.error = "failed", str(error)
+        result.error_kind = "interrupted" if isinstance(error, Signalled) else "run"
+        return 128 + error.number if isinstance(error, Signalled) else 1
+    logs = read_logs(folder)
+    result.notes = logs.notes
+    result.warnings = list(dict.fromkeys([*result.warnings, *logs.warnings, *inquiry.warnings]))
+    return 0
 
 
 def _job(
@@ -118,11 +169,7 @@ def _job(
     typed = dict(word.removeprefix("watch.").partition("=")[::2] for word in own)
     watch = build(Watch, {k: _WORDS.get(v.lower(), v) for k, v in typed.items()}, "watch")
     job = single(others, config_dir, config_name).jobs[0]
-    for before, word in pairwise(["", *script]):  # such as --api-key VALUE and --token=VALUE
-        key, equals, value = word.partition("=")
-        if equals or before.startswith("-"):
-            secrets.learn(value or word, (key if equals else before).strip("-").replace("-", "_"))
-    shown = secrets.redact([Path(script[0]).name, *script[1:]])
+    shown = shown_command(script)
     config = {"command": shlex.join(shown), "watch": watch.model_dump()}
     config |= {key: job.config[key] for key in ("tracking", "explain")}
     name = " ".join([verb, *own, *shown])
@@ -141,7 +188,7 @@ def _fill(
     result.notes, result.warnings = logs.notes, logs.warnings
     result.loaders = [figures_of(loader) for loader in logs.loaders]
     if status < 0:
-        result.error = f"The script was ended by {signal.Signals(-status).name}."
+        result.error = f"The script was ended by {signal_name(-status)}."
     elif status:
         result.error = f"The script exited with status {status}."
     elif not logs.loaders:
@@ -187,10 +234,14 @@ def _fill(
 
 
 def _publish(job: Job, result: Result, screen: Screen) -> None:
+    result = result.redacted()
+    job.save_config()
     save(result, screen, with_page=True)
-    wording.show(result, screen)
-    with process_state.held():
-        logbook = Logbook(screen)
-        logbook.log(job, result, once=False)
+    logbook = Logbook(screen)
+    try:
+        wording.show(result, screen)
+    finally:  # the terminal may be gone, or the reader of a pipe
+        with process_state.held():
+            logbook.log(job, result, once=False)
     for line in logbook.ui_commands:
         screen.say(f"Open the MLflow UI with: {line}")

@@ -1,7 +1,6 @@
 """Direct the trials that a paused script runs on its own Dataset, and weigh their answers."""
 
 import itertools
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +16,8 @@ from dlexp.results import noise
 from dlexp.results.schema import Ratio, Suggestion, Verdict
 from dlexp.results.script import ScriptLoader
 from dlexp.script.causes import NEGLIGIBLE, steady_costs
+from dlexp.script.confinement import Confined
+from dlexp.secrets import redact_foreign
 
 Change = tuple[tuple[str, Any], ...]
 _GATHERING_S = 20
@@ -24,10 +25,11 @@ _MOST_WORKERS = 32
 COMPILE = "dlexp.compile(dataset)"
 
 
-def await_pause(script: "subprocess.Popen[bytes]", folder: Path) -> dict[str, dict[str, Any]]:
+def await_pause(script: Confined, folder: Path) -> dict[str, dict[str, Any]]:
     """Return what each paused process says of itself, by its id. Nothing, if the script ends."""
     first_at = None
     while script.poll() is None:
+        _raise_failure(folder)
         files = folder.glob("paused-*.json")
         if paused := {file.stem.partition("-")[2]: log.read(file) for file in files}:
             first_at = first_at or time.monotonic()
@@ -38,10 +40,15 @@ def await_pause(script: "subprocess.Popen[bytes]", folder: Path) -> dict[str, di
     return {}
 
 
+def _raise_failure(folder: Path) -> None:
+    if failure := log.read(folder / log.FAILURE):
+        raise DlexpError(f"The paused script could not run its trials: {redact_foreign(failure)}")
+
+
 class Inquiry:
     def __init__(
         self,
-        script: "subprocess.Popen[bytes]",
+        script: Confined,
         folder: Path,
         paused: dict[str, dict[str, Any]],
         loader: ScriptLoader,
@@ -139,6 +146,7 @@ class Inquiry:
         files = [self._folder / f"answer-{number}-{process}.json" for process in self._paused]
         began = time.monotonic()
         while not all(file.exists() for file in files):
+            _raise_failure(self._folder)
             if self._script.poll() is not None:
                 raise DlexpError(f"The script ended during the trial of {name}.")
             if time.monotonic() > began + self._limit_s:
@@ -147,7 +155,7 @@ class Inquiry:
         answers = [log.read(file) for file in files]
         self._usual_s = self._usual_s or time.monotonic() - began
         if errors := [answer["error"] for answer in answers if "error" in answer]:
-            self.warnings.append(f"A trial of {name} gave no figure: {errors[0]}")
+            self.warnings.append(f"A trial of {name} gave no figure: {redact_foreign(errors[0])}")
             if change:
                 self._rates.pop(change, None)
         else:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlexp.attached import log
+from dlexp.secrets import redact, redact_foreign
 
 
 @dataclass
@@ -64,7 +65,8 @@ def read_logs(folder: Path) -> Logs:
     for loader in loaders.values():
         for own in loader.ranks.values():  # a look at one batch is no epoch
             own[:] = [one for one in own if one.steps] or own
-    return Logs([*loaders.values()], [*dict.fromkeys(logs.notes)], [*dict.fromkeys(logs.warnings)])
+    notes, warnings = (map(redact_foreign, texts) for texts in (logs.notes, logs.warnings))
+    return Logs([*loaders.values()], [*dict.fromkeys(notes)], [*dict.fromkeys(warnings)])
 
 
 def _passes(file: Path, logs: Logs) -> list[Pass]:
@@ -76,7 +78,7 @@ def _passes(file: Path, logs: Logs) -> list[Pass]:
                 if isinstance(entry, list):
                     passes[entry[0]].marks.append(entry[1:])
                 elif "pass" in entry:
-                    passes[entry["pass"]] = Pass(entry)
+                    passes[entry["pass"]] = Pass(entry | {"where": redact(entry["where"])})
                 else:
                     logs.notes += filter(None, [entry.get("notes")])
                     logs.warnings += filter(None, [entry.get("warnings")])

@@ -2,13 +2,15 @@
 
 import copy
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from dlexp.transforms.compiled import Compiled
+from dlexp.transforms.compiled import Compiled, summary
 
 _IMAGE_FOLDER = "torchvision.datasets.folder.DatasetFolder.__getitem__"
 _TIMM = "timm.data.dataset.ImageDataset.__getitem__"
@@ -31,12 +33,58 @@ def compile_dataset(dataset: Any) -> Any:
     elif "_uncompiled" not in vars(kind):
         clone = _adopt(clone)
         if not _reads_bytes(clone):
-            _log.warning(_advice(clone))
+            _log.warning(_advice(kind.__name__, clone.transform))
     return clone
 
 
-def _advice(dataset: Any) -> str:
-    name, transform = type(dataset).__name__, dataset.transform
+class InPlace:
+    """Compiles a script's own Dataset objects for a while, as `watch.compile` needs.
+
+    Only compiled transforms are kept between calls. All else is read from the dataset each time,
+    so datasets that share a transform keep their own labels, loaders and later changes.
+    """
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._transforms: dict[tuple[type, int, bool], tuple[Any, Any]] = {}
+        """Each original, which keeps its id in use, and what `_compiled` made of it."""
+
+    @contextmanager
+    def compiled(self, dataset: Any) -> Iterator[bool]:
+        """Give the dataset its compiled transform within the block. Yield whether it has one."""
+        attributes, kind = vars(dataset), type(dataset)
+        original = attributes["transform"]
+        if hasattr(kind, "_uncompiled") or (faster := self._transform_for(dataset)) is original:
+            yield False
+            return
+        ours = {"transform": faster} | _joint_transform(dataset, original, faster)
+        theirs = {name: attributes[name] for name in ours}
+        if _reads_bytes(dataset):  # no other class needs a change, so its code sees its own type
+            object.__setattr__(dataset, "__class__", _subclass(dataset.__class__))
+        attributes.update(ours)
+        try:
+            yield True
+        finally:
+            object.__setattr__(dataset, "__class__", kind)
+            for name, value in ours.items():
+                if attributes.get(name) is value:  # or else the dataset has set another meanwhile
+                    attributes[name] = theirs[name]
+
+    def _transform_for(self, dataset: Any) -> Any:
+        name, original = type(dataset).__name__, vars(dataset)["transform"]
+        key = type(dataset), id(original), bool(_reads_bytes(dataset))
+        if key not in self._transforms:
+            self._transforms[key] = original, original  # a failure is not tried again
+            faster = _compiled(dataset, original)
+            self._transforms[key] = original, faster
+            if faster is not original:
+                self._say(f"{name}.transform: {summary(faster.lines())}.")
+            if not _reads_bytes(dataset) and not isinstance(original, Compiled):
+                self._say(_advice(name, faster))
+        return self._transforms[key][1]
+
+
+def _advice(name: str, transform: Any) -> str:
     if transform is not None and not isinstance(transform, Compiled):
         return f"dlexp.compile knows no step of {name}.transform, which runs as it is."
     return (
@@ -51,7 +99,8 @@ def _qualified(function: Any) -> str:
 
 def _reads_bytes(dataset: Any) -> dict[str, Any]:
     """Return the attributes that make a known class give its transform bytes, or none."""
-    method = _qualified(getattr(dataset._uncompiled, "__getitem__", None))
+    kind = vars(type(dataset)).get("_uncompiled", type(dataset))
+    method = _qualified(getattr(kind, "__getitem__", None))
     if method == _TIMM and dataset.input_img_mode == "RGB" and not dataset.load_bytes:
         return {"load_bytes": True}
     loader = _qualified(vars(dataset).get("loader")).removeprefix("torchvision.datasets.folder.")
@@ -83,11 +132,18 @@ def _adopt(dataset: Any) -> Any:
     dataset.__class__ = _subclass(dataset.__class__)
     before = dataset.transform
     dataset.transform = before
-    joint = vars(dataset).get("transforms")  # torchvision's pair of transform and target_transform
-    if type(joint).__name__ == "StandardTransform" and getattr(joint, "transform", None) is before:
-        dataset.transforms = copy.copy(joint)
-        dataset.transforms.transform = dataset.transform
+    vars(dataset).update(_joint_transform(dataset, before, dataset.transform))
     return dataset
+
+
+def _joint_transform(dataset: Any, before: Any, after: Any) -> dict[str, Any]:
+    """Return a new `transforms`, if that is torchvision's pair of `before` and a target's."""
+    joint: Any = vars(dataset).get("transforms")
+    if type(joint).__name__ != "StandardTransform" or vars(joint).get("transform") is not before:
+        return {}
+    joint = copy.copy(joint)
+    joint.transform = after
+    return {"transforms": joint}
 
 
 @cache

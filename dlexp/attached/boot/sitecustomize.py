@@ -1,27 +1,34 @@
-"""Python runs this at start-up, since `dlexp watch` puts its folder on PYTHONPATH."""
+"""Python runs this module at start-up, because `dlexp watch` puts its folder on PYTHONPATH.
+
+Every Python that the user's command starts runs it, so it must import little and suit old versions.
+"""
 
 import os
 import sys
-from importlib import import_module, util
+
+_OLDEST_PYTHON = (3, 9)
 
 
-def _attach() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
-    file = os.path.join(os.path.dirname(here), "__init__.py")
-    spec = util.spec_from_file_location("_dlexp_attached", file)
-    assert spec is not None and spec.loader is not None
-    package = sys.modules[spec.name] = util.module_from_spec(spec)
-    spec.loader.exec_module(package)
-    if os.path.isdir(os.environ.get(package.VARIABLE, "")):
-        sys.meta_path.insert(0, package.PatchOnImport())
+def _attach(folder: str) -> None:
+    """Load the package in `folder` under a private name, because dlexp may not be installed."""
+    from importlib.machinery import ModuleSpec, SourceFileLoader
 
-    ours = sys.modules.pop(__name__)
-    if util.find_spec(__name__):  # the one that this file hides
-        import_module(__name__)
-    else:
-        sys.modules[__name__] = ours
+    name, file = "_dlexp_attached", os.path.join(folder, "__init__.py")
+    loader = SourceFileLoader(name, file)
+    package = sys.modules[name] = type(sys)(name)
+    package.__spec__ = ModuleSpec(name, loader, origin=file, is_package=True)
+    package.__file__, package.__path__, package.__package__ = file, [folder], name
+    loader.exec_module(package)
+    package.attach()
 
 
 if __name__ == "sitecustomize":
-    _attach()
+    _here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
+    if sys.version_info >= _OLDEST_PYTHON:
+        _attach(os.path.dirname(_here))
+
+    # Import the sitecustomize that this file hides. If there is none, the ImportError tells
+    # `site` so, exactly as it would without dlexp.
+    _this_module = sys.modules.pop(__name__)
+    __import__(__name__)

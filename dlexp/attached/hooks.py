@@ -1,0 +1,133 @@
+"""Time the calls of a Python function without replacing the function.
+
+A Dataset may compare its functions, use them as keys, pickle them or read their signatures. So each
+function stays the object that it is, wherever it is held. For one batch, only its `__code__` is
+exchanged for a stub with the same parameters, which runs the real code under a stopwatch.
+
+`sys.setprofile` would exchange nothing, but it makes Python code several times slower than C code,
+and so it would blame the wrong step.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import threading
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from .stopwatch import Name, Stopwatch
+
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_PLACEHOLDER = "the hook"
+
+
+class Target(NamedTuple):
+    """A function whose calls are charged to `name`."""
+
+    function: FunctionType
+    name: Name
+    of_class: type | None = None
+    """For a method that several classes may inherit: the class of `self` that the name is for."""
+
+
+class _Hook:
+    """What a stub calls."""
+
+    def __init__(self, function: FunctionType, hooks: Hooks) -> None:
+        self.function, self.code, self._hooks = function, function.__code__, hooks
+        self.names: dict[int | None, Name] = {}
+        self._real = FunctionType(self.code, function.__globals__, None, None, function.__closure__)
+
+    def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+        watch = self._hooks.stopwatch if self._hooks.thread == threading.get_ident() else None
+        name = self.names.get(id(type(arguments[0]))) if arguments else None
+        is_method = name is not None
+        name = name or self.names.get(None)
+        if watch is None or name is None:
+            return self._real(*arguments, **named)
+        stub = self.function.__code__
+        if not is_method:  # a stub in each level of a recursion would triple its depth
+            self.function.__code__ = self.code
+        outer = watch.switch(name)
+        try:
+            return self._real(*arguments, **named)
+        finally:
+            watch.switch(outer)
+            self.function.__code__ = stub
+
+    def __reduce__(self) -> Any:
+        """cloudpickle and dill store a lambda by its code, which then runs untimed."""
+        return functools.partial, (self._real,)
+
+
+class Hooks:
+    """The functions that are timed during one batch. A process times one batch at a time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._hooks: dict[FunctionType, _Hook] = {}
+        self.thread: int | None = None
+        self.stopwatch: Stopwatch | None = None
+        os.register_at_fork(after_in_child=self._forget_other_thread)
+
+    def acquire(self) -> bool:
+        """Take the hooks for the calling thread. Return False if another batch has them."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        self.thread = threading.get_ident()
+        return True
+
+    def add(self, target: Target) -> None:
+        """Time a function until `release`. The first name that it is given holds."""
+        function = target.function
+        if function not in self._hooks:
+            if function.__code__.co_flags & _SUSPENDS:
+                return  # the call would return before any of the work is done
+            hook = _Hook(function, self)
+            stub = _stub_like(hook.code, hook.code.co_filename)
+            constants = tuple(hook if value == _PLACEHOLDER else value for value in stub.co_consts)
+            self._hooks[function] = hook
+            function.__code__ = stub.replace(co_consts=constants)
+        key = None if target.of_class is None else id(target.of_class)
+        self._hooks[function].names.setdefault(key, target.name)
+
+    def release(self) -> None:
+        """Give each function its own code back."""
+        self.thread = self.stopwatch = None
+        while self._hooks:
+            function, hook = self._hooks.popitem()
+            if any(value is hook for value in function.__code__.co_consts):
+                function.__code__ = hook.code
+        self._lock.release()
+
+    def _forget_other_thread(self) -> None:
+        """After a fork, the thread that would have released the hooks no longer exists."""
+        if self._lock.locked() and self.thread != threading.get_ident():
+            self.release()
+
+
+@functools.lru_cache(maxsize=1024)
+def _stub_like(code: CodeType, file: str) -> CodeType:
+    """Return code with the parameters, name and place of `code` that hands all arguments on.
+
+    Defaults belong to the function object, so they are filled in before the stub runs.
+    """
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    rest = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    other_keywords = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    arguments = [*positional, *rest, *(f"{name}={name}" for name in keywords), *other_keywords]
+    if code.co_posonlyargcount:
+        positional.insert(code.co_posonlyargcount, "/")
+    parameters = [*positional, *(rest or ["*"] * bool(keywords)), *keywords, *other_keywords]
+    free = ", ".join(code.co_freevars)  # code must have as many as the function has cells
+    body = f"nonlocal {free}; " if free else ""
+    body += f"return {_PLACEHOLDER!r}.__call__({', '.join(arguments)})"
+    source = f"def outer({free}):\n def _stub({', '.join(parameters)}): {body}"
+    stub = compile(source, file, "exec", dont_inherit=True)
+    for _ in ("outer", "_stub"):
+        stub = next(value for value in stub.co_consts if isinstance(value, CodeType))
+    return stub.replace(co_name=code.co_name, co_firstlineno=code.co_firstlineno)
