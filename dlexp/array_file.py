@@ -7,6 +7,7 @@ import json
 import mmap
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +29,13 @@ def write(file: IO[bytes], about: Any, arrays: Mapping[str, Any]) -> None:
     for data in [json.dumps(header).encode() + b"\n", *(a.tobytes() for a in flat.values())]:
         file.write(data)
         file.write(bytes(_aligned(len(data)) - len(data)))
+
+
+def is_one(path: Path) -> bool:
+    """Return whether the file starts as one that `write` made."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
 
 
 def mapped(path: Path, verify: bool = False) -> tuple[Any, dict[str, Any]]:

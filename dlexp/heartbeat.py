@@ -4,12 +4,16 @@ A long download or listing calls `beat` as its pieces arrive. Code that waits fo
 compares `count` with the value that it saw last, or has each beat passed on with `forwarded`.
 """
 
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
-_ITEMS_PER_BEAT = 64
+_ITEMS_PER_BEAT = 16
+_TICK_S = 0.25
+_BUSY_S = 0.005  # of CPU in one tick; a thread that only polls takes less
 
 _count = 0
 _listeners: list[Callable[[], None]] = []
@@ -44,3 +48,31 @@ def forwarded(listener: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+@contextmanager
+def while_computing(any_thread: bool = False) -> Iterator[None]:
+    """Beat for as long as this thread, or with `any_thread` this process, uses the CPU.
+
+    Use it only around code that is known to end, such as a long sort: an endless loop would beat
+    for ever.
+    """
+    clock = time.CLOCK_PROCESS_CPUTIME_ID
+    if not any_thread and hasattr(time, "pthread_getcpuclockid"):  # macOS lacks it
+        clock = time.pthread_getcpuclockid(threading.get_ident())
+    stop = threading.Event()
+
+    def watch() -> None:
+        used = time.clock_gettime(clock)
+        while not stop.wait(_TICK_S):
+            before, used = used, time.clock_gettime(clock)
+            if used - before > _BUSY_S:
+                beat()
+
+    thread = threading.Thread(target=watch, name="dlexp-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import array_file
-
 Array = np.ndarray[Any, Any]
 
 VERSIONS = "versions"
@@ -18,7 +16,6 @@ VERSIONS = "versions"
 STAMPS = "versions_listed"
 MANIFEST_PATH = "versions_manifest"
 CLASSES = "classes"
-MANIFEST = "manifest"
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ class Index:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         if self.folder:  # it is on disk already
-            for file in [*self.folder.glob("*.npy"), *self.folder.glob(MANIFEST)]:
+            for file in self.folder.glob("*.npy"):
                 (folder / file.name).symlink_to(file)
         else:
             for name, array in self.arrays.items():
@@ -43,8 +40,6 @@ class Index:
     def load(cls, folder: Path) -> "Index":
         # `asarray` drops the memmap subclass, which makes every lookup several times slower.
         arrays = {p.stem: np.asarray(np.load(p, mmap_mode="r")) for p in folder.glob("*.npy")}
-        if (folder / MANIFEST).is_symlink() or (folder / MANIFEST).exists():
-            arrays = array_file.mapped(folder / MANIFEST)[1]
         return cls(arrays, json.loads((folder / "notes.json").read_text()), folder)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -52,7 +52,10 @@ class Seen(NamedTuple):
     first_id: int
     first: str
 
-    def sentence(self, text: str) -> str:
+    def sentence(self, text: str, so_far: bool = False) -> str:
+        """Return the notice for the user. Set `so_far` if the pass has more samples to come."""
+        if so_far:
+            return f"So far, {self.samples:,} {text} One is {self.first}."
         return f"{self.samples:,} {text} The first is {self.first}."
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from dlexp import heartbeat
 from dlexp.errors import DlexpError, Overdue, StallError
 
 SLOW_START_S = 10
@@ -36,6 +37,13 @@ class Wait:
     progress: list[int] = field(default_factory=lambda: [0])
     """The limit starts anew whenever this count moves, or the limit itself."""
     expired: bool = False
+
+    def state(self) -> tuple[int, int, float | None]:
+        """Return what changes whenever the limit is to start anew.
+
+        Any heartbeat ends a stall. The limit of a start-up, which reminds, is on its whole length.
+        """
+        return self.progress[0], 0 if self.remind else heartbeat.count(), self.limit_s
 
 
 class Watchdog:
@@ -78,7 +86,7 @@ class Watchdog:
         watched, state, waited, signalled = None, None, 0.0, 0.0
         while not self._stopped.wait(_TICK_S):
             wait, target = self._wait, self._target
-            now = wait and (wait.progress[0], wait.limit_s)
+            now = wait and wait.state()
             if wait is None or wait is not watched or now != state:
                 watched, state, waited, signalled = wait, now, 0, 0
                 continue

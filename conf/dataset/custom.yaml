@@ -7,4 +7,5 @@ path: null # only for your arguments, as ${dataset.path}
 limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # this dataset has none
+stale_manifest: fail # this dataset has no manifest
 synthetic: null

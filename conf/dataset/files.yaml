@@ -4,6 +4,7 @@ path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
+stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
 list: null # a CSV that names the files under `path`; null: all files there
 delimiter: auto # or tab, space, or one character
 column: 1 # of the names: a number from 1, or a title

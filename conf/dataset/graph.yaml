@@ -7,6 +7,7 @@ dataset:
   _target_: dlexp.datasets.graph.Graph
   path: null # null: synthetic data, generated once and kept
   manifest: null # this dataset has none
+  stale_manifest: fail # this dataset has no manifest
   limit: null
   subset: first # which `limit` seeds: first or random
   seeds: train_mask # another mask, or all

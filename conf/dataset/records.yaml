@@ -4,6 +4,7 @@ path: null # a folder, a pattern or one file
 limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
+stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
 format: auto # folder, tar, parquet or jsonl
 fields: null # NAME: SOURCE or SOURCE:KIND; null: every field under its own name
 decode: null # your own function of a sample's raw fields: dataset.decode._target_=my.decode

@@ -4,6 +4,7 @@ path: null # null: synthetic data, generated once and kept
 limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
+stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
 seq_len: 2048 # a sample has one token more, for the last target
 dtype: null # of a bare array, such as uint16
 synthetic:

@@ -51,6 +51,7 @@ class Dataset(Option):
     limit: Annotated[int, Field(ge=1)] | None = None
     subset: Literal["first", "random"] = "first"
     manifest: Annotated[str, Field(min_length=1)] | None = None
+    stale_manifest: Literal["fail", "relist", "keep"] = "fail"
     synthetic: Synthetic | None = None
 
     @property
@@ -68,7 +69,9 @@ class Dataset(Option):
 
     def index_options(self) -> str:
         """Return the options that `index` depends on. Jobs that agree on them share a listing."""
-        return self.model_dump_json(exclude={"limit", "subset", "manifest", "synthetic"})
+        return self.model_dump_json(
+            exclude={"limit", "subset", "manifest", "stale_manifest", "synthetic"}
+        )
 
     @abstractmethod
     def index(self, store: Store) -> Index:

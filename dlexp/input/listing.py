@@ -3,10 +3,12 @@
 import threading
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
+from dlexp import heartbeat
 from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
 from dlexp.contracts.storage import VersionedEntry
 from dlexp.errors import BadFiles, UsageError
@@ -29,6 +31,7 @@ def shown(link: Progress, name: str) -> Callable[[int, int], None]:
         if not done:
             link.begin(name, total)
         link.progress[0] = done
+        heartbeat.beat()
 
     return progress
 
@@ -44,7 +47,11 @@ class Selection:
 
 @dataclass
 class StoreView:
-    """A store while it is indexed. That shows as progress, so that one that hangs is noticed."""
+    """A store while a dataset indexes it.
+
+    The view applies the pattern, keeps the listed files' versions, and shows each step as
+    progress, so that a store that hangs is noticed.
+    """
 
     store: Store
     link: Progress
@@ -56,11 +63,18 @@ class StoreView:
     was_listed: bool = False
     stamps: "array[int]" = field(default_factory=lambda: array("Q"))
     """The `stamp` of each file that the store has listed with a version."""
+    before_listing: Callable[[], None] = lambda: None
+    """Is called once, before the first listing."""
+    other_folders: "dict[str, Sequence[str]]" = field(default_factory=dict)
+    """The subfolders of each path that the dataset has opened with `open_other` and asked about."""
+    _on_folders: Callable[[Sequence[str]], None] = lambda names: None
     _files: int = 0
     _prepared: bool = False
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
+        if not self.was_listed:
+            self.before_listing()
         self.was_listed = True
         if pattern := self.selection.pattern:
             entries = self._matching(pattern, ignore)
@@ -70,7 +84,7 @@ class StoreView:
 
     def _counted(self, entries: Iterator[tuple[str, int]]) -> Iterator[tuple[str, int]]:
         self._files = 0
-        for entry in entries:
+        for entry in heartbeat.beating(entries):
             self._files += 1
             self.link.progress[0] += 1
             if type(entry) is VersionedEntry:
@@ -101,18 +115,31 @@ class StoreView:
         return iter(sizes.items())
 
     def open_other(self, path: str) -> Store | None:
-        storage = self.selection.storage
-        return storage.open(path) if storage else None
+        if (storage := self.selection.storage) is None:
+            return None
+
+        def remember(names: Sequence[str]) -> None:
+            self.other_folders[path] = sorted(names)
+
+        other = StoreView(storage.open(path), self.link, _on_folders=remember, _prepared=True)
+        return cast(Store, other)
+
+    def folders(self) -> Sequence[str] | None:
+        names = self.store.folders()
+        self._on_folders(names or [])
+        return names
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         """Some formats are indexed from their content."""
         self.prepare_once()
         self.link.progress[0] += 1
+        heartbeat.beat()
         return self.store.read(read, into, tally)
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
         self.prepare_once()
         self.link.progress[0] += 1
+        heartbeat.beat()
         return self.store.read_whole(key, memory, tally)
 
     def prepare_once(self) -> None:
@@ -128,10 +155,16 @@ class StoreView:
 
 
 def build_index(dataset: Dataset, view: StoreView) -> Index:
-    """The dataset's index. Under `on_error=skip` it leaves bad files out, and has a note of it."""
+    """Return the dataset's index, with the versions of the files that were listed.
+
+    Under `on_error=skip`, bad files are left out, and a note counts them.
+    """
+    # dlexp's own indexing ends, however long it computes. A user's may be an endless loop.
+    is_built_in = type(dataset).index.__module__.startswith("dlexp.")
     while True:
         try:
-            index = dataset.index(cast(Store, view))
+            with heartbeat.while_computing() if is_built_in else nullcontext():
+                index = dataset.index(cast(Store, view))
             break
         except BadFiles as error:
             if "" in error.reasons or error.reasons.keys() <= view.bad.keys():

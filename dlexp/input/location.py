@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dlexp.contracts import Bytes, Experiment, Read, Served, Storage, Store
+from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Experiment, Read, Served, Storage, Store
 from dlexp.errors import UsageError
 from dlexp.host import usable_memory
 from dlexp.input.listing import Progress, Selection
@@ -104,6 +104,8 @@ class DataLocation:
     """How many bytes may be copied there."""
     server: "LocalServer | None" = None
     selection: Selection = field(default_factory=Selection)
+    stall_timeout_s: float = STALL_TIMEOUT_S
+    """How long to wait for another process that prepares this data and makes no progress."""
 
     def where(self) -> str:
         """The store's folder, with the pattern if there is one."""
@@ -118,8 +120,9 @@ def locate(
 ) -> DataLocation:
     """Return where the data is read from. `serve` starts a local server, if one is needed."""
     (origin, selection), storage = select(experiment, ask), experiment.storage
+    limit_s = experiment.stall_timeout_s
     if not (_is_served(experiment) and isinstance(storage, Served)):
-        return DataLocation(origin, origin, selection=selection)
+        return DataLocation(origin, origin, selection=selection, stall_timeout_s=limit_s)
     server = serve(storage)
     name = "data-" + hashlib.sha256(ascii(origin.where()).encode()).hexdigest()[:8]
     room = shutil.disk_usage(server.daemon.folder).free // 2  # a cache holds it a second time
@@ -127,8 +130,9 @@ def locate(
         room = min(room, usable_memory().available // 2)
     storage = server.reach(storage)
     storage.check()
-    store = storage.open(name, experiment.stall_timeout_s)
-    return DataLocation(store, origin, server.backing.open(name), room, server.about, selection)
+    store = storage.open(name, limit_s)
+    backing = server.backing.open(name)
+    return DataLocation(store, origin, backing, room, server.about, selection, limit_s)
 
 
 def refuse_writing_into(

@@ -1,17 +1,17 @@
 """Do what comes before a first read: generate the data, copy it to a local server, and list it."""
 
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from filelock import FileLock
-
+from dlexp import heartbeat, locks
 from dlexp.contracts import Dataset, Store, Synthetic
 from dlexp.errors import UsageError, writing
-from dlexp.index import Index
 from dlexp.input.listing import Progress, StoreView, build_index, shown
 from dlexp.input.location import DataLocation
-from dlexp.input.manifest import keep_listing
+from dlexp.input.manifest import Manifest
 from dlexp.scratch import TMPDIR_REMEDY
 
 
@@ -20,14 +20,16 @@ def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:
     from dlexp.demo.generate import generate, kept_folder
 
     lock = Path(f"{kept_folder(synthetic)}.lock")
-    try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(lock).acquire()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot use {lock.parent}: {error.strerror}. Set DLEXP_CACHE_DIR."
-        ) from None
-    with held:
+    with ExitStack() as stack:
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locks.held(lock, f"the synthetic data in {store.where()}"))
+        except OSError as error:
+            raise UsageError(
+                f"Cannot use {lock.parent}: {error.strerror}. Set DLEXP_CACHE_DIR."
+            ) from None
+        # A pool of threads makes the files, and one file may take long.
+        stack.enter_context(heartbeat.while_computing(any_thread=True))
         return generate(synthetic, store, shown(link, "generating synthetic data"))
 
 
@@ -38,7 +40,8 @@ class Timings(NamedTuple):
 
 def _place(link: Progress, dataset: Dataset, location: DataLocation) -> None:
     if dataset.path is None and dataset.synthetic is not None:
-        ensure_synthetic(link, dataset.synthetic, location.origin)
+        with locks.limited_to(location.stall_timeout_s):
+            ensure_synthetic(link, dataset.synthetic, location.origin)
     if location.backing:
         from dlexp.demo.copy import copy
 
@@ -62,28 +65,24 @@ def place_copy(link: Progress, dataset: Dataset, location: DataLocation) -> None
 
 
 def make_ready(link: Progress, dataset: Dataset, location: DataLocation, folder: Path) -> Timings:
-    """Do all that comes before a first read, and save the index in `folder`."""
+    """Do all that comes before a first read, and save the index in `folder`.
+
+    The folder holds a copy of a manifest's index. So workers that start later get this listing,
+    even if the manifest has been deleted or replaced by then.
+    """
     _place(link, dataset, location)
-    store = location.store
-
-    listing = StoreView(store, link, location.selection, dataset.companions)
-
-    def list_now() -> Index:
-        link.begin("listing", waits_for=store.where())
-        index = build_index(dataset, listing)
-        link.begin("")
-        return index
-
-    start, index = time.perf_counter(), None
-    if dataset.manifest:
-        link.begin("listing")  # no time limit, since another process may be at it
-        keep_listing(dataset, location, list_now, folder)
-        link.begin("")
-    else:
-        index = list_now()
-    listing_s = time.perf_counter() - start - (listing.load_s or 0)
-    if index:
-        with writing(f"the index into {folder}", TMPDIR_REMEDY):
-            index.save(folder)
-    listing.prepare_once()
-    return Timings(listing_s, listing.load_s)
+    view = StoreView(location.store, link, location.selection, dataset.companions)
+    list_now = partial(build_index, dataset, view)
+    start = time.perf_counter()
+    link.begin("listing", waits_for=location.store.where())
+    with locks.limited_to(location.stall_timeout_s):
+        if dataset.manifest:
+            index = Manifest(dataset, location, view, list_now).index()
+        else:
+            index = list_now()
+    link.begin("")
+    listing_s = time.perf_counter() - start - (view.load_s or 0)
+    with writing(f"the index into {folder}", TMPDIR_REMEDY):
+        index.save(folder)
+    view.prepare_once()
+    return Timings(listing_s, view.load_s)

@@ -13,9 +13,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dlexp import heartbeat
 from dlexp.errors import DlexpError, StallError, of_kind, writing
 from dlexp.processes import forkserver
-from dlexp.processes.child import Activity, AtBarrier, Awaiting, Raised, Returned, counter
+from dlexp.processes.child import Activity, AtBarrier, Awaiting, Link, Raised, Returned, counter
 from dlexp.processes.groups import end_groups
 from dlexp.processes.memory import PeakMemory
 from dlexp.processes.sampling import Sampler
@@ -25,6 +26,7 @@ from dlexp.watchdog import SLOW_START_S
 _TICK_S = 0.1
 _DRAW_S = 0.5
 _GRACE_S = 2.0
+_LONGEST_STEP_S = 1.0
 
 
 class ChildError(DlexpError):
@@ -46,18 +48,47 @@ class Call(NamedTuple):
     """That it is bound to. If there are none, it has ours."""
 
 
+class _AwakeClock:
+    """Seconds in which this process ran. It must be read at every tick.
+
+    A longer gap between two readings means that the job was suspended, and counts as one second.
+    """
+
+    def __init__(self) -> None:
+        self._read_at, self._seconds = time.monotonic(), 0.0
+
+    def __call__(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, _LONGEST_STEP_S)
+        return self._seconds
+
+
+def _with_heartbeat(link: Link, file: Path, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a child's function, and count its heartbeats in a file that the supervisor maps."""
+    beats = counter(file)
+
+    def count() -> None:
+        beats[0] += 1
+
+    with heartbeat.forwarded(count):
+        return function(link, *arguments)
+
+
 @dataclass
 class _Child:
     name: str
     process: forkserver.Forked
     connection: Connection
     progress: Sequence[int]
+    beats_file: Path
+    beats: Sequence[int]
+    beats_seen: int = 0
+    clock: _AwakeClock = field(default_factory=_AwakeClock)
     activity: Activity = field(default_factory=lambda: Activity(""))
     count: int = 0
-    moved: float = field(default_factory=time.monotonic)
+    moved: float = 0
     arrived: AtBarrier | Returned | None = None
     awaiting: str = ""
-    started: float = field(default_factory=time.monotonic)
     reminders: int = 0
 
     def named(self, text: str) -> str:
@@ -68,14 +99,14 @@ class _Child:
             self.connection.send_bytes(pickle.dumps(message))
         except ConnectionError:
             raise self.died() from None
-        self.arrived, self.moved = None, time.monotonic()
+        self.arrived, self.moved = None, self.clock()
 
     def receive(self) -> None:
         try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):
             raise self.died() from None
-        self.moved = time.monotonic()
+        self.moved = self.clock()
         match message:
             case Raised(text, "run", str() as trace):
                 raise ChildError(self.named(text), trace)
@@ -91,9 +122,9 @@ class _Child:
     def check(self, limit: float | None) -> None:
         if self.process.poll() is not None:  # its workers may hold the pipe open
             raise self.died()
-        now, activity = time.monotonic(), self.activity
-        if self.progress[0] != self.count or self.arrived:
-            self.count, self.moved = self.progress[0], now
+        now, activity = self.clock(), self.activity
+        if self.progress[0] != self.count or self.beats[0] != self.beats_seen or self.arrived:
+            self.count, self.beats_seen, self.moved = self.progress[0], self.beats[0], now
         # Loaders time out first and name the key. This is for those that cannot.
         if activity.waits_for and limit and now - self.moved > limit + 2 * _GRACE_S:
             place = f"{self.count} {'samples' if activity.timed else 'files'} into {activity.name}"
@@ -101,7 +132,7 @@ class _Child:
             raise StallError(self.named(str(stall)))
 
     def check_start_up(self, limit: float | None, say: Callable[[str], None]) -> None:
-        waited = time.monotonic() - self.started
+        waited = self.clock()
         if not self.awaiting or self.arrived:
             return
         if limit and waited > limit:
@@ -146,7 +177,7 @@ class Supervisor:
                 for call in calls:
                     children.append(self._start(stack, preload, call))
                 for child, call in zip(children, calls, strict=True):
-                    child.send((function, call.arguments))
+                    child.send((_with_heartbeat, (child.beats_file, function, *call.arguments)))
                 return self._watch(children)
             except DlexpError:
                 self.check_interrupt()  # a scheduler's signal reaches the children too
@@ -204,7 +235,9 @@ class Supervisor:
         with writing("a temporary file", TMPDIR_REMEDY):
             scratch = tempfile.TemporaryDirectory(prefix="dlexp-", ignore_cleanup_errors=True)
             folder = stack.enter_context(scratch)
-            Path(folder, "progress").write_bytes(bytes(8))
+            progress, beats = Path(folder, "progress"), Path(folder, "beats")
+            progress.write_bytes(bytes(8))
+            beats.write_bytes(bytes(8))
         ours, theirs = Pipe()
         their_lifeline, lifeline = Pipe(duplex=False)
         stack.enter_context(ours)
@@ -217,4 +250,4 @@ class Supervisor:
         if call.cpus:
             os.sched_setaffinity(process.pid, call.cpus)
         ours.send(folder)
-        return _Child(call.name, process, ours, counter(Path(folder, "progress")))
+        return _Child(call.name, process, ours, counter(progress), beats, counter(beats))

@@ -35,6 +35,7 @@ from dlexp.tally import Tally
 T = TypeVar("T")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.025, 2.0
 _CONNECT_S = 5.0
+_LATE_S = 1.0  # how long after its timeout a client may take to report it
 CONNECTIONS = 1024
 """Of one client. Requests that queue for one would seem to be slow at the server."""
 _JITTER = random.SystemRandom()  # forked workers would share a seeded one, and retry in step
@@ -141,24 +142,36 @@ class RemoteStore(Store):
 def _retry(
     patience: RetryPolicy, request: Callable[[], T], tally: Tally, reconnects: int | None = None
 ) -> T:
-    """The request's value, or its last fault. `reconnects` limits retries without a connection."""
-    start, attempts = time.monotonic(), 0
+    """Return the request's value, or raise its last fault.
+
+    `reconnects` limits the retries that get no connection. Retrying also ends once the failed
+    attempts and their pauses add up to `stall_timeout_s`.
+    """
+    attempts, stalled_s = 0, 0.0
     while True:
         attempts += 1
         tally.requests += 1
+        start = time.monotonic()
         try:
             return request()
         except Transient as fault:
             fault.attempts = attempts
+            took_s = time.monotonic() - start
+            # An attempt outlasts the longest silence only if bytes kept coming, or if this process
+            # was suspended. Neither is a stall.
+            is_stall = took_s <= patience.timeout_s + _LATE_S
+            stalled_s = stalled_s + took_s if is_stall else 0
             if (
                 attempts > patience.retries
                 or (isinstance(fault, Unreachable) and attempts > (reconnects or attempts))
-                or time.monotonic() - start >= patience.stall_timeout_s
+                or stalled_s >= patience.stall_timeout_s
             ):
                 raise
         tally.retries += 1
         pause = min(_FIRST_PAUSE_S * 2 ** (attempts - 1), _LONGEST_PAUSE_S)
-        time.sleep(pause * _JITTER.uniform(0.5, 1))
+        pause *= _JITTER.uniform(0.5, 1)
+        time.sleep(pause)
+        stalled_s += pause
 
 
 def ask(patience: RetryPolicy, what: str, server: str, request: Callable[[], T]) -> T:

@@ -75,6 +75,7 @@ def test_a_stored_manifest_is_used_and_left_as_it_is(name, untouched_data, monke
     case = CASES[name]
     manifest = Path(case["manifest"])
     stored = manifest.read_bytes()
+    check_states(case, f"dataset.manifest={manifest}")
     # A new listing would find this file, and so have another number of samples.
     (data_path,) = [word for word in case["overrides"] if word.startswith("dataset.path=")]
     files = sorted(path for path in Path(data_path.partition("=")[2]).rglob("*") if path.is_file())
@@ -83,7 +84,7 @@ def test_a_stored_manifest_is_used_and_left_as_it_is(name, untouched_data, monke
     for copy, original in added.items():
         copy.write_bytes(original.read_bytes())
     try:
-        check_states(case, f"dataset.manifest={manifest}")
+        check_states(case, f"dataset.manifest={manifest}", "dataset.stale_manifest=keep")
     finally:
         for copy in added:
             copy.unlink()

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from dlexp import locks
 from dlexp.contracts import Read, Store
 from dlexp.datasets.graph import files
 from dlexp.datasets.volumes.arrays import BadArray
@@ -34,7 +34,7 @@ def index_graph(store: Store, rebuild: bool, max_bytes: float = math.inf) -> Ind
         graphs.mkdir(parents=True, exist_ok=True)
         folder = graphs / _identity(layout, graphs)
         partial = folder.with_suffix(".partial")
-        with FileLock(folder.with_suffix(".lock")):
+        with locks.held(folder.with_suffix(".lock"), f"the graph of {store.where()}"):
             if folder.exists():
                 note += " This one was kept from an earlier run; dataset.rebuild=true times it."
             else:

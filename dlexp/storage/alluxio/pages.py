@@ -248,18 +248,20 @@ class PageFolder(RemoteStore):
                 raise failure
 
         self.ask(f"load {self.url}", submit)
-        start = moved = time.monotonic()
+        start, still_s = time.monotonic(), 0.0
         seen: list[tuple[str, str]] = []
         while (report := job("&opType=progress")).get("jobState") in ("RUNNING", "VERIFYING"):
             now = time.monotonic()
             counts = re.findall(r"(Processed|Bytes Loaded|Scanned): ([\d.]+\w*)", str(report))
             if counts != seen or not counts or report["jobState"] == "VERIFYING":
-                seen, moved = counts, now
-            elif now - moved > self.patience.stall_timeout_s:
-                raise StallError.after(now - moved, f"Alluxio to load more of {self.url}")
+                seen, still_s = counts, 0
+            elif still_s > self.patience.stall_timeout_s:
+                raise StallError.after(still_s, f"Alluxio to load more of {self.url}")
             processed = dict(counts).get("Processed", "")
             progress(int(processed) if processed.isdigit() else 0)
-            time.sleep(min(1, 0.01 + (now - start) / 100))  # so the time is right to 1%
+            pause = min(1, 0.01 + (now - start) / 100)  # so the time is right to 1%
+            time.sleep(pause)
+            still_s += pause  # and not the clock, which runs on while a job is suspended
         if report.get("jobState") != "SUCCEEDED":
             said = " ".join(str(report.get("message", "")).split())[:300]
             raise DlexpError(f"Alluxio's load of {self.url} is {report.get('jobState')}. {said}")
