@@ -231,11 +231,11 @@ def _pack(args: argparse.Namespace, screen: Screen) -> int:
     source, target, *words = args.words
     local = [word for word in words if not word.lstrip("+").startswith("storage")]
     remote = ["://" in source, "://" in target or "://" not in source]
-    jobs = [
+    sides = [
         single(
             [*(words if far else local), f"dataset.path={path}"], args.config_dir, args.config_name
-        ).jobs[0]
+        )
         for path, far in zip((source, target), remote, strict=True)
     ]
-    writing.pack(jobs[0], jobs[1], args.shard_mb or 256, screen)
+    writing.pack(sides[0], sides[1], args.shard_mb or 256, screen)
     return 0

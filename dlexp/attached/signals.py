@@ -69,7 +69,8 @@ class _Disarmed:
             # If dlexp got the signal too, it now kills all processes together. Dying first would
             # let a parent notice, and run its `except` and `finally` blocks.
             time.sleep(_WAIT_FOR_KILL_S)
-            os.kill(os.getpid(), _signal.SIGKILL)
+            _signal.signal(number, _signal.SIG_DFL)
+            os.kill(os.getpid(), number)
         elif not paused or number == _signal.SIGCHLD:  # a trial must notice a worker's death
             self.theirs(number, frame)
 

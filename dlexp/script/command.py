@@ -12,6 +12,7 @@ from pathlib import Path
 from dlexp import process_state, secrets
 from dlexp.attached import log
 from dlexp.config.build import build
+from dlexp.config.flags import config_flags
 from dlexp.config.jobs import Job, single
 from dlexp.contracts import Explain, Part
 from dlexp.display import script as wording
@@ -73,9 +74,8 @@ def run(
     job, watch = _job(verb, words, script, config_dir, config_name)
     _check_writable(job.folder)
     result, screen = blank_result(job), Screen(stderr=True)
-    places = ["--config-dir", os.path.abspath(config_dir)] if config_dir else []
-    places += ["--config-name", config_name] if config_name != "config" else []
-    result.command = shlex.join(["python", "-m", "dlexp", verb, *places, *job.overrides, "--"])
+    flags = config_flags(config_dir, config_name)
+    result.command = shlex.join(["python", "-m", "dlexp", verb, *flags, *job.overrides, "--"])
     result.command += f" {job.config['command']}"
     # A signal that comes after the script has ended must not cost the result.
     with Scratch() as scratch, handling(CAUGHT - ignored_signals(), _Patience().on_signal):

@@ -55,7 +55,9 @@ def _shown_words(words: Sequence[str]) -> list[str]:
             shown.append(_shown_value(flag, word))
             if not flag or os.path.basename(word).startswith(("python", *_SHELLS)):
                 program = os.path.basename(word)
-            flag = word if word.lower() in ("login", "bearer") else ""
+            # yacs and many tools take a name and its value as two plain words.
+            is_name = re.fullmatch(r"[\w.]+", shown[-1]) and not os.path.exists(word)
+            flag = word if is_name and _is_secret_name(word) else ""
     return shown
 
 
@@ -97,7 +99,7 @@ def _shown_value(flag: str, value: str) -> str:
         return _shown_line(value) if " -" in value else _OMITTED
     if _is_ordinary(value) and not re.fullmatch(r"[^:/]+:(?!\d+$)[^:/]+", value):  # user:password
         return value
-    if not re.search(r"[/.]", value) or secrets.looks_random(value):
+    if secrets.looks_random(value) or not re.search(r"^/.*[-_]|\.", value):  # it is no path
         secrets.remember(value)
     return MASK
 
@@ -112,7 +114,7 @@ def _is_secret(flag: str, value: str) -> bool:
         return False
     if flag in _SECRET_LETTERS or re.search(r"token(s|[-_]?ids?)$", flag, re.IGNORECASE):
         return secrets.is_text(value)  # a port, or a count of tokens
-    return _is_secret_name(flag)
+    return _is_secret_name(flag) and not re.fullmatch(r"\d{1,3}", value)  # as in --num-keys 8
 
 
 def _is_ordinary(text: str) -> bool:
@@ -124,6 +126,8 @@ def _is_ordinary(text: str) -> bool:
     for word in _SEPARATORS.split(text):
         if word and not word.isalnum():
             return False
-        if len(word) > _LONGEST_WORD or len(_RUNS.findall(word)) > _MOST_RUNS:
+        is_camel_case = re.fullmatch(r"(?:[A-Z][a-z]{2,}){3,}", word) is not None
+        is_long = len(word) > _LONGEST_WORD or len(_RUNS.findall(word)) > _MOST_RUNS
+        if is_long and not is_camel_case:
             return False
     return True

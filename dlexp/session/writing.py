@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dlexp.config.flags import config_flags
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Experiment, Ranges, Store
 from dlexp.datasets.images.folder import EXTENSIONS
@@ -20,6 +21,7 @@ from dlexp.input.location import exists, open_origin, refuse_writing_into, selec
 from dlexp.input.preparation import ensure_synthetic
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Supervisor
+from dlexp.secrets import MASK
 
 
 def _in_a_child(job: Job, screen: Screen, *call: Any) -> Any:
@@ -27,8 +29,11 @@ def _in_a_child(job: Job, screen: Screen, *call: Any) -> Any:
         return Supervisor(screen.progress, check, env=job.env).call(*call)
 
 
-def _say_how(words: list[str], screen: Screen) -> None:
-    screen.say(f"Measure them with: {shlex.join(['python', '-m', 'dlexp', *words])}")
+def _say_how(command: Command, words: list[str], screen: Screen) -> None:
+    flags = config_flags(command.config_dir, command.config_name)
+    screen.say(f"Measure them with: {shlex.join(['python', '-m', 'dlexp', *flags, *words])}")
+    if any(MASK in word for word in words):
+        screen.say(f"Put the secret back in place of each {MASK}.")
 
 
 def generate(command: Command, screen: Screen) -> None:
@@ -45,7 +50,7 @@ def generate(command: Command, screen: Screen) -> None:
         screen.say(
             f"{store.where()} holds {len(dataset.synthetic.keys()):,} files; {written:,} are new."
         )
-        _say_how(job.overrides, screen)
+        _say_how(command, job.overrides, screen)
 
 
 def _pack(
@@ -68,8 +73,9 @@ def _pack(
     return count, index.notes, extensions
 
 
-def pack(source: Job, target: Job, shard_mb: float, screen: Screen) -> None:
-    """Each job's `dataset.path` names one side."""
+def pack(reading: Command, writing: Command, shard_mb: float, screen: Screen) -> None:
+    """Write an image folder as tar shards. Each command's `dataset.path` names one side."""
+    source, target = reading.jobs[0], writing.jobs[0]
     if source.experiment.dataset.encoding != "images":
         raise UsageError("pack reads image folders. Leave dataset out.")
     if source.experiment.sampler.repeats:
@@ -89,4 +95,4 @@ def pack(source: Job, target: Job, shard_mb: float, screen: Screen) -> None:
     words = [word for word in target.overrides if word.startswith(("storage", "dataset.path"))]
     if not extensions <= set(EXTENSIONS):
         words.append(f"dataset.extensions=[{','.join(sorted(extensions | {'.jpg'}))}]")
-    _say_how(["dataset=shards", *words], screen)
+    _say_how(writing, ["dataset=shards", *words], screen)

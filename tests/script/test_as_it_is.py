@@ -33,6 +33,7 @@ def test_output_and_random_numbers_are_the_same():
 @pytest.mark.slow
 def test_loaders_are_told_apart_and_a_failure_keeps_them():
     Path("train.py").write_text(LOOP + "sys.exit(7)")
+    Path("resource.py").write_text("print('the script has a resource.py')")
     words = ["--", sys.executable, "-m", "train", "--api-key", "hunter2hunter2"]
     done, result = watched(*words, status=7)
     found = [(loader["where"], loader["samples"]) for loader in result["loaders"]]
@@ -41,6 +42,7 @@ def test_loaders_are_told_apart_and_a_failure_keeps_them():
     assert "hunter2" not in done.stderr + "".join(
         f.read_text() for f in Path("outputs").rglob("*.*n")
     )
+    assert "resource.py" not in done.stdout
     assert "dataloader._SingleProcessDataLoaderIter" in done.stdout
 
 
@@ -77,12 +79,37 @@ def test_a_sitecustomize_of_the_users_still_runs():
     assert "took no batch from a torch DataLoader" in result["error"]
 
 
+SURROUNDINGS = """
+import os, signal, sys
+ours = ("PYTHONPATH", "DLEXP_WATCH")
+print(sys.path, sys.argv, os.listdir(), "sitecustomize" in sys.modules, os.get_inheritable(0))
+print(sorted(item for item in os.environ.items() if item[0] not in ours))
+print([signal.getsignal(n) for n in signal.valid_signals()], signal.pthread_sigmask(0, []))
+"""
+
+
+@pytest.mark.slow
+def test_the_script_finds_its_surroundings_as_it_does_alone():
+    words = [sys.executable, "-c", SURROUNDINGS]
+    alone = finished(["nohup", *words])
+    done = finished(["nohup", *command("watch", "--", *words)])
+    assert (done.returncode, done.stdout) == (0, alone.stdout) and "SIG_IGN" in alone.stdout
+
+
+@pytest.mark.slow
+def test_the_status_is_the_scripts_even_if_no_report_can_be_written():
+    done = finished(command("watch", "--", "sh", "-c", "touch outputs; exit 5"))
+    assert done.returncode == 5 and "could not report" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         ("watch", "Give the command after two dashes"),
         ("explain absent.py", "There is no script absent.py"),
         ("watch -- no-such-program", "Cannot run no-such-program"),
+        ("explain -- no-such-program", "Cannot run no-such-program"),
+        ("watch hydra.run.dir=/dev/null/out -- true", "Cannot write /dev/null/out"),
         ("watch loader=pipeline -- true", "does not apply to a script"),
         ("watch watch.compil=true -- true", "There is no key watch.compil"),
     ],

@@ -1,10 +1,12 @@
 """Regions, policies, payers and endpoints: on MinIO where it has them, and else on stand-ins."""
 
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import SimpleHTTPRequestHandler
 from io import BytesIO
+from pathlib import Path
 from types import SimpleNamespace
 
 import fsspec
@@ -94,6 +96,19 @@ def test_links_are_signed_for_the_buckets_region(shards, monkeypatch):
         words = ["dataset=shards", "dataset.path=s3://bench/far", "loader=webdataset", *QUICK]
         result = dlexp.run([*words, *there])
     assert (result.error, result.epochs[0].samples) == (None, 50)
+
+
+def test_no_signed_link_is_on_a_command_line(minio, shards, monkeypatch):
+    """A wrapper on PATH notes the arguments of the real curl."""
+    upload(shards, minio.backing.open("private"))
+    noted, wrapper = Path("arguments").absolute(), Path("curl").absolute()
+    wrapper.write_text(f'#!/bin/sh\necho "$@" >> {noted}\nexec {shutil.which("curl")} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setenv("PATH", str(wrapper.parent), prepend=":")
+    words = ["dataset=shards", "dataset.path=s3://bench/private", "loader=webdataset", *QUICK]
+    result = dlexp.run([*words, "storage=s3", *keys_of(minio.settings)])
+    assert (result.error, result.epochs[0].samples) == (None, 50)
+    assert "--retry" in noted.read_text() and "http" not in noted.read_text()
 
 
 @pytest.mark.parametrize("client", CLIENTS)
