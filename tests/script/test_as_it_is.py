@@ -32,8 +32,7 @@ def test_output_and_random_numbers_are_the_same():
 
 @pytest.mark.slow
 def test_loaders_are_told_apart_and_a_failure_keeps_them():
-    Path("train.py").write_text(LOOP + "sys.exit(7)")
-    Path("resource.py").write_text("print('the script has a resource.py')")
+    Path("train.py").write_text(LOOP + "print('resource' in sys.modules)\nsys.exit(7)")
     words = ["--", sys.executable, "-m", "train", "--api-key", "hunter2hunter2"]
     done, result = watched(*words, status=7)
     found = [(loader["where"], loader["samples"]) for loader in result["loaders"]]
@@ -42,7 +41,7 @@ def test_loaders_are_told_apart_and_a_failure_keeps_them():
     assert "hunter2" not in done.stderr + "".join(
         f.read_text() for f in Path("outputs").rglob("*.*n")
     )
-    assert "resource.py" not in done.stdout
+    assert done.stdout.endswith("False\n")  # a script may have a resource.py of its own
     assert "dataloader._SingleProcessDataLoaderIter" in done.stdout
 
 
