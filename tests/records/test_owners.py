@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 import dlexp
+from dlexp.storage.posix import Folder
 from tests.records.support import (
     COUNT,
     PICTURES,
@@ -175,6 +176,64 @@ def test_in_worker_processes(data, format):
     check([*words, f"dataset.path={folder}", "loader.processes=2"], expected, "pipeline")
 
 
+def column_bytes(path):
+    """The bytes of a Parquet file's column chunks, by pyarrow."""
+    import pyarrow.parquet as pq
+
+    metadata = pq.read_metadata(path)
+    groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+    return [
+        sum(group.column(leaf).total_compressed_size for leaf in range(group.num_columns))
+        for group in groups
+    ]
+
+
+def bytes_needed(format, folder):
+    """The least and the most that two ranks together may read in an epoch.
+
+    Both may read the row group or the compressed file in which their shares meet.
+    """
+    files = [file.stat().st_size for file in folder.iterdir()]
+    if format == "tokens":
+        return (COUNT * 6 * 2,) * 2
+    if format == "tar":  # headers lie between the members, and zeros fill up each file
+        return sum(len(data) for n in range(COUNT) for data in members(n).values()), sum(files)
+    parts = files if format == "gzip" else column_bytes(folder / "0.parquet")
+    return sum(parts), sum(parts) + max(parts)
+
+
+@pytest.mark.parametrize("loader", ["loader=pipeline", "loader=torch"])
+@pytest.mark.parametrize("columns", [["a"], ["a", "b"]])
+def test_a_page_is_read_once_however_many_tasks_share_it(loader, columns, monkeypatch):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def picture(column, n):  # those of `b` are larger, so that its pages end at other rows
+        return jpeg(n) + bytes(2000 if column == "b" else 0)
+
+    table = pa.table({column: [picture(column, n) for n in range(100)] for column in columns})
+    layout = {"compression": None, "use_dictionary": False, "write_page_index": True}
+    page_bytes = 40 * len(jpeg(0))
+    pq.write_table(table, "0.parquet", data_page_size=page_bytes, write_batch_size=5, **layout)
+    fields = [f"dataset.fields.{column}={column}:image" for column in columns]
+    words = ["dataset=records", "dataset.path=0.parquet", *PICTURES, *fields, loader]
+    workers = "loader.workers=2" if loader == "loader=pipeline" else "loader.workers=0"
+    lengths, read = [], Folder.read
+
+    def counting(self, what, *more):
+        lengths.append(what.length)
+        return read(self, what, *more)
+
+    with dlexp.batches([*words, workers, "loader.batch_size=16", "sampler=shuffle"]) as batches:
+        monkeypatch.setattr(Folder, "read", counting)
+        rows = flat(batches)
+    assert sum(lengths) == sum(column_bytes("0.parquet")) and len(lengths) > 1
+    assert sorted(row["id"].item() for row in rows) == list(range(100))
+    for row in rows:
+        expected = as_torchvision(Image.open(io.BytesIO(jpeg(row["id"].item()))))
+        assert all(same(row[column], expected) for column in columns)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "figures"),
@@ -192,7 +251,9 @@ def test_a_run_is_audited_and_counts_what_it_read(data, format, figures):
     result = dlexp.run([*words, f"dataset.path={folder}", *more])
     assert result.status == "ok", result.error
     assert result.ran.get("read by") == {"pages": "page", "groups": "row group"}.get(format)
-    assert all(epoch.bytes_read and epoch.audit.level == "ids" for epoch in result.epochs)
+    assert all(epoch.audit.level == "ids" for epoch in result.epochs)
+    least, most = bytes_needed(format, folder)
+    assert all(least <= epoch.bytes_read <= most for epoch in result.epochs)
     if format == "gzip":
         figures = {"tokens_per_s": np.mean([len(row["tokens"]) for row in expected])}
         assert 0 < result.summary.padding_share < 1

@@ -1,6 +1,6 @@
 """Rows of Parquet files. Media is read by page where it can be, and else by row group.
 
-A row group is read and unpacked once, and its rows are then tasks for all threads.
+A process reads and unpacks a page or a row group once, and its rows are then tasks for all threads.
 """
 
 import json
@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
 _FEATURES = {"Image": "image", "Audio": "audio", "Video": "video"}
-_WINDOW_BYTES, _UNPACKED_BYTES = 4 << 20, 128 << 20
+_WINDOW_BYTES, _UNPACKED_BYTES, _SPLIT_BYTES = 4 << 20, 128 << 20, 32 << 20
 _AT_ONCE = 16
 
 
@@ -127,12 +127,22 @@ def open_parquet(index: Index, facts: dict[str, Any]) -> "Table":
     return Table(index, facts)
 
 
+class _PageRun(NamedTuple):
+    """Consecutive pages of one column, which one read fetches."""
+
+    first: int
+    last: int
+    shared: bool
+    """True for one page that also holds other tasks' rows. A process reads that only once."""
+
+
 class Table(Container):
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
         super().__init__(index, facts)
         self._groups, self._edges = ParquetSource(index), index.arrays["row_offsets"]
         self._pages = {column: index.arrays[name] for column, name in facts["paged"].items()}
         self._unpacked: Recent[Rows] = Recent(_UNPACKED_BYTES)
+        self._split: Recent[tuple[Bytes, list[memoryview]]] = Recent(_SPLIT_BYTES)
         self.reads_groups = not self._pages
         self.details["read by"] = "page" if self._pages else "row group"
         self.window = int(np.clip(_WINDOW_BYTES // self._groups.sample_bytes, 256, 65_536))
@@ -145,22 +155,42 @@ class Table(Container):
     def _group(self, sample: int) -> int:
         return bisect_right(self._edges.data, sample) - 1
 
-    def _page_read(self, pages: Array, task: Task) -> tuple[int, Read]:
-        """Return the first page with rows of the task, and the read of all that have some."""
+    def _first_row(self, pages: Array, page: int) -> int:
+        """Return a page's first id, or for the page after the last the number of samples."""
+        return int(pages.item(0, page) if page < pages.shape[1] else self._edges.item(-1))
+
+    def _page_runs(self, pages: Array, task: Task) -> list[_PageRun]:
+        """Return the pages of one column that hold the task's rows, in the runs that are read."""
         first, last = (bisect_right(pages[0].data, n) - 1 for n in (task.start, task.stop - 1))
-        key = self.index.key(self.index.arrays["groups"].item(self._group(task.start), 0))
-        start = pages.item(1, first)
-        return first, Read(key, start, pages.item(1, last) + pages.item(2, last) - start)
+        before, after = [], []
+        if self._first_row(pages, first) < task.start:
+            before = [_PageRun(first, first, shared=True)]
+            first += 1
+        if first <= last and self._first_row(pages, last + 1) > task.stop:
+            after = [_PageRun(last, last, shared=True)]
+            last -= 1
+        own = [_PageRun(first, last, shared=False)] if first <= last else []
+        return before + own + after
 
     def reads(self, task: Task) -> Sequence[Read]:
-        by_page = [self._page_read(pages, task)[1] for pages in self._pages.values()]
-        return by_page + [SharedRead(*read) for read in self._groups.reads(task)]
+        key = self.index.key(self.index.arrays["groups"].item(self._group(task.start), 0))
+        reads: list[Read] = []
+        for pages in self._pages.values():
+            for run in self._page_runs(pages, task):
+                start = pages.item(1, run.first)
+                length = pages.item(1, run.last) + pages.item(2, run.last) - start
+                reads.append((SharedRead if run.shared else Read)(key, start, length))
+        return reads + [SharedRead(*read) for read in self._groups.reads(task)]
 
     def values(self, task: Task, data: Sequence[Bytes], epoch: int, tally: Tally) -> Values:
-        paged = zip(self._pages.items(), data, strict=False)
-        stored = {column: self._from_pages(pages, task, read) for (column, pages), read in paged}
+        parts = iter(data)
+        stored: dict[str, Any] = {}
+        for name, pages in self._pages.items():
+            stored[name] = []
+            for run in self._page_runs(pages, task):
+                stored[name] += self._from_pages(name, run, task, next(parts), epoch)
         if any(source not in stored for field in self.fields for source in field.sources):
-            group, rest = self._group(task.start), data[len(self._pages) :]
+            group, rest = self._group(task.start), list(parts)
             whole = Task(*self._edges[group : group + 2].tolist())
             unpack = partial(self._groups.decode, whole, rest, PlainScope(epoch, tally))
             size = sum(map(len, rest)) + 8 * (whole.stop - whole.start)
@@ -170,19 +200,27 @@ class Table(Container):
                     stored[name.removeprefix(COLUMN)] = own
         return {field.name: self._of_field(field, stored) for field in self.fields}
 
-    def _from_pages(self, pages: Array, task: Task, data: Bytes) -> list[memoryview]:
-        page, _ = self._page_read(pages, task)
+    def _from_pages(
+        self, column: str, run: _PageRun, task: Task, data: Bytes, epoch: int
+    ) -> list[memoryview]:
+        """Return the task's values among those of the run, whose bytes are `data`."""
+        pages = self._pages[column]
+        start, stop = self._first_row(pages, run.first), self._first_row(pages, run.last + 1)
+
+        def split() -> tuple[Bytes, list[memoryview]]:
+            return data, values_in(data, bool(pages.item(3, run.first)))
+
         try:
-            values = values_in(data, bool(pages.item(3, page)))
-            after = bisect_right(pages[0].data, task.stop - 1)
-            stop = pages.item(0, after) if after < pages.shape[1] else self._edges.item(-1)
-            if len(values) != stop - pages.item(0, page):
+            if run.shared:  # a page can hold a thousand values, which one task finds for all
+                their_data, values = self._split.get((epoch, column, run.first), split, len(data))
+            if not run.shared or their_data is not data:
+                values = split()[1]
+            if len(values) != stop - start:
                 raise ValueError("it has another number of values than the index says")
         except ValueError as error:
-            raise SampleError(
-                f"Cannot read the page of {self.place(task.start)}: {error}."
-            ) from None
-        return values[task.start - pages.item(0, page) :][: task.stop - task.start]
+            place = self.place(max(task.start, start))
+            raise SampleError(f"Cannot read the page of {place}: {error}.") from None
+        return values[max(task.start - start, 0) : task.stop - start]
 
     def _of_field(self, field: Field, stored: dict[str, Any]) -> Any:
         columns = [_plain(stored[source], field.kind) for source in field.sources]
