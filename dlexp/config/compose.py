@@ -26,12 +26,6 @@ AXES = ("dataset", "storage", "loader", "device", "sampler", "step")
 GROUPS = (*AXES, "experiment")
 _DEFAULTS = "`defaults: [config, _self_]`"
 _SWEEPERS = ("basic", "optuna")
-_NEWER_OPTIONS = (
-    *(f"dataset/{name}" for name in ("records", "tokens", "captions", "hf_images", "text")),
-    *("dataset/speech", "dataset/video", "experiment/modalities", "loader/custom"),
-    "sampler/weighted",
-)
-"""The first release had no such options, so a user's own of these names keep working."""
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -63,7 +57,19 @@ def _scaled(size: float, path: str | None, scale: Any) -> str:
     return f"{size * factor:f}".rstrip("0").rstrip(".")
 
 
+def _replacements(folder: Path) -> dict[str, Path]:
+    """Return the user's files that have a built-in option's name, by "GROUP/NAME"."""
+    found = {}
+    for built_in in CONF.glob("*/*.yaml"):
+        own = folder / built_in.relative_to(CONF)
+        if own.exists() and not own.samefile(built_in):
+            found[f"{built_in.parent.name}/{built_in.stem}"] = own
+    return found
+
+
 class Composer:
+    """Composes configs. A user's option file always wins over a built-in one of the same name."""
+
     def __init__(self, config_dir: str | os.PathLike[str] | None, config_name: str) -> None:
         if not isinstance(config_dir, str | os.PathLike | None) or not isinstance(config_name, str):
             raise UsageError("config_dir is a folder, and config_name a file's name in it.")
@@ -79,24 +85,41 @@ class Composer:
         if config_dir is not None:
             if not os.path.isdir(config_dir):
                 raise UsageError(f"--config-dir {config_dir} is not a folder.")
-            self._refuse_shadowed(Path(config_dir), config_name)
+            self._refuse_own_main_config(Path(config_dir), config_name)
             path.append("command-line", f"file://{os.path.abspath(config_dir)}")
         path.append("schema", "structured://")
         self._loader = ConfigLoaderImpl(path)
         self._name = config_name
-        if config_dir is not None:
-            self._give_way_to(Path(config_dir))
+        self._own_files = _replacements(Path(config_dir)) if config_dir is not None else {}
+        self._own_files_read: set[Path] = set()
+        self._notes: dict[int, list[str]] = {}
+        if self._own_files:
+            self._hide_replaced_options()
 
-    def _give_way_to(self, folder: Path) -> None:
-        theirs = {name for name in _NEWER_OPTIONS if (folder / f"{name}.yaml").exists()}
-        if theirs and not folder.samefile(CONF):
-            ours: Any = next(s for s in self._loader.get_sources() if s.provider == "main")
-            has = ours.is_config
-            ours.is_config = lambda path: path.removesuffix(".yaml") not in theirs and has(path)
+    def _hide_replaced_options(self) -> None:
+        """Make Hydra find the user's file. It would take the built-in one, and say nothing."""
+        built_in: Any = next(s for s in self._loader.get_sources() if s.provider == "main")
+        is_built_in = built_in.is_config
+
+        def is_config(path: str) -> bool:
+            if own_file := self._own_files.get(path.removesuffix(".yaml")):
+                self._own_files_read.add(own_file)
+                return False
+            return bool(is_built_in(path))
+
+        built_in.is_config = is_config
+
+    def notes(self, config: DictConfig) -> list[str]:
+        """Return a sentence for each of the user's files that replaced a built-in option.
+
+        Args:
+            config: What `compose` returned.
+        """
+        return self._notes[id(config)]
 
     @staticmethod
-    def _refuse_shadowed(folder: Path, config_name: str) -> None:
-        """Hydra would use ours and say nothing."""
+    def _refuse_own_main_config(folder: Path, config_name: str) -> None:
+        """Hydra would use dlexp's config.yaml, and say nothing."""
         main = folder / "config.yaml"
         asked = config_name.removesuffix(".yaml") == "config"
         if asked and main.exists() and not main.samefile(CONF / "config.yaml"):
@@ -104,11 +127,6 @@ class Composer:
                 f"{main} has the name of dlexp's own config. Rename it to mine.yaml, give "
                 f"--config-name mine, and start it with {_DEFAULTS}."
             )
-        for ours in CONF.glob("*/*.yaml"):
-            theirs = folder / ours.relative_to(CONF)
-            is_newer = f"{ours.parent.name}/{ours.stem}" in _NEWER_OPTIONS
-            if theirs.exists() and not theirs.samefile(ours) and not is_newer:
-                raise UsageError(f"{theirs} has the name of a built-in option. Rename it.")
 
     def is_group(self, key: str) -> bool:
         return bool(self._loader.repository.group_exists(key))
@@ -117,7 +135,9 @@ class Composer:
         return self._loader.get_group_options(group, ObjectType.CONFIG)
 
     def description(self, group: str, option: str) -> str:
-        """The comment that opens a built-in option's file."""
+        """Return the comment that opens a built-in option's file."""
+        if own_file := self._own_files.get(f"{group}/{option}"):
+            return f"Yours, in {own_file}"
         file = CONF / group / f"{option}.yaml"
         lines = file.read_text().splitlines() if file.exists() else []
         return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
@@ -125,7 +145,15 @@ class Composer:
     def compose(self, overrides: Sequence[str]) -> DictConfig:
         with _explained():
             overrides = [self._checked(override) for override in overrides]
-            config = self._loader.load_configuration(self._name, overrides, RunMode.RUN, False)
+            self._own_files_read.clear()
+            try:
+                config = self._loader.load_configuration(self._name, overrides, RunMode.RUN, False)
+            except RecursionError:
+                raise UsageError(self._circular_defaults()) from None
+        self._notes[id(config)] = [
+            f"{file} is used in place of the built-in option {file.parent.name}={file.stem}."
+            for file in sorted(self._own_files_read)
+        ]
         if absent := [axis for axis in AXES if axis not in config]:
             raise UsageError(
                 f"The config {self._name} has no {absent[0]}. Start it with {_DEFAULTS}."
@@ -139,6 +167,15 @@ class Composer:
                 "by side on one machine, which spoils their timings."
             )
         return config
+
+    def _circular_defaults(self) -> str:
+        message = "A config file includes itself through its `defaults`."
+        for file in sorted(self._own_files_read):
+            message += (
+                f" {file} replaces the built-in option of that name, so it cannot build on it. "
+                "To do that, give it another name."
+            )
+        return message
 
     def _checked(self, override: str) -> str:
         name, _, option = override.partition("=")

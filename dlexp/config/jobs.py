@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -206,7 +207,10 @@ def expand(
                 folder / str(resolve(config, "hydra.sweep.subdir", len(jobs))) if sweep else folder
             )
             job = _job(config, kept, sorted(lacks - nowhere), varied, place, to_train)
-            jobs[kept] = replace(job, origin=len(jobs))
+            notes = composer.notes(config)
+            for note in notes if to_train else ():  # training has no result that would show them
+                logging.getLogger("dlexp").warning(note)
+            jobs[kept] = replace(job, origin=len(jobs), notes=[*notes, *job.notes])
     return _checked(Command(list(jobs.values()), sweep, folder, words, config_dir, config_name))
 
 

@@ -9,6 +9,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+import dlexp
 from dlexp import UsageError
 from dlexp.cli import main
 from dlexp.config.compose import AXES, CONF, GROUPS
@@ -162,19 +163,33 @@ def test_a_users_own_option_and_config(tmp_path, encoding):
     assert (built.storage.root, built.epochs) == (f"{Path.cwd()}/é", 9)
 
 
-def test_a_users_option_is_not_silently_shadowed(tmp_path):
-    (tmp_path / "storage").mkdir()
-    (tmp_path / "storage/posix.yaml").write_text("root: /x")
-    with pytest.raises(UsageError, match="built-in option"):
-        expand([], config_dir=tmp_path)
-
-
-def test_a_users_option_keeps_a_name_that_a_later_release_took(tmp_path):
+@pytest.mark.parametrize(
+    ("own", "words"),
+    [("images", []), ("text", ["dataset=text"]), ("images", ["dataset=imagenet"])],
+    ids=["the default", "chosen", "inherited"],
+)
+def test_a_users_option_wins_over_a_built_in_one_with_a_note(tmp_path, own, words):
     (tmp_path / "dataset").mkdir()
-    (tmp_path / "dataset/text.yaml").write_text("defaults: [files]\npath: /mine")
-    assert (
-        expand(["dataset=text"], config_dir=tmp_path).jobs[0].config["dataset"]["path"] == "/mine"
-    )
+    file = tmp_path / f"dataset/{own}.yaml"
+    file.write_text((CONF / "dataset/images.yaml").read_text().replace("limit: null", "limit: 7"))
+    (job,) = expand(words, config_dir=tmp_path).jobs
+    assert job.experiment.dataset.limit == 7
+    assert job.notes == [f"{file} is used in place of the built-in option dataset={own}."]
+    assert expand(["dataset=files"], config_dir=tmp_path).jobs[0].notes == []
+
+
+def test_training_says_that_a_users_option_replaced_a_built_in_one(tmp_path, numbered, caplog):
+    (tmp_path / "sampler").mkdir()
+    (tmp_path / "sampler/sequential.yaml").write_text("defaults: [shuffle]")
+    with dlexp.batches([f"dataset.path={numbered}", "loader.workers=0"], config_dir=tmp_path):
+        assert caplog.text.count("in place of the built-in option sampler=sequential") == 1
+
+
+def test_a_users_option_cannot_build_on_the_one_that_it_replaces(tmp_path):
+    (tmp_path / "storage").mkdir()
+    (tmp_path / "storage/posix.yaml").write_text("defaults: [posix, _self_]\nroot: /x")
+    with pytest.raises(UsageError, match=r"posix.yaml replaces .* give it another name"):
+        expand([], config_dir=tmp_path)
 
 
 @pytest.mark.parametrize("words", [[], ["loader=pipeline"], ["dataset.path=a"]])
