@@ -3,12 +3,10 @@
 `compile` speeds up a transform or a Dataset that you already have.
 """
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dlexp.errors import DlexpError, SampleError, UsageError
-from dlexp.moved import MovedModules
 from dlexp.process_state import keeping_random
 
 if TYPE_CHECKING:
@@ -34,8 +32,6 @@ __all__ = [
     "tune",
     "watch",
 ]
-
-sys.meta_path.append(MovedModules())
 
 # Imported on first use: every measuring process imports this package, and needs none of them.
 _HOMES = {

@@ -165,6 +165,3 @@ class Context:
     sampler: Part | None = None
     device: str = "cpu"
     """The rank's device as torch names it, such as `cuda:1`."""
-
-
-WHOLE, Picked = UNKNOWN_LENGTH, IdBatchTask  # as released

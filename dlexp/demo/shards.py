@@ -6,7 +6,6 @@ from pydantic import Field
 
 from dlexp.contracts import Synthetic
 from dlexp.datasets.shards.packing import as_tar, shard_name
-from dlexp.datasets.shards.packing import pack as pack
 from dlexp.demo.images import SyntheticImages
 
 

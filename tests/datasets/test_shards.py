@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.cli import main
-from dlexp.datasets.shards.listing import scan
+from dlexp.datasets.shards.tar import read_entries
 from tests.support import QUICK, SMALL, checked_ids, keys_of, numbered_path, whole_epoch
 
 
@@ -71,7 +71,7 @@ def test_other_peoples_shards_and_a_bad_member(numbered, loader):
 def test_a_cut_shard_never_passes_for_a_shorter_one(size, kind):
     data = tar([(f"{n}.jpg", b"x" * 700) for n in range(3)], kind)[:size]
     try:
-        assert len(scan(io.BytesIO(data), size)) == 3
+        assert len(read_entries(io.BytesIO(data), size)) == 3
     except tarfile.TarError:
         assert size < 5120
 

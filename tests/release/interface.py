@@ -1,85 +1,86 @@
-"""Describe dlexp's public interface as plain data.
+"""Describe what users rely on as plain data: the names in docs/api.md, conf/, flags and results.
 
-To pin a release, run this file with that release's checkout on PYTHONPATH:
+To pin a release, run this file from an empty folder, with that release's checkout on PYTHONPATH:
+
     python tests/release/interface.py > tests/release/COMMIT/interface.json
 """
 
-import dataclasses
 import inspect
 import json
 import re
+from pathlib import Path
 from pkgutil import resolve_name
 
 from pydantic import BaseModel
 
 import dlexp
-from dlexp import cli, contracts
+from dlexp import cli
 from dlexp.config.compose import CONF, Composer, resolve
-from dlexp.results import schema
-from dlexp.results.tracking import flatten
+from dlexp.contracts import Experiment
+from dlexp.results.metrics import flatten
+from dlexp.script.command import Watch
 
-# Outside `__all__`, but a part or a training loop cannot be written without them.
-ALSO_PUBLIC = [
-    *(f"dlexp.storage.remote.{name}" for name in ("Remote", "RemoteStore", "Patience")),
-    *(f"dlexp.storage.faults.{name}" for name in ("Fault", "Missing", "Transient")),
-    *("dlexp.errors.Impossible", "dlexp.errors.StallError", "dlexp.tally.Tally"),
-    *("dlexp.index.Index", "dlexp.index.pack_keys"),
-    *("dlexp.watching.Watched", "dlexp.watching.Waiting"),
-]
+API_PAGE = Path(__file__).parents[2] / "docs/api.md"
+
+
+def documented_names():
+    """Return the dotted names in the tables of docs/api.md.
+
+    A row is either `| module | names |` or `| module.Class | members |`.
+    """
+    rows = re.findall(r"^\| `(dlexp[\w.]*)` \|([^|]*)\|", API_PAGE.read_text(), re.MULTILINE)
+    return [f"{owner}.{name}" for owner, cell in rows for name in re.findall(r"`(\w+)`", cell)]
 
 
 def parameters(function):
-    """Each as "name kind", and with "=default" if it has one."""
+    """Return each parameter as "name KIND", followed by " =default" if it has one."""
     found = []
     for name, parameter in inspect.signature(function).parameters.items():
         default = "" if parameter.default is parameter.empty else f" ={parameter.default!r}"
-        found.append(f"{name} {parameter.kind.name}{default}")
+        found.append(f"{name} {parameter.kind.name}{re.sub(' at 0x[0-9a-f]+', '', default)}")
     return found
 
 
-def own_members(cls):
-    """The public names that dlexp's own classes give it."""
-    names = set()
+def is_attribute(cls, name):
+    """Whether instances get the attribute from an annotation or from a method's assignment."""
     for base in cls.__mro__:
-        if base.__module__.startswith("dlexp"):
-            names |= {*vars(base), *vars(base).get("__annotations__", ())}
-    protocols = {"__len__", "__iter__", "__enter__", "__exit__", "__call__"}
-    names = {name for name in names if not name.startswith("_") or name in protocols}
-    return sorted(names - {"model_config", "model_post_init"})
+        if base.__module__.startswith("dlexp") and (
+            name in vars(base).get("__annotations__", ())
+            or re.search(rf"self\.{name}\b[^=\n(]*= ", inspect.getsource(base))
+        ):
+            return True
+    return False
 
 
 def describe_class(cls):
-    members = own_members(cls)
-    calls = {}
-    for name in members:
-        if inspect.isfunction(member := inspect.getattr_static(cls, name, None)):
-            calls[name] = parameters(member)
+    """Return what code that subclasses, catches or unpacks the class depends on."""
+    required = set(getattr(cls, "__abstractmethods__", ()))
     if issubclass(cls, BaseModel):
-        required = [name for name, field in cls.model_fields.items() if field.is_required()]
-    else:
-        required = []
-        if inspect.isfunction(vars(cls).get("__init__")) or dataclasses.is_dataclass(cls):
-            calls["__init__"] = parameters(cls.__init__)
-    return {
-        "bases": [base.__name__ for base in cls.__mro__[1:] if base.__module__.startswith("dlexp")],
-        "members": members,
-        "calls": calls,
-        "required": sorted([*required, *getattr(cls, "__abstractmethods__", ())]),
-        "tuple": list(getattr(cls, "_fields", ())),
-    }
+        required |= {name for name, field in cls.model_fields.items() if field.is_required()}
+    facts = {"required": sorted(required)}
+    if issubclass(cls, BaseException):
+        facts["bases"] = [base.__name__ for base in cls.__mro__[1:]]
+    if issubclass(cls, tuple):
+        facts["tuple"] = list(cls._fields)
+    return facts
 
 
 def describe_name(name):
+    """Describe a name of docs/api.md. Raise AttributeError or ImportError if it is gone."""
+    path, _, last = name.rpartition(".")
+    owner = resolve_name(path)
+    if last == "__init__":
+        return {"call": parameters(owner)}
+    if inspect.isclass(owner) and not hasattr(owner, last) and is_attribute(owner, last):
+        return {}
     value = resolve_name(name)
-    if inspect.isclass(value) and value.__module__.startswith("dlexp"):
+    if inspect.isclass(value):
         return describe_class(value)
-    if inspect.isfunction(value):
-        return {"calls": {"()": parameters(value)}}
-    return {"value": value} if isinstance(value, int | str) else {}
+    return {"call": parameters(value)} if inspect.isfunction(value) else {}
 
 
 def describe_option(option):
-    """Every key that the option sets, with its value, and what it sweeps."""
+    """Return every key that the option sets, with its value, and what it sweeps."""
     group = option.partition("=")[0]
     composed = Composer(None, "config").compose([option] if option else [])
     keys = dict(flatten(resolve(composed)))
@@ -89,23 +90,51 @@ def describe_option(option):
     return {key: value for key, value in keys.items() if key.startswith(f"{group}.")}
 
 
+def fields_of(model):
+    """Return the JSON names of a pydantic class's fields, with nested ones as "outer.inner"."""
+    schema = model.model_json_schema()
+
+    def walk(node, path, seen):
+        if reference := node.get("$ref"):
+            if reference not in seen:
+                yield from walk(schema["$defs"][reference.split("/")[-1]], path, {*seen, reference})
+            return
+        for name, field in node.get("properties", {}).items():
+            yield f"{path}{name}"
+            yield from walk(field, f"{path}{name}.", seen)
+        for inner in (*node.get("anyOf", ()), node.get("items"), node.get("additionalProperties")):
+            if isinstance(inner, dict):
+                yield from walk(inner, path, seen)
+
+    return sorted(set(walk(schema, "", set())))
+
+
+def describe_target(target):
+    """Return the keys that a `_target_` takes, which may be more than its YAML file sets."""
+    fields = resolve_name(target).model_fields
+    return {
+        "keys": sorted(field.alias or name for name, field in fields.items()),
+        "required": sorted(name for name, field in fields.items() if field.is_required()),
+    }
+
+
+def study_keys():
+    """Return the keys such as `tune.budget_s`, which are in no YAML file."""
+    studies = ("explain.", "tune.", "size.", "payoff.")
+    keys = [key for key in fields_of(Experiment) if key.startswith(studies)]
+    return keys + [f"watch.{key}" for key in fields_of(Watch)]
+
+
 def describe():
     options = ["", *(f"{file.parent.name}={file.stem}" for file in sorted(CONF.glob("*/*.yaml")))]
     configs = {option: describe_option(option) for option in options}
     targets = {v for keys in configs.values() for k, v in keys.items() if k.endswith("._target_")}
-    records = [
-        f"dlexp.results.schema.{name}"
-        for name, value in vars(schema).items()
-        if inspect.isclass(value) and issubclass(value, schema.Record)
-    ]
-    names = [f"dlexp.{name}" for name in dlexp.__all__]
-    names += [f"dlexp.contracts.{name}" for name in contracts.__all__]
     return {
-        "all": names,
-        "names": {
-            name: describe_name(name) for name in [*names, *ALSO_PUBLIC, *sorted(targets), *records]
-        },
+        "names": {name: describe_name(name) for name in documented_names()},
         "options": configs,
+        "targets": {target: describe_target(target) for target in sorted(targets)},
+        "study keys": study_keys(),
+        "result fields": fields_of(dlexp.Result),
         "flags": sorted(set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", cli._HELP))),
         "verbs": list(cli._VERBS),
     }

@@ -1,17 +1,21 @@
-"""A program that was written against a release keeps working. Only additions pass."""
+"""A program or a config that follows a release's manual keeps working. Only additions pass."""
 
 import json
 from pathlib import Path
 
 import pytest
 
+import dlexp
 from dlexp import cli
-from dlexp.session.resume import RELEASED_DEFAULTS
+from dlexp.session.released import RELEASED_DEFAULTS, released_defaults
 from tests.release import interface
-from tests.support import experiment
+from tests.support import experiment, slow
 
-RELEASED = json.loads((Path(__file__).parent / "6461776/interface.json").read_text())
-NOW = json.loads(json.dumps(interface.describe()))
+RELEASES = {
+    release: json.loads((Path(__file__).parent / release / "interface.json").read_text())
+    for release in RELEASED_DEFAULTS
+}
+LATEST = list(RELEASES.values())[-1]
 
 
 def takes_the_same_calls(then, now):
@@ -39,43 +43,66 @@ def test_the_check_of_signatures(now, compatible):
     assert takes_the_same_calls(["a POSITIONAL", "b POSITIONAL =1"], now) == compatible
 
 
-def test_nothing_has_left_dunder_all():
-    assert set(RELEASED["all"]) <= set(NOW["all"])
-
-
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_name(name):
-    then, now = RELEASED["names"][name], interface.describe_name(name)
-    for names in ("bases", "members"):
-        assert set(then.get(names, ())) <= set(now.get(names, ()))
+@pytest.mark.parametrize(
+    "name", [slow(name) if "huggingface" in name else name for name in LATEST["names"]]
+)
+def test_a_documented_name(name):
+    then, now = LATEST["names"][name], interface.describe_name(name)
+    assert set(then.get("bases", ())) <= set(now.get("bases", ()))
     assert set(now.get("required", ())) <= set(then.get("required", ()))
     assert now.get("tuple") == then.get("tuple")  # programs unpack them
-    assert now.get("value") == then.get("value")
-    for call, parameters in then.get("calls", {}).items():
-        assert takes_the_same_calls(parameters, now["calls"][call]), call
+    if "call" in then:
+        assert takes_the_same_calls(then["call"], now["call"])
 
 
-@pytest.mark.parametrize("option", RELEASED["options"])
+def test_the_page_of_public_names_is_whole_and_true():
+    documented = interface.documented_names()
+    assert {*LATEST["names"], *(f"dlexp.{name}" for name in dlexp.__all__)} <= set(documented)
+    for name in set(documented) - set(LATEST["names"]):
+        interface.describe_name(name)
+    with pytest.raises(AttributeError):
+        interface.describe_name("dlexp.Batches.absent")
+
+
+@pytest.mark.parametrize("option", LATEST["options"])
 def test_an_options_keys_and_defaults(option):
-    """A default that moves, and a key that is new, must tell --resume what the release did."""
-    then, now = RELEASED["options"][option], NOW["options"][option]
-    assert then.keys() <= now.keys()
-    for key, value in now.items():
-        if (key, value) == (
-            "loader.readers",
-            "auto",
-        ):  # it starts there; `max_readers` is the change
-            assert experiment("loader=pipeline").loader.readers == then[key]
-        elif key in then:
-            assert RELEASED_DEFAULTS.get(key, value) == then[key], key
-        else:
-            assert key in RELEASED_DEFAULTS
+    """A default that moves, and a key that is new, must tell --resume what each release did."""
+    now = json.loads(json.dumps(interface.describe_option(option)))
+    for release, pinned in RELEASES.items():
+        if (then := pinned["options"].get(option)) is None:
+            continue
+        as_released = released_defaults(release)
+        assert then.keys() <= now.keys()
+        for key, value in now.items():
+            if key not in then:
+                assert key in as_released, f"{key} is missing from RELEASED_DEFAULTS[{release!r}]"
+            elif (release, key, value) == ("6461776", "loader.readers", "auto"):
+                # `auto` starts at the released number, and loader.max_readers says if it may rise.
+                assert experiment("loader=pipeline").loader.readers == then[key]
+            else:
+                assert as_released.get(key, value) == then[key], f"{key} of {release}"
 
 
-def test_flags_and_verbs():
-    assert set(RELEASED["verbs"]) <= set(NOW["verbs"])
+@pytest.mark.parametrize("target", LATEST["targets"])
+def test_a_target_takes_the_keys_that_it_took(target):
+    then, now = LATEST["targets"][target], interface.describe_target(target)
+    assert set(then["keys"]) <= set(now["keys"])
+    assert set(now["required"]) <= set(then["required"])
+
+
+def test_the_keys_of_studies():
+    assert set(LATEST["study keys"]) <= set(interface.study_keys())
+
+
+def test_the_fields_of_a_result():
+    assert set(LATEST["result fields"]) <= set(interface.fields_of(dlexp.Result))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_flags_and_verbs(release):
+    assert set(RELEASES[release]["verbs"]) <= set(cli._VERBS)
     values = {"-c": "job", "--cfg": "job", "--threshold": "0.1"}
     switches = ("-m", "--multirun", "--version", "-h", "--help", "--resolve")
-    for flag in {*RELEASED["flags"], *switches}:
+    for flag in {*RELEASES[release]["flags"], *switches}:
         words = [flag] if flag in switches else [flag, values.get(flag, "1")]
         assert cli._parse(words) != cli._parse([]), flag

@@ -15,15 +15,17 @@ import dlexp
 from dlexp.cli import main
 from dlexp.config.jobs import expand
 from dlexp.datasets.shards import listing
-from dlexp.results.tracking import flatten
+from dlexp.results.metrics import flatten
 from dlexp.session import resume
+from dlexp.session.released import RELEASED_DEFAULTS
 from tests.release.make_stored import ROOT
 from tests.support import SMALL, checked_ids, mlflow_runs, whole_epoch
 
 
-@pytest.fixture(autouse=True)
-def _unpacked(_in_empty_folder):
-    with tarfile.open(Path(__file__).parent / "6461776/stored.tar.xz") as archive:
+@pytest.fixture(autouse=True, params=list(RELEASED_DEFAULTS))
+def release(request, _in_empty_folder):
+    """Unpack what each release stored into the working folder."""
+    with tarfile.open(Path(__file__).parent / request.param / "stored.tar.xz") as archive:
         for member in archive:
             data = archive.extractfile(member).read()
             Path(member.name).parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +38,7 @@ def _unpacked(_in_empty_folder):
         update = "UPDATE tags SET value = ? WHERE key = 'dlexp.job' AND run_uuid = ?"
         database.executemany(update, tags)
         database.commit()
+    return request.param
 
 
 def test_every_result_opens_whole():
@@ -79,14 +82,12 @@ def test_a_sweep_keeps_its_values_when_a_default_has_moved_since():
     """Here the stored side is moved: as if the release had had other defaults."""
     for file in Path("interrupted").glob("*/.hydra/config.yaml"):
         config = yaml.safe_load(file.read_text())
-        config["epochs"], config["dataset"]["recipe"], config["loader"]["in_order"] = (
-            2,
-            "train",
-            False,
-        )
+        config["epochs"], config["dataset"]["recipe"] = 2, "train"
+        if "in_order" in config["loader"]:
+            config["loader"]["in_order"] = False
         file.write_text(yaml.safe_dump(config))
-        result = json.loads((file.parents[1] / "result.json").read_text())
-        (file.parents[1] / "result.json").write_text(json.dumps(result | {"config": config}))
+        if (result := file.parents[1] / "result.json").exists():
+            result.write_text(json.dumps(json.loads(result.read_text()) | {"config": config}))
     configs = resumed_configs()  # jobs 2 and 3 never began
     assert [(c["epochs"], c["dataset.recipe"]) for c in configs] == [(2, "train")] * 4
     assert [config.get("loader.in_order") for config in configs] == [False, False, None, None]
@@ -95,12 +96,15 @@ def test_a_sweep_keeps_its_values_when_a_default_has_moved_since():
         resumed_configs(*typed, "epochs=3")
 
 
-def test_keys_that_a_sweep_lacks_behave_as_they_did_then(monkeypatch):
-    monkeypatch.setitem(resume.RELEASED_DEFAULTS, "startup_timeout_s", 77)
-    monkeypatch.setitem(resume.RELEASED_DEFAULTS, "loader.readers", 5)  # no stored job has it
+def test_keys_that_a_sweep_lacks_behave_as_they_did_then(release, monkeypatch):
+    monkeypatch.setitem(RELEASED_DEFAULTS["6461776"], "startup_timeout_s", 77)
+    monkeypatch.setitem(RELEASED_DEFAULTS[release], "loader.readers", 5)  # no stored job has it
     configs = resumed_configs()
-    assert [config["startup_timeout_s"] for config in configs] == [77] * 4
-    assert [config.get("loader.readers") for config in configs] == [None, None, 5, 5]
+    # Later releases stored the timeout, and the config of each job that had not begun.
+    timeout, readers = (77, 5) if release == "6461776" else (None, 32)
+    assert [config["startup_timeout_s"] for config in configs] == [timeout] * 4
+    assert [config.get("loader.readers") for config in configs] == [None, None, readers, readers]
+    assert [config.get("loader.processes") for config in configs] == [None, None, 0, 0]
 
 
 def test_a_tuned_config_gives_the_same_job_and_trains():
@@ -114,6 +118,6 @@ def test_a_tuned_config_gives_the_same_job_and_trains():
 
 
 def test_packed_shards_open_from_their_indexes_though_they_were_copied(monkeypatch):
-    monkeypatch.delattr(listing, "read_entries")
+    monkeypatch.delattr(listing, "entries_of")  # which would read every header of a shard
     found = whole_epoch("dataset=shards", "dataset.path=shards", "loader.workers=0", *SMALL)
     assert checked_ids(found) == list(range(20))
