@@ -31,7 +31,7 @@ def stamp(key: str, version: str) -> int:
     return crc32(key.encode(errors="surrogateescape")) << 32 | crc32(version.encode())
 
 
-def pack_stamps(stamps: "array[int]") -> dict[str, Array]:
+def pack_stamps(stamps: "array[int] | Array") -> dict[str, Array]:
     """Return the stamps of a listing as an array of an index."""
     return {STAMPS: np.sort(np.frombuffer(stamps, np.uint64))}
 

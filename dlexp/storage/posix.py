@@ -40,7 +40,7 @@ _FILE_FAULTS = {
     errno.ELOOP,
     errno.ENAMETOOLONG,
 }
-_PIECE = 1 << 26
+_PIECE = 1 << 24
 """A longer read is made in pieces of this many bytes, each of which counts as progress."""
 
 

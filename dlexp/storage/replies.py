@@ -9,12 +9,14 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from dlexp import heartbeat
 from dlexp.contracts import Bytes
 from dlexp.memory import page_aligned
 from dlexp.storage.remote import single_attempt
 
-LONG_BODY = 1 << 19
+LONG_BODY = 1 << 18
 """A body of more bytes than this is read in pieces, each of which counts as progress."""
 _POLL_S = 0.25
 
@@ -42,15 +44,15 @@ def whole_size(headers: Any) -> str:
 
 def piece_size(length: int) -> int:
     """Return how many bytes of a long body to take at a time."""
-    return min(max(length // 32, 1 << 17), 1 << 22)
+    return min(max(length // 32, 1 << 16), 1 << 22)
 
 
 def gather(pieces: Iterable[Any], length: int, into: memoryview | None) -> Bytes:
     """Join the pieces of a body of `length` bytes, in `into` if they fit there."""
     view = into if into is not None and len(into) >= length else page_aligned(length).data
-    done = 0
-    for piece in map(memoryview, pieces):
-        view[done : done + len(piece)] = piece
+    memory, done = np.frombuffer(view, np.uint8), 0
+    for piece in pieces:
+        memory[done : done + len(piece)] = np.frombuffer(piece, np.uint8)  # NumPy frees the GIL
         done += len(piece)
         heartbeat.beat()
     return view[:done]

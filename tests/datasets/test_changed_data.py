@@ -11,11 +11,12 @@ import torch
 
 import dlexp
 from dlexp.cli import main
-from dlexp.contracts import Store
+from dlexp.contracts import Store, WholeFile
 from dlexp.datasets.shards import listing
+from dlexp.memory import page_aligned
 from dlexp.storage.posix import Folder
 from tests.datasets.test_shards import read, tar
-from tests.support import QUICK, SMALL, checked_ids, write_table
+from tests.support import QUICK, SMALL, checked_ids, numbered_path, write_numbered, write_table
 
 SHARD = Path("shards/shard-000000.tar")
 SHARDS = ["dataset=shards", "dataset.path=shards", *SMALL, "loader.batch_size=8"]
@@ -124,6 +125,26 @@ def test_a_file_that_grew(tmp_path, mode, listed):
         (tmp_path / "a").write_bytes(bytes(listed + 1))
         assert [batch["id"].tolist() for batch in batches] == [[1]]
         assert "longer than when listed" in batches.skipped[0][1]
+
+
+@pytest.mark.parametrize("mode", ["loader.workers=0", "loader=pipeline", "without fstat"])
+def test_an_image_that_is_rewritten_at_the_same_length(mode, monkeypatch):
+    if mode == "without fstat":  # as with glibc before 2.33
+        monkeypatch.setattr("dlexp.storage.many_files._find_mtime", lambda libc: 0)
+        mode = "loader=pipeline"
+    images = write_numbered(Path("images"), 40)
+    with dlexp.batches([*SMALL, "dataset.path=images", "on_error=skip", mode]) as batches:
+        os.utime(numbered_path(images, 25), (1, 1))
+        assert [n for batch in batches for n in checked_ids(batch)] == [*range(25), *range(26, 40)]
+        assert "025.jpg has changed since it was listed" in batches.skipped[0][1]
+
+
+def test_files_that_are_read_together_tell_the_versions_that_were_listed(numbered):
+    folder = Folder(str(numbered))
+    entries = list(folder.list(lambda name: False))
+    reads = [WholeFile(key, 0, size) for key, size in entries]
+    _, versions = folder.many_reader()(reads, page_aligned, np.zeros(1, np.int64))
+    assert versions == [entry.version for entry in entries]
 
 
 @pytest.mark.parametrize("versions", [True, False])

@@ -5,6 +5,7 @@ import random
 import socket
 import struct
 import threading
+import time
 from collections import Counter
 from contextlib import suppress
 from http.client import HTTPConnection
@@ -43,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(_Server):
-    """`fault(path)` says what to do to a reply: a status, reset, short, silent or None."""
+    """`fault(path)` says what to do to a reply: a status, reset, short, silent, slow or None."""
 
     def __init__(self, upstream, fault=lambda path: None, tls=None):
         super().__init__(("127.0.0.1", 0), _Forward)
@@ -86,7 +87,13 @@ class _Forward(_Handler):
             for name, value in reply.getheaders()
             if name.lower() not in ("transfer-encoding", "connection")
         }
-        return self.send(reply.status, body[: len(body) // 2] if fault else body, headers)
+        if fault != "slow":
+            return self.send(reply.status, body[: len(body) // 2] if fault else body, headers)
+        self.send(reply.status, b"", headers)
+        for start in range(0, len(body), piece := len(body) // 8 + 1):
+            time.sleep(0.15)
+            self.wfile.write(body[start : start + piece])
+        return None
 
     do_HEAD = do_GET
 

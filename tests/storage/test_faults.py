@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 import dlexp
-from dlexp import DlexpError, SampleError, UsageError
+from dlexp import DlexpError, SampleError, UsageError, heartbeat
 from dlexp.contracts import Read, WholeFile
 from dlexp.demo.servers.daemon import free_ports
 from dlexp.errors import StallError
@@ -122,6 +122,17 @@ def test_silence_and_death_are_named(behind, files, name):
     with pytest.raises(DlexpError, match=r"007 at .* 3 attempts: the connection was ref") as caught:
         store.read(Read("007", 0, 5))
     assert not isinstance(caught.value, SampleError)
+
+
+@pytest.mark.parametrize("name", REMOTE)
+def test_a_long_download_reports_its_progress(behind, tmp_path_factory, name):
+    folder, data = tmp_path_factory.mktemp("long"), random.Random(0).randbytes(2**20)
+    (folder / "a").write_bytes(data)
+    proxy, words, path = behind(name, folder)
+    store, before = ready(words, path), heartbeat.count()
+    proxy.fault = lambda path: "slow"
+    assert store.read(WholeFile("a", 0, len(data))) == data
+    assert heartbeat.count() >= before + 2
 
 
 @pytest.mark.parametrize("name", S3)
