@@ -7,10 +7,10 @@ from dlexp.display.console import Screen
 from dlexp.display.tables import UNKNOWN, number, table
 from dlexp.errors import UsageError
 from dlexp.results.intervals import ratio
+from dlexp.results.metrics import flatten
 from dlexp.results.noise import EQUAL, EQUAL_WITHIN, UNDECIDED, is_equal
 from dlexp.results.schema import Ratio, Result
 from dlexp.results.statistics import foreign_share, rates, steady, stolen_share
-from dlexp.results.tracking import flatten
 
 THRESHOLD = 0.05
 _DISTURBED = 0.05  # of the CPUs; a loss of this size can pass for a slow-down, or hide one

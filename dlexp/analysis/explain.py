@@ -1,18 +1,19 @@
 """Which stage holds a run back, and what lifts it? Each answer comes from a trial."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
 from statistics import fmean, geometric_mean
 
-from dlexp.analysis import verdict as wording
 from dlexp.analysis.remedies import remedies
 from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
 from dlexp.config.jobs import Command, Job
-from dlexp.contracts import Explain
+from dlexp.contracts import Bottleneck, Explain
+from dlexp.display import explain as wording
 from dlexp.display.console import Screen
 from dlexp.results import noise
-from dlexp.results.schema import Bottleneck, OwnCode, Ratio, Result, Suggestion, Verdict
+from dlexp.results.schema import OwnCode, Ratio, Result, Suggestion, Verdict
 from dlexp.results.statistics import foreign_share, own_code, steady
 from dlexp.session.leader import open_session
 from dlexp.session.summary import busy_share, measured
@@ -77,7 +78,7 @@ class _Inquiry:
             ceilings["transfer"] = rate(self._alone("transfer", 0.5))
         if whole.summary.stage_s_per_sample.get("step") is not None:
             ceilings["step"] = rate(self._alone("step", 0.5))
-        bottleneck = _bottleneck(ceilings, whole.summary.utilization or 0)
+        bottleneck = _bottleneck(ceilings, self._sustained_utilization(ceilings))
         suggestions = self._suggestions(bottleneck)
         if own:
             self._scale(own)
@@ -93,6 +94,25 @@ class _Inquiry:
         whole.name = f"explain {self._job.name}"
         whole.warnings += self._cautions()
         return whole
+
+    def _sustained_utilization(self, ceilings: dict[Bottleneck, float]) -> float:
+        """Return the share of the time for which the input is shown to keep the step busy.
+
+        Read-ahead can cover most of a short trial. If it may have, the loader is timed alone.
+        """
+        summary = self._whole.summary
+        seen, low = summary.utilization or 0, summary.utilization_low or 0
+        if "step" not in ceilings or _bottleneck(ceilings, seen) == _bottleneck(ceilings, low):
+            return low
+        loaded = min(rate(self._alone("load")), ceilings.get("transfer", math.inf))
+        sustained = min(seen, max(low, loaded / ceilings["step"]))
+        if _bottleneck(ceilings, sustained) != "step":
+            self._whole.warnings.append(
+                f"The step was busy {seen:.0%} of the time after a trial's first batch, but "
+                f"read-ahead covered that: the loader alone gives {sustained:.0%} of what the step "
+                "takes. If your epochs are far longer than a trial, raise explain.trial_s."
+            )
+        return sustained
 
     def _input_ceilings(self, own: OwnCode | None) -> dict[Bottleneck, float]:
         experiment = self._job.experiment
@@ -195,7 +215,7 @@ class _Inquiry:
 
 
 def _bottleneck(ceilings: dict[Bottleneck, float], utilization: float) -> Bottleneck:
-    """The lowest ceiling. But a step that has to wait for data is not what holds a run back."""
+    """Return the stage with the lowest ceiling, but not a step that has to wait for data."""
     lowest = min(ceilings, key=ceilings.__getitem__)
     if "step" in ceilings and utilization >= (_NEARLY_FED if lowest == "step" else _FED):
         return "step"

@@ -25,12 +25,14 @@ class _Launcher:
 
     def _one(self, words: Sequence[str], number: int) -> JobReturn:
         answer = JobReturn(status=JobStatus.FAILED)
+        folder, shown = self.command.folder / str(number), [*map(redact_override, words)]
         try:
-            job = self.command.variant(words, self.command.folder / str(number))
-        except UsageError as error:  # a pair that cannot run
-            answer.return_value = error
-            return answer
-        (result,) = self.session.run([replace(job, name=" ".join(map(redact_override, words)))])
+            job = self.command.variant(words, folder)
+        except UsageError as error:  # these values cannot run, and are listed as skipped
+            fixed = self.command.jobs[0]
+            overrides = [*fixed.overrides, *shown]
+            job = replace(fixed, folder=folder, overrides=overrides, refusal=str(error))
+        (result,) = self.session.run([replace(job, name=" ".join(shown))])
         answer.status = JobStatus.COMPLETED if result.status == "ok" else JobStatus.FAILED
         answer.return_value = result.summary.samples_per_s or DlexpError(result.error)
         return answer

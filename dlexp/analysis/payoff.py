@@ -1,34 +1,37 @@
 """Is a cache in front of a store worth it? Saturate each, and compare."""
 
-from dlexp.analysis.payoff_report import Report, compare, fastest, show
+from dlexp.analysis.payoff_report import compare, fastest
 from dlexp.analysis.trials import rate
 from dlexp.config.jobs import Command, Job
+from dlexp.display import verdicts
 from dlexp.display.console import Screen
+from dlexp.display.payoff import show
 from dlexp.errors import UsageError
+from dlexp.results.payoff import FILE_NAME, Report
 from dlexp.results.schema import Result, write_json
 from dlexp.results.tracking import run_name
 from dlexp.session.leader import Session, open_session
-
-FILE_NAME = "payoff.json"
 
 
 def study(command: Command, screen: Screen) -> list[Result]:
     store, cache = _sides(command)
     with open_session(command, screen) as session:
+        (command.folder / FILE_NAME).unlink(missing_ok=True)  # an earlier study's, in this folder
         screen.say("Raising loader.readers until the store saturates, and then the cache", "bold")
         direct = _climb(session, command, store, store.config["loader"]["readers"])
         if direct[-1].status == "ok":
             # The cache fills only once, so let it do that as fast as the store can deliver.
             readers = fastest(direct).config["loader"]["readers"]
             cached = _climb(session, command, cache, readers)
-        if (last := session.results[-1]).status != "ok":
-            screen.say(f"Failed: {last.name}: {last.error}", "red")
+        if session.results[-1].status != "ok":
+            screen.say(verdicts.of_a_failed_study(session.results[-1]), "red")
         else:
             report = compare(store.name, direct, cache.name, cached)
             show(report, screen)
             screen.remarks([fastest(direct), fastest(cached)])
             _keep(report, session, command)
         screen.say(f"Results: {command.folder}")
+        session.write_report()
     return session.results
 
 

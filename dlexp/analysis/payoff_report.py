@@ -1,56 +1,15 @@
-"""What the jobs of `experiment=cache_payoff` add up to: payoff.json, and its tables."""
+"""Derive the answer of `experiment=cache_payoff` from its jobs."""
 
 import math
 from collections.abc import Sequence
 from typing import Literal
 
-from dlexp.display.console import Screen
-from dlexp.display.tables import UNKNOWN, number, percent, table
-from dlexp.results.schema import Epoch, LocalServer, Record, Result
+from dlexp.results.payoff import Report, Rung, Side, Worker
+from dlexp.results.schema import Epoch, Result
 from dlexp.results.statistics import apart, histogram_percentiles, steady
 
 _BUSY = 0.85
 _ALREADY_WARM = 0.5
-
-
-class Rung(Record):
-    readers: int
-    samples_per_s: float
-    folder: str
-
-
-class Side(Record):
-    """Of the side's fastest job, but for the cache's first epoch: the one that filled it."""
-
-    name: str
-    local_server: LocalServer | None
-    steps: list[Rung]
-    readers: int
-    saturated: bool
-    first_samples_per_s: float
-    steady_samples_per_s: float
-    steady_bytes_per_s: float | None
-    first_hit_rate: float | None
-    steady_hit_rate: float | None
-    read_p99_s: float | None
-    client_cores: float | None
-    cpu_limit: Literal["client", "one_core", "machine", "none"] | None
-
-
-class Worker(Record):
-    name: str
-    bytes_per_epoch: float
-    read_p99_s: float | None
-
-
-class Report(Record):
-    format: int = 1
-    store: Side
-    cache: Side
-    fill_s: float | None
-    break_even_epoch: int | None
-    verdict: str
-    workers: list[Worker]
 
 
 def fastest(results: Sequence[Result]) -> Result:
@@ -99,7 +58,7 @@ def _cpu_limit(result: Result, cores: float) -> Literal["client", "one_core", "m
 
 
 def _workers(result: Result) -> list[Worker]:
-    """By the workers' counters on 2.9, where the client sees only a proxy or a mount."""
+    """Return each cache server's share. Behind a proxy or a mount, its own counters give that."""
     used = steady(result.epochs)
     sizes: dict[str, int] = {}
     for epoch in used:
@@ -115,8 +74,14 @@ def _workers(result: Result) -> list[Worker]:
     return workers
 
 
+def _read_from_memory(result: Result) -> bool:
+    """Return whether the page cache served the later epochs, with no delay to emulate a store."""
+    delayed = result.config.get("storage", {}).get("delay_ms")
+    return not delayed and all(epoch.cache == "warm" for epoch in steady(result.epochs))
+
+
 def break_even(behind_s: float, gain_s: float) -> int:
-    """Counting from 1: the epoch by whose end the cache has made up for its first one."""
+    """Return the epoch, counted from 1, by whose end the cache has made up for its fill."""
     return 1 + math.ceil(max(0, behind_s) / gain_s)
 
 
@@ -133,8 +98,13 @@ def compare(
         verdict = "No verdict: the two storages do not hold the same files. Check their roots."
     elif any(side.local_server and side.local_server.emulated for side in (store, cache)):
         verdict = "No verdict: an emulator says nothing about the speed of the real thing."
+    elif _read_from_memory(fastest(direct)):
+        verdict = (
+            "No verdict: the store's files came from this machine's page cache, so the store was "
+            "not measured. Add cache=cold."
+        )
     elif not apart(fastest(direct), fastest(cached)):
-        verdict = "The cache does not break even: it cannot be told from the store."
+        verdict = "The cache is not shown to break even: it cannot be told from the store."
     elif ratio < 1:
         verdict = f"The cache never breaks even: once full, it has {ratio:.2f}x the store's rate."
     elif was_warm:
@@ -148,6 +118,11 @@ def compare(
         verdict = f"The cache breaks even in epoch {epoch}, and has {ratio:.2f}x the store's rate."
         if load_s is not None or filling.store_hit_rate is None:
             verdict += " That assumes it was empty at the start, which could not be checked."
+    if ratio > 1 and not verdict.startswith("No verdict") and _read_from_memory(fastest(cached)):
+        verdict += (
+            " That is the best case, since the cache's files came from this machine's page cache. "
+            "cache=cold measures the cache itself."
+        )
     return Report(
         store=store,
         cache=cache,
@@ -156,46 +131,3 @@ def compare(
         verdict=verdict,
         workers=_workers(fastest(cached)),
     )
-
-
-_LIMITS = {
-    "client": "yes",
-    "one_core": "likely: one process's limit",
-    "machine": "no, but this machine's was",
-    "none": "no",
-    None: UNKNOWN,
-}
-
-
-def _column(side: Side) -> dict[str, str]:
-    return {
-        "storage": side.name + (f" ({side.local_server.label})" if side.local_server else ""),
-        "samples/s by readers": ", ".join(
-            f"{step.readers}: {number(step.samples_per_s)}" for step in side.steps
-        ),
-        "best readers": f"{side.readers}" + ("" if side.saturated else " (not saturated)"),
-        "first epoch, samples/s": number(side.first_samples_per_s),
-        "steady, samples/s": number(side.steady_samples_per_s),
-        "steady, MB/s": number(side.steady_bytes_per_s, 1e-6),
-        "first epoch, hits": percent(side.first_hit_rate),
-        "steady, hits": percent(side.steady_hit_rate),
-        "read p99, ms": number(side.read_p99_s, 1e3),
-        "client CPU, cores": number(side.client_cores),
-        "client CPU the limit?": _LIMITS[side.cpu_limit],
-    }
-
-
-def show(report: Report, screen: Screen) -> None:
-    store, cache = _column(report.store), _column(report.cache)
-    rows = [(name, store[name], cache[name]) for name in store]
-    screen.say()
-    screen.show(
-        table(("", "store", "cache"), (), [*rows, ("time to fill, s", "", number(report.fill_s))])
-    )
-    if report.workers:
-        served = [
-            (worker.name, number(worker.bytes_per_epoch, 1e-6), number(worker.read_p99_s, 1e3))
-            for worker in report.workers
-        ]
-        screen.show(table(("cache server",), ("MB per epoch", "read p99, ms"), served))
-    screen.say(report.verdict, "bold")

@@ -2,25 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 
+from dlexp.analysis import needs
+from dlexp.analysis.capacity import Capacity, Load, find_capacity, free_cores, load_of
 from dlexp.analysis.remedies import remedies
-from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
+from dlexp.analysis.trials import Trials, check_loaders, only_job, ran_out_of_rows, rate, succeeded
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Size
 from dlexp.display import sizing as wording
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError
 from dlexp.host import auto_workers
-from dlexp.results.intervals import interval
 from dlexp.results.schema import Epoch, Result
-from dlexp.results.sizing import Hardware, Needs, Range, Sizing
+from dlexp.results.sizing import Hardware, Sizing
 from dlexp.results.statistics import steady
 from dlexp.session.leader import open_session
-from dlexp.session.summary import cpus_of_a_rank, measured
+from dlexp.session.summary import measured
 
 _REPEATS = 3
-_LEAST_DOUBT = 1.05
 _SATURATED = 0.8
 _WORTHWHILE = 1.1
 
@@ -45,29 +45,49 @@ def size(command: Command, screen: Screen) -> list[Result]:
     return [result]
 
 
-def _range(values: Sequence[float | None]) -> Range | None:
-    """Return the trials' mean and its 95% interval. A few that agree prove no more than 5%."""
-    if not (known := [value for value in values if value]) or len(known) < len(values):
-        return None
-    value = geometric_mean(known)
-    low, high = interval(value, known) or (value, value)
-    return Range(
-        low=min(low, value / _LEAST_DOUBT), value=value, high=max(high, value * _LEAST_DOUBT)
-    )
-
-
-def _per_sample(result: Result, amount: Callable[..., float | None]) -> float | None:
+def _per_sample(result: Result, amount: Callable[[Epoch], float | None]) -> float | None:
     used = steady(result.epochs)
-    return sum(amount(epoch) or 0 for epoch in used) / sum(epoch.samples for epoch in used)
+    known = [value for epoch in used if (value := amount(epoch)) is not None]
+    return sum(known) / sum(epoch.samples for epoch in used) if len(known) == len(used) else None
 
 
 def _ranks(result: Result) -> int:
     return len(result.epochs[0].ranks)
 
 
+def _cost(trial: Result) -> needs.Cost:
+    def requests(epoch: Epoch) -> int:
+        """Retries do not count, since a store that a trial overloads asks for many."""
+        if epoch.requests:
+            return epoch.requests - (epoch.retries or 0)
+        return sum(server.reads for server in epoch.servers)
+
+    return needs.Cost(
+        samples_per_s=rate(trial),
+        ranks=_ranks(trial),
+        cpu_s=trial.summary.cpu_s_per_sample,
+        bytes_read=_per_sample(trial, lambda epoch: epoch.bytes_read),
+        requests=_per_sample(trial, requests),
+        memory_bytes=(trial.trials[0].peak_memory_bytes or 0) / _ranks(trial),
+    )
+
+
 def _busy_cores(result: Result) -> float:
-    """Of one rank."""
+    """Return how many cores one rank kept busy."""
     return (result.summary.cpu_s_per_sample or 0) * rate(result) / _ranks(result)
+
+
+def _was_cached(trial: Result) -> bool:
+    return any(epoch.cache in ("warm", "mixed") for epoch in steady(trial.epochs))
+
+
+def _workers(result: Result) -> int:
+    return max(int(result.config["loader"]["workers"]), 1)
+
+
+def _computes(result: Result) -> bool:
+    """Return whether the workers used nearly all the CPU time that they could have had."""
+    return _busy_cores(result) >= _SATURATED * free_cores(result, _workers(result))
 
 
 class _Study:
@@ -76,32 +96,100 @@ class _Study:
         self._per_node = min(options.per_node, options.accelerators)
         self._whole = self._run([], "whole", "everything together")
         step = self._run([], "step", "the step alone")
-        self._demand = rate(step) / _ranks(step)
+        self._demand = self._demand_of(step)
         self._step_cpu_s = step.summary.cpu_s_per_sample or 0
         self._cores = options.cores or self._whole.topology[0].cpus
+        self._fastest = 0.0
+        """The highest rate at which any settings loaded."""
+
+    def _demand_of(self, trial: Result) -> float:
+        """Return the samples that an accelerator takes in a second, from a trial of its step."""
+        step, data = self._job.experiment.step, trial.data
+        rows = trial.epochs[-1].samples / trial.epochs[-1].batches
+        steps_per_s = rate(trial) / _ranks(trial) / rows
+        if not (seconds := step.known_seconds()):
+            return rows * steps_per_s
+        batch_size = self._job.experiment.loader.batch_size
+        if data and data.samples and data.samples < batch_size * _ranks(trial):
+            rows = batch_size  # the trial's data did not fill a batch
+        return (step.usual_batch_size() or rows) / seconds
 
     def _run(self, words: Sequence[str], stage: str = "load", title: str = "") -> Result:
         self._screen.say(f"  timing {title or ' '.join(words) or 'the loader alone'}")
         return succeeded(self._trials.run(words, stage))
 
+    def _load(self, words: Sequence[str]) -> list[Result]:
+        """Time the loader alone, on enough rows that starting an epoch does not set the rate."""
+        first = self._run(words)
+        grew = self._trials.expect(rate(first) / _ranks(first))
+        results = [] if grew and ran_out_of_rows(first) else [first]
+        results += [self._run(words) for _ in range(_REPEATS - len(results))]
+        self._fastest = max(self._fastest, fmean(map(rate, results)))
+        return results
+
     def result(self) -> Result:
-        whole, own = self._whole, [self._run([]) for _ in range(_REPEATS)]
+        whole, options, own = self._whole, self._options, self._load([])
         best_words, best = self._search(own)
-        self._store_rate = None
-        if whole.summary.bytes_per_s:
-            self._store_rate = rate(self._run(best_words, "read", "reading alone"))
+        workload_bytes = self._job.experiment.step.usual_sample_bytes()
+        sample_bytes = fmean(_cost(trial).bytes_read or 0 for trial in own) or None
+        is_synthetic = whole.data is not None and whole.data.synthetic
+        cluster = needs.Cluster(
+            accelerators=options.accelerators,
+            per_node=self._per_node,
+            cores=self._cores,
+            memory_bytes=(options.memory_gb or 0) * 1e9 or whole.environment.memory_bytes,
+            demand=self._demand,
+            step_cpu_s=self._step_cpu_s,
+            store=self._capacity(own[0]),
+            preset_bytes=workload_bytes if is_synthetic or not sample_bytes else None,
+            measured_bytes=sample_bytes,
+        )
+        has_best = best_words and not cluster.unlike
         whole.sizing = Sizing(
-            **dict(self._hardware([], own)),
-            accelerators=self._options.accelerators,
+            **dict(self._hardware(cluster, [], own)),
+            accelerators=options.accelerators,
             accelerators_per_node=self._per_node,
             cores_per_node=self._cores,
-            best=self._hardware(best_words, best) if best_words else None,
+            memory_bytes_per_node=cluster.memory_bytes,
+            sample_bytes=sample_bytes,
+            preset_sample_bytes=workload_bytes,
+            sized_by="preset" if cluster.preset_bytes else "data",
+            best=self._hardware(cluster, best_words, best) if has_best else None,
         )
-        if self._store_rate:
+        if cluster.store:
             whole.notes.append(
-                "The storage's figure is what this machine alone could read: a lower bound."
+                "The storage's figure is what this machine could read. If its own link was the "
+                "limit, several nodes get more."
             )
         return whole
+
+    def _capacity(self, trial: Result) -> Capacity | None:
+        """Measure the store alone, unless dlexp does not read it or the page cache hides it."""
+        if not trial.summary.bytes_per_s:
+            return None
+        is_emulated = bool(self._job.experiment.storage.delay_ms)
+        if _was_cached(trial) and not is_emulated:
+            self._whole.notes.append(
+                "To measure the storage behind the page cache, add cache=cold."
+            )
+            return None
+        pace, before = rate(trial) / _ranks(trial), 1
+
+        def run(readers: int, share: float) -> Load | None:
+            nonlocal pace, before
+            self._screen.say(f"  timing the store with {readers} read(s) at once")
+            self._trials.expect(pace * readers / before / share)
+            result = self._trials.run((), "store", readers=readers, read_share=share)
+            if result.status != "ok":
+                self._whole.warnings.append(
+                    f"A trial of the store with {readers} read(s) at once failed: {result.error}"
+                )
+                return None
+            pace, before = rate(result) / _ranks(result), readers
+            return None if _was_cached(result) and not is_emulated else load_of(result)
+
+        found = find_capacity(run)
+        return found._replace(full=False, cause=None) if found and _was_cached(trial) else found
 
     def _score(self, results: Sequence[Result]) -> float:
         """Return the rate for each core, less if one rank cannot keep its accelerator busy."""
@@ -109,13 +197,11 @@ class _Study:
         return min(self._rank_ceiling(results) / self._demand, 1) ** 2 / cpu_s
 
     def _search(self, own: list[Result]) -> tuple[list[str], list[Result]]:
+        """Return the overrides that do best and their trials, or none and `own`."""
         trials, seen = self._trials, measured(self._job, own[0])
         found: list[tuple[list[str], list[Result]]] = []
-        waits = _busy_cores(own[0]) < _SATURATED * min(
-            seen.cpus, max(seen.experiment.loader.workers, 1)
-        )
         for words in remedies(
-            "storage" if waits else "decode", seen, trials, self._options.loaders
+            "decode" if _computes(own[0]) else "storage", seen, trials, self._options.loaders
         ):
             has_time = trials.spent_s + 5 * trials.usual_s < self._options.budget_s
             if not trials.refusal(words) and (has_time or not found):
@@ -127,21 +213,22 @@ class _Study:
                         f"A trial of {' '.join(words)} failed: {result.error}"
                     )
         if found:
-            words, _ = max(found, key=lambda pair: self._score(pair[1]))
-            again = [self._run(words) for _ in range(_REPEATS)]  # the first was picked for its luck
-            if self._score(again) > _WORTHWHILE * self._score(own):
-                return words, again
+            words, first = max(found, key=lambda pair: self._score(pair[1]))
+            if self._score(first) > _WORTHWHILE * self._score(own):
+                again = self._load(words)  # the first was picked for its luck
+                if self._score(again) > _WORTHWHILE * self._score(own):
+                    return words, again
         return [], own
 
     def _rank_ceiling(self, results: Sequence[Result]) -> float:
         """Return the most that one rank could load with these settings, if it had all it needs."""
         first, each = results[0], geometric_mean(rate(r) / _ranks(r) for r in results)
-        workers, busy = max(first.config["loader"]["workers"], 1), _busy_cores(first)
+        workers = _workers(first)
         typed = any(word.startswith("loader.workers=") for word in first.overrides)
         is_auto = self._job.asked["loader"].get("workers") == "auto" and not typed
-        if busy >= _SATURATED * min(cpus_of_a_rank(first), workers):  # more cores would help
-            return math.inf if is_auto else each * max(workers / busy, 1)
-        if self._in_flight(first) * each > workers:  # it has readers beside its workers
+        if _computes(first):  # more cores would help
+            return math.inf if is_auto else each * max(workers / _busy_cores(first), 1)
+        if load_of(first).in_flight / _ranks(first) > workers:  # it has readers beside its workers
             return each
         # Each worker waits for one read at a time, and then for a core. That second wait
         # shrinks in proportion as more cores serve the queue.
@@ -154,67 +241,15 @@ class _Study:
         sample_s = workers / each - saved * min(queued_s, workers / each / 2)
         return (auto_workers(self._per_node, self._cores) if is_auto else workers) / sample_s
 
-    @staticmethod
-    def _in_flight(result: Result) -> float:
-        """Return the seconds that a sample's reads take together."""
-
-        def seconds(epoch: Epoch) -> float:
-            return sum(
-                float(at) * n for server in epoch.servers for at, n in server.histogram.items()
-            )
-
-        return _per_sample(result, seconds) or 0
-
-    def _needs(self, results: Sequence[Result], accelerators: int) -> Needs:
-        demand, fastest = accelerators * self._demand, max(map(rate, results))
-
-        def scaled(costs: Sequence[float | None]) -> Range | None:
-            found = _range(costs)
-            return found.times(demand, demand > fastest) if found else None
-
-        cpu = [r.summary.cpu_s_per_sample for r in results]
-        memory = _range([(r.trials[0].peak_memory_bytes or 0) / _ranks(r) for r in results])
-        # Part of a rank's memory is its workers', so more of them take at most their share more.
-        more = max(self._demand * _ranks(results[0]) / fastest, 1)
-        if memory:
-            memory = memory.model_copy(update={"high": memory.high * more})
-        return Needs(
-            samples_per_s=Range(low=demand, value=demand, high=demand),
-            cores=scaled([seconds and seconds + self._step_cpu_s for seconds in cpu]),
-            memory_bytes=memory.times(accelerators, demand > fastest) if memory else None,
-            bytes_per_s=scaled([_per_sample(r, lambda e: e.bytes_read) for r in results]),
-            requests_per_s=scaled(
-                [
-                    _per_sample(r, lambda e: e.requests or sum(s.reads for s in e.servers))
-                    for r in results
-                ]
-            ),
-            reads_in_flight=scaled([self._in_flight(r) for r in results]),
-        )
-
-    def _hardware(self, words: list[str], results: Sequence[Result]) -> Hardware:
-        one, ceiling = self._needs(results, 1), self._rank_ceiling(results)
-        feeds = {}
-        if one.cores:
-            feeds["cores"] = self._cores / one.cores.value
-        if one.memory_bytes:
-            feeds["memory"] = self._whole.environment.memory_bytes / one.memory_bytes.value
-        if self._store_rate:
-            feeds["storage"] = max(self._store_rate, *map(rate, results)) / self._demand
-        if ceiling < self._demand:  # no rank keeps up, however few there are
-            feeds["loader settings"] = ceiling / self._demand
-        each = min(
-            self._demand, ceiling, self._demand * feeds.get("cores", math.inf) / self._per_node
-        )
-        limits = dict(feeds)
-        if feeds.get("storage", 0) * self._demand >= _SATURATED * ceiling:
-            limits.pop("storage", None)  # that trial was held back by the settings, not the store
-        return Hardware(
-            **dict(self._needs(results, self._options.accelerators)),
-            overrides=words,
-            per_accelerator=one,
-            per_node=self._needs(results, self._per_node),
-            feeds=feeds,
-            limit=min(limits, key=limits.__getitem__, default="unknown"),
-            node_samples_per_s=each * self._per_node,
-        )
+    def _hardware(
+        self, cluster: needs.Cluster, words: list[str], results: Sequence[Result]
+    ) -> Hardware:
+        first = results[0]
+        # One busy core means that threads queue for the GIL, and not for reads.
+        waits = not _computes(first) and _busy_cores(first) < _SATURATED
+        ceiling = needs.RankCeiling(self._rank_ceiling(results), waits)
+        # Workers also wait for a store that is full. Where the store could not be measured, only
+        # settings that were faster show that these ones are the limit.
+        beaten = self._fastest > _WORTHWHILE * fmean(map(rate, results))
+        is_known = cluster.store is not None or beaten or not waits
+        return needs.hardware(cluster, [*map(_cost, results)], ceiling if is_known else None, words)

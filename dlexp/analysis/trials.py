@@ -17,11 +17,16 @@ _HEADROOM = 8  # a trial may be this much faster than the start before it needs 
 
 
 def rate(result: Result) -> float:
-    """Samples a second once the dataset is set up. 0 if the job failed."""
+    """Return the samples a second once the dataset is set up, or 0 if the job failed."""
     used = steady(result.epochs)
     if not (setup := sum(epoch.setup_s or 0 for epoch in used)) or result.status != "ok":
         return result.summary.samples_per_s or 0
     return sum(epoch.samples for epoch in used) / (sum(epoch.seconds for epoch in used) - setup)
+
+
+def ran_out_of_rows(trial: Result) -> bool:
+    """Return whether the trial's rows ended before its time, so that it needed further epochs."""
+    return len(trial.epochs) > 2
 
 
 def only_job(command: Command, verb: str) -> Job:
@@ -51,9 +56,10 @@ class Trials:
     seconds: float
     began: float = field(default_factory=time.monotonic)
     read_rows: int = 0
-    """By one rank."""
+    """How many rows one rank has read in all trials so far."""
     evicting: bool = False
     _rate: float = 0
+    _expected_rate: float = 0
     _durations: list[float] = field(default_factory=list)
 
     @property
@@ -71,12 +77,18 @@ class Trials:
             pilot.epochs[0].cache == "cold" and self.command.jobs[0].config["cache"] == "keep"
         )
 
+    def expect(self, samples_per_s: float) -> bool:
+        """Give later trials enough rows for one rank at this rate. Return whether that adds any."""
+        before = max(self._expected_rate, self._rate * _HEADROOM)
+        self._expected_rate = 2 * samples_per_s
+        return self._expected_rate > before
+
     @property
     def spent_s(self) -> float:
         return time.monotonic() - self.began
 
     def job(self, words: Sequence[str]) -> Job | None:
-        """None if the overrides do not go with the user's."""
+        """Return the job with these overrides, or None if they do not go with the user's."""
         try:
             return self.command.variant(words, self.command.folder)
         except UsageError:
@@ -91,8 +103,20 @@ class Trials:
         return ""
 
     def run(
-        self, words: Sequence[str] = (), stage: str = "whole", seconds: float | None = None
+        self,
+        words: Sequence[str] = (),
+        stage: str = "whole",
+        seconds: float | None = None,
+        **probe_keys: float,
     ) -> Result:
+        """Run one trial, and return its result even if it failed.
+
+        Args:
+            words: Overrides to add to the command's.
+            stage: What to time, as `Probe.stage` names it.
+            seconds: How long it runs, if not for the usual time.
+            probe_keys: Further keys of the `Probe`, such as `readers=8`.
+        """
         seconds, start = seconds or self.seconds, time.monotonic()
         folder = self.command.folder / "trials" / str(len(self.session.results))
         job = self.command.variant(words, folder)
@@ -103,16 +127,17 @@ class Trials:
         probe = {
             "stage": stage,
             "first": self.read_rows,
-            "rows": max(round(self._rate * seconds * _HEADROOM), 8 * wave)
+            "rows": max(round(max(self._rate * _HEADROOM, self._expected_rate) * seconds), 8 * wave)
             if self._rate
             else 2 * wave,
             "warm_up_rows": max(round(max(self._rate * seconds / 6, buffers)), 2),
+            **probe_keys,
         }
         changes = {"probe": probe, "duration_s": seconds, "epochs": _MOST_EPOCHS, "repeats": 1}
         changes |= {"tracking.enabled": False}
         asked = [c for option in job.experiment.axes.values() for c in option.trial_changes()]
         changes |= {change.key: change.value for change in asked}
-        if self.evicting and stage in ("whole", "read", "load"):
+        if self.evicting and stage in ("whole", "read", "load", "store"):
             changes["cache"] = "cold"
         elif stage in ("decode", "transfer", "step"):
             changes["cache"] = "keep"

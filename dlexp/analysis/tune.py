@@ -4,7 +4,7 @@ import shlex
 from statistics import fmean
 
 from dlexp.analysis.search import Choice, Search, pinned
-from dlexp.analysis.trials import Trials, check_loaders, only_job, rate, succeeded
+from dlexp.analysis.trials import Trials, check_loaders, only_job, ran_out_of_rows, rate, succeeded
 from dlexp.config import tuned
 from dlexp.config.jobs import Command, Job, expand
 from dlexp.contracts import Tune
@@ -12,6 +12,7 @@ from dlexp.display.console import Screen
 from dlexp.display.tables import number, utilization
 from dlexp.errors import DlexpError, UsageError
 from dlexp.host import usable_memory
+from dlexp.results import floors
 from dlexp.results.intervals import ratio
 from dlexp.results.schema import Result, Tuning
 from dlexp.session.leader import open_session
@@ -20,6 +21,8 @@ from dlexp.session.summary import cpus_of_a_rank, waits
 _CONFIRMATIONS = 3
 _FLOOR = 0.9
 """The utilization that counts as busy, for a step that names none."""
+_LONGER = 4
+"""The factor by which a trial grows that was too short to judge the floor."""
 
 
 def tune(command: Command, screen: Screen) -> list[Result]:
@@ -69,17 +72,13 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
         turns = [[succeeded(trials.run(c)) for c in ((), winner)] for _ in range(_CONFIRMATIONS)]
         before, after = ([rate(turn[side]) for turn in turns] for side in (0, 1))
         gain = tuning.gain = ratio(before, after)
+        tuning.confirmed_samples_per_s = [fmean(before), fmean(after)]
         if (gain.low or 0) > 1 or not search.fits(start):
             tuning.overrides, result = list(winner), turns[-1][1]
-            rates = f"{number(fmean(before))} to {number(fmean(after))} samples/s"
-            screen.say(f"Add {' '.join(winner)}: {gain}, from {rates}.", "bold")
         else:
-            screen.say(
-                f"Keeping your settings: {' '.join(winner)} gave {gain}, no sure gain.", "bold"
-            )
-    else:
-        screen.say("Keeping your settings: nothing that was tried is faster.", "bold")
+            tuning.rejected = list(winner)
     result.tuning, command = tuning, trials.command
+    screen.verdict(result)
     left_out = tuned.write(command, tuning.overrides)
     words = ["--config-dir", str(command.folder), "--config-name", tuned.NAME]
     screen.say(f"Run it with: {shlex.join(['python', '-m', 'dlexp', *words])}")
@@ -96,39 +95,59 @@ def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Re
     fed, starved = 0, options.max_accelerators + 1
     while fed + 1 < starved and (not results or trials.spent_s + trials.usual_s < options.budget_s):
         count = (fed + starved) // 2 if starved in results else min(2 * fed or 1, starved - 1)
-        result = results[count] = succeeded(trials.run([f"ranks={count}"], seconds=seconds))
-        summary = result.summary
-        if summary.utilization is None:
-            raise UsageError(
-                f"There is too little data for two batches on each of {count} rank(s)."
-            )
-        summary.utilization_floor = summary.utilization_floor or _FLOOR
-        summary.meets_floor = summary.utilization >= summary.utilization_floor
+        result = results[count] = _held_to_the_floor(trials, count, seconds, options.budget_s)
         screen.say(f"  ranks={count}: {utilization(result)}")
         fed, starved = (count, starved) if result.summary.meets_floor else (fed, count)
-    result, exact = results[fed or 1], fed + 1 in results
+    result, above = results[fed or 1], results.get(fed + 1)
     result.tuning = Tuning(
         overrides=[f"ranks={fed}"] if fed else [],
         tried={f"ranks={count}": rate(found) for count, found in results.items()},
         accelerators=fed * len(result.topology),
-        accelerators_exact=exact,
-        limit=_limit(results.get(fed + 1), fed >= options.max_accelerators),
+        accelerators_exact=above is not None and above.summary.meets_floor is False,
+        limit=_limit(above, fed >= options.max_accelerators),
     )
-    least = "" if exact else "at least "
-    screen.say(
-        f"This pipeline keeps {least}{result.tuning.accelerators} accelerator(s) above the floor. "
-        f"The limit is {result.tuning.limit}.",
-        "bold",
-    )
+    screen.verdict(result)
     return result
+
+
+def _held_to_the_floor(trials: Trials, ranks: int, seconds: float, budget_s: float) -> Result:
+    """Run a trial on this many ranks, and longer ones while read-ahead hides the answer."""
+    while True:
+        result = succeeded(trials.run([f"ranks={ranks}"], seconds=seconds))
+        summary = result.summary
+        if summary.utilization is None:
+            raise UsageError(
+                f"There is too little data for two batches on each of {ranks} rank(s)."
+            )
+        if summary.utilization_floor is None:
+            summary.utilization_floor = _FLOOR
+            summary.meets_floor = floors.meets(summary.utilization, summary.utilization_low, _FLOOR)
+        seconds *= _LONGER
+        may_grow = not ran_out_of_rows(result) and trials.spent_s + seconds < budget_s
+        if not (_is_too_short(result) and may_grow):
+            return result
+
+
+def _is_too_short(result: Result) -> bool:
+    """Return whether the floor lies between the bounds of the trial's utilization."""
+    summary = result.summary
+    return (
+        floors.meets(summary.utilization, summary.utilization_low, summary.utilization_floor)
+        is None
+    )
 
 
 def _limit(starved: Result | None, at_most: bool) -> str:
     """Name what held back the fewest ranks that starved, or else what ended the search."""
     if starved is None:
         return "tune.max_accelerators" if at_most else "tune.budget_s"
+    if _is_too_short(starved):
+        remedy = "Use more data" if ran_out_of_rows(starved) else "Raise tune.budget_s"
+        return f"unknown, since read-ahead covered much of a trial on more ranks. {remedy}"
+    if starved.summary.meets_floor is None:
+        return "unknown, since the synthetic samples are smaller than those of the step's workload"
     if starved.summary.cpu_s_per_sample is None:
-        return "unknown, since the workers' CPU time is"
+        return "unknown, since the workers' CPU time could not be measured"
     if waits(starved):
         return "the storage, or too few reads at once"
     if max(starved.config["loader"]["workers"], 1) < cpus_of_a_rank(starved):

@@ -79,6 +79,10 @@ class Emulated(Protocol):
     """How much longer its calls have taken so far than that work. An accelerator would be idle."""
 
 
+UNLIKE = 1.5
+"""Samples that are this many times larger or smaller than a workload's do not stand for it."""
+
+
 class Step(Option):
     barrier: bool = False
 
@@ -88,6 +92,10 @@ class Step(Option):
 
     def utilization_floor(self) -> float | None:
         """Return the utilization that its workload must reach, if it imitates a published one."""
+        return None
+
+    def usual_sample_bytes(self) -> int | None:
+        """Return the size of a sample of its workload, if it imitates a published one."""
         return None
 
     def known_seconds(self) -> float | None:

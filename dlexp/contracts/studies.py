@@ -35,7 +35,9 @@ class Size(Part):
     accelerators: Annotated[int, Field(ge=1, le=1_000_000)] = 8
     per_node: Annotated[int, Field(ge=1, le=256)] = 8
     cores: Annotated[int, Field(ge=1)] | None = None
-    """Of the node that is planned. Null is this machine's."""
+    """The cores of a planned node. Null stands for this machine's."""
+    memory_gb: Annotated[float, Field(gt=0)] | None = None
+    """The memory of a planned node. Null stands for this machine's."""
     trial_s: Annotated[float, Field(gt=0)] = 2
     budget_s: Annotated[float, Field(gt=0)] = 60
     loaders: list[str] = Field(default_factory=lambda: ["pipeline"])
@@ -44,8 +46,12 @@ class Size(Part):
 class Probe(Part):
     """Makes a job a short trial of one stage. `explain` and `tune` set it."""
 
-    stage: Literal["whole", "load", "read", "decode", "transfer", "step"]
+    stage: Literal["whole", "load", "read", "decode", "transfer", "step", "store"]
     first: Annotated[int, Field(ge=0)]
     """How far into its share of the data a rank starts."""
     rows: Annotated[int, Field(ge=1)]
     warm_up_rows: Annotated[int, Field(ge=1)]
+    readers: Annotated[int, Field(ge=1)] = 1
+    """In the stage `store`: how many reads a rank keeps in flight."""
+    read_share: Annotated[float, Field(gt=0, le=1)] = 1
+    """In the stage `store`: the share of each read's bytes that is asked for."""

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 
-from dlexp.display import tables
+from dlexp.display import tables, verdicts
 from dlexp.display.tables import number, plain
 from dlexp.results.noise import UNDECIDED
 from dlexp.results.remarks import merged_remarks
@@ -112,12 +112,18 @@ class Screen:
             if len(result.epochs[0].ranks) > 1:
                 self.show(tables.ranks_table(result))
             self.show(tables.summary_table(result))
+            self.verdict(result)
             self.remarks([result])
         else:
             self.error(result.error or "")
         if result.profile:
             self.say(f"Profile: {result.folder}/{result.profile}")
         self.where_saved(result)
+
+    def verdict(self, result: Result) -> None:
+        """Print the sentences with which the result's report opens."""
+        for sentence in verdicts.of_result(result):
+            self.say(sentence, "bold")
 
     def where_saved(self, result: Result) -> None:
         if result.trace:
@@ -127,7 +133,9 @@ class Screen:
         if not result.unsaved:
             self.say(f"Result: {result.folder}/result.json")
 
-    def sweep_done(self, results: Sequence[Result], folder: str) -> None:
+    def sweep_done(
+        self, results: Sequence[Result], folder: str, absent: Sequence[str] = ()
+    ) -> None:
         places = ranking(results)
         self.say()
         for place in places:
@@ -149,6 +157,10 @@ class Screen:
         for result in results:
             if result.status != "ok":
                 self._without_figures(result)
+        for name in absent:
+            self.say(f"Not run: {name}")
+        for sentence in verdicts.of_sweep(results, absent):
+            self.say(sentence, "bold")
         self.say(f"Results: {folder}")
 
     def remarks(self, results: Sequence[Result]) -> None:

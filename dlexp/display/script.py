@@ -12,12 +12,24 @@ _SETTINGS = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers
 def show(result: Result, screen: Screen) -> None:
     for loader in result.loaders:
         _loader(loader, screen)
-    if result.verdict:
-        _verdict(result.verdict, next(one for one in result.loaders if one.main), screen)
-    if result.error:
-        screen.say(f"dlexp: {result.error}", "red")
+    if sentences := verdict(result):
+        screen.say()
+    for sentence in sentences:
+        screen.say(sentence, "bold")
     screen.remarks([result])
     screen.where_saved(result)
+
+
+def verdict(result: Result) -> list[str]:
+    """Return the sentences with which the console ends and the report opens."""
+    sentences = []
+    if main := next((loader for loader in result.loaders if loader.main), None):
+        if main.wait_share is not None:
+            sentences.append(f"The loop waited for data {percent(main.wait_share)} of the time.")
+        sentences.append(answer(main))
+        if result.verdict:
+            sentences += _of_explain(result.verdict, main)
+    return [*sentences, f"dlexp: {result.error}"] if result.error else sentences
 
 
 def answer(loader: ScriptLoader) -> str:
@@ -60,25 +72,25 @@ def _loader(loader: ScriptLoader, screen: Screen) -> None:
             for rank in loader.ranks
         ]
         screen.show(table(("rank",), ("waited", "step ms", "ms to make a batch"), rows))
-    screen.say(answer(loader), "bold")
+    if not loader.main:  # the main loader's answer is part of the verdict
+        screen.say(answer(loader), "bold")
 
 
-def _verdict(verdict: Verdict, loader: ScriptLoader, screen: Screen) -> None:
-    screen.say()
-    screen.say(
-        f"An epoch runs at {number(verdict.samples_per_s)} samples/s, and the step alone could "
-        f"take {number(verdict.ceilings['step'])}."
-    )
-    if verdict.bottleneck == "step":
-        screen.say("Bottleneck: step. Input is not the problem.", "bold")
-        return
-    screen.say(f"Bottleneck: {verdict.bottleneck}", "bold")
-    if not verdict.suggestions:
-        screen.say("No setting that was tried gains 10%. The work named above must shrink.")
-    for idea in verdict.suggestions:
-        screen.say(f"  At {loader.where}, use {' and '.join(idea.overrides)}   {gain(idea)}")
-    if any("persistent_workers=True" in idea.overrides for idea in verdict.suggestions):
-        screen.say(
+def _of_explain(found: Verdict, loader: ScriptLoader) -> list[str]:
+    sentences = [
+        f"An epoch runs at {number(found.samples_per_s)} samples/s, and the step alone could "
+        f"take {number(found.ceilings['step'])}."
+    ]
+    if found.bottleneck == "step":
+        return [*sentences, "Bottleneck: step. Input is not the problem."]
+    sentences.append(f"Bottleneck: {found.bottleneck}")
+    if not found.suggestions:
+        sentences.append("No setting that was tried gains 10%. The work named above must shrink.")
+    for idea in found.suggestions:
+        sentences.append(f"At {loader.where}, use {' and '.join(idea.overrides)}   {gain(idea)}")
+    if any("persistent_workers=True" in idea.overrides for idea in found.suggestions):
+        sentences.append(
             "Persistent workers gain from the second epoch on. They do not see what the script "
             "changes in its Dataset between epochs."
         )
+    return sentences

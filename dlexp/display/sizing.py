@@ -1,10 +1,21 @@
 """What `dlexp size` says, in the console and in the report."""
 
-from dlexp.display.console import Screen
+from typing import TYPE_CHECKING
+
+from dlexp.contracts.device import UNLIKE
 from dlexp.display.tables import UNKNOWN, number, table
 from dlexp.results.schema import Result
 from dlexp.results.sizing import Hardware, Range, Sizing
 
+if TYPE_CHECKING:
+    from dlexp.display.console import Screen
+
+_CAUSES = {
+    "bandwidth": "its bandwidth",
+    "requests": "its requests a second",
+    "latency": "too few reads at once to hide the store's latency",
+    "workers": "too few workers that can compute at once",
+}
 _ROWS = {
     "samples/s": ("samples_per_s", 1),
     "cores": ("cores", 1),
@@ -46,38 +57,100 @@ def rows(found: Hardware) -> list[tuple[str, ...]]:
     ]
 
 
-def limit(found: Hardware, sizing: Sizing) -> str:
-    each = ", ".join(f"{name} {number(count)}" for name, count in found.feeds.items())
+def capacity(found: Hardware, sizing: Sizing) -> str:
+    """Return what each resource is enough for, and what a node would deliver."""
+    each = [
+        f"{name} {'at least ' * (name in found.at_least)}{number(count)}"
+        for name, count in found.feeds.items()
+    ]
+    each += [f"{name} unknown" for name in found.unmeasured]
+    node = f"{sizing.cores_per_node} core(s)"
+    if sizing.memory_bytes_per_node:
+        node += f" and {number(sizing.memory_bytes_per_node, 1e-9)} GB"
+    text = (
+        f"Accelerators that each is enough for: {', '.join(each)}. Cores and memory are those of "
+        f"one node, with {node}."
+    )
+    if found.node_samples_per_s is None:
+        return text
     share = found.node_samples_per_s / found.per_node.samples_per_s.value
     return (
-        f"First to run out here: {found.limit}. Accelerators that each is enough for: {each}. "
-        f"A node with {sizing.cores_per_node} core(s) would give "
-        f"{number(found.node_samples_per_s)} samples/s, {share:.0%} of its accelerators' demand."
+        f"{text} If its store keeps up, that node would give {number(found.node_samples_per_s)} "
+        f"samples/s, {share:.0%} of its accelerators' demand."
     )
 
 
-def answer(sizing: Sizing) -> str:
+def verdict(sizing: Sizing) -> list[str]:
+    """Return the sentences that conclude `size`."""
+    sentences = [_needs(sizing), *_sample_sizes(sizing), _limit(sizing)]
+    if best := sizing.best:
+        cores = f" they need {number(best.cores.value)} cores" if best.cores else " they do better"
+        sentences.append(f"With {' '.join(best.overrides)}{cores}. {_limit(best)}")
+    return sentences
+
+
+def _needs(sizing: Sizing) -> str:
     needs = [f"{number(sizing.cores.value)} cores"] if sizing.cores else []
     needs += [f"{number(sizing.bytes_per_s.value, 1e-6)} MB/s"] if sizing.bytes_per_s else []
     text = (
         f"{sizing.accelerators} accelerator(s) take {number(sizing.samples_per_s.value)} samples/s"
     )
-    text += f", for which they need about {' and '.join(needs)}." if needs else "."
-    if sizing.best and sizing.best.cores:
-        cores = number(sizing.best.cores.value)
-        text += f" With {' '.join(sizing.best.overrides)} they need {cores} cores."
+    return f"{text}, for which they need about {' and '.join(needs)}." if needs else f"{text}."
+
+
+def _sample_sizes(sizing: Sizing) -> list[str]:
+    """Say which samples the figures hold for, where the step's preset has its own."""
+    ours, theirs = sizing.sample_bytes, sizing.preset_sample_bytes
+    if not theirs:
+        return []
+    unlike = ours is not None and not 1 / UNLIKE <= ours / theirs <= UNLIKE
+    preset = f"the preset's samples of {number(theirs, 1e-6)} MB"
+    if sizing.sized_by == "data":
+        other = number(theirs * sizing.samples_per_s.value, 1e-6)
+        own = f"That is for your samples of {number(ours, 1e-6)} MB"
+        return [f"{own}; {preset} would need {other} MB/s."] if unlike else []
+    if not unlike:
+        return [f"The bandwidth is for {preset}."]
+    return [
+        f"That is for {preset}. The synthetic ones have {number(ours, 1e-6)} MB, so cores, memory "
+        "and requests are unknown. To measure them, set dataset.path."
+    ]
+
+
+def _limit(found: Hardware) -> str:
+    """Name the limit, the other resources that fall short, and those that may."""
+    shares, name = found.shares, found.limit
+    if name == "unknown":
+        text = "What runs out first is unknown."
+    elif name not in shares:  # an earlier release stored no shares
+        text = f"First to run out here: {name}."
+    elif shares[name] >= 1:
+        text = f"Nothing runs out. Least to spare: {name}, with {shares[name]:.0%} of the need."
+    else:
+        cause = f" ({_CAUSES.get(found.cause, found.cause)})" if found.cause else ""
+        text = f"First to run out here: {name}{cause}, with {shares[name]:.0%} of the need."
+    for other, share in shares.items():
+        if share < 1 and other in found.at_least:
+            text += (
+                f" The {other} is shown to give {share:.0%} of the need, and may give more: no "
+                "trial exhausted it."
+            )
+        elif share < 1 and other != name:
+            text += f" Also short: {other}, with {share:.0%}."
+    if "storage" in found.unmeasured:
+        text += " The storage was not measured, and may run out sooner."
     return text
 
 
-def show(result: Result, screen: Screen) -> None:
+def show(result: Result, screen: "Screen") -> None:
     sizing = result.sizing
     assert sizing is not None
     for title, found in choices(sizing).items():
         screen.say()
         screen.say(title, "bold")
         screen.show(table(("",), headers(sizing), rows(found)))
-        screen.say(limit(found, sizing))
+        screen.say(capacity(found, sizing))
     screen.say(FOOTNOTE)
-    screen.say(answer(sizing), "bold")
+    screen.verdict(result)
     screen.remarks([result])
     screen.where_saved(result)

@@ -7,13 +7,15 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from dlexp.results.floors import is_flattered
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import Epoch, Percentiles, Ratio, Result, Suggestion
-from dlexp.results.statistics import Standing, own_code, ranking, steady
+from dlexp.results.statistics import Standing, judged, own_code, ranking, steady
 from dlexp.secrets import redact
 
 UNKNOWN = "-"
 _LONGEST_WORD = 40  # characters; a longer fact gets a line of its own
+_FLOOR_WORDS = {True: "meets", False: "is under", None: "not shown to meet"}
 _AUDITS = {
     "ids": "every planned sample arrived",
     "count": "the count is right; there are no ids",
@@ -78,11 +80,16 @@ def _spread(result: Result) -> str:
 
 
 def utilization(result: Result) -> str:
-    summary = result.summary
-    if summary.meets_floor is None:
-        return percent(summary.utilization)
-    verdict = "meets" if summary.meets_floor else "is under"
-    return f"{percent(summary.utilization)}, {verdict} the floor of {summary.utilization_floor:.0%}"
+    """Return the step's utilization, as a range if it is uncertain, and the floor's verdict."""
+    summary = judged(result)
+    text = percent(summary.utilization)
+    if is_flattered(summary):
+        text = f"{percent(summary.utilization_low)} to {text}"
+    if summary.utilization is None or summary.utilization_floor is None:
+        return text
+    return (
+        f"{text}, {_FLOOR_WORDS[summary.meets_floor]} the floor of {summary.utilization_floor:.0%}"
+    )
 
 
 def epochs_table(result: Result) -> Table:

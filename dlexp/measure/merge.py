@@ -10,7 +10,8 @@ import numpy as np
 
 from dlexp.contracts import ENDLESS, Ranges
 from dlexp.measure import reads
-from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Record, ServerReads
+from dlexp.results.record import Record
+from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, ServerReads
 from dlexp.results.statistics import histogram_percentiles, percentiles
 from dlexp.tally import Seen, add_seen
 

@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 
 from dlexp.contracts import UNKNOWN_LENGTH, Hooks, Ranges, Read, Source, Store
-from dlexp.errors import IncompatibleOptions, UsageError
+from dlexp.errors import UsageError
 from dlexp.input.lazy import LazyTasks
 from dlexp.input.ranges import Lookup
 from dlexp.results.schema import CacheState
@@ -77,7 +77,12 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
 def evict(
     store: Store, source: Source, ranges: Ranges, keys: Iterable[str] | None = None
 ) -> Residency:
-    """Evict the files that `ranges` read, and refuse to go on unless that is seen to work."""
+    """Evict the files that `ranges` read, and refuse to go on unless that is seen to work.
+
+    A remote store has no files in this machine's page cache, so there is nothing to evict.
+    """
+    if store.local_path("") is None:
+        return Residency([])
     if sys.platform == "linux":
         blocks = zip(ranges.starts.tolist(), ranges.stops.tolist(), strict=True)
         keys = keys or {read.key for start, stop in blocks for read in _reads(source, start, stop)}
@@ -97,7 +102,7 @@ def evict(
                 f"cache=cold failed: {share:.0%} of {store.where()} is still cached. "
                 "It is on a file system in memory, or another program is reading it."
             )
-    raise IncompatibleOptions(
+    raise UsageError(
         f"cache=cold cannot be checked for {store.where()}: that needs files on Linux whose place "
         "in the page cache can be seen. Use cache=keep."
     )

@@ -23,14 +23,16 @@ from dlexp.measure.loop import timed_pass
 from dlexp.measure.merge import RankReport
 from dlexp.measure.probes import PROBES, ProbeInput
 from dlexp.measure.report import audit_epoch, rank_epoch
+from dlexp.measure.store_probe import StoreProbe
 from dlexp.processes.child import Link
 from dlexp.profiling import sampled
-from dlexp.results.schema import Record
+from dlexp.results.record import Record
 from dlexp.seeding import seed_globals
 from dlexp.tally import Tally
 
 ENOUGH = "enough"
 """The answer to an epoch that ends a probe."""
+_PROBES = PROBES | {"store": StoreProbe}
 
 
 class Ready(Record):
@@ -70,7 +72,7 @@ def run_trial(
     scratch = tempfile.gettempdir()  # the supervisor made it for this process, and removes it
     parts = (experiment, store, index, port, Opening(link.awaiting, scratch, place.node == 0))
     rank_input = (
-        PROBES[experiment.probe.stage](*parts, place) if experiment.probe else RankInput(*parts)
+        _PROBES[experiment.probe.stage](*parts, place) if experiment.probe else RankInput(*parts)
     )
     with closing(rank_input):
         link.awaiting("the step")

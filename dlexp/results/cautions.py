@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from dlexp.results.events import event_warnings
+from dlexp.results.floors import is_flattered
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import Result
 from dlexp.results.statistics import others_share, steady
@@ -25,6 +26,8 @@ def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
             f"An epoch of {seconds:.2f} s and {batches} batch(es) is too short: its start and end "
             f"dominate. Use enough data for {SHORT_EPOCH_S:g} s and {FEW_BATCHES} batches."
         )
+    if is_flattered(summary) and not brief:
+        yield _read_ahead_warning(result)
     each = result.config["loader"]["workers"]
     if result.ran.get("threads", "").isdigit():  # the loader has started fewer
         each = int(result.ran["threads"])
@@ -78,6 +81,18 @@ def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
         )
 
 
+def _read_ahead_warning(result: Result) -> str:
+    summary = result.summary
+    text = (
+        f"The epoch is too short to tell how busy the step stays: {summary.utilization:.0%} after "
+        f"the first batch, which read-ahead may have covered, but {summary.utilization_low:.0%} "
+        "of the whole epoch. Use more data, or a longer duration_s."
+    )
+    if len(result.epochs[0].ranks) > 1:
+        text += " Ranks that finish apart widen that gap; step.barrier=true joins them."
+    return text
+
+
 def _of_the_loop(result: Result) -> Iterator[str]:
     used = steady(result.epochs)
     late = sum(epoch.stages.get("overrun") or 0 for epoch in used)
@@ -98,5 +113,10 @@ def remarks(result: Result, own_dataset: bool = False) -> Iterator[str]:
         yield f"{reader} reads for itself, so {unknown} are unknown."
     if result.summary.cpu_s_per_sample is None:
         yield "CPU time is unknown: some workers ran outside this run's processes, or ended unseen."
+    if result.config.get("cache") == "cold" and all(e.cache == "unknown" for e in result.epochs):
+        yield (
+            "cache=cold had nothing to evict: this store's data is never in the client's page "
+            "cache. The store's own cache was left as it is."
+        )
     if all(e.cache == "warm" for e in steady(result.epochs)):
         yield "The data was in the page cache, so storage was not measured. cache=cold does that."

@@ -2,7 +2,9 @@
 
 import re
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -14,26 +16,44 @@ SWEEP_FILE = "multirun.yaml"
 
 
 def in_folder(folder: Path) -> tuple[list[Result], list[str]]:
-    """The results in job order, and the folders of a sweep's jobs that have none."""
+    """Return the results in job order, and the names of a sweep's jobs that have none."""
     if folder.is_file() or (folder / FILE_NAME).exists():
         return [load(folder)], []
     places = sorted(
         (file.parent for file in folder.glob(f"*/{FILE_NAME}")), key=lambda p: (len(p.name), p.name)
     )
+    jobs: dict[str, list[str]] = {}
     if (folder / SWEEP_FILE).exists():
-        places = [folder / name for name in read_sweep(folder)["jobs"]]
+        jobs = read_sweep(folder)["jobs"]
+        places = [folder / name for name in jobs]
     results = [load(place) for place in places if (place / FILE_NAME).exists()]
     if not results:
         raise UsageError(f"There is no {FILE_NAME} in {folder}, or in the folders of its jobs.")
-    return results, [place.name for place in places if not (place / FILE_NAME).exists()]
+    return results, name_jobs(
+        jobs, [job for job in jobs if not (folder / job / FILE_NAME).exists()]
+    )
 
 
-def read_sweep(folder: Path) -> dict[str, list[str]]:
+def name_jobs(jobs: Mapping[str, Sequence[str]], chosen: Sequence[str]) -> list[str]:
+    """Name jobs that have no result by their folder and by the overrides that the sweep varies.
+
+    Args:
+        jobs: The overrides of every job of the sweep, by its folder.
+        chosen: The folders of the jobs to name.
+    """
+    names = []
+    for job in chosen:
+        own = [word for word in jobs[job] if not all(word in other for other in jobs.values())]
+        names.append(f"job {job} ({' '.join(own)})" if own else f"job {job}")
+    return names
+
+
+def read_sweep(folder: Path) -> dict[str, Any]:
     try:
         stored = yaml.safe_load((folder / SWEEP_FILE).read_bytes())
-        for key in ("overrides", "jobs"):
-            stored[key] = [str(entry) for entry in stored[key]]
-    except (OSError, yaml.YAMLError, KeyError, TypeError) as error:
+        stored["overrides"] = [str(word) for word in stored["overrides"]]
+        stored["jobs"] = {str(job): list(map(str, own)) for job, own in stored["jobs"].items()}
+    except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(
             f"{folder / SWEEP_FILE} is not that of a sweep: {describe(error)}"
         ) from None

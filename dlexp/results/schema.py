@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import PrivateAttr, ValidationError
 
-from dlexp.contracts import Bottleneck as Bottleneck
+from dlexp.contracts import Bottleneck
 from dlexp.errors import UsageError, writing
-from dlexp.results.record import Record as Record
+from dlexp.results.record import Record
 from dlexp.results.script import ScriptLoader
 from dlexp.results.sizing import Sizing
 from dlexp.results.timeline import Timeline
@@ -172,6 +172,7 @@ class Summary(Record):
     retries: int | None = None
     store_hit_rate: float | None = None
     utilization: float | None = None
+    utilization_low: float | None = None
     utilization_floor: float | None = None
     meets_floor: bool | None = None
     cpu_s_per_sample: float | None = None
@@ -210,12 +211,23 @@ class Environment(Record):
     local_server: LocalServer | None = None
 
 
+class Fingerprint(Record):
+    """What identifies the files that a sweep's job ran on."""
+
+    files: int
+    names: str
+    """A digest of their names and sizes."""
+    versions: str
+    """A digest of their modification times or ETags."""
+
+
 class Data(Record):
     location: str
     synthetic: bool
     listing_s: float
     load_s: float | None = None
     samples: int | None = None
+    fingerprint: Fingerprint | None = None
 
 
 class Ratio(Record):
@@ -255,6 +267,10 @@ class Tuning(Record):
     overrides: list[str]
     tried: dict[str, float | None]
     gain: Ratio | None = None
+    confirmed_samples_per_s: list[float] | None = None
+    """The mean rates of the start and of the winner, in the runs that `gain` comes from."""
+    rejected: list[str] = []
+    """The winner's overrides, if those runs showed no sure gain."""
     accelerators: int | None = None
     accelerators_exact: bool | None = None
     limit: str | None = None

@@ -1,5 +1,7 @@
 """The answer of `dlexp size`. docs/sizing.md defines the fields."""
 
+from typing import Literal
+
 from dlexp.results.record import Record
 
 
@@ -29,15 +31,22 @@ class Needs(Record):
 
 
 class Hardware(Needs):
-    """For one choice of settings. Its own figures are the whole cluster's."""
+    """The needs and limits under one choice of settings. Its own needs are the whole cluster's."""
 
     overrides: list[str]
     per_accelerator: Needs
     per_node: Needs
     feeds: dict[str, float]
     """How many accelerators each resource of this machine and store is enough for."""
+    shares: dict[str, float] = {}
+    """The share of the planned cluster's need that each resource covers."""
+    at_least: list[str] = []
+    """The resources that no trial exhausted, so that their figures are lower bounds."""
+    unmeasured: list[str] = []
     limit: str
-    node_samples_per_s: float
+    cause: str | None = None
+    """For the storage, `bandwidth` or `requests`. For the settings, `latency` or `workers`."""
+    node_samples_per_s: float | None
     """What one node would deliver with `cores_per_node`."""
 
 
@@ -45,4 +54,10 @@ class Sizing(Hardware):
     accelerators: int
     accelerators_per_node: int
     cores_per_node: int
+    memory_bytes_per_node: float | None = None
+    sample_bytes: float | None = None
+    """What the trials read for a sample."""
+    preset_sample_bytes: float | None = None
+    sized_by: Literal["data", "preset"] = "data"
+    """Which of the two sizes `bytes_per_s` is for."""
     best: Hardware | None = None

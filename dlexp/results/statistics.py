@@ -1,14 +1,13 @@
 """Derive summaries and rankings from the raw epochs."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import stdev
 from typing import NamedTuple
 
 import numpy as np
 
-from dlexp.results import noise
-from dlexp.results.intervals import interval, ratio
+from dlexp.results import floors, noise
+from dlexp.results.intervals import interval
 from dlexp.results.schema import Epoch, OwnCode, Percentiles, Result, Summary, Trial
 
 MOST_AUTO_REPEATS = 20
@@ -83,6 +82,7 @@ def summarise(
     observed = rates(epochs)
     peaks = [t.peak_memory_bytes for t in trials if t.peak_memory_bytes is not None]
     busy = _per((e.utilization and e.utilization * e.seconds for e in used), seconds)
+    low = floors.utilization_low(used)
     size = sum(e.bytes_read or 0 for e in used)
     hits = (
         None if e.store_hit_rate is None else e.store_hit_rate * (e.bytes_read or 0) for e in used
@@ -99,8 +99,9 @@ def summarise(
         retries=_total([e.retries for e in used]),
         store_hit_rate=_per(hits, size) if size else None,
         utilization=busy,
+        utilization_low=low,
         utilization_floor=floor,
-        meets_floor=None if busy is None or floor is None else busy >= floor,
+        meets_floor=floors.meets(busy, low, floor),
         cpu_s_per_sample=_per((e.cpu_s for e in used), samples),
         peak_memory_bytes=max(peaks, default=None),
         tokens_per_s=_amount(used, "tokens", seconds),
@@ -114,6 +115,16 @@ def summarise(
         stage_cpu_s_per_sample=_per_stage([e.stages_cpu for e in used], samples),
         stage_blocked_s_per_sample=_per_stage([e.stages_blocked for e in used], samples),
     )
+
+
+def judged(result: Result) -> Summary:
+    """Return the summary. One that an earlier release stored gets its floor judged anew."""
+    summary = result.summary
+    if summary.utilization_low is not None or result.loaders or result.status != "ok":
+        return summary
+    low = floors.utilization_low(steady(result.epochs))
+    meets = floors.meets(summary.utilization, low, summary.utilization_floor)
+    return summary.model_copy(update={"utilization_low": low, "meets_floor": meets})
 
 
 def own_code(summary: Summary) -> OwnCode | None:
@@ -134,12 +145,6 @@ def stolen_share(epochs: Sequence[Epoch]) -> float:
     """The part of `others_share` that the hypervisor gave to other machines."""
     stolen = sum((epoch.stolen_cpu_share or 0) * epoch.seconds for epoch in epochs)
     return stolen / sum(epoch.seconds for epoch in epochs)
-
-
-def significant(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Whether the interval of their ratio leaves out 1. Each side needs two values."""
-    found = ratio(a, b)
-    return not (found.low or 0) <= 1 <= (found.high or math.inf)
 
 
 def foreign_share(result: Result) -> float:

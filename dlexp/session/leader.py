@@ -1,6 +1,7 @@
 """Run a command's jobs: each trial in a fresh process, each result on disk before MLflow."""
 
 import itertools
+import os
 import shlex
 import shutil
 import time
@@ -15,13 +16,14 @@ from dlexp.display.console import Screen
 from dlexp.errors import CannotWrite, DlexpError, IncompatibleOptions, UsageError
 from dlexp.input.location import refuse_writing_into, select
 from dlexp.input.warnings import local_server_warning
-from dlexp.results.schema import FILE_NAME, Data, Result, load, write_json
+from dlexp.results.finding import name_jobs
+from dlexp.results.schema import FILE_NAME, Data, Node, Result, load, write_json
 from dlexp.results.tracking import database_file
 from dlexp.secrets import redact
-from dlexp.session import submitting
+from dlexp.session import fingerprint, submitting
 from dlexp.session.callbacks import HydraCallbacks
 from dlexp.session.logbook import Logbook
-from dlexp.session.node import NodeRunner, Setup, open_node
+from dlexp.session.node import Listing, NodeRunner, Setup, open_node
 from dlexp.session.record import Recorder, blank_result, record_failure, save
 from dlexp.session.repeats import limit_reached, undecided
 from dlexp.session.resume import CHECKPOINT, as_stored, earlier
@@ -34,6 +36,8 @@ def execute(command: Command, screen: Screen) -> list[Result]:
         jobs, notes = as_stored(command) if command.resume else (command.jobs, [])
         for note in notes:
             screen.say(note)
+        if command.resume:
+            session.refuse_changed_data(jobs)
         if command.only is not None:
             return session.run([jobs[command.only]])
         if command.sweep:
@@ -75,6 +79,7 @@ def _check_places(command: Command) -> None:
 
 
 def _forget(job: Job) -> None:
+    """Delete the job's stored results, so that they cannot pass for those of this run."""
     for stale in (FILE_NAME, CHECKPOINT):
         (job.folder / stale).unlink(missing_ok=True)
 
@@ -90,6 +95,8 @@ class Session:
         self._jobs: list[Job] = []
         self._begun: dict[int, Result] = {}
         self._finished: dict[int, Result] = {}
+        self._earlier: list[tuple[Job, Result]] = []
+        """The jobs of a resumed sweep that have stored figures, each with those."""
         self.logbook = Logbook(self._screen, enabled=command.only is None)
         self.callbacks = HydraCallbacks(command)
 
@@ -107,6 +114,8 @@ class Session:
         for number, job in enumerate(jobs, first):  # all at once, for --resume
             if number not in self._finished:
                 job.save_config()
+            if not self._command.resume:  # the folder may be an earlier sweep's
+                _forget(job)
         began, due = time.monotonic(), range(first, len(self._jobs))
         try:
             for repeat in itertools.count():
@@ -179,6 +188,37 @@ class Session:
             self._finish(number, None)
         return []
 
+    def refuse_changed_data(self, jobs: Sequence[Job]) -> None:
+        """List the data of the jobs that have stored figures, and raise if it is not the same."""
+        self._earlier = [(job, result) for job in jobs if (result := earlier(job))]
+        finished = sum(result.status == "ok" for _, result in self._earlier)
+        if finished == len(jobs) or self._command.only is not None:
+            return
+        for job, result in self._earlier:
+            if job.refusal or not (result.data and result.data.fingerprint):
+                continue
+            try:
+                now = self._list(job).fingerprint
+            except DlexpError as error:
+                if not self._command.launcher:
+                    raise fingerprint.refusal(result, f"it cannot be listed ({error})") from None
+                self._screen.say(f"The data of {job.name} is not visible here. Its jobs check it.")
+                continue
+            if how := fingerprint.difference(result.data.fingerprint, now):
+                raise fingerprint.refusal(result, how)
+        if any(r.data and not (r.data.synthetic or r.data.fingerprint) for _, r in self._earlier):
+            self._screen.say(
+                "The sweep has no fingerprint of its data, so only the number of samples and "
+                "their total size are compared."
+            )
+
+    def _list(self, job: Job) -> Listing:
+        runner = self._runner
+        with self._order(job, None), self._screen.working():
+            if self._command.launcher:  # the machine that submits may lack the job's devices
+                return runner.listing(*runner.fit(job, [Node(node=0, host="", ranks=1, cpus=1)]))
+            return runner.listing(*runner.fit(job, runner.topology(job)))
+
     def _take_over(self, jobs: Sequence[Job], first: int) -> None:
         for number, (job, result) in enumerate([(job, earlier(job)) for job in jobs], first):
             if result and result.status == "ok":
@@ -197,8 +237,7 @@ class Session:
     def prepare(self, job: Job) -> None:
         """Generate and list now, and open MLflow, so that none of that slows a later trial."""
         tracker = self.logbook.tracker(job)
-        with self._order(job, None), self._screen.working():
-            self._runner.listing(*self._runner.fit(job, self._runner.topology(job)))
+        self._list(job)
         if tracker:
             tracker.settle()
 
@@ -219,6 +258,7 @@ class Session:
         except Exception as error:
             self._finish(number, error)
         else:
+            fingerprint.check_after_a_trial(job, self._begun[number], self._earlier)
             if repeat + 1 == repeats:
                 self._finish(number, None)
             else:
@@ -242,6 +282,7 @@ class Session:
         synthetic = dataset.path is None and dataset.synthetic is not None
         where = location.where()
         result.data = Data(location=where, synthetic=synthetic, **listing.timings._asdict())
+        result.data.fingerprint = listing.fingerprint
         result.notes = [*job.notes, *listing.index.notes]
         if synthetic:
             result.notes.append("The data is synthetic. Set dataset.path to measure your own.")
@@ -292,21 +333,29 @@ class Session:
         self._share(len(self._jobs), job, trial)
 
     def wrap_up(self) -> None:
-        """The ranking of a sweep, and its report, which each of its MLflow runs gets too."""
-        folder = self._command.folder
-        self._screen.sweep_done(self.results, str(folder))
-        if self.results:
-            absent = [
-                job.folder.name for n, job in enumerate(self._jobs) if n not in self._finished
-            ]
-            try:
-                files = report.write(self.results, folder, absent)
-            except UsageError as error:
-                self._screen.error(f"{error} Once it can, `dlexp report` writes it.")
-                return
-            self._screen.say(f"Report: {files[0]}")
-            # A scheduler can end a job in ways that look like any other failure.
-            cut_short = {"interrupted", "run"} if self._command.launcher else {"interrupted"}
-            if absent or any(result.error_kind in cut_short for result in self.results):
-                self._screen.say(f"To go on: python -m dlexp --resume {shlex.quote(str(folder))}")
-            self.logbook.attach(files, str(folder))
+        """Show a sweep's ranking and verdict, and write its report."""
+        folder, absent = self._command.folder, self._absent()
+        self._screen.sweep_done(self.results, str(folder), absent)
+        self.write_report()
+        # A scheduler can end a job in ways that look like any other failure.
+        cut_short = {"interrupted", "run"} if self._command.launcher else {"interrupted"}
+        if self.results and (absent or any(r.error_kind in cut_short for r in self.results)):
+            self._screen.say(f"To go on: python -m dlexp --resume {shlex.quote(str(folder))}")
+
+    def write_report(self) -> None:
+        """Write the report of all jobs so far, and add it to each of their MLflow runs."""
+        if not self.results:
+            return
+        try:
+            files = report.write(self.results, self._command.folder, self._absent())
+        except UsageError as error:
+            self._screen.error(f"{error} Once it can, `dlexp report` writes it.")
+            return
+        self._screen.say(f"Report: {files[0]}")
+        self.logbook.attach(files, str(self._command.folder))
+
+    def _absent(self) -> list[str]:
+        """Name the jobs that have no result, as `dlexp report` does from the sweep's folder."""
+        folders = [os.path.relpath(job.folder, self._command.folder) for job in self._jobs]
+        jobs = {name: job.overrides for name, job in zip(folders, self._jobs, strict=True)}
+        return name_jobs(jobs, [name for n, name in enumerate(folders) if n not in self._finished])

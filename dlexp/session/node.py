@@ -32,10 +32,11 @@ from dlexp.processes import forkserver
 from dlexp.processes.sampling import Sampler
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Call, Supervisor
-from dlexp.results.schema import Node
+from dlexp.results.schema import Fingerprint, Node
 from dlexp.results.timeline import Timeline
 from dlexp.scratch import Scratch
 from dlexp.secrets import redact
+from dlexp.session import fingerprint
 from dlexp.session.trace import EVENT_BYTES
 
 
@@ -43,6 +44,7 @@ from dlexp.session.trace import EVENT_BYTES
 class Listing:
     index: Index
     timings: Timings
+    fingerprint: Fingerprint | None = None
 
 
 class Setup(NamedTuple):
@@ -76,7 +78,7 @@ def open_node(command: Command, screen: Screen) -> Iterator["NodeRunner"]:
         Servers(screen.say, check) as servers,
     ):
         _take_the_nodes_cpus(coordinator)
-        yield NodeRunner(coordinator, screen, scratch.path, servers)
+        yield NodeRunner(coordinator, screen, scratch.path, servers, command.sweep)
 
 
 def _take_the_nodes_cpus(coordinator: Coordinator) -> None:
@@ -98,6 +100,8 @@ class NodeRunner:
     screen: Screen
     scratch: Path
     servers: Servers
+    fingerprints: bool = False
+    """Whether to take a fingerprint of each listing, which a sweep needs to be resumed."""
     _listings: dict[tuple[object, ...], Listing] = field(default_factory=dict)
     _devices: dict[tuple[object, ...], int] = field(default_factory=dict)
     _topology: list[Node] = field(default_factory=list)
@@ -157,12 +161,15 @@ class NodeRunner:
         if all(self.coordinator.gather(key in self._listings)):
             return self._listings[key]
         folder, timings = Path(tempfile.mkdtemp(dir=self.scratch), "index"), Timings(0, None)
+        taken = None
         if self.coordinator.node == 0:
             timings = self._supervisor(job).call(make_ready, dataset, location, folder)
+            if self.fingerprints and dataset.path is not None:  # its config defines synthetic data
+                taken = self._supervisor(job).call(fingerprint.take, location, Index.load(folder))
         elif location.backing or dataset.path is None:
             self._supervisor(job).call(place_copy, dataset, location)
         self.coordinator.share(folder)
-        self._listings[key] = Listing(Index.load(folder), timings)
+        self._listings[key] = Listing(Index.load(folder), timings, taken)
         return self._listings[key]
 
     def fit(self, job: Job, topology: list[Node]) -> tuple[Job, DataLocation]:

@@ -10,8 +10,8 @@ from dlexp.cluster.launch import Launch
 from dlexp.config.jobs import CONFIG_FILE, Command, Job, expand
 from dlexp.errors import UsageError, describe
 from dlexp.results.finding import read_sweep
+from dlexp.results.metrics import flatten
 from dlexp.results.schema import FILE_NAME, Result, load
-from dlexp.results.tracking import flatten
 from dlexp.secrets import MASK, redact
 from dlexp.session.released import release_of, released_defaults
 

@@ -5,6 +5,7 @@ from collections import Counter
 
 from dlexp.config.jobs import Job
 from dlexp.contracts import Measured
+from dlexp.contracts.device import UNLIKE
 from dlexp.errors import describe
 from dlexp.input.warnings import refill_warning
 from dlexp.results.cautions import cautions, remarks
@@ -55,11 +56,25 @@ def measured(job: Job, result: Result) -> Measured:
     )
 
 
+def _lighter_than_the_workload(job: Job, result: Result) -> bool:
+    """Return whether the data is synthetic, and far less than the step's workload would read."""
+    theirs, summary = job.experiment.step.usual_sample_bytes(), result.summary
+    if not (theirs and result.data and result.data.synthetic and summary.bytes_per_s):
+        return False
+    return summary.bytes_per_s / (summary.samples_per_s or 1) < theirs / UNLIKE
+
+
 def conclude(job: Job, result: Result) -> None:
     """Fill in the summary, warnings and notes of a job whose trials all succeeded."""
     experiment = job.experiment
     result.status = "ok"
     result.summary = summarise(result.epochs, result.trials, experiment.step.utilization_floor())
+    if result.summary.meets_floor and _lighter_than_the_workload(job, result):
+        result.summary.meets_floor = None
+        result.warnings.append(
+            "The floor cannot be called met on synthetic samples that are smaller than those of "
+            "the step's workload. Set dataset.path, or make dataset.synthetic as large."
+        )
     result.warnings += cautions(result, experiment.loader.workers_are_local)
     if repeated := max(epoch.audit.repeated for epoch in result.epochs):
         result.warnings.append(refill_warning(repeated))

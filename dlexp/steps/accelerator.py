@@ -6,9 +6,8 @@ from typing import Annotated
 from pydantic import Field
 
 from dlexp.contracts import Measured, Port
+from dlexp.contracts.device import UNLIKE
 from dlexp.steps.sleep import Pause, Sleep
-
-_UNLIKE = 1.5
 
 
 class Accelerator(Sleep):
@@ -23,11 +22,14 @@ class Accelerator(Sleep):
     def utilization_floor(self) -> float:
         return self.floor
 
+    def usual_sample_bytes(self) -> int:
+        return self.sample_bytes
+
     def result_warnings(self, measured: Measured) -> Iterable[str]:
         if not measured.bytes_read:
             return
         ours, theirs = measured.bytes_read / measured.samples, self.sample_bytes
-        if not theirs / _UNLIKE <= ours <= theirs * _UNLIKE:
+        if not theirs / UNLIKE <= ours <= theirs * UNLIKE:
             yield (
                 f"These samples have {ours / 1e6:,.3g} MB, and those of the step's workload "
                 f"{theirs / 1e6:,.3g} MB. The utilization says little about that workload."

@@ -50,7 +50,9 @@ def test_refusals(word, message):
         dlexp.sweep([PAYOFF, "dataset.path=s3://b/val", word])
 
 
-def job(first_s, steady_s, hit_rate=None, load_s=None, cores=0.1, samples=1000):
+def job(
+    first_s, steady_s, hit_rate=None, load_s=None, cores=0.1, samples=1000, page_cache="unknown"
+):
     """A stored result, with made-up times."""
     result = dlexp.load(REPO / "tests/results/format1.json")
     result.config |= {"loader": {"readers": 4}, "payoff": {"min_gain": 0.05}}
@@ -63,6 +65,7 @@ def job(first_s, steady_s, hit_rate=None, load_s=None, cores=0.1, samples=1000):
         )
         for n, seconds in enumerate([first_s, steady_s])
     ]
+    result.epochs[1].cache = page_cache
     result.summary.samples_per_s = samples / steady_s
     result.summary.cpu_s_per_sample = cores * steady_s / samples
     return [result]
@@ -84,6 +87,13 @@ def test_verdicts(cache, fill_s, epoch, words):
     report = compare("store", job(10, 10), "cache", cache)
     assert (report.fill_s, report.break_even_epoch) == (fill_s, epoch)
     assert words in report.verdict
+
+
+def test_the_page_cache_is_not_taken_for_either_storage():
+    report = compare("store", job(10, 1, page_cache="warm"), "cache", job(25, 5, 0.0))
+    assert report.verdict.startswith("No verdict") and "cache=cold" in report.verdict
+    report = compare("store", job(10, 10), "cache", job(25, 5, 0.0, page_cache="warm"))
+    assert "That is the best case" in report.verdict
 
 
 def test_an_emulator_gets_no_verdict_and_a_busy_client_is_named():

@@ -33,7 +33,7 @@ def test_the_tuned_config_is_faster_and_runs_and_trains(tmp_path):
 class Modelled:
     """A stand-in for `Trials`, whose figures come from a function of the config."""
 
-    spent_s = usual_s = 0
+    spent_s = usual_s = covered_s = 0
 
     def __init__(self, model, *words):
         self.command, self.model, self.count = expand([*words, "hydra.run.dir=."]), model, 0
@@ -49,7 +49,9 @@ class Modelled:
         result.config, result.options, result.ran = job.config, job.options, {}
         result.topology = [Node(node=0, host="h", ranks=1, cpus=2)]
         result.summary.peak_memory_bytes, result.summary.cpu_s_per_sample = megabytes * 10**6, 1e-6
-        result.summary.utilization, result.summary.utilization_floor = min(speed / 100, 1), 0.9
+        # Read-ahead hides a lack of data in a trial that is shorter than `covered_s`.
+        busy = result.summary.utilization_low = min(speed / 100, 1)
+        result.summary.utilization = 1 if (seconds or 0) < self.covered_s else busy
         return result
 
     def tuned(self, how=tune._settings, **options):
@@ -83,6 +85,15 @@ def test_how_many_accelerators_are_fed(supply, most, found):
     trials = Modelled(lambda config, count: (supply / config["ranks"], 1), "step=resnet50_h100")
     tuning = trials.tuned(tune._accelerators, max_accelerators=most)
     assert (tuning.accelerators, tuning.accelerators_exact) == found
+
+
+@pytest.mark.parametrize(("budget_s", "exact"), [(120, True), (5, False)])
+def test_ranks_that_read_ahead_covered_do_not_count_as_fed(budget_s, exact):
+    trials = Modelled(lambda config, count: (300 / config["ranks"], 1), "step=resnet50_h100")
+    trials.covered_s = 20
+    tuning = trials.tuned(tune._accelerators, budget_s=budget_s)
+    assert (tuning.accelerators, tuning.accelerators_exact) == (3, exact)
+    assert ("read-ahead" in tuning.limit) != exact
 
 
 def test_what_a_preset_sets_is_left_alone_and_secrets_are_not_written():

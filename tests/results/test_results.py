@@ -8,7 +8,8 @@ from scipy.stats import ttest_ind
 import dlexp
 from dlexp.display.console import Screen
 from dlexp.results.cautions import cautions
-from dlexp.results.statistics import ranking, significant, summarise
+from dlexp.results.intervals import ratio
+from dlexp.results.statistics import ranking, summarise
 
 STORED = Path(__file__).with_name("format1.json")
 
@@ -28,6 +29,7 @@ def made_up(name, *repeats):
                 "batches": 20,
                 "seconds": 1000 / rate,
                 "other_cpu_share": 0,
+                "stages": epoch.stages | {"step": epoch.utilization * 1000 / rate},
             }
         )
         for r, rates in enumerate(repeats)
@@ -84,7 +86,8 @@ def test_significance_is_welchs():
     rng = np.random.default_rng(0)
     for _ in range(200):
         a, b = rng.normal(0, 1, rng.integers(2, 6)), rng.normal(2, 2, rng.integers(2, 6))
-        assert significant(np.exp(a / 9), np.exp(b / 9)) == (
+        found = ratio(np.exp(a / 9), np.exp(b / 9))
+        assert (not found.low <= 1 <= found.high) == (
             ttest_ind(a, b, equal_var=False).pvalue < 0.05
         )
 

@@ -7,13 +7,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TextIO
 
-from dlexp.display import script, sizing
+from dlexp.display import payoff, script, sizing
 from dlexp.display.report import answer, charts, lines
 from dlexp.display.tables import number, percent, ranked_cells
 from dlexp.errors import UsageError
+from dlexp.results.finding import SWEEP_FILE
+from dlexp.results.payoff import stored_in
 from dlexp.results.remarks import merged_remarks
-from dlexp.results.schema import Result
-from dlexp.results.statistics import Standing, ranking
+from dlexp.results.schema import FILE_NAME, Result
+from dlexp.results.statistics import Standing, judged, ranking
 
 PAGE, TABLE = "report.html", "report.csv"
 _FIGURES = (
@@ -29,6 +31,7 @@ _FIGURES = (
 
 
 _MODALITIES = ("tokens_per_s", "audio_s_per_s", "frames_per_s", "padding_share")
+_FLOOR = ("utilization_low", "utilization_floor", "meets_floor")
 
 
 def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -> list[Path]:
@@ -36,6 +39,9 @@ def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -
     page = write_page(results, folder, absent)
     others = [Standing(None, False, result) for result in results if result.status != "ok"]
     rows = _rows([*ranking(results), *others], charts.swept(results))
+    rows += [
+        [{"job": name, "status": "not run"}.get(title) for title in rows[0]] for name in absent
+    ]
     with _created(folder / TABLE) as file:
         csv.writer(file).writerows([map(_text, row) for row in rows])
     return [page, folder / TABLE]
@@ -45,12 +51,15 @@ def write_page(results: Sequence[Result], folder: Path, absent: Sequence[str] = 
     from jinja2 import Environment
 
     places, first = ranking(results), results[0]
-    ranked, is_sweep = [place.result for place in places], len(results) > 1
+    ranked = [place.result for place in places]
+    is_sweep = len(results) + len(absent) > 1 or _belongs_to_a_sweep(first, folder)
+    study = stored_in(folder) if is_sweep and first.config.get("payoff") else None
     engine = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     engine.filters |= {"number": number, "percent": percent}
     page = engine.from_string(files(__name__).joinpath("page.html").read_text("utf-8")).render(
         title=folder.resolve().name if is_sweep else first.name,
-        answer=answer.answer(results, places),
+        answer=answer.of_several(results, absent, study) if is_sweep else answer.of_one(first),
+        payoff=payoff.rows(study) if study else [],
         facts=answer.facts(results),
         command=answer.command(results),
         single=None if is_sweep else first,
@@ -74,6 +83,12 @@ def write_page(results: Sequence[Result], folder: Path, absent: Sequence[str] = 
     return folder / PAGE
 
 
+def _belongs_to_a_sweep(result: Result, folder: Path) -> bool:
+    """Return whether `folder` is that of a sweep, and not the result's own."""
+    is_own = Path(result.folder) == folder or (folder / FILE_NAME).exists()
+    return (folder / SWEEP_FILE).exists() and not is_own
+
+
 @contextmanager
 def _created(path: Path) -> Iterator[TextIO]:
     try:
@@ -87,7 +102,7 @@ def _rows(places: Sequence[Standing], swept: Sequence[str]) -> list[list[Any]]:
     rows: list[list[Any]] = [["rank", "tied", "job", "status", *swept, *_FIGURES]]
     rows[0] += ["samples_per_s_low", "samples_per_s_high", "error", "against_next"]
     titles = list(dict.fromkeys(t for place in places for t in place.result.summary.figures))
-    rows[0] += [*titles, *_MODALITIES]
+    rows[0] += [*titles, *_MODALITIES, *_FLOOR]
     for place, tied, result, against_next in places:
         status = "skipped" if result.error_kind == "skipped" else result.status
         rows.append([place, tied, result.name, status, *map(charts.settings(result).get, swept)])
@@ -95,6 +110,7 @@ def _rows(places: Sequence[Standing], swept: Sequence[str]) -> list[list[Any]]:
         rows[-1] += [*(result.summary.samples_per_s_interval or (None, None)), result.error]
         rows[-1] += [against_next, *map(result.summary.figures.get, titles)]
         rows[-1] += [getattr(result.summary, name) for name in _MODALITIES]
+        rows[-1] += [getattr(judged(result), name) for name in _FLOOR]
     return rows
 
 

@@ -3,81 +3,28 @@
 import shlex
 from collections.abc import Sequence
 
-from dlexp.display import script, sizing
-from dlexp.display.tables import gain, number, percent
-from dlexp.results.noise import FASTER
+from dlexp.display import script, verdicts
+from dlexp.display.tables import number
+from dlexp.results.payoff import Report
 from dlexp.results.schema import Result
-from dlexp.results.statistics import Standing, steady
+from dlexp.results.statistics import steady
 
 _EVENTS = ("Stall:", "The store slowed", "The run slowed", "Rank ")
 
 
-def answer(results: Sequence[Result], places: Sequence[Standing]) -> str:
-    if len(results) > 1:
-        return _of_a_sweep(places, len(results))
-    (result,) = results
-    parts = [] if result.status == "ok" else [f"The run failed: {result.error}"]
-    if main := next((loader for loader in result.loaders if loader.main), None):
-        parts.append(f"The loop waited for data {percent(main.wait_share)} of the time.")
-        parts.append(script.answer(main))
-    if result.sizing:
-        parts.append(sizing.answer(result.sizing))
-    elif result.verdict:
-        parts += _of_a_verdict(result)
-    elif result.tuning:
-        parts.append(_of_a_tuning(result))
-    elif result.status == "ok" and not main:
-        parts.append(_of_a_run(result))
-    return " ".join([*parts, *(text for text in result.warnings if text.startswith(_EVENTS))])
+def of_one(result: Result) -> list[str]:
+    """Return the console's verdict of one result, and its warnings of stalls and slow-downs."""
+    verdict = script.verdict(result) if result.loaders else verdicts.of_result(result)
+    return [*verdict, *(text for text in result.warnings if text.startswith(_EVENTS))]
 
 
-def _of_a_run(result: Result) -> str:
-    text = f"It delivered {number(result.summary.samples_per_s)} samples a second"
-    if (busy := result.summary.utilization) is None:
-        return f"{text}."
-    return f"{text}, and kept the step busy {percent(busy)} of the time."
-
-
-def _of_a_verdict(result: Result) -> list[str]:
-    assert result.verdict is not None
-    rate, stage = number(result.verdict.samples_per_s), result.verdict.bottleneck
-    if stage == "step":
-        return [
-            f"At {rate} samples a second the step is the limit: faster input would gain nothing."
-        ]
-    parts = [f"The bottleneck is {stage}, at {rate} samples a second."]
-    for idea in result.verdict.suggestions[:1]:
-        parts.append(f"{' '.join(idea.overrides)} gives {gain(idea)}.")
-    return parts
-
-
-def _of_a_tuning(result: Result) -> str:
-    tuning = result.tuning
-    assert tuning is not None
-    if tuning.accelerators is not None:
-        least = "" if tuning.accelerators_exact else "at least "
-        cause = f" The limit is {tuning.limit}." if tuning.limit else ""
-        return f"This pipeline keeps {least}{tuning.accelerators} accelerator(s) busy.{cause}"
-    if not tuning.overrides:
-        return "No setting that was tried is surely faster."
-    return f"{' '.join(tuning.overrides)} is {tuning.gain} as fast."
-
-
-def _of_a_sweep(places: Sequence[Standing], jobs: int) -> str:
-    if not (ranked := [place for place in places if place.place]):
-        return f"None of the {jobs} jobs has a figure that can be ranked."
-    best, last = ranked[0].result, ranked[-1].result
-    rate = best.summary.samples_per_s or 0
-    if len(tied := [place for place in ranked if place.place == 1]) > 1:
-        text = f"{best.name} leads with {number(rate)} samples a second, but "
-        text += f"{len(tied) - 1} other job(s) are not shown to be slower."
-    else:
-        sure = "is the fastest" if ranked[0].against_next == FASTER else "leads"
-        text = f"{best.name} {sure}, with {number(rate)} samples a second."
-    if ranked[-1].place != 1:
-        times = rate / (last.summary.samples_per_s or 1)
-        text += f" That is {times:.1f} times {last.name}, the slowest."
-    return text
+def of_several(
+    results: Sequence[Result], absent: Sequence[str], payoff: Report | None
+) -> list[str]:
+    """Return the console's verdict of a sweep or of the cache study."""
+    if not results[0].config.get("payoff"):
+        return verdicts.of_sweep(results, absent)
+    return [payoff.verdict if payoff else verdicts.of_a_failed_study(results[-1])]
 
 
 def facts(results: Sequence[Result]) -> dict[str, str]:
@@ -110,7 +57,7 @@ def _facts(result: Result) -> dict[str, str]:
 
 
 def command(results: Sequence[Result]) -> str:
-    """Return what repeats it. Results that lack that have their overrides."""
+    """Return the command that repeats the results. Old ones store only their overrides."""
     if results[0].command:
         return results[0].command
     values: dict[str, list[str]] = {}

@@ -1,7 +1,7 @@
 """What `explain` prints."""
 
 from dlexp.display.console import Screen
-from dlexp.display.tables import gain, number, percent, table
+from dlexp.display.tables import number, percent, table
 from dlexp.results.schema import OwnCode, Result, Verdict
 
 NOTABLE_S = 0.1
@@ -12,11 +12,6 @@ _TRIALS = {
     "decode": "decoding from memory",
     "transfer": "moving a ready batch",
     "step": "the step on a ready batch",
-}
-_UNTRIED = {
-    "storage": "Try a cache, larger files, or a faster store.",
-    "decode": "It needs more CPUs, or less work for each sample.",
-    "transfer": "Send fewer bytes for each sample.",
 }
 
 
@@ -29,17 +24,7 @@ def show(result: Result, screen: Screen) -> None:
         screen.say(_setup(verdict.setup_s, verdict.samples_per_s, result))
     if verdict.own_code:
         _own_code(verdict.own_code, screen)
-    if verdict.bottleneck == "step":
-        busy = percent(result.summary.utilization)
-        screen.say(
-            f"Bottleneck: step. Input is not the problem: the step runs {busy} of the time.", "bold"
-        )
-    else:
-        screen.say(f"Bottleneck: {verdict.bottleneck}", "bold")
-        if not verdict.suggestions:
-            screen.say(f"No setting that was tried gains 10%. {_UNTRIED[verdict.bottleneck]}")
-    for idea in verdict.suggestions:
-        screen.say(f"  Add {' '.join(idea.overrides)}   {gain(idea)}")
+    screen.verdict(result)
     screen.remarks([result])
     screen.where_saved(result)
 

@@ -1,0 +1,107 @@
+"""Find a store's own latency and the most that it delivers, by reading ever more at once."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from dlexp.results.schema import Result
+from dlexp.results.statistics import others_share, steady
+
+_READERS = (1, 8, 32, 128, 512)
+_MOST_BYTES_IN_FLIGHT = 1e9
+_FLAT = 1.25  # a smaller gain from twice the reads in flight means that the store is full
+_SHORT_READ = 1 / 8
+_BUSY_CLIENT = 0.6  # of the one core that a process's Python threads can use
+_LEAST_FREE_CORES = 0.25
+
+
+class Load(NamedTuple):
+    """What a store did in one trial, for all ranks together."""
+
+    bytes_per_s: float
+    reads_per_s: float
+    in_flight: float
+    """The mean number of reads under way."""
+    client_busy: bool = False
+    """Whether this machine's CPU may have set the pace."""
+
+
+class Capacity(NamedTuple):
+    bytes_per_s: float
+    """The most that any trial read. It is only a lower bound unless the store was `full`."""
+    seconds_per_byte: float
+    """The time that reads take when they do not queue behind each other."""
+    full: bool
+    cause: Literal["bandwidth", "requests"] | None = None
+
+
+def free_cores(result: Result, cores: float) -> float:
+    """Return how many of a rank's `cores` other programs left to it."""
+    cpus = min(node.cpus / node.ranks for node in result.topology)
+    free = cpus * (1 - others_share(steady(result.epochs)))
+    return min(cores, max(free, _LEAST_FREE_CORES))
+
+
+def load_of(trial: Result) -> Load:
+    """Return what the store did in the trial's timed epochs."""
+    used = steady(trial.epochs)
+    seconds = sum(epoch.seconds for epoch in used)
+    servers = [server for epoch in used for server in epoch.servers]
+    reading_s = sum(float(at) * n for server in servers for at, n in server.histogram.items())
+    cores = sum(epoch.cpu_s or 0 for epoch in used) / seconds / len(used[0].ranks)
+    return Load(
+        bytes_per_s=sum(epoch.bytes_read or 0 for epoch in used) / seconds,
+        reads_per_s=sum(server.reads for server in servers) / seconds,
+        in_flight=reading_s / seconds,
+        client_busy=cores >= _BUSY_CLIENT * free_cores(trial, 1),
+    )
+
+
+def find_capacity(run: Callable[[int, float], Load | None]) -> Capacity | None:
+    """Raise the reads in flight until the store gives no more, or this machine cannot ask more.
+
+    Args:
+        run: Runs a trial with that many readers, each read cut to that share of its length. It
+            returns None if the trial failed.
+    """
+    loads: list[Load] = []
+    readers = 1
+    for readers in _READERS:
+        read_bytes = loads[0].bytes_per_s / loads[0].reads_per_s if loads else 0
+        if readers * read_bytes > _MOST_BYTES_IN_FLIGHT:
+            break
+        if (load := run(readers, 1)) is None or not load.bytes_per_s:
+            break
+        loads.append(load)
+        if load.client_busy or _is_full(loads):
+            break
+    if not loads:
+        return None
+    full = _is_full(loads)
+    return Capacity(
+        bytes_per_s=max(load.bytes_per_s for load in loads),
+        seconds_per_byte=min(load.in_flight / load.bytes_per_s for load in loads),
+        full=full,
+        cause=_cause(loads, run(readers, _SHORT_READ)) if full else None,
+    )
+
+
+def _is_full(loads: list[Load]) -> bool:
+    return any(
+        more.in_flight >= 2 * fewer.in_flight
+        and more.bytes_per_s < _FLAT * fewer.bytes_per_s
+        and not more.client_busy
+        for fewer, more in pairwise(loads)
+    )
+
+
+def _cause(loads: list[Load], short: Load | None) -> Literal["bandwidth", "requests"] | None:
+    """Tell which limit was reached: only a store that lacks bandwidth serves more short reads."""
+    if short is None or not short.reads_per_s:
+        return None
+    gain = short.reads_per_s / max(load.reads_per_s for load in loads)
+    if gain >= 1.5:
+        return "bandwidth"
+    usual_bytes = loads[-1].bytes_per_s / loads[-1].reads_per_s
+    were_shorter = short.bytes_per_s / short.reads_per_s < usual_bytes / 2  # unlisted files are not
+    return "requests" if gain < _FLAT and were_shorter and not short.client_busy else None

@@ -1,0 +1,107 @@
+"""A trial of the store alone, with a fixed number of reads at once and no loader."""
+
+import math
+import threading
+import time
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from dlexp.contracts import UNKNOWN_LENGTH, Batch, IdBatchTask, Read
+from dlexp.errors import SampleError
+from dlexp.index import Array
+from dlexp.input.plan import Plan
+from dlexp.measure.probes import ProbeInput
+from dlexp.memory import page_aligned
+from dlexp.tally import Tally
+
+_LONGEST_READ = 32 << 20
+_REPORT_S = 0.1
+
+
+class StoreProbe(ProbeInput):
+    """Each of `probe.readers` threads makes one of the dataset's reads after another.
+
+    A loader's read-ahead would queue reads, and the time in that queue would pass for the store's
+    latency. Here the number of reads in flight is exactly the one that was asked for. The batches
+    hold only the ids of the tasks that were begun, so bytes and reads are the trial's figures.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.feed.close()
+        self.audit = "none"
+        self.store.connect()
+        self._threads = ThreadPoolExecutor(self._probe.readers, "dlexp-store")
+
+    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+        torch, begun, rows = import_module("torch"), list[Array](), 0
+        reads, lock, stop = self._reads(plan, begun), threading.Lock(), threading.Event()
+
+        def read_on() -> Tally:
+            own = Tally()
+            while not stop.is_set():
+                with lock:
+                    read = next(reads, None)
+                if read is None:
+                    break
+                self._read(read, own)
+            return own
+
+        readers = [self._threads.submit(read_on) for _ in range(self._probe.readers)]
+        try:
+            running = True
+            while running:
+                running = bool(wait(readers, _REPORT_S).not_done)
+                with lock:
+                    ids, begun[:] = begun[:], []
+                if ids:
+                    rows += sum(map(len, ids))
+                    yield {"id": torch.from_numpy(np.concatenate(ids))}
+        finally:
+            stop.set()
+        for reader in readers:
+            tally.add(reader.result())
+        plan.cut_short(rows)
+
+    def _reads(self, plan: Plan, begun: list[Array]) -> Iterator[Read]:
+        """Yield the plan's reads until its deadline, and note each task's ids in `begun`."""
+        for task in plan:
+            begun.append(task.ids if isinstance(task, IdBatchTask) else np.arange(*task))
+            for read in self.source.reads(task):
+                for piece in self._pieces(read):
+                    yield piece
+                    if plan.overdue():
+                        return
+
+    def _pieces(self, read: Read) -> Iterator[Read]:
+        """Yield the read in pieces of bounded size, each shortened to `probe.read_share`."""
+        share = self._probe.read_share
+        if read.length == UNKNOWN_LENGTH or (read.length <= _LONGEST_READ and share == 1):
+            yield read
+            return
+        for start in range(0, read.length, _LONGEST_READ):
+            length = min(_LONGEST_READ, read.length - start)
+            yield Read(read.key, read.offset + start, math.ceil(length * share))
+
+    def _read(self, read: Read, tally: Tally) -> None:
+        asked = time.perf_counter()
+        if self.work.delay_s:
+            time.sleep(self.work.delay_s)
+        try:
+            if read.length == UNKNOWN_LENGTH:
+                data = self.store.read_whole(read.key, page_aligned, tally)
+            else:
+                data = self.store.read(read, None, tally)
+        except SampleError:
+            if not self.work.skip_bad:
+                raise
+            return
+        tally.count_read(len(data), time.perf_counter() - asked, read.key, asked)
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        super().close()

@@ -1,0 +1,118 @@
+"""Refuse to resume a sweep on other data, whose jobs could not be compared with its earlier ones.
+
+No file is read for this, since that would warm the caches that the jobs are to measure. So a copy
+that did not keep its files' times counts as other data.
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dlexp.config.jobs import Job
+from dlexp.contracts import Store
+from dlexp.errors import DlexpError, UsageError
+from dlexp.index import Index
+from dlexp.input.listing import Progress
+from dlexp.input.location import DataLocation
+from dlexp.results.schema import Fingerprint, Result
+
+_MOST_ASKED = 20_000
+"""For how many files the store is asked the version. The listing's own stamps cover the rest."""
+_STAMPS = "versions_listed"
+
+
+def take(link: Progress, location: DataLocation, index: Index) -> Fingerprint | None:
+    """Return the fingerprint of the listed files, or None if the dataset has no files."""
+    store, arrays = location.origin, index.arrays
+    count = len(arrays["key_offsets"]) - 1 if "key_offsets" in arrays else 0
+    if index.versions or not count:  # a graph, or a user's Dataset, keeps no names in its index
+        entries = sorted(index.versions) or _all_files(store)
+        keys = [entry if isinstance(entry, str) else entry[0] for entry in entries]
+        count, names, key_at = len(keys), _digest(entries), keys.__getitem__
+    else:
+        names = _digest(*(arrays.get(name) for name in ("key_bytes", "key_offsets", "size")))
+        key_at = index.key
+    if not count:
+        return None
+    # A bucket tells versions in a listing, which can end early if the first keys are enough.
+    last = count if store.local_path("") is not None else min(count, _MOST_ASKED)
+    chosen = np.linspace(0, last - 1, min(count, _MOST_ASKED)).round().astype(int).tolist()
+    versions = sorted(store.versions([key_at(position) for position in chosen]).items())
+    stamps = arrays.get(_STAMPS) if count > _MOST_ASKED and not location.backing else None
+    return Fingerprint(files=count, names=names, versions=_digest(versions, stamps))
+
+
+def _all_files(store: Store) -> list[tuple[str, int]]:
+    """List a folder that the dataset reads in its own way, which may work where listing fails."""
+    try:
+        return sorted(store.list(lambda name: name.startswith(".") or name == "__pycache__"))
+    except (DlexpError, OSError):
+        return []
+
+
+def _digest(*parts: Any) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        is_array = isinstance(part, np.ndarray)
+        digest.update(np.ascontiguousarray(part).data if is_array else json.dumps(part).encode())
+    return digest.hexdigest()[:32]
+
+
+def difference(then: Fingerprint, now: Fingerprint | None, with_times: bool = True) -> str | None:
+    """Return how the files have changed, or None if they have not."""
+    if now is None or now.files != then.files:
+        return f"it had {then.files:,} file(s), and has {now.files if now else 0:,} now"
+    if now.names != then.names:
+        return "files have other names or sizes now"
+    if with_times and now.versions != then.versions:
+        return "files were rewritten, or copied without their times"
+    return None
+
+
+def refusal(earlier: Result, how: str) -> UsageError:
+    """Return the error for a sweep whose data differs from that of its `earlier` job."""
+    place = f" in {earlier.data.location}" if earlier.data else ""
+    return UsageError(
+        f"The data{place} has changed since {earlier.name} ran: {how}. Jobs on different data "
+        "cannot be compared, so restore the data or start a new sweep."
+    )
+
+
+def check_after_a_trial(job: Job, result: Result, earlier: Sequence[tuple[Job, Result]]) -> None:
+    """Raise if the job found other data than an earlier job with the same dataset did.
+
+    This covers what no listing can show beforehand: a user's own Dataset, a sweep that an earlier
+    release stored without fingerprints, and jobs that a scheduler starts hours apart.
+    """
+    for other, stored in earlier:
+        then, now = stored.data, result.data
+        if not (then and now) or _data_keys(other) != _data_keys(job):
+            continue
+        if then.fingerprint and (how := difference(then.fingerprint, now.fingerprint, False)):
+            raise refusal(stored, how)
+        if then.samples and now.samples and then.samples != now.samples:
+            raise refusal(stored, f"it had {then.samples:,} samples, and has {now.samples:,} now")
+        before, after = _all_bytes(other, stored), _all_bytes(job, result)
+        if not then.fingerprint and before and after and before != after:
+            raise refusal(stored, f"it had {before:,} bytes, and has {after:,} now")
+
+
+def _data_keys(job: Job) -> list[Any]:
+    """Return the values on which the job's set of samples may depend."""
+    experiment, keys = job.experiment, ["dataset", "on_error"]
+    if experiment.form == "opaque" or experiment.dataset.is_graph:
+        keys += ["sampler", "seed", "ranks"]
+    elif experiment.dataset.subset == "random":
+        keys.append("seed")
+    return [experiment.storage.listing_options(), *(job.config[key] for key in keys)]
+
+
+def _all_bytes(job: Job, result: Result) -> int | None:
+    """Return the size of the data, if the first epoch read each sample once in one read."""
+    epoch, samples = result.epochs[0], result.data and result.data.samples
+    reads = sum(server.reads for server in epoch.servers)
+    is_whole = epoch.samples == reads == samples and not job.experiment.sampler.repeats
+    return epoch.bytes_read if is_whole else None
