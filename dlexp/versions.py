@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 def stamp(key: str, version: str) -> int:
     """Return a checksum of the key in the upper 32 bits, and one of the version in the lower."""
-    return crc32(key.encode(errors="surrogateescape")) << 32 | crc32(version.encode())
+    return crc32(key.encode("utf-8", "surrogateescape")) << 32 | crc32(version.encode())
 
 
 def pack_stamps(stamps: "array[int] | Array") -> dict[str, Array]:

@@ -84,11 +84,12 @@ class StoreView:
 
     def _counted(self, entries: Iterator[tuple[str, int]]) -> Iterator[tuple[str, int]]:
         self._files = 0
+        progress, add_stamp = self.link.progress, self.stamps.append
         for entry in heartbeat.beating(entries):
             self._files += 1
-            self.link.progress[0] += 1
+            progress[0] += 1
             if type(entry) is VersionedEntry:
-                self.stamps.append(stamp(entry[0], entry.version))
+                add_stamp(stamp(entry[0], entry.version))
             yield entry
 
     def _matching(

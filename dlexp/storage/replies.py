@@ -3,7 +3,9 @@
 The version comes with the bytes, so a file that was replaced shows without a further request.
 """
 
+import math
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from functools import cache
@@ -17,7 +19,7 @@ from dlexp.memory import page_aligned
 from dlexp.storage.remote import single_attempt
 
 LONG_BODY = 1 << 18
-"""A body of more bytes than this is read in pieces, each of which counts as progress."""
+"""A body of more bytes than this may be read in pieces, each of which counts as progress."""
 _POLL_S = 0.25
 
 _replies: ContextVar[list[Any] | None] = ContextVar("replies", default=None)
@@ -47,7 +49,37 @@ def piece_size(length: int) -> int:
     return min(max(length // 32, 1 << 16), 1 << 22)
 
 
-def gather(pieces: Iterable[Any], length: int, into: memoryview | None) -> Bytes:
+class BodyReader:
+    """Reads a client's bodies at once or, if they may take long, in pieces that count as progress.
+
+    Pieces cost one more copy. So a body is read at once if, at the speed of the latest long one,
+    it would take less than a hundredth of `stall_timeout_s`. Threads may share a reader.
+    """
+
+    def __init__(self, stall_timeout_s: float) -> None:
+        self._quick_s = stall_timeout_s / 100
+        self._seconds_per_byte = math.inf
+
+    def read(
+        self,
+        length: int,
+        into: memoryview | None,
+        at_once: Callable[[], Bytes],
+        in_pieces: Callable[[int], Iterable[Any]],
+    ) -> Bytes:
+        """Return a body of `length` bytes. `in_pieces` takes the size of a piece."""
+        if length <= LONG_BODY:
+            return at_once()
+        start = time.monotonic()
+        if length * self._seconds_per_byte < self._quick_s:
+            data = at_once()
+        else:
+            data = _gather(in_pieces(piece_size(length)), length, into)
+        self._seconds_per_byte = (time.monotonic() - start) / length
+        return data
+
+
+def _gather(pieces: Iterable[Any], length: int, into: memoryview | None) -> Bytes:
     """Join the pieces of a body of `length` bytes, in `into` if they fit there."""
     view = into if into is not None and len(into) >= length else page_aligned(length).data
     memory, done = np.frombuffer(view, np.uint8), 0

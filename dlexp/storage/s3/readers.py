@@ -12,14 +12,7 @@ from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Read
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
 from dlexp.storage.remote import bounds, range_header
-from dlexp.storage.replies import (
-    LONG_BODY,
-    gather,
-    observable_s3_session,
-    observed,
-    piece_size,
-    version_in,
-)
+from dlexp.storage.replies import BodyReader, observable_s3_session, observed, version_in
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
 Reader = Callable[[str, Read, memoryview | None], tuple[Bytes, str | None]]
@@ -28,16 +21,15 @@ version that came with them."""
 
 
 def boto3_reader(session: Session, bucket: str) -> Reader:
+    bodies = BodyReader(session.account.patience.stall_timeout_s)
+
     def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
         with boto_faults():
             reply = session.client.get_object(
                 Bucket=bucket, Key=key, **range_header(read), **session.account.payer
             )
             body, length = reply["Body"], reply.get("ContentLength", 0)
-            if length > LONG_BODY:
-                data = gather(body.iter_chunks(piece_size(length)), length, into)
-            else:
-                data = body.read()
+            data = bodies.read(length, into, body.read, body.iter_chunks)
         return data, version_in(reply["ResponseMetadata"]["HTTPHeaders"])
 
     return get
@@ -106,6 +98,7 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
         retry_config={"max_retries": 0},
         credential_provider=None if account.anonymous else _credentials(session),
     )
+    bodies = BodyReader(account.patience.stall_timeout_s)
 
     def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
         if _UNPARSED.search(key):
@@ -117,9 +110,8 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
             reply = store.get(key, options=wanted)
             meta, (start, stop) = reply.meta, reply.range
             version = f"{meta['size']} {meta['e_tag']}" if meta["e_tag"] else None
-            if (length := stop - start) > LONG_BODY:
-                return gather(reply.stream(piece_size(length)), length, into), version
-            return memoryview(reply.bytes()), version
+            data = bodies.read(stop - start, into, lambda: memoryview(reply.bytes()), reply.stream)
+            return data, version
         except Exception as error:
             raise _obstore_fault(error) from None
 
