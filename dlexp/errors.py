@@ -132,6 +132,3 @@ def describe(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
         return f"{error}. Install the package that provides it."
     return f"{type(error).__name__}: {error}"
-
-
-Impossible = IncompatibleOptions  # as released

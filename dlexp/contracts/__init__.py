@@ -58,8 +58,6 @@ from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
 from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store, versioned
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 
-WHOLE, Keeper, Picked = UNKNOWN_LENGTH, CacheableDecode, IdBatchTask  # as released
-
 __all__ = [
     "BAD_ROWS",
     "COLUMN",
@@ -67,7 +65,6 @@ __all__ = [
     "OWN_DATA",
     "STALL_TIMEOUT_S",
     "UNKNOWN_LENGTH",
-    "WHOLE",
     "Access",
     "Adj",
     "Allocate",
@@ -98,7 +95,6 @@ __all__ = [
     "Hooks",
     "IdBatchTask",
     "ImageRecipe",
-    "Keeper",
     "KeptPerSample",
     "Labelled",
     "Loader",
@@ -109,7 +105,6 @@ __all__ = [
     "Option",
     "Part",
     "Payoff",
-    "Picked",
     "Piece",
     "Place",
     "PlainScope",

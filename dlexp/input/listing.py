@@ -26,10 +26,12 @@ class Progress(Protocol):
     def begin(self, name: str, total: int = 0, waits_for: str = "") -> None: ...
 
 
-def shown(link: Progress, name: str) -> Callable[[int, int], None]:
+def shown(link: Progress, name: str, waits_for: str = "") -> Callable[[int, int], None]:
+    """Return a callback that shows an activity's progress. With `waits_for`, it may not stall."""
+
     def progress(done: int, total: int) -> None:
         if not done:
-            link.begin(name, total)
+            link.begin(name, total, waits_for)
         link.progress[0] = done
         heartbeat.beat()
 

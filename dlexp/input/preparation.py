@@ -20,6 +20,7 @@ def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:
     from dlexp.demo.generate import generate, kept_folder
 
     lock = Path(f"{kept_folder(synthetic)}.lock")
+    link.begin("listing", waits_for=store.where())
     with ExitStack() as stack:
         try:
             lock.parent.mkdir(parents=True, exist_ok=True)
@@ -30,7 +31,9 @@ def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:
             ) from None
         # A pool of threads makes the files, and one file may take long.
         stack.enter_context(heartbeat.while_computing(any_thread=True))
-        return generate(synthetic, store, shown(link, "generating synthetic data"))
+        count = generate(synthetic, store, shown(link, "generating synthetic data", store.where()))
+    link.begin("")
+    return count
 
 
 class Timings(NamedTuple):
@@ -53,8 +56,9 @@ def _place(link: Progress, dataset: Dataset, location: DataLocation) -> None:
             location.backing,
             location.store,
             location.room,
-            shown(link, "copying to the server"),
+            shown(link, "copying to the server", location.origin.where()),
         )
+        link.begin("")
     location.store.preload()
 
 

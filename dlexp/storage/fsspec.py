@@ -49,8 +49,10 @@ _STAMPS = (
     "LastModified",
     "last_modified",
     "Last-Modified",
+    "created",
 )
 _S3, _GCS, _HTTP = ("s3", "s3a"), ("gs", "gcs"), ("http", "https")
+_WITHOUT_SERVER = ("file", "local", "memory")
 _AT_ONCE = 16
 
 
@@ -183,7 +185,7 @@ class FsspecFolder(RemoteStore):
             opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
             exact = {"cache_type": "none"} if opens else {}
             data = files.cat_file(path, **bounds(read), **exact)
-            if self._local:  # elsewhere, asking would be a second request for each read
+            if self._protocol in _WITHOUT_SERVER:  # a server would get a second request per read
                 tally.version = _version_of(files.info(path))
         return data
 

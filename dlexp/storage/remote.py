@@ -272,6 +272,3 @@ class ObjectPool(Generic[T]):
         thing = self._make() if thing is None else thing
         yield thing
         self._idle.append(thing)
-
-
-Patience, Spares = RetryPolicy, ObjectPool  # as released

@@ -42,7 +42,7 @@ def rewrite(members):
 def test_a_label_that_was_corrected_beside_the_index(members, mode, monkeypatch, caplog):
     members[2 * 17] = (members[2 * 17][0], b"999")
     rewrite(members)
-    monkeypatch.delattr(listing, "read_entries")
+    monkeypatch.delattr(listing, "entries_of")
     with dlexp.batches([*SHARDS, *mode.split()]) as batches:
         for _ in range(2):
             labels = torch.cat([batch["label"] for batch in batches]).tolist()

@@ -4,7 +4,6 @@ import tarfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import IO
 
 import numpy as np
 
@@ -16,18 +15,13 @@ from dlexp.datasets.per_file import list_files
 from dlexp.datasets.shards.headers import Member
 from dlexp.datasets.shards.samples import BadMember, Pictures, Shard, pair_up
 from dlexp.datasets.shards.sidecar import SIDECAR, read_sidecar, sidecar
-from dlexp.datasets.shards.tar import entries_of, read_entries, refuse_compressed
+from dlexp.datasets.shards.tar import entries_of, refuse_compressed
 from dlexp.errors import BadFiles, SampleError, UsageError
 from dlexp.index import Array, Index, pack_classes, pack_keys, pack_versions
 
-__all__ = ["SIDECAR", "index_shards", "scan", "shard_keys", "sidecar"]
+__all__ = ["SIDECAR", "index_shards", "shard_keys", "sidecar"]
 
 _AT_ONCE = 16
-
-
-def scan(file: IO[bytes], size: int) -> list[Member]:
-    """The samples of one tar, with the default options."""
-    return pair_up(read_entries(file, size), EXTENSIONS, "auto").members
 
 
 def _open_shard(
