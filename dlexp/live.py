@@ -55,6 +55,17 @@ def count_reads(reads: int, size: int, seconds: float) -> None:
     totals[READ_NS] += int(seconds * 1e9)
 
 
+def name_gpu(uuid: str) -> None:
+    """Tell the supervisor that this rank runs on the GPU with this UUID."""
+    with suppress(OSError):
+        Path(os.environ[FOLDER_VARIABLE], f"{uuid}.gpu").touch()
+
+
+def gpus_named_in(folder: Path) -> list[str]:
+    """Return the UUIDs that a rank has passed to `name_gpu`."""
+    return [file.stem for file in folder.glob("*.gpu")]
+
+
 class Tracer:
     """Keeps this process's first `most` events."""
 

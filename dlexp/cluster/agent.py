@@ -1,7 +1,13 @@
 """Use the key-value store of torchrun's agent. This imports torch, so it runs in a child."""
 
 import os
+import time
 from datetime import timedelta
+
+from dlexp.errors import DlexpError
+from dlexp.processes.clock import AwakeClock
+
+_TICK_S = 0.05
 
 
 def through_agent(link: object, key: str, port: int | None, timeout_s: float) -> int:
@@ -12,4 +18,12 @@ def through_agent(link: object, key: str, port: int | None, timeout_s: float) ->
     store = dist.TCPStore(address, theirs, timeout=timedelta(seconds=timeout_s))
     if port is not None:
         store.set(key, str(port))
+    clock = AwakeClock()  # the store's own timeout would count a suspension
+    while not store.check([key]):
+        time.sleep(_TICK_S)
+        if clock.read(longest_step_s=0.5) > timeout_s:
+            raise DlexpError(
+                f"Node 0 did not start within {timeout_s:g} s. If it is only slow, raise "
+                "stall_timeout_s."
+            )
     return int(store.get(key))

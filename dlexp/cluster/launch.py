@@ -11,10 +11,29 @@ from dlexp.errors import UsageError
 _NEEDED = "Several nodes need MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK."
 
 
+def _has_terminal() -> bool:
+    """Whether a terminal is this process's input or controls it, as it does under `nohup`."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return os.isatty(0)
+    return True
+
+
+def _started_by_hand(env: Mapping[str, str]) -> bool:
+    """Whether this process was started in an interactive shell of an allocation.
+
+    Slurm never unsets SLURM_PTY_PORT, so the tasks of an `srun` that is typed in such a shell have
+    it too. They have no terminal, or else are the very process that `srun --pty` started.
+    """
+    is_the_task = env.get("SLURM_TASK_PID") == str(os.getpid())
+    return "SLURM_PTY_PORT" in env and not is_the_task and _has_terminal()
+
+
 def _from_slurm(env: Mapping[str, str]) -> dict[str, str]:
-    """Translate what srun tells each task. A shell in an allocation is no such task."""
+    """Translate what srun tells each task into torch.distributed's variables."""
     tasks, nodes = env.get("SLURM_STEP_NUM_TASKS"), env.get("SLURM_STEP_NODELIST")
-    if not (tasks and nodes) or "SLURM_PTY_PORT" in env or env.get("WORLD_SIZE", "").strip():
+    if not (tasks and nodes) or env.get("WORLD_SIZE", "").strip() or _started_by_hand(env):
         return {}
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
     first_node = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-05,07],big

@@ -18,6 +18,7 @@ from dlexp.cluster.agent import through_agent
 from dlexp.cluster.coordinator import Coordinator
 from dlexp.cluster.launch import Launch
 from dlexp.errors import DlexpError, UsageError, describe, kind_of, of_kind
+from dlexp.processes.clock import AwakeClock
 from dlexp.processes.supervisor import Supervisor
 from dlexp.secrets import redact
 
@@ -93,10 +94,14 @@ class _Rendezvous:
         self._hello = hello
         self._timeout_s = timeout_s
         self._patience = max(timeout_s, _LEAST_JOIN_S)
-        self._deadline = time.monotonic() + self._patience
+        self._clock = AwakeClock()
         self._check = check
         self._sockets = sockets
         self._address = "127.0.0.1" if launch.one_machine else launch.address
+
+    def _has_time(self, longest_step_s: float = 1.5 * _TICK_S) -> bool:
+        """Whether the others may still join. Call it after each step of a wait."""
+        return self._clock.read(longest_step_s) < self._patience
 
     def _port(self, ours: int | None) -> int:
         """Under torchrun MASTER_PORT is taken, by a store in which ours can be published."""
@@ -126,12 +131,11 @@ class _Rendezvous:
         with self._listen() as listener:
             self._port(listener.getsockname()[1])
             listener.settimeout(_TICK_S)
-            while len(found) < self._launch.world - 1 and time.monotonic() < self._deadline:
+            while len(found) < self._launch.world - 1 and self._has_time():
                 self._check()
                 with suppress(OSError):  # none yet, or a stranger such as a health check
                     connection = self._sockets.enter_context(listener.accept()[0])
-                    connection.settimeout(_HELLO_S)
-                    found.append((transport.read(connection), connection))
+                    found.append((transport.read(connection, _HELLO_S), connection))
         return sorted(found, key=lambda pair: pair[0]["rank"])
 
     def _objection(self, hellos: list[transport.Message]) -> DlexpError | None:
@@ -162,7 +166,8 @@ class _Rendezvous:
         if error := self._objection([hello for hello, _ in found]):
             for _, connection in found:
                 with suppress(OSError):
-                    transport.write(connection, {"error": str(error), "error_kind": kind_of(error)})
+                    refusal = {"error": str(error), "error_kind": kind_of(error)}
+                    transport.write(connection, refusal, _HELLO_S)
             raise error
         nodes = list(itertools.accumulate((not hello["spare"] for hello, _ in found), initial=0))
         bindings: defaultdict[int, list[list[int]]] = defaultdict(list)
@@ -174,7 +179,7 @@ class _Rendezvous:
         for node, (hello, connection) in zip(nodes[1:], found, strict=True):
             with suppress(OSError):  # its peer will say that it was lost
                 welcome = {"node": node, "launched": nodes.count(node), "host": platform.node()}
-                transport.write(connection, welcome | {"bindings": bindings[node]})
+                transport.write(connection, welcome | {"bindings": bindings[node]}, _HELLO_S)
             peer = transport.NodeConnection(
                 connection, f"Node {node} ({hello['host']})", self._timeout_s
             )
@@ -192,13 +197,14 @@ class _Rendezvous:
                 welcome = self._greet(connection)
                 break
             except OSError as error:  # not there yet, or not yet in the cluster's DNS
-                if time.monotonic() > self._deadline:
+                if not self._has_time(_HELLO_S):
                     raise DlexpError(
                         f"Node 0 did not answer at {place[0]}:{place[1]} within {self._patience:g} "
                         f"s ({error.strerror or error}). Check MASTER_ADDR and MASTER_PORT, or "
                         "raise stall_timeout_s."
                     ) from None
                 time.sleep(_TICK_S)
+                self._clock.read(1.5 * _TICK_S)
         if "error" in welcome:
             raise of_kind(welcome["error_kind"], welcome["error"])
         leader = transport.NodeConnection(
@@ -217,14 +223,13 @@ class _Rendezvous:
         )
 
     def _greet(self, connection: socket.socket) -> transport.Message:
-        transport.write(connection, self._hello)
+        transport.write(connection, self._hello, _HELLO_S)
+        began = self._clock.read(_HELLO_S)
         # Node 0 answers when all are there, or when its own patience ends.
-        deadline = time.monotonic() + self._patience + _HELLO_S
         connection.settimeout(_TICK_S)
-        while time.monotonic() < deadline:
+        while self._clock.read(1.5 * _TICK_S) < began + self._patience + _HELLO_S:
             self._check()
             with suppress(TimeoutError):
                 connection.recv(1, socket.MSG_PEEK)
                 break
-        connection.settimeout(_HELLO_S)
-        return transport.read(connection)
+        return transport.read(connection, _HELLO_S)

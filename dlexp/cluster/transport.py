@@ -4,31 +4,55 @@ import json
 import socket
 import struct
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
+from dlexp.processes.clock import AwakeClock
+
+T = TypeVar("T")
 Message = dict[str, Any]
 _HEADER = struct.Struct("!6sQQ")
 _MAGIC = b"dlexp1"
 _PIECE = 1 << 20
 _LINGER_S = 2.0
+_TICK_S = 0.2
 
 
-def write(connection: socket.socket, message: Message, data: bytes = b"") -> None:
+def _unless_silent(call: Callable[[Any], T], argument: Any, silence_s: float) -> T:
+    """Repeat a socket's call until it succeeds. Time spent suspended is no silence."""
+    clock = AwakeClock()
+    while True:
+        try:
+            return call(argument)
+        except TimeoutError as error:
+            # With an errno it is the kernel that has given the connection up.
+            if error.errno or clock.read(1.5 * _TICK_S) >= silence_s:
+                raise
+
+
+def write(connection: socket.socket, message: Message, silence_s: float, data: bytes = b"") -> None:
+    """Send a message. Raise `TimeoutError` if the other side takes nothing for `silence_s`."""
+    connection.settimeout(_TICK_S)
     text = json.dumps(message).encode()
-    whole = memoryview(_HEADER.pack(_MAGIC, len(text), len(data)) + text + data)
-    for at in range(0, len(whole), _PIECE):  # the timeout is for silence, and not for the whole
-        connection.sendall(whole[at : at + _PIECE])
+    rest = memoryview(_HEADER.pack(_MAGIC, len(text), len(data)) + text + data)
+    while rest:
+        rest = rest[_unless_silent(connection.send, rest[:_PIECE], silence_s) :]
 
 
-def read(connection: socket.socket) -> Message:
-    """The next message, with its bytes under "data"."""
+def read(connection: socket.socket, silence_s: float) -> Message:
+    """Return the next message, with its bytes under "data".
+
+    Raise `TimeoutError` if nothing arrives for `silence_s`.
+    """
+    connection.settimeout(_TICK_S)
 
     def exactly(size: int) -> bytearray:
         got = bytearray()
         while len(got) < size:
-            if not (piece := connection.recv(min(size - len(got), _PIECE))):
+            piece = _unless_silent(connection.recv, min(size - len(got), _PIECE), silence_s)
+            if not piece:
                 raise ConnectionError("its connection closed")
             got += piece
         return got
@@ -61,7 +85,6 @@ class NodeConnection:
         self._timeout_s = timeout_s
         self._sending = threading.Lock()
         self._closed = threading.Event()
-        connection.settimeout(timeout_s)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -71,13 +94,13 @@ class NodeConnection:
         """Send a message. A failure is not raised: the listener then sets `gone`."""
         with self._sending:
             try:
-                write(self._connection, message, data)
+                write(self._connection, message, self._timeout_s, data)
             except OSError:
                 self._shut(socket.SHUT_WR)  # half a message may have gone
 
     def _listen(self) -> None:
         try:
-            while (message := read(self._connection))["kind"] != "bye":
+            while (message := read(self._connection, self._timeout_s))["kind"] != "bye":
                 if message["kind"] == "failed":
                     self.failures[message["turn"]] = message
                 elif message["kind"] in ("value", "file"):

@@ -1,31 +1,39 @@
-"""How busy this machine's GPUs are, by NVML, if its driver is there."""
+"""Ask NVML how busy some GPUs are, if its driver is there."""
 
 import ctypes
+from collections.abc import Iterable
 from functools import cache
 from statistics import fmean
 from typing import Any
 
 
 @cache
-def _devices() -> tuple[Any, list[ctypes.c_void_p]]:
+def _nvml() -> Any:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        return None, []
-    count = ctypes.c_uint()
-    if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
-        return None, []
-    handles = [ctypes.c_void_p() for _ in range(count.value)]
-    found = [
-        h
-        for n, h in enumerate(handles)
-        if not nvml.nvmlDeviceGetHandleByIndex_v2(n, ctypes.byref(h))
-    ]
-    return nvml, found
+        return None
+    return None if nvml.nvmlInit_v2() else nvml
 
 
-def gpu_share() -> float | None:
-    """Return the mean over all GPUs of the share of time in which a kernel ran."""
-    (nvml, handles), rates = _devices(), (ctypes.c_uint * 2)()
-    shares = [rates[0] / 100 for h in handles if not nvml.nvmlDeviceGetUtilizationRates(h, rates)]
+@cache
+def _handle(uuid: str) -> ctypes.c_void_p | None:
+    """Find a GPU by its UUID. NVML's numbers ignore CUDA_VISIBLE_DEVICES, and CUDA's do not."""
+    nvml, handle = _nvml(), ctypes.c_void_p()
+    if nvml is None or nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle)):
+        return None
+    return handle
+
+
+def gpu_share(uuids: Iterable[str]) -> float | None:
+    """Return the mean share of time in which a kernel ran, or None if NVML cannot tell.
+
+    Args:
+        uuids: The GPUs, as `nvidia-smi -L` names them: "GPU-" and the UUID.
+    """
+    rates, shares = (ctypes.c_uint * 2)(), []
+    for handle in map(_handle, uuids):
+        if handle is None or _nvml().nvmlDeviceGetUtilizationRates(handle, rates):
+            return None
+        shares.append(rates[0] / 100)
     return fmean(shares) if shares else None

@@ -44,7 +44,8 @@ class Sampler:
     def start(self, pids: Sequence[int]) -> None:
         self._pids, self.running, self._epoch = pids, True, self._epoch + 1
         self._listed, self._paid_until = 0, time.monotonic() - _LIST_EVERY_S
-        gpu_share()  # the first call loads the driver
+        self._gpus = {gpu for folder in self._folders for gpu in live.gpus_named_in(folder)}
+        gpu_share(self._gpus)  # the first call loads the driver
         self._last, totals = self._read([0] * len(pids))
         self._first_decoded, self._due = totals[live.DECODED], time.monotonic() + _EVERY_S
 
@@ -63,7 +64,8 @@ class Sampler:
         now, totals = self._read(samples)
         amounts = {name: max(value - self._last[name], 0) for name, value in now.items()}
         self._last, seconds = now, amounts.pop("clock")
-        levels: dict[str, float | None] = {"memory_bytes": memory_bytes, "gpu_share": gpu_share()}
+        levels: dict[str, float | None] = {"memory_bytes": memory_bytes}
+        levels["gpu_share"] = gpu_share(self._gpus)
         if totals[live.READS] or totals[live.IN_FLIGHT]:
             # A look sees a read that is stuck, and the sum of their times sees the quick ones.
             # A long read's time comes all at its end, when earlier looks have counted most of it.

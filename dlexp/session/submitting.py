@@ -11,8 +11,8 @@ import os
 import platform
 import subprocess
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -30,6 +30,10 @@ _SHARED_KEYS = (
     *("name", "stderr_to_stdout"),
 )
 _FIRST_POLL_S, _LONGEST_POLL_S = 1.0, 15.0
+_GPUS = "CUDA_VISIBLE_DEVICES"
+_OWN_PLACE = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+_SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+"""These say how to reach Slurm, and describe no allocation."""
 
 
 class _Span(NamedTuple):
@@ -46,13 +50,15 @@ def run_all(
 
     settings = dict(command.launcher or {})
     cluster = "slurm" if settings.pop("_target_").endswith("SlurmLauncher") else "local"
-    sweep = {
+    sweep: dict[str, Any] = {
         "words": list(command.words),
         "config": [command.config_dir and str(command.config_dir), command.config_name],
         "cwd": os.getcwd(),
         "folder": str(command.folder),
         "folders": [str(job.folder) for job in command.jobs],
     }
+    if cluster == "local":
+        sweep["gpus"] = _local_gpus(settings.get("gpus_per_node"))
     process_state.set_variable(SWEEP_VARIABLE, json.dumps(sweep))
     for mark in (mark for job in jobs.values() for mark in _marks(job)):
         mark.unlink()
@@ -65,7 +71,8 @@ def run_all(
         )
         # On this machine they take turns, or each would slow the others.
         for numbers in [list(jobs)] if cluster == "slurm" else [[number] for number in jobs]:
-            allocations = executor.map_array(in_allocation, numbers) if numbers else []
+            with _without_own_allocation():
+                allocations = executor.map_array(in_allocation, numbers) if numbers else []
             submitted |= zip(numbers, allocations, strict=True)
             for number in numbers:
                 screen.say(f"  {jobs[number].name} is job {submitted[number].job_id}")
@@ -85,6 +92,37 @@ def run_all(
             times = [file.stat().st_mtime for file in (*marks, *logs) if file.exists()]
             spans[number] = _Span(min(times), max(times), {mark.stem for mark in marks})
     return _shared_nodes(spans, jobs)
+
+
+def _local_gpus(wanted: int | None) -> str | None:
+    """Return CUDA_VISIBLE_DEVICES for a job on this machine, or None to leave it unset.
+
+    submitit would hide every GPU, or with `gpus_per_node` take the machine's first ones, even those
+    that the user has hidden.
+    """
+    visible = os.environ.get(_GPUS)
+    if wanted is None:
+        return visible
+    names = map(str, range(wanted)) if visible is None else visible.split(",")[:wanted]
+    return ",".join(names)
+
+
+@contextmanager
+def _without_own_allocation() -> Iterator[None]:
+    """Hide the variables that describe this process's place, which the jobs would inherit.
+
+    A sweep is often submitted from a shell inside an allocation. Slurm overwrites only some of that
+    allocation's variables in a new job, and the rest would give its tasks a wrong place or size.
+    """
+    names = [name for name in _OWN_PLACE if name in os.environ]
+    if "SLURM_JOB_ID" in os.environ:
+        inherited = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_")))
+        names += [name for name in inherited if name not in _SLURM_SETTINGS]
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _marks(job: Job) -> list[Path]:
@@ -132,6 +170,10 @@ def in_allocation(number: int) -> None:
     """Be one task of a job."""
     sweep = json.loads(os.environ.pop(SWEEP_VARIABLE))
     os.chdir(sweep["cwd"])
+    if "gpus" in sweep:
+        os.environ.pop(_GPUS, None)
+        if sweep["gpus"] is not None:
+            os.environ[_GPUS] = sweep["gpus"]
     Path(sweep["folders"][number], ".hydra", f"{platform.node()}.host").touch()
     with suppress(KeyboardInterrupt):  # it was cancelled, and its result says so
         resolve_name("dlexp.dispatch:perform_one")(sweep, number)

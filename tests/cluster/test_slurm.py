@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -119,6 +120,22 @@ def test_two_nodes_under_srun(slurm, numbered, tmp_path, tasks):
     (result,) = results_here()
     nodes = [(node["host"], node["ranks"], node["cpus"]) for node in result["topology"]]
     assert nodes == [("n1", tasks, tasks), ("n2", tasks, tasks)]
+    assert noted(tmp_path) == list(range(50))
+
+
+def test_srun_from_an_interactive_shell(slurm, numbered, tmp_path):
+    words = [f"dataset.path={numbered}", *QUICK, "loader.workers=0", *noting(tmp_path)]
+    find = "from dlexp.cluster.launch import Launch; print('world', Launch.find().world)"
+    Path("typed.sh").write_text(
+        f"{shlex.join([sys.executable, '-c', find])} </dev/null >by_hand\n"
+        f"srun --overlap -N2 -n2 {shlex.join([*DLEXP, *words])} </dev/null\n"
+    )
+    shell = ["srun", "-N2", "--pty", "sh", "-c", '[ "$SLURM_PROCID" = 1 ] || sh typed.sh']
+    in_terminal = "import pty, sys; sys.exit(bool(pty.spawn(sys.argv[1:])))"
+    status, output = slurm.run(sys.executable, "-c", in_terminal, *shell)
+    assert status == 0 and Path("by_hand").read_text() == "world 1\n", output
+    (result,) = results_here()
+    assert [node["host"] for node in result["topology"]] == ["n1", "n2"]
     assert noted(tmp_path) == list(range(50))
 
 

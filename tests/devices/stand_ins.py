@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
@@ -27,6 +28,7 @@ class LateCuda:
             "set_device": self._select,
             "device": self._guard,
             "get_device_name": lambda number: "stand-in",
+            "get_device_properties": lambda number: SimpleNamespace(uuid=f"uuid-{number}"),
             "Stream": lambda device: self.copies,
             "current_stream": lambda device: self.trainer,
             "stream": self._in_stream,

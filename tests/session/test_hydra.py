@@ -70,5 +70,5 @@ def test_slurms_variables(nodes, first):
     env = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": nodes}
     launch = Launch.find(env | {"SLURM_PROCID": "3", "SLURM_LOCALID": "1"})
     assert (launch.rank, launch.world, launch.address, launch.spare) == (3, 4, first, True)
-    for other in ({"WORLD_SIZE": "1"}, {"SLURM_PTY_PORT": "1"}, {"SLURM_STEP_NODELIST": ""}):
+    for other in ({"WORLD_SIZE": "1"}, {"SLURM_STEP_NODELIST": ""}):
         assert Launch.find(env | other) == Launch()

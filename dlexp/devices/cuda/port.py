@@ -1,11 +1,13 @@
 """Copy from pinned memory on a stream of our own, while the trainer's stream runs the step."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
 import torch
 
+from dlexp import live
 from dlexp.contracts import Allocate, Batch, Finish, Port
 from dlexp.devices.moving import map_movable
 from dlexp.index import Array
@@ -28,6 +30,8 @@ class CudaPort(Port):
     def __init__(self, number: int, prefetch: int) -> None:
         self.name = f"cuda:{number}"
         self.details = {"device": "cuda", "gpu": torch.cuda.get_device_name(number)}
+        if live.FOLDER_VARIABLE in os.environ:  # a supervisor draws this rank's timeline
+            live.name_gpu(f"GPU-{torch.cuda.get_device_properties(number).uuid}")
         self._prefetch = prefetch
         self._limit_to_one_core = one_core_each()
         self._copies = torch.cuda.Stream(self.name)
