@@ -74,15 +74,3 @@ def write(objects: Mapping[str, Any], file: Path) -> None:
 def are_used(options: str) -> bool:
     """Whether a part's options, as text, name such an object."""
     return f"{__name__}." in options
-
-
-class ByValue:
-    """Pickles as its content, with the code of whatever a spawned worker could not import."""
-
-    def __init__(self, content: Any) -> None:
-        self._content = content
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        return cloudpickle.loads, (cloudpickle.dumps(self._content),)

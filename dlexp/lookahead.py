@@ -10,11 +10,29 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from dlexp.patience import Pulse, wait_for
+
 T = TypeVar("T")
 
 
 class _Stopped(BaseException):
     """Ends a producer whose consumer is gone."""
+
+
+def take(queue: SimpleQueue[T], timeout_s: float | None, pulse: Pulse | None = None) -> T:
+    """Return the queue's next item. Raise `Empty` if the wait for it stalls."""
+    if timeout_s is None:
+        return queue.get()
+    taken: list[T] = []
+
+    def arrives(seconds: float) -> bool:
+        with suppress(Empty):
+            taken.append(queue.get(timeout=seconds))
+        return bool(taken)
+
+    if not wait_for(arrives, timeout_s, pulse):
+        raise Empty
+    return taken.pop()
 
 
 def produced(
@@ -23,12 +41,14 @@ def produced(
     name: str,
     timeout_s: float | None = None,
     interrupt: Callable[[], float] | None = None,
+    pulse: Pulse | None = None,
 ) -> Generator[T, None, None]:
     """Run `produce(put)` in a thread, and yield what it puts. Its error is raised in its turn.
 
-    No item may be None. If none comes for `timeout_s`, this raises `TimeoutError` and leaves the
-    stuck thread behind. When it ends or is closed, it waits for the thread. `interrupt`, if given,
-    is called first: it wakes a producer that is waiting, and returns how long to wait for it.
+    No item may be None. If for `timeout_s` no item comes and `pulse` does not beat, this raises
+    `TimeoutError` and leaves the stuck thread behind. When it ends or is closed, it waits for the
+    thread. `interrupt`, if given, is called first: it wakes a producer that is waiting, and
+    returns how long to wait for it.
     """
     ready: SimpleQueue[T | BaseException | None] = SimpleQueue()
     room: SimpleQueue[None] = SimpleQueue()
@@ -55,7 +75,7 @@ def produced(
     thread = threading.Thread(target=run, name=name, daemon=True)
     thread.start()
     try:
-        while (item := ready.get(timeout=timeout_s)) is not None:
+        while (item := take(ready, timeout_s, pulse)) is not None:
             if isinstance(item, BaseException):
                 raise item
             room.put(None)
@@ -73,13 +93,17 @@ def produced(
 
 
 def ahead(
-    items: Iterator[T], depth: int, name: str, timeout_s: float | None = None
+    items: Iterator[T],
+    depth: int,
+    name: str,
+    timeout_s: float | None = None,
+    pulse: Pulse | None = None,
 ) -> Generator[T, None, None]:
     """Yield the items, which a thread takes at most `depth` early. With 0 there is no thread."""
 
-    def take(put: Callable[[T], None]) -> None:
+    def put_all(put: Callable[[T], None]) -> None:
         with suppress(StopIteration):
             while True:
                 put(next(items))
 
-    yield from produced(take, depth, name, timeout_s) if depth else items
+    yield from produced(put_all, depth, name, timeout_s, pulse=pulse) if depth else items

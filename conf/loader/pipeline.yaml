@@ -7,6 +7,6 @@ drop_last: false
 readers: auto # reads at once; auto starts at 32, and doubles while that hides a store's latency
 max_readers: null # how far they may rise; null: 512 with readers=auto, and else not at all
 read_ahead_mb: 256 # how far small batches may run past `prefetch` to keep the threads busy
-processes: 0 # share the threads out among this many processes; auto: if the GIL may be the limit
+processes: auto # share the threads out among this many processes; auto: if they could slow a step
 decoded_cache: none # or memory: keep the deterministic part of the work for later epochs
 decoded_cache_mb: 4000 # for each rank

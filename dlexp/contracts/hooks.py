@@ -88,6 +88,16 @@ class FinishesTogether(Protocol):
         """Return several tasks' rows, from a `KeptPerSample` entry for each sample, or None."""
 
 
+class KeptByVersion(Protocol):
+    def version(self) -> object:
+        """Return a value that changes when a `CacheableDecode` would keep something else."""
+
+
+class FollowsChanges(Protocol):
+    def follow_changes(self) -> None:
+        """Look at the user's objects again, which a trainer may have changed since the last pass."""
+
+
 class Cacheable(Protocol):
     def keeper(self) -> CacheableDecode:
         """Return the source's `decode` in two halves. It is called once, during start-up."""

@@ -1,14 +1,16 @@
 """What a loader promises."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, field_validator
 
+from dlexp.by_value import ByValue
 from dlexp.contracts.base import (
     Allocate,
     Batch,
@@ -21,9 +23,10 @@ from dlexp.contracts.hooks import Hooks
 from dlexp.contracts.option import Bottleneck, Measured, Option, Tunable
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
-from dlexp.given import ByValue
 from dlexp.host import auto_workers
+from dlexp.patience import Pulse
 from dlexp.recent import Recent
+from dlexp.secrets import redact
 from dlexp.tally import Tally
 from dlexp.versions import Versions
 
@@ -65,15 +68,38 @@ class Work:
     limited: bool = False
     """Whether `dataset.limit` has left samples out."""
     by_value: bool = False
-    """Whether the source holds Python objects that may come from a notebook."""
+    """Whether the source holds a user's Python objects, which may come from a notebook."""
+    script_names: tuple[str, ...] = ()
+    """The targets that the config names in `__main__`, which a spawned worker must be sent."""
+    stays_here: bool = False
+    """True if the user's code must not be moved to a process that is started for it."""
+    changeable: bool = False
+    """Whether a trainer may change those objects between passes, so that copies go stale."""
+    pulse: Pulse = field(default_factory=Pulse)
+    """Tells the trainer's process of its worker processes' progress."""
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("hooks", "shared", "read_seconds")
+            if name not in ("hooks", "shared", "read_seconds", "_said")
         }
-        return state | {"source": ByValue(self.source)} if self.by_value else state
+        if self.by_value:
+            state["source"] = ByValue(self.source, self.script_names)
+        return state
+
+    def with_source(self, source: Source) -> "Work":
+        return replace(self, source=source)
+
+    def say(self, text: str) -> None:
+        """Warn of how the loader runs, once."""
+        if text not in self._said:
+            self._said.add(text)
+            logging.getLogger("dlexp").warning(redact(text))
+
+    @cached_property
+    def _said(self) -> set[str]:
+        return set()
 
     @cached_property
     def hooks(self) -> Hooks:

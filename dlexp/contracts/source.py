@@ -119,6 +119,12 @@ class Opaque(Whole, ABC):
         With `skip_bad`, add bad samples to `tally.skipped`, and return None if none is left.
         """
 
+    def load_in_epoch(
+        self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
+    ) -> Rows | None:
+        """`load`, for a source whose random draws depend on the epoch. Loaders call this one."""
+        return self.load(ids, tally, skip_bad)
+
     @abstractmethod
     def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
         """Yield each batch of an iterable dataset, with its stage times. Every id is -1."""

@@ -1,5 +1,6 @@
 """A user's own torch Dataset, measured as it is."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -7,10 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from dlexp import heartbeat
 from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
 from dlexp.errors import DlexpError, SampleError, UsageError, describe
 from dlexp.index import Array, Index
 from dlexp.secrets import redact
+from dlexp.seeding import batch_seed, derive, drawing, reseed
 from dlexp.tally import Tally
 from dlexp.user_code import build, call
 
@@ -70,13 +73,14 @@ class Custom(Dataset):
             config = {"_target_": named, "_partial_": True} if isinstance(named, str) else named
             advice = "Name a function, or give a _target_ that returns one."
             collate = build(config, "dataset.collate_fn", advice)
-        return UserSource(length, iterable, self.thread_safe, dataset, collate)
+        return UserSource(length, iterable, self.thread_safe, dataset, collate, context.seed)
 
 
 @dataclass(frozen=True)
 class UserSource(Opaque):
     dataset: Any
     collate: Callable[[list[Any]], Any]
+    seed: int = 0
 
     def sample_labels(self) -> Array | None:
         return _labels_of(self.dataset)
@@ -91,18 +95,32 @@ class UserSource(Opaque):
         return None if names is None else list(names)
 
     def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
-        with tally.own_code("dataset"):
-            kept, samples = self._get(ids, tally, skip_bad)
-        return self._batch(kept, samples, tally) if kept else None
+        return self.load_in_epoch(ids, 0, tally, skip_bad)
 
-    def _get(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> tuple[list[int], list[Any]]:
-        if not skip_bad and getattr(self.dataset, "__getitems__", None):  # as DataLoader does
+    def load_in_epoch(
+        self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
+    ) -> Rows | None:
+        """Each sample draws by its own id, and the `collate_fn` by those of the batch."""
+        with drawing(derive(self.seed, epoch, ids[0])):
+            with tally.own_code("dataset"):
+                kept, samples = self._get(ids, epoch, tally, skip_bad)
+            reseed(batch_seed(self.seed, epoch, ids))
+            return self._batch(kept, samples, tally) if kept else None
+
+    def _get(
+        self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
+    ) -> tuple[list[int], list[Any]]:
+        if not skip_bad and _fetches_batches(self.dataset):  # as DataLoader does
             try:
                 return list(ids), call(self.dataset.__getitems__, list(ids))
             except Exception as error:
                 raise _failure(f"the batch that starts with sample {ids[0]}", error) from error
-        kept, samples = [], []
+        kept, samples, seen = [], [], Counter[int]()
         for sample in ids:
+            # A weighted sampler may put a sample into a batch twice, and each time it draws anew.
+            repeat = [seen[sample]] if sample in seen else []
+            seen[sample] += 1
+            reseed(derive(self.seed, epoch, sample, *repeat))
             try:
                 samples.append(self._one(sample))
                 kept.append(sample)
@@ -127,7 +145,7 @@ class UserSource(Opaque):
             try:
                 with tally.own_code("dataset"):
                     source = call(iter, self.dataset) if source is None else source
-                    samples = call(list, islice(source, batch_size))
+                    samples = call(_taken, source, batch_size)
             except Exception as error:
                 raise DlexpError(f"Your dataset failed: {describe(error)}") from error
             if len(samples) < (batch_size if drop_last else 1):
@@ -144,6 +162,23 @@ class UserSource(Opaque):
             ) from error
         tally.lap("collate")
         return {"id": np.array(ids, np.int64), "data": data}
+
+
+def _taken(source: Iterator[Any], count: int) -> list[Any]:
+    samples = []
+    for sample in islice(source, count):
+        samples.append(sample)
+        heartbeat.beat()
+    return samples
+
+
+def _fetches_batches(dataset: Any) -> bool:
+    """Return whether it has a `__getitems__` of its own, and not just the loop of a `Subset`."""
+    from torch.utils.data import Subset
+
+    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
 
 
 def _is_path(value: object) -> bool:

@@ -1,12 +1,12 @@
 """Open an experiment's parts and connect them."""
 
+import re
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dlexp import given
 from dlexp.contracts import (
     Batch,
     Context,
@@ -19,7 +19,9 @@ from dlexp.contracts import (
     Source,
     Store,
     Work,
+    offered,
 )
+from dlexp.contracts.hooks import FollowsChanges
 from dlexp.errors import IncompatibleOptions, UsageError
 from dlexp.index import Array, Index
 from dlexp.input.dealing import Leg, Split, count_batches, share_size
@@ -28,6 +30,7 @@ from dlexp.input.plan import Plan, select
 from dlexp.input.planner import Planner
 from dlexp.input.ranges import chained, ids_of
 from dlexp.input.subset import RandomRows
+from dlexp.patience import Pulse
 from dlexp.permutation import Permutation
 from dlexp.seeding import seeded_globals
 from dlexp.tally import Tally
@@ -44,6 +47,8 @@ class Opening:
     """A folder for the workers' temporary files."""
     listed_here: bool = True
     """False on a node that got its index from another, whose copies have other times."""
+    in_trainer: bool = True
+    """True in a user's own process, where the Dataset or transform may change between passes."""
 
 
 class RankInput:
@@ -77,6 +82,7 @@ class RankInput:
                 f"loader.batch_size={loader.batch_size}."
             )
         self.labelled = hooks.labelled
+        self._follower = offered(source, FollowsChanges)
         one_by_one = hooks.divisible or hooks.task_is_batch or self.rows == len(self.blocks.starts)
         labels = hooks.labelled.sample_labels if hooks.labelled else lambda: None
         self.sampler = experiment.sampler.fitted(Samples(self.ids, self.blocks, one_by_one, labels))
@@ -106,7 +112,10 @@ class RankInput:
             scratch=opening.scratch,
             workers=loader.workers,
             limited=self.rows < source.blocks().rows,
-            by_value=given.are_used(repr(dataset)),
+            by_value=dataset.own_code is not None,
+            script_names=tuple(re.findall(r"__main__\.(\w+)", repr(dataset))),
+            changeable=opening.in_trainer and dataset.own_code is not None,
+            pulse=Pulse(opening.scratch),
         )
         opening.announce("the loader")
         self.audit: str = "ids"  # until the loader says, since `adapt` may plan
@@ -231,6 +240,8 @@ class RankInput:
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the host. Nothing starts until the first is asked for."""
+        if self._follower and self.work.changeable:
+            self._follower.follow_changes()
         if plan.stand_in and not plan.arrange:
             return self._refilled(epoch, plan, tally)
         return self.feed.batches(epoch, plan, tally)

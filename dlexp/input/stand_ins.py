@@ -6,6 +6,7 @@ own step, and depends on nothing that came before, so that a resumed pass finds 
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,7 +26,8 @@ class StandIns:
     """Loads them in the thread that asks. Consecutive steps get consecutive rows of the order."""
 
     def __init__(self, work: Work, order: Lookup, epoch: int, plan: Plan, batch_size: int) -> None:
-        self._work, self._order, self._epoch, self._plan = work, order, epoch, plan
+        self._work = replace(work, stays_here=True, workers=0) if work.by_value else work
+        self._order, self._epoch, self._plan = order, epoch, plan
         self._batch_size = batch_size
         self._shift = derive(work.seed, epoch, plan.rank)
         self._bad: set[tuple[int, int]] = set()

@@ -21,6 +21,7 @@ from dlexp.contracts import (
     Source,
     Streamed,
     Streams,
+    StreamsInScope,
     Task,
     offered,
 )
@@ -97,10 +98,19 @@ class RandomRows:
     def stream(
         self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
     ) -> Iterator[Rows]:
-        for rows in cast(Streams, self.whole).stream(self._around(task), part, parts, fetch):
-            yield _taken(
-                rows, np.flatnonzero(np.isin(rows["id"], self.ids[task.start : task.stop]))
-            )
+        pieces = cast(Streams, self.whole).stream(self._around(task), part, parts, fetch)
+        return self._among(task, pieces)
+
+    @property
+    def stream_in(self) -> Callable[[Task, Scope, Callable[[Read], Bytes]], Iterator[Rows]]:
+        """`StreamsInScope.stream_in`. It is absent unless the whole has it."""
+        whole = cast(StreamsInScope, self.whole).stream_in
+        return lambda task, scope, fetch: self._among(task, whole(self._around(task), scope, fetch))
+
+    def _among(self, task: Task, pieces: Iterator[Rows]) -> Iterator[Rows]:
+        chosen = self.ids[task.start : task.stop]
+        for rows in pieces:
+            yield _taken(rows, np.flatnonzero(np.isin(rows["id"], chosen)))
 
     def _chosen(self, task: Task, rows: Rows) -> Rows:
         return _taken(rows, self.ids[task.start : task.stop] - self.ids[task.start])

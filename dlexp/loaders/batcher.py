@@ -6,18 +6,14 @@ from dataclasses import dataclass
 from itertools import starmap
 
 from dlexp.batching import batching_of
-from dlexp.batching.cutting import as_batch as as_batch
-from dlexp.batching.cutting import mix as mix
-from dlexp.batching.cutting import rebatch as rebatch
-from dlexp.contracts import Arranged, Batch, Shuffling, Task, Tasks, Work, offered
-from dlexp.contracts import Piece as Piece
-from dlexp.loaders.streaming import stream
+from dlexp.contracts import Arranged, Batch, Piece, Shuffling, Task, Tasks, Work, offered
+from dlexp.loaders.streaming import Streamer
 from dlexp.tally import Tally
 
 
 @dataclass(frozen=True)
 class _Turn:
-    """No tuple, which a DataLoader would rebuild when it pins memory."""
+    """This is a class rather than a tuple, because DataLoader rebuilds tuples to pin memory."""
 
     task: Task
 
@@ -31,13 +27,14 @@ def with_streams(
     pieces: Iterable[Piece], work: Work, tally: Tally, epoch: int = 0
 ) -> Generator[Piece, None, None]:
     """Yield the pieces, with the rows of each `Streamed` task in place of its `deferred`."""
-    for piece in pieces:
-        if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Turn):
-            with closing(stream(work, turn.task, tally, epoch)) as parts:
-                yield from starmap(Piece, parts)
-        else:
-            yield piece
-        del piece
+    with closing(Streamer(work, epoch)) as streamer:
+        for piece in pieces:
+            if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Turn):
+                with closing(streamer.stream(turn.task, tally)) as parts:
+                    yield from starmap(Piece, parts)
+            else:
+                yield piece
+            del piece
 
 
 def deliver(

@@ -1,11 +1,14 @@
-"""Take a `Streamed` task piece by piece, in threads of the process that delivers the batches.
+"""Take a `Streamed` task piece by piece, beside the process that delivers the batches.
 
-No worker could hand such a task over without holding all of it.
+No worker could hand such a task over without holding all of it. So threads of the delivering
+process stream it, or one process of its own if that would run a user's code.
 """
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
+from multiprocessing.connection import Connection
 
+from dlexp import heartbeat
 from dlexp.contracts import (
     BAD_ROWS,
     Bytes,
@@ -20,43 +23,109 @@ from dlexp.contracts import (
 from dlexp.errors import SampleError, StallError
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.reading import fetch_one, ids_in, skip, where
+from dlexp.loaders.shared import dumps
+from dlexp.loaders.worker_process import (
+    CannotStart,
+    WorkerProcess,
+    as_answer,
+    end_workers,
+    flush_output,
+    start_workers,
+)
 from dlexp.lookahead import ahead
+from dlexp.seeding import own_globals
 from dlexp.tally import Tally
 
+Shares = tuple[tuple[Rows, Tally], ...]
+"""One piece, as the columns and the counts of each thread that had a part in it."""
 
-def stream(
-    work: Work, task: Task, total: Tally, epoch: int = 0
-) -> Generator[tuple[Rows | None, int], None, None]:
-    """Each piece's rows and their count. After a bad piece, the rest of the task is skipped."""
-    assert work.hooks.streams is not None
-    parts, done = max(min(work.workers, work.hooks.streams.stream_parts), 1), 0
-    with ExitStack() as threads:
-        readers = []
-        for part in range(parts):
-            reader = ahead(
-                _timed(work, task, part, parts, epoch), 1, "dlexp-stream", work.stall_timeout_s
-            )
-            readers.append(threads.enter_context(closing(reader)))
+
+class Streamer:
+    """Streams the tasks of one pass. Close it to end its process, if it has started one."""
+
+    def __init__(self, work: Work, epoch: int) -> None:
+        self._work, self._epoch = work, epoch
+        self._apart = work.by_value and work.workers > 0 and not work.stays_here
+        self._workers: list[WorkerProcess] = []
+
+    def stream(self, task: Task, total: Tally) -> Generator[tuple[Rows | None, int], None, None]:
+        """Yield each piece's rows and their count. After a bad piece, the rest is skipped."""
+        work, done = self._work, 0
         try:
-            for shares in zip(*readers, strict=True):
-                rows: Rows = {}
-                for columns, tally in shares:
-                    rows |= columns
-                    total.add(tally)
-                if count := len(rows["id"]):
-                    done += count
-                    for at, reason in enumerate(rows.get(BAD_ROWS, ())):
-                        if not work.skip_bad:
-                            raise reason
-                        skip(work, [int(rows["id"][at])], total, reason)
-                    yield None if BAD_ROWS in rows else rows, count
+            with closing(self._shares(task)) as pieces:
+                for shares in pieces:
+                    rows: Rows = {}
+                    for columns, tally in shares:
+                        rows |= columns
+                        total.add(tally)
+                    if count := len(rows["id"]):
+                        done += count
+                        for at, reason in enumerate(rows.get(BAD_ROWS, ())):
+                            if not work.skip_bad:
+                                raise reason
+                            skip(work, [int(rows["id"][at])], total, reason)
+                        yield None if BAD_ROWS in rows else rows, count
         except TimeoutError:
-            raise StallError.after(
-                work.stall_timeout_s, f"the read of {where(work, task)}"
-            ) from None
+            what = f"the read of {where(work, task)}"
+            raise StallError.after(work.stall_timeout_s, what) from None
         except SampleError as error:
             skip(work, ids_in(task)[done:], total, error)
             yield None, task.stop - task.start - done
+
+    def _shares(self, task: Task) -> Generator[Shares, None, None]:
+        if self._apart and not self._workers:
+            try:
+                self._workers = start_workers(_serve, self._work, [(self._epoch,)])
+            except CannotStart as reason:
+                self._apart = False
+                self._work.say(
+                    "Compressed files are decoded on a thread of this process, where that may "
+                    f"slow your step. It cannot go to a process: {reason}."
+                )
+        if self._apart:
+            return self._from_the_process(task)
+        return self._from_threads(task)
+
+    def _from_the_process(self, task: Task) -> Generator[Shares, None, None]:
+        (worker,) = self._workers
+        worker.send(task)
+        while True:
+            worker.wait(f"the read of {where(self._work, task)}")
+            if (share := worker.receive()) is None:
+                return
+            yield (share,)
+
+    def _from_threads(self, task: Task) -> Generator[Shares, None, None]:
+        work = self._work
+        assert work.hooks.streams is not None
+        parts = max(min(work.workers, work.hooks.streams.stream_parts), 1)
+        depth = 0 if work.own_code and not work.workers else 1  # 0 stays in the calling thread
+        with ExitStack() as threads:
+            readers = []
+            for part in range(parts):
+                pieces = _timed(work, task, part, parts, self._epoch)
+                reader = ahead(pieces, depth, "dlexp-stream", work.stall_timeout_s)
+                readers.append(threads.enter_context(closing(reader)))
+            yield from zip(*readers, strict=True)
+
+    def close(self) -> None:
+        end_workers(self._workers)
+
+
+def _serve(connection: Connection, work: Work, epoch: int) -> None:
+    """Be the streaming process: answer each task with its pieces, and then None or its error."""
+    own_globals()
+    work.store.connect()
+    while True:
+        task = connection.recv()
+        try:
+            for share in _timed(work, task, 0, 1, epoch):
+                flush_output()
+                connection.send_bytes(dumps(share))
+        except Exception as error:
+            connection.send(as_answer(error))
+        else:
+            connection.send(None)
 
 
 def _timed(
@@ -68,6 +137,7 @@ def _timed(
         scope.tally.lap("decode")
         data = fetch_one(work, read, scope.tally)
         scope.tally.lap("read")
+        heartbeat.beat()
         return data
 
     scope.tally.start()
@@ -76,9 +146,14 @@ def _timed(
         pieces = scoped.stream_in(task, scope, fetch)
     else:
         pieces = work.hooks.streams.stream(task, part, parts, fetch)
-    with own_draws(work, epoch, task.start):
-        for rows in pieces:
-            scope.tally.lap("decode")
-            yield rows, scope.tally
-            scope.tally = Tally()
-            scope.tally.start()
+    pieces, done = iter(pieces), 0
+    while True:
+        with own_draws(work, epoch, task.start + done):
+            rows = next(pieces, None)
+        if rows is None:
+            return
+        done += len(rows["id"])
+        scope.tally.lap("decode")
+        yield rows, scope.tally
+        scope.tally = Tally()
+        scope.tally.start()

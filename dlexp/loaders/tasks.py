@@ -1,9 +1,9 @@
 """Run one task: read, decode and collate it, in the same way for every loader."""
 
-import traceback
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
-from dlexp import live
+from dlexp import heartbeat, live
 from dlexp.batching.columns import join
 from dlexp.contracts import (
     Bytes,
@@ -16,17 +16,13 @@ from dlexp.contracts import (
     Work,
     epoch_of,
 )
-from dlexp.contracts import group as group
+from dlexp.contracts import group as group  # docs/extending.md imports it from here
 from dlexp.errors import DlexpError, SampleError
 from dlexp.loaders.batcher import deferred
 from dlexp.loaders.draws import own_draws
-from dlexp.loaders.reading import LARGE_READ as LARGE_READ
-from dlexp.loaders.reading import fetch as fetch
-from dlexp.loaders.reading import ids_in, skip
-from dlexp.loaders.reading import where as where
-from dlexp.openmp import one_core_each as one_core_each
+from dlexp.loaders.reading import fetch, ids_in, skip
+from dlexp.loaders.workers import portable
 from dlexp.profiling import sampled
-from dlexp.seeding import derive, seed_globals
 from dlexp.tally import Tally
 
 Outcome = tuple[Piece, Tally] | DlexpError
@@ -39,7 +35,8 @@ def decode(
     """The task's rows, less those that are skipped. `how` stands in for the source's own way."""
     scope.tally.start()
     try:
-        return (how or work.source.decode)(task, data, scope)
+        with own_draws(work, scope.epoch, ids_in(task)[0]) if work.own_code else nullcontext():
+            return (how or work.source.decode)(task, data, scope)
     except SampleError as error:
         if work.skip_bad and work.divisible and task.stop - task.start > 1:
             rows = _each(work, scope.epoch, [Task(n, n + 1) for n in ids_in(task)], scope.tally)
@@ -48,6 +45,7 @@ def decode(
         return None
     finally:
         scope.tally.lap("decode")
+        heartbeat.beat()
 
 
 def _each(work: Work, epoch: int, tasks: Sequence[Task], tally: Tally) -> list[Rows]:
@@ -77,7 +75,7 @@ def run(
         with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
             if work.hooks.opaque is not None:
                 ids = [sample for task in tasks for sample in ids_in(task)]
-                collated = work.hooks.opaque.load(ids, tally, work.skip_bad)
+                collated = work.hooks.opaque.load_in_epoch(ids, epoch, tally, work.skip_bad)
             else:
                 parts = _each(work, epoch, tasks, tally)
                 collated = collate(parts) if parts else None
@@ -86,18 +84,6 @@ def run(
         return portable(error)
     live.counters()[live.DECODED] += planned
     return Piece(collated, planned), tally
-
-
-def seed_worker(work: Work, epoch: int, tasks: Sequence[Task]) -> None:
-    """Seed a worker process's global generators, whichever worker gets the tasks."""
-    seed_globals(derive(work.seed, epoch, ids_in(tasks[0])[0]))
-
-
-def portable(error: DlexpError) -> DlexpError:
-    """Return the error with its cause's traceback as a note: pickling keeps only notes."""
-    if error.__cause__:
-        error.add_note("".join(traceback.format_exception(error.__cause__)))
-    return error
 
 
 def unpack(outcome: Outcome, total: Tally) -> Piece:

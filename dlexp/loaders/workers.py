@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from torch.utils.data._utils import signal_handling
 
 from dlexp import process_state
 from dlexp.errors import DlexpError
+from dlexp.patience import Pulse, wait_for
 
 _LONGEST_SOCKET_FOLDER = 80
 _LOOK_S = 0.5
@@ -31,6 +32,8 @@ _OUT_OF_FILES = (
 
 def follow_the_trainer(scratch: str | None) -> None:
     """Call this first in a worker process, so that a killed trainer leaves nothing of it behind."""
+    # The thread pool of Hugging Face's tokenizers hangs in a fork, and a worker has one core anyway.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
         process: Any = multiprocessing.current_process()
         process._config["tempdir"] = _short_name(scratch)
@@ -53,6 +56,13 @@ def _end_with(parent_id: int) -> None:
     while trainer.is_alive() and os.getppid() == parent_id:
         trainer.join(1)
     os._exit(1)
+
+
+def portable(error: DlexpError) -> DlexpError:
+    """Return the error with its cause's traceback as a note: pickling keeps only notes."""
+    if error.__cause__:
+        error.add_note("".join(traceback.format_exception(error.__cause__)))
+    return error
 
 
 def shortage(error: BaseException) -> DlexpError | None:
@@ -84,28 +94,32 @@ def starting_a_dataloader() -> Iterator[None]:
         process_state.undo_later(give_back)
 
 
-def notice_deaths(iterator: Any) -> Any:
+def notice_deaths(iterator: Any, pulse: Pulse | None = None) -> Any:
     """Make a DataLoader's iterator look at its workers while it waits, and return it.
 
-    Outside the main thread it has no SIGCHLD handler, and would look only after its timeout.
+    Outside the main thread it has no SIGCHLD handler, and would look only after its timeout. That
+    timeout now also starts anew with each beat of `pulse`, and leaves out suspended time.
     """
     if not getattr(iterator, "_workers", ()):
         return iterator
     wait, same = type(iterator)._try_get_data, weakref.proxy(iterator)
 
     def in_short_waits(timeout: float = _LOOK_S) -> Any:
-        deadline = time.monotonic() + timeout
+        found = [(False, None)]
+
+        def arrives(seconds: float) -> bool:
+            found[0] = wait(same, seconds)
+            return found[0][0]
+
         try:
-            while not (found := wait(same, min(timeout, _LOOK_S)))[0]:
-                if time.monotonic() > deadline:
-                    break
+            wait_for(arrives, timeout, pulse)
         except RuntimeError as error:
             numbers = [-w.exitcode for w in same._workers if (w.exitcode or 0) < 0]
             if numbers and isinstance(error.__cause__, Empty):
                 name = signal.Signals(numbers[0]).name
                 raise DlexpError(f"A worker died: it was killed by {name}.") from None
             raise
-        return found
+        return found.pop()
 
     iterator._try_get_data = in_short_waits
     return iterator

@@ -1,14 +1,12 @@
 """The random numbers that steps are planned with."""
 
-import math
 import random
+import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-
-from dlexp.hashing import GOLDEN, scramble
 
 
 class Draws(Protocol):
@@ -74,59 +72,85 @@ class GlobalDraws:
         return torch.empty(shape, dtype=dtype).normal_()
 
 
-class PrivateDraws(random.Random):
-    """One sample's own numbers, with the same distributions. They follow from its key alone.
+class SeededDraws:
+    """Draws what `GlobalDraws` would after `seed_globals(seed)`, and touches no global generator.
 
-    Python derives `uniform`, `gauss` and the like from `random`, which hashes a counter here.
+    So a sample comes out alike whether or not its transform is compiled. Most transforms use only
+    one of the three libraries, so each generator is seeded when it is first needed. A thread must
+    be done with one object before it draws from the next.
     """
 
-    def __init__(self, stream: int, sample: int) -> None:
-        self._counter = self._start = scramble(stream ^ scramble(sample))
-        self.gauss_next = None
-
-    @property
-    def python(self) -> "PrivateDraws":
-        return self
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._python: random.Random | None = None
+        self._numpy: np.random.RandomState | None = None
+        self._torch: _Generators | None = None
 
     @property
     def unused(self) -> bool:
-        return self._counter == self._start
+        python_unused = not self._python or self._python.getstate() == _state_after(self._seed)
+        return python_unused and self._numpy is None and self._torch is None
 
-    def random(self) -> float:
-        self._counter += GOLDEN
-        return scramble(self._counter) / 2**32
+    @property
+    def python(self) -> random.Random:
+        if self._python is None:
+            self._python = random.Random(self._seed)
+        return self._python
 
-    rand = random
+    def _seeded(self) -> "_Generators":
+        self._torch = _this_thread
+        _this_thread.generator.manual_seed(self._seed)
+        return _this_thread
+
+    def rand(self) -> float:
+        return self.between(0.0, 1.0)
 
     def between(self, low: float, high: float) -> float:
-        return low + (high - low) * self.random()
+        own = self._torch or self._seeded()
+        return own.real.uniform_(low, high, generator=own.generator).item()
 
     def exp_between(self, low: float, high: float) -> float:
-        return math.exp(low + (high - low) * self.random())
+        own = self._torch or self._seeded()
+        return own.real.uniform_(low, high, generator=own.generator).exp_().item()
 
     def below(self, stop: int) -> int:
-        return int(stop * self.random())
-
-    def _randbelow(self, stop: int) -> int:
-        """What `choice`, `randint` and `shuffle` call. Python's own needs 53 random bits."""
-        return self.below(stop)
+        own = self._torch or self._seeded()
+        return int(own.whole.random_(0, stop, generator=own.generator).item())
 
     def permutation(self, count: int) -> list[int]:
-        self.shuffle(order := list(range(count)))
-        return order
+        own = self._torch or self._seeded()
+        return torch.randperm(count, generator=own.generator, device="cpu").tolist()
 
     def weighted(self, weights: Sequence[float]) -> int:
-        return self.choices(range(len(weights)), weights)[0]
+        own = self._torch or self._seeded()
+        odds = torch.tensor(weights, device="cpu")
+        return int(torch.multinomial(odds, 1, generator=own.generator))
 
     def numpy_choice(self, count: int, size: int, weights: Any) -> list[int]:
-        if weights is None:
-            return [self.below(count) for _ in range(size)]
-        left, chosen = list(weights), []
-        for _ in range(size):
-            chosen.append(self.weighted(left))
-            left[chosen[-1]] = 0
+        if self._numpy is None:
+            self._numpy = _this_thread.numpy
+            self._numpy.seed(self._seed)
+        chosen: list[int] = self._numpy.choice(count, size, weights is None, weights).tolist()
         return chosen
 
     def noise(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(self.below(2**32))
-        return torch.empty(shape, dtype=dtype).normal_(generator=generator)
+        own = self._torch or self._seeded()
+        return torch.empty(shape, dtype=dtype, device="cpu").normal_(generator=own.generator)
+
+
+class _Generators(threading.local):
+    """Each thread's generators and one-element tensors, since making them costs more than a draw."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator()
+        self.numpy = np.random.RandomState(0)
+        with torch.inference_mode(False):
+            self.real = torch.empty(1, dtype=torch.float32, device="cpu")
+            self.whole = torch.empty((), dtype=torch.int64, device="cpu")
+
+
+_this_thread = _Generators()
+
+
+def _state_after(seed: int) -> tuple[Any, ...]:
+    return random.Random(seed).getstate()

@@ -40,6 +40,10 @@ class Table:
     values: torch.Tensor
     """Planes x 1 x 256, contiguous."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave `arguments` behind, since an address holds in one process only."""
+        return Table, (self.values,)
+
     @cached_property
     def arguments(self) -> tuple[int, int]:
         return self.values.data_ptr(), self.values.element_size()

@@ -69,15 +69,6 @@ def test_a_transform(numbered, name, mode, caplog):
     assert not caplog.messages
 
 
-def test_generators_that_threads_must_share_get_a_warning(numbered, caplog):
-    words = transforming(numbered, "drawing_transform", "loader=pipeline loader.workers=2")
-    with dlexp.batches(words) as batches:
-        for _ in range(2):
-            list(batches)
-    (said,) = caplog.messages
-    assert "global generator of Python and NumPy, which" in said
-
-
 @pytest.mark.slow
 def test_a_run_seeds_the_factory_and_the_model_alike_on_all_ranks(tmp_path):
     def run(seed):

@@ -5,12 +5,10 @@ import io
 import pickle
 import random
 
-import numpy as np
 import pytest
 import timm.data
 import torch
 from PIL import Image, ImageOps
-from scipy.stats import chi2_contingency, ks_2samp
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchvision import transforms as v1
 from torchvision import tv_tensors
@@ -22,7 +20,7 @@ import dlexp
 from dlexp.imaging import program
 from dlexp.imaging.codes import ENCODED
 from dlexp.seeding import global_states, seed_globals
-from dlexp.transforms.draws import GlobalDraws, PrivateDraws
+from dlexp.transforms.draws import GlobalDraws, SeededDraws
 from tests.support import noise, python
 from tests.transforms import own
 from tests.transforms.pipelines import outcome
@@ -162,7 +160,7 @@ def test_bad_files_raise_what_pillow_does(photos, monkeypatch):
             dlexp.compile(wrong)
 
 
-def test_private_draws_are_distributed_as_the_libraries():
+def test_seeded_draws_are_those_of_the_global_generators():
     def drawn(draws):
         return [
             *(draws.rand(), draws.between(2, 5), draws.exp_between(-1, 2)),
@@ -172,13 +170,11 @@ def test_private_draws_are_distributed_as_the_libraries():
             *(draws.python.randint(0, 3), draws.python.choice([0, 1, 2])),
         ]
 
-    seed_globals(0)
-    ours = np.array([drawn(PrivateDraws(5, sample)) for sample in range(3000)]).T
-    theirs = np.array([drawn(GlobalDraws()) for _ in range(3000)]).T
-    assert all(ks_2samp(a, b).pvalue > 0.001 for a, b in zip(ours[:5], theirs, strict=False))
-    for pair in zip(ours[5:].astype(int), theirs[5:].astype(int), strict=True):
-        assert chi2_contingency([np.bincount(values) for values in pair]).pvalue > 0.001
-    assert np.abs(np.corrcoef(ours) - np.eye(len(ours))).max() < 0.07
+    for seed in range(200):
+        seed_globals(seed)
+        theirs, before = drawn(GlobalDraws()), global_states()
+        assert drawn(SeededDraws(seed)) == theirs
+        assert global_states() == before
 
 
 def samples(dataset):

@@ -67,6 +67,7 @@ def test_draws_depend_on_seed_epoch_and_id_alone(photos, tmp_path, caplog):
         (photos, "loader.workers=2 loader.processes=2 loader.batch_size=7"),
         (photos, "loader.decoded_cache=memory sampler=shuffle"),
         (photos, "loader=torch loader.workers=2 dataset.compile=true loader.batch_size=3"),
+        (photos, "loader=torch loader.workers=1"),
         (tmp_path, "dataset=shards loader.batch_size=5"),
     ]:
         again = epochs(path, "training", *words.split(), count=2)
@@ -74,14 +75,14 @@ def test_draws_depend_on_seed_epoch_and_id_alone(photos, tmp_path, caplog):
 
 
 @pytest.mark.slow
-def test_unknown_steps_repeat_in_processes_and_warn_on_threads(photos, caplog):
+def test_unknown_steps_repeat_in_processes_and_on_threads(photos, caplog):
     (one,) = epochs(photos, "partly", "loader.processes=auto", "loader.workers=1")
     words = ["loader.processes=auto", "loader.workers=3", "loader.batch_size=5", "sampler=shuffle"]
     assert torch.equal(epochs(photos, "partly", *words)[0], one) and not caplog.text
     added = (one - epochs(photos, "training")[0]).flatten(1)
     assert added.std(1).max() < 1e-4 and len(added.mean(1).unique()) == 24
-    epochs(photos, "partly")
-    assert "global generator of Python and NumPy" in caplog.text
+    for other in ("loader.processes=0", "loader=torch"):
+        assert torch.equal(epochs(photos, "partly", other)[0], one), other
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_the_result_says_what_was_compiled(photos):
 def test_a_run_that_the_gil_holds_back_names_the_key_and_explain_offers_it(numbered):
     words = [f"dataset.path={numbered}", "loader=pipeline", "loader.workers=2", *QUICK]
     words += [f"dataset.transform._target_={OWN}.holds_the_gil", "dataset.transform._partial_=true"]
-    words += ["loader.batch_size=5", "epochs=5"]
+    words += ["loader.batch_size=5", "epochs=5", "loader.processes=0"]
     assert "loader.processes=auto" in " ".join(dlexp.run(words).warnings)
     assert "GIL" not in " ".join(dlexp.run([*words, "loader.processes=auto"]).warnings)
     verdict = dlexp.explain([*words, "explain.loaders=[]", "explain.trial_s=1"]).verdict

@@ -30,6 +30,10 @@ class KeptImages:
             unnormalised = replace(decoder.recipe, normalise=False)
             self._cropper = type(decoder)(unnormalised, decoder.max_pixels)
 
+    def version(self) -> bytes | None:
+        """A whole picture stays right under any transform, but a transform's result does not."""
+        return self._source.transform.version if self._source.transform else None
+
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[list[Kept], int]:
         source, apart = self._source, PlainScope(scope.epoch, scope.tally)
         labels = source.labels(np.arange(*task), [task], [data], scope.tally).tolist()

@@ -54,6 +54,10 @@ class ImageSource(PerFile):
     def own_code(self) -> bool:
         return self.transform is not None and self.transform.own_code
 
+    def follow_changes(self) -> None:
+        if self.transform:
+            self.transform.follow_changes()
+
     @property
     def gil_share(self) -> float | None:
         if self.own_code:
@@ -121,7 +125,7 @@ class ImageSource(PerFile):
         if self.transform is None:
             row = cast("PillowDecoder", self.decoder).finish(picture, sample, epoch)
         else:
-            row = self.transform(picture, self.name(sample))
+            row = self.transform(picture, self.name(sample), sample, epoch)
         return row[0].numpy()
 
     @contextmanager

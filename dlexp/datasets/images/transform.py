@@ -1,6 +1,10 @@
 """A user's own transform in place of the recipe, compiled or as it is."""
 
+import hashlib
+import os
+import pickle
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,10 +18,10 @@ from dlexp.datasets.images.views import columns_of
 from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, describe
 from dlexp.imaging.sources import Source, address_of
 from dlexp.index import Array
-from dlexp.seeding import derive, reseed
+from dlexp.seeding import derive, drawing
 from dlexp.tally import Tally
 from dlexp.transforms.compiled import Compiled, finish, summary
-from dlexp.transforms.draws import PrivateDraws
+from dlexp.transforms.draws import GlobalDraws, SeededDraws
 from dlexp.transforms.picture import BYTES, IMAGE, Picture, Table, render
 from dlexp.user_code import build, call
 
@@ -33,6 +37,7 @@ _NUMPY_TYPES = {
     torch.float32: np.float32,
     torch.float64: np.float64,
 }
+_PROBE = np.zeros((601, 803, 3), np.uint8)
 
 
 class _NotInKernels(Exception):
@@ -59,15 +64,27 @@ class Transform:
                 )
         self._made, self._seed = made, seed
         self._compiled = made if isinstance(made, Compiled) else Compiled(made) if compile else None
+        self.follow_changes()
+
+    def follow_changes(self) -> None:
+        """Find out what the transform consists of now. A trainer may change it between passes."""
         lines = self._compiled.lines() if self._compiled else []
         self.details = {"transform": summary(lines) if lines else "as it is"}
         self.is_compiled = any(not (line.reason or line.is_container) for line in lines)
         self.own_code = not self.is_compiled or any(line.reason for line in lines)
         """Whether any of it runs as it is."""
+        self.version: bytes | None = None
+        """If it draws nothing, so that `fixed` may keep its results: a digest of its settings."""
+        if not self.own_code and self._plan_without_draws(Source.of_pixels(_PROBE)) is not None:
+            self.version = _digest(self._made)
 
-    def __call__(self, image: Image.Image, key: str) -> torch.Tensor:
+    def _drawing(self, sample: int, epoch: int) -> AbstractContextManager[None]:
+        return drawing(derive(self._seed, epoch, sample))
+
+    def __call__(self, image: Image.Image, key: str, sample: int, epoch: int) -> torch.Tensor:
         """Return the one row of a transform that is not compiled, for a loader of its own."""
-        rows = self._guarded(partial(self._as_it_is, image), key)
+        with self._drawing(sample, epoch):
+            rows = self._guarded(partial(self._as_it_is, image), key)
         if "image" not in rows:
             raise IncompatibleOptions(
                 "This loader takes one view of an image. Use loader=pipeline."
@@ -77,16 +94,14 @@ class Transform:
 
     def one(self, given: Image.Image | Source, sample: int, key: str, scope: Scope) -> Rows:
         """Return one sample's row of each view. A compiled transform takes a `Source`."""
-        if self.own_code:
-            reseed(derive(self._seed, scope.epoch, sample))
-        return self._guarded(partial(self._apply, given, sample, scope), key)
+        with self._drawing(sample, scope.epoch):
+            return self._guarded(partial(self._apply, given, scope), key)
 
-    def _apply(self, given: Image.Image | Source, sample: int, scope: Scope) -> Any:
+    def _apply(self, given: Image.Image | Source, scope: Scope) -> Any:
         if isinstance(given, Image.Image):
             return _timed(scope.tally, Transform._as_it_is, self, given)
         assert self._compiled
-        draws = PrivateDraws(derive(self._seed, scope.epoch), sample)
-        views = self._compiled.plan(given, draws, partial(_timed, scope.tally, call))
+        views = self._compiled.plan(given, GlobalDraws(), partial(_timed, scope.tally, call))
         return self._compiled.arrange(finish(views))
 
     def _as_it_is(self, image: Image.Image) -> Any:
@@ -111,32 +126,34 @@ class Transform:
         from dlexp.imaging.running import in_groups
 
         assert self._compiled
-        plan, stream, samples = self._compiled.plan, derive(self._seed, scope.epoch), iter(ids)
+        plan = self._compiled.plan
+        draws = (SeededDraws(derive(self._seed, scope.epoch, sample)) for sample in ids)
         writer = _Writer(self._compiled, scope)
         try:
             for group in in_groups(sources):
-                writer.write(
-                    [plan(one, PrivateDraws(stream, next(samples)), _refuse) for one in group]
-                )
-        except (_NotInKernels, ValueError):  # `one` then says what is wrong
+                writer.write([plan(one, next(draws), _refuse) for one in group])
+        except (_NotInKernels, ValueError, RuntimeError):  # `one` then says what is wrong
             return None
         return writer.columns
 
     def fixed(self, source: Source) -> Fixed | None:
         """Return what the decoded cache keeps, if the sample comes out alike in every epoch."""
-        assert self._compiled
-        try:
-            pictures = self._compiled.plan(source, draws := PrivateDraws(0, 0), _refuse)
-        except (_NotInKernels, ValueError):
-            return None
-        if not draws.unused or any(
-            p.form == IMAGE or p.dtype not in _NUMPY_TYPES for p in pictures
-        ):
+        pictures = self._plan_without_draws(source) if self.version else None
+        if pictures is None:
             return None
         tables = [picture.table for picture in pictures]
         for picture in pictures:
             picture.form, picture.table = BYTES, None
         return list(zip([view.numpy() for view in render(pictures)], tables, strict=True))
+
+    def _plan_without_draws(self, source: Source) -> list[Picture] | None:
+        assert self._compiled
+        try:
+            pictures = self._compiled.plan(source, draws := SeededDraws(0), _refuse)
+        except (_NotInKernels, ValueError, RuntimeError):
+            return None
+        tensors = all(view.form != IMAGE and view.dtype in _NUMPY_TYPES for view in pictures)
+        return pictures if draws.unused and tensors else None
 
     def from_fixed(self, samples: Iterable[Fixed], scope: Scope) -> Rows | None:
         """Return the rows of what `fixed` gave, or None if they differ in shape."""
@@ -147,6 +164,13 @@ class Transform:
         except _NotInKernels:
             return None
         return writer.columns
+
+
+def _digest(made: Any) -> bytes:
+    try:
+        return hashlib.sha256(pickle.dumps(made)).digest()
+    except Exception:  # it may then have changed at any time
+        return os.urandom(32)
 
 
 def _picture_of(levels: Array, table: Table | None) -> Picture:

@@ -50,7 +50,11 @@ class Records(ImageOptions):
 
     @property
     def own_code(self) -> str | None:
-        return "dataset.decode" if self.decode else super().own_code
+        if self.decode:
+            return "dataset.decode"
+        kinds = [parse_field(name, text).kind for name, text in (self.fields or {}).items()]
+        own_kind = next((f"the kind {kind}" for kind in kinds if "." in kind), None)
+        return super().own_code or own_kind
 
     def index_options(self) -> str:
         return self.model_dump_json(include={"format", "fields", "max_file_mb", "max_group_mb"})

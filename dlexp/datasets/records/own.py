@@ -10,7 +10,7 @@ from dlexp.contracts import OWN_DATA, Batch, Rows, Scope
 from dlexp.datasets.records.formats.container import Place, Values
 from dlexp.errors import DlexpError, SampleError, describe
 from dlexp.index import Array
-from dlexp.seeding import derive, reseed
+from dlexp.seeding import derive, drawing, reseed
 from dlexp.user_code import build, call
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class OwnDecode:
     def rows(self, values: Values, ids: Array, scope: Scope) -> Rows:
         made = []
         scope.tally.lap("decode")
-        with scope.tally.own_code("dataset"):
+        with drawing(self._seed), scope.tally.own_code("dataset"):
             for at, sample in enumerate(ids.tolist()):
                 raw = {name: column[at] for name, column in values.items()}
                 raw = {n: bytes(v) if isinstance(v, memoryview) else v for n, v in raw.items()}

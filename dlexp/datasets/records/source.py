@@ -14,11 +14,13 @@ from dlexp.contracts import (
     Batch,
     Bytes,
     Context,
+    Piece,
     PlainScope,
     Ranges,
     Read,
     Rows,
     Scope,
+    Shuffling,
     Task,
 )
 from dlexp.datasets.records.fields import KINDS, Field
@@ -28,6 +30,7 @@ from dlexp.datasets.records.kinds import Kind, Setting
 from dlexp.datasets.records.own import OwnDecode
 from dlexp.errors import IncompatibleOptions, SampleError, UsageError, describe
 from dlexp.index import Array, Index
+from dlexp.seeding import batch_seed, drawing
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -53,7 +56,7 @@ class RecordSource:
         self._kinds = [] if self._own else [self._kind(field) for field in container.fields]
         self._check_unused(options)
         self.divisible = not container.facts.get("streams")
-        self.own_code = bool(self._own) or any(kind.own_code for kind in self._kinds)
+        self.own_code = bool(self._own) or any(k.own_code or k.is_the_users for k in self._kinds)
         self.gil_share = None
         self.pictures = [f.name for f in container.fields if f.kind in ("image", "video")]
         self.sample_bytes = sum(kind.sample_bytes for kind in self._kinds) or None
@@ -63,7 +66,11 @@ class RecordSource:
         self.details = container.details | {"fields": "dataset.decode" if self._own else kinds}
         for kind in self._kinds:
             self.details |= kind.details
-        self.batching = _Collating(self._kinds, self._own)
+        self.batching = _Collating(self._kinds, self._own, options.collate_fn is not None)
+
+    def follow_changes(self) -> None:
+        for kind in self._kinds:
+            kind.follow_changes()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Tokenizers and codecs do not pickle, so each process makes its own."""
@@ -162,8 +169,20 @@ def _remade(objects: Any, *arguments: Any) -> RecordSource:
 
 
 class _Collating(StackedRows):
-    def __init__(self, kinds: list[Kind], own: OwnDecode | None) -> None:
+    def __init__(self, kinds: list[Kind], own: OwnDecode | None, has_collate_fn: bool) -> None:
         self._kinds, self._own = kinds, own
+        self._may_draw = has_collate_fn or any(kind.is_the_users for kind in kinds)
+
+    def batches(
+        self, pieces: Iterable[Piece], batch_size: int, shuffling: Shuffling, tally: Tally
+    ) -> Iterator[Batch]:
+        def finish(batch: Batch) -> Batch:
+            if not self._may_draw:
+                return self.finish(batch, tally)
+            with drawing(batch_seed(shuffling.seed, shuffling.epoch, batch["id"].tolist())):
+                return self.finish(batch, tally)
+
+        return map(finish, StackedRows().batches(pieces, batch_size, shuffling, tally))
 
     def finish(self, batch: Batch, tally: Tally) -> Batch:
         if self._own:

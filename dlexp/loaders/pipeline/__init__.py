@@ -13,6 +13,7 @@ from dlexp.loaders.pipeline.cache import SERVED
 
 _FIRST_READERS, _MOST_READERS = 32, 512
 _GIL_LOAD = 0.6  # the share of the time for which one process's GIL can be held without a queue
+_TRAINER_GIL_LOAD = 0.1  # and for which threads may hold the trainer's, if they are never idle
 
 
 class Pipeline(Loader):
@@ -25,7 +26,7 @@ class Pipeline(Loader):
     readers: Annotated[int, Field(ge=1, le=1024)] = "auto"  # type: ignore[assignment]
     max_readers: Annotated[int, Field(ge=1, le=1024)] | None = None
     read_ahead_mb: Annotated[float, Field(ge=0)] = 256
-    processes: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = 0
+    processes: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = "auto"
     decoded_cache: Literal["none", "memory"] = "none"
     decoded_cache_mb: Annotated[float, Field(ge=0)] = 4000
 
@@ -49,8 +50,6 @@ class Pipeline(Loader):
             return
         if self.processes > self.workers:
             raise UsageError("Each of loader.processes needs a thread. Raise loader.workers.")
-        if self.processes and self.decoded_cache != "none":
-            raise UsageError("Processes cannot share loader.decoded_cache. Set loader.processes=0.")
 
     def threads(self, work: Work) -> int:
         """Return how many decode. More than there are CPUs only slow code that never waits."""
@@ -59,19 +58,24 @@ class Pipeline(Loader):
         return self.workers
 
     def _processes(self, work: Work) -> int:
+        """Return how many worker processes the threads are shared out among. 0 keeps them here."""
         if self.processes != "auto":
             return self.processes
-        if self.decoded_cache != "none" or work.hooks.opaque is not None:
+        if not self.workers or work.hooks.opaque is not None:
             return 0
         if work.own_code:  # it may hold the GIL throughout, and each process has its own generators
             return self.workers
-        share = (work.hooks.code and work.hooks.code.gil_share) or 0
-        needed = math.ceil(self.threads(work) * share / _GIL_LOAD)
-        return needed if needed > 1 else 0
+        share = work.hooks.code.gil_share if work.hooks.code else None
+        if share is None:
+            return self.workers if work.by_value else 0
+        gil_load = self.threads(work) * share
+        if work.by_value or (self.prefetch and gil_load > _TRAINER_GIL_LOAD):
+            return max(math.ceil(gil_load / _GIL_LOAD), 1)
+        return 0
 
     def one_worker(self) -> list[str]:
-        if self.processes:
-            return [*super().one_worker(), "loader.processes=0"]
+        if self.processes not in (0, "auto"):
+            return [*super().one_worker(), "loader.processes=auto"]
         return super().one_worker()
 
     def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
@@ -92,9 +96,11 @@ class Pipeline(Loader):
 
     def fastest_overrides(self, dataset: Dataset) -> list[str]:
         on_threads = dataset.own_code and "tasks" in dataset.forms and not self.processes
-        return ["loader.processes=auto"] if on_threads and self.decoded_cache == "none" else []
+        return ["loader.processes=auto"] if on_threads else []
 
     def result_warnings(self, measured: Measured) -> Iterable[str]:
+        if (processes := measured.ran.get("processes", "")).startswith("none: "):
+            yield f"Decoding ran on threads of the rank's own process: {processes[6:]}."
         if served := measured.counts.get(SERVED):
             share = served / measured.samples
             yield f"The decoded cache served {share:.0%} of the samples, which were not read again."

@@ -20,23 +20,24 @@ def assembled(
     depth: int,
     interrupt: Callable[[], None],
     total: Tally,
-    epoch: int = 0,
+    epoch: int,
+    tally: Tally,
 ) -> Generator[Batch, None, None]:
     """Yield `cut(pieces)`, which a thread runs at most `depth` handfuls of batches ahead.
 
-    `interrupt` must end that thread's wait for the next piece.
+    `interrupt` must end that thread's wait for the next piece. `tally` is that thread's own, to
+    which `pieces` may add. Its remarks reach `total` with each handful, and the rest at the end.
     """
     finished: list[Tally] = []
 
-    def assemble(put: Callable[[list[Batch]], None]) -> None:
+    def assemble(put: Callable[[tuple[list[Batch], Tally]], None]) -> None:
         handful: list[Batch] = []
-        tally = Tally()
 
         def hand_over() -> None:
             if handful:
                 backwards = handful[::-1]
                 handful.clear()
-                put(backwards)
+                put((backwards, tally.take_remarks()))
 
         def paced() -> Iterator[Piece]:
             for piece in with_streams(pieces, work, tally, epoch):
@@ -61,9 +62,10 @@ def assembled(
 
     try:
         with closing(produced(assemble, depth, "dlexp-assemble", interrupt=wake)) as handfuls:
-            for backwards in handfuls:
+            for backwards, remarks in handfuls:
+                total.add(remarks)
                 while backwards:  # popped, so that only the trainer refers to a batch
                     yield backwards.pop()
     finally:
-        for tally in finished:
+        if finished:
             total.add(tally)

@@ -1,6 +1,5 @@
 """Keep the deterministic part of each task's work, from the first epoch on."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +16,10 @@ from dlexp.contracts import (
     Task,
     offered,
 )
+from dlexp.contracts.hooks import KeptByVersion
+from dlexp.loaders.pipeline.cache_entries import Entries
 
 SERVED = "from_the_decoded_cache"
-_ENTRY_BYTES = 400  # the Python objects around each
 
 
 @dataclass(frozen=True)
@@ -38,41 +38,44 @@ class _KeepsBytes:
 class DecodedCache:
     """It fills once and evicts nothing: every epoch needs each task once, so none is worth more.
 
-    Decoder threads share it. Adding takes the lock. Looking up does not, since no entry ever goes.
+    Decoder threads share this object, and worker processes share its `entries`.
     """
 
-    def __init__(self, source: Source, budget: float) -> None:
+    def __init__(self, source: Source, entries: Entries) -> None:
         cacheable = Hooks.of(source).cacheable
         self._keeper: CacheableDecode = cacheable.keeper() if cacheable else _KeepsBytes(source)
         grouping = offered(self._keeper, KeptPerSample)
-        self._room = budget
-        self._lock = threading.Lock()
+        self._versioned = offered(self._keeper, KeptByVersion)
+        self._version: object = None
         self._per_sample = grouping is not None and grouping.per_sample
         self._together = offered(self._keeper, FinishesTogether) if self._per_sample else None
-        self._kept: dict[Task | int, Any] = {}
+        self.entries = entries
         """By sample where that can be: a shuffled epoch cuts its tasks at other places."""
         self.details = {"decoded_cache": "decoded" if cacheable else "bytes"}
 
     @property
     def full(self) -> bool:
-        return self._room < 0
+        return self.entries.full
+
+    def drop_if_outdated(self) -> None:
+        """Empty the cache if the trainer has changed what made its entries. Call before a pass."""
+        version = self._versioned.version() if self._versioned else None
+        if version != self._version:
+            self.entries.clear()
+            self._version = version
 
     def has(self, task: Task) -> bool:
         if self._per_sample:
-            return all(sample in self._kept for sample in range(*task))
-        return task in self._kept
+            return all(sample in self.entries for sample in range(*task))
+        return task in self.entries
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         """As the source does, but keeping what can be kept."""
         kept, size = self._keeper.keep(task, data, scope)
         rows = self._keeper.finish(task, kept, scope)
-        with self._lock:
-            entries: dict[Any, Any]
-            entries = dict(enumerate(kept, task.start)) if self._per_sample else {task: kept}
-            new = [key for key in entries if key not in self._kept]
-            self._room -= (size / len(entries) + _ENTRY_BYTES) * len(new)
-            if self._room >= 0:
-                self._kept.update({key: entries[key] for key in new})
+        entries: dict[Any, Any]
+        entries = dict(enumerate(kept, task.start)) if self._per_sample else {task: kept}
+        self.entries.add(entries, size)
         return rows
 
     def serve_all(self, tasks: Sequence[Task], scope: Scope) -> Rows | None:
@@ -80,7 +83,7 @@ class DecodedCache:
         if self._together is None:
             return None
         try:
-            kept = [self._kept[sample] for start, stop in tasks for sample in range(start, stop)]
+            kept = [self.entries[sample] for start, stop in tasks for sample in range(start, stop)]
         except KeyError:
             return None
         scope.tally.counts[SERVED] += len(kept)
@@ -89,5 +92,5 @@ class DecodedCache:
     def serve(self, task: Task, scope: Scope) -> Rows:
         scope.tally.counts[SERVED] += task.stop - task.start
         if self._per_sample:
-            return self._keeper.finish(task, [self._kept[n] for n in range(*task)], scope)
-        return self._keeper.finish(task, self._kept[task], scope)
+            return self._keeper.finish(task, [self.entries[n] for n in range(*task)], scope)
+        return self._keeper.finish(task, self.entries[task], scope)

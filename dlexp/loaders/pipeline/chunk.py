@@ -38,6 +38,8 @@ class Chunk:
         self.offsets = [0, *accumulate([stop - start for start, stop in tasks])]
         self.held: list[Any] | None = None
         """While it is only to be read: the jobs that are to decode it."""
+        self.remarks: list[Tally] = []
+        """The notices and skipped samples of its tasks, which are told when it is delivered."""
         self._pool = pool
         self._lock = threading.Lock()
         self._columns: dict[str, Array] = {}
@@ -92,8 +94,14 @@ class Chunk:
         if not self.unfinished:
             self.done.set()
 
-    def piece(self) -> Piece:
-        """Hand the rows over, and keep no reference to their memory."""
+    def keep_remarks(self, tally: Tally) -> None:
+        if tally.notices or tally.skipped:
+            self.remarks.append(tally.take_remarks())
+
+    def piece(self, total: Tally) -> Piece:
+        """Hand the rows over and add the remarks to `total`. Keep no reference to their memory."""
+        for remarks in self.remarks:
+            total.add(remarks)
         if isinstance(self.tasks[0], Streamed):
             return deferred(self.tasks[0])
         if self.errors:

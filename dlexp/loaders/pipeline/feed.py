@@ -3,21 +3,22 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
+from dlexp.contracts import Batch, Feed, Piece, Source, Task, Tasks, Work, group
 from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
 from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.cache import DecodedCache
+from dlexp.loaders.pipeline.cache_entries import Entries, OwnEntries
 from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk
 from dlexp.loaders.pipeline.read_ahead import ReadAhead
 from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.schedulers import CallerScheduler, DirectScheduler, Scheduler
 from dlexp.loaders.pipeline.stages import Stages
-from dlexp.loaders.reading import many_reader
-from dlexp.loaders.tasks import LARGE_READ, group
+from dlexp.loaders.reading import LARGE_READ, many_reader
 from dlexp.memory import BufferPool, page_aligned
 from dlexp.openmp import one_core_each
 from dlexp.tally import Tally
@@ -29,8 +30,12 @@ if TYPE_CHECKING:
 class PipelineFeed(Feed):
     arranges = True
 
-    def __init__(self, options: "Pipeline", work: Work, spare: int = 0) -> None:
-        self.work, self.batch_size = work, options.batch_size
+    def __init__(
+        self, options: "Pipeline", work: Work, spare: int = 0, kept: Entries | None = None
+    ) -> None:
+        """A worker process gives its number of `spare` buffers, and the cache's shared entries."""
+        self.work = replace(work, stays_here=True) if options.processes == 0 else work
+        self.batch_size = options.batch_size
         self.workers = options.threads(work)
         self.details = {"threads": str(self.workers)} if self.workers < options.workers else {}
         self.readers = options.readers
@@ -46,12 +51,19 @@ class PipelineFeed(Feed):
         self._one_core_each = one_core_each()
         self._cache = None
         if options.decoded_cache == "memory":
-            self._cache = DecodedCache(work.source, options.decoded_cache_mb * 1e6)
+            entries = OwnEntries(options.decoded_cache_mb * 1e6) if kept is None else kept
+            self._cache = DecodedCache(work.source, entries)
             self.details = {**self.details, **self._cache.details}
         self._read_many = None
         if work.hooks.together and not (self._cache or work.delay_s):
             with suppress(Exception):  # the kernels do not compile here, which the dataset says
                 self._read_many = many_reader(work)
+
+    def use_source(self, source: Source) -> None:
+        """Decode with a newer copy of the source from the next epoch on."""
+        self.work = self.work.with_source(source)
+        if self._cache:
+            self._cache = DecodedCache(source, self._cache.entries)
 
     def _read_buffer(self, size: int) -> Array:
         return self.work.allocate(size) if size >= LARGE_READ else page_aligned(size)
@@ -71,26 +83,31 @@ class PipelineFeed(Feed):
         return Chunk(run, self._pool)
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        if self._cache:
+            self._cache.drop_if_outdated()
         scheduler = self.scheduler(epoch)
 
         def cut(pieces: Iterator[Piece], tally: Tally) -> Iterator[Batch]:
             return deliver(pieces, self.work, epoch, self.batch_size, tally, tasks)
 
         try:
-            pieces = self._pieces(group(tasks, self.batch_size), scheduler)
+            runs = group(tasks, self.batch_size)
             cutting = self.work.grouped and not self.work.divisible
             # Handing out work takes the trainer's thread 0.1 ms, which small batches would feel.
             small = (self.work.source.sample_bytes or POOLED_FROM) * self.batch_size < POOLED_FROM
             if self.workers and self.prefetch and (cutting or small or self.work.window):
+                pieces = self._pieces(runs, scheduler, own := Tally())
                 yield from assembled(
-                    pieces, cut, self.work, self.prefetch, scheduler.interrupt, tally, epoch
+                    pieces, cut, self.work, self.prefetch, scheduler.interrupt, tally, epoch, own
                 )
             else:  # each piece is a batch already, or the work is to be synchronous
-                yield from cut(pieces, tally)
+                yield from cut(self._pieces(runs, scheduler, tally), tally)
         finally:
             scheduler.stop(tally)
 
-    def _pieces(self, runs: Iterator[list[Task]], scheduler: Scheduler) -> Iterator[Piece]:
+    def _pieces(
+        self, runs: Iterator[list[Task]], scheduler: Scheduler, tally: Tally
+    ) -> Iterator[Piece]:
         chunks: deque[Chunk] = deque()
         limit = ReadAhead(self.work, self._options)
 
@@ -117,7 +134,7 @@ class PipelineFeed(Feed):
                     scheduler.release(due)
             while not chunk.errors and limit.has_room(scheduler.stages.largest_read) and admit():
                 pass
-            yield chunk.piece()
+            yield chunk.piece(tally)
 
     def close(self) -> None:
         self._pool = self._read_pool = BufferPool(self.work.allocate, spare=0)

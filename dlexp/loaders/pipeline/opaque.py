@@ -1,119 +1,189 @@
-"""A user's map-style dataset: whole batches from a pool of processes, or of threads if it may."""
+"""Load a user's map-style dataset: whole batches from processes, or from threads if it may."""
 
-import os
-import signal
+import pickle
+import threading
+import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import (
-    BrokenExecutor,
-    Executor,
-    Future,
-    ProcessPoolExecutor,
-    ThreadPoolExecutor,
-)
+from contextlib import closing, suppress
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
+from multiprocessing.connection import Connection
+from queue import Empty, SimpleQueue
+from typing import Any
 
-import torch
+import torch.multiprocessing  # noqa: F401  # it makes a connection send tensors in shared memory
 
-from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work
+from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work, group
 from dlexp.errors import DlexpError, StallError
 from dlexp.loaders.batcher import deliver
-from dlexp.loaders.starting import main_hider, start_method
-from dlexp.loaders.tasks import Outcome, group, run, seed_worker, unpack
-from dlexp.loaders.workers import OUT_OF_SHARED_MEMORY, follow_the_trainer, shortage
+from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
+from dlexp.loaders.tasks import Outcome, run, unpack
+from dlexp.loaders.worker_process import (
+    CannotStart,
+    WorkerProcess,
+    as_answer,
+    end_workers,
+    flush_output,
+    packed,
+    start_workers,
+)
+from dlexp.lookahead import take
 from dlexp.openmp import one_core_each
+from dlexp.seeding import own_globals
 from dlexp.tally import Tally
 
-_work: Work
+_WHAT = "your dataset"
 
 
-def _start_process(work: Work) -> None:
-    global _work
-    _work = work
-    follow_the_trainer(work.scratch)
-    torch.set_num_threads(1)
+def _serve(connection: Connection, work: Work) -> None:
+    """Be a worker process. A request is an epoch with its tasks, or the pickle of a new source."""
+    own_globals()
+    answers: SimpleQueue[Outcome | None] = SimpleQueue()
 
+    def send_all() -> None:  # in a thread, so that the next batch need not wait for the trainer
+        while True:
+            try:
+                connection.send(answers.get())
+            except Exception as error:
+                connection.send(as_answer(error))
 
-def _run_in_process(epoch: int, tasks: list[Task]) -> Outcome:
-    seed_worker(_work, epoch, tasks)
-    return run(_work, epoch, tasks)
+    threading.Thread(target=send_all, daemon=True).start()
+    while True:
+        request = connection.recv()
+        try:
+            if isinstance(request, bytes):
+                work, answer = work.with_source(pickle.loads(request)), None
+            else:
+                answer = run(work, *request)
+        except Exception as error:
+            answer = as_answer(error)
+        flush_output()
+        answers.put(answer)
+        del answer
 
 
 class OpaqueFeed(Feed):
+    """Workers follow the trainer's changes to the dataset as those of `ProcessFeed` do."""
+
     arranges = True
 
     def __init__(self, work: Work, workers: int, batch_size: int, prefetch: int) -> None:
         assert work.hooks.opaque is not None
         work.hooks.opaque.refuse_iterable("pipeline")
         self._work = work
-        self._workers = workers
+        self._count = workers
         self._batch_size = batch_size
-        self._in_flight = workers + prefetch
+        self._prefetch = prefetch
         self._threads = work.hooks.opaque.thread_safe
-        self._pool: Executor | None = None
-        self._owner = os.getpid()
+        self._workers: list[WorkerProcess] = []
         self.times_out = workers > 0
-        self._hidden = main_hider(None)
         kind = "threads" if self._threads else "processes"
         self.details = {"workers": kind if workers else "none"}
 
     @property
     def has_worker_processes(self) -> bool:
-        return isinstance(self._pool, ProcessPoolExecutor)
-
-    def _submit(self, epoch: int, tasks: list[Task]) -> Future[Outcome]:
-        if self._threads:
-            self._pool = self._pool or ThreadPoolExecutor(self._workers, "dlexp", one_core_each())
-            return self._pool.submit(run, self._work, epoch, tasks)
-        if self._pool is None:
-            context = torch.multiprocessing.get_context(method := start_method("auto"))
-            self._hidden = main_hider(self._work if method else None)
-            self._pool = ProcessPoolExecutor(self._workers, context, _start_process, (self._work,))
-        with self._hidden():  # any submit may start a process
-            return self._pool.submit(_run_in_process, epoch, tasks)
+        return bool(self._workers)
 
     def _pieces(self, epoch: int, runs: Iterator[list[Task]], tally: Tally) -> Iterator[Piece]:
-        if not self._workers:
-            yield from (unpack(run(self._work, epoch, tasks), tally) for tasks in runs)
-            return
-        futures = map(partial(self._submit, epoch), runs)
-        in_flight = deque(islice(futures, self._in_flight))
-        while in_flight:
-            try:
-                outcome = in_flight.popleft().result(self._work.stall_timeout_s)
-                in_flight.extend(islice(futures, 1))
-            except TimeoutError:
-                raise StallError.after(self._work.stall_timeout_s, "your dataset") from None
-            except BrokenExecutor as error:
-                raise self._cause_of_death(error) from None
-            except (RuntimeError, OSError) as error:  # from handing the batch over
-                raise shortage(error) or error from None
-            yield unpack(outcome, tally)
+        if self._count and not self._threads:
+            self._prepare_processes()
+        if not self._count:
+            outcomes = (run(self._work, epoch, tasks) for tasks in runs)
+        elif self._threads:
+            outcomes = self._from_threads(epoch, runs)
+        else:
+            outcomes = self._from_processes(epoch, runs)
+        with closing(outcomes):
+            yield from map(partial(unpack, total=tally), outcomes)
 
-    def _cause_of_death(self, error: BrokenExecutor) -> DlexpError:
-        processes = list(getattr(self._pool, "_processes", {}).values())
-        for process in processes:
-            process.join(1)
-        # Writing to a page for which /dev/shm has no room is a bus error.
-        if any(process.exitcode == -signal.SIGBUS for process in processes):
-            return DlexpError(f"A worker died. {OUT_OF_SHARED_MEMORY}")
-        return shortage(error) or DlexpError(f"A worker died: {error}")
+    def _prepare_processes(self) -> None:
+        try:
+            for worker in self._workers:
+                while worker.unanswered:  # of a pass that was left early
+                    worker.wait(_WHAT)
+                    with suppress(DlexpError):
+                        worker.receive()
+            if not self._workers:
+                self._workers = start_workers(_serve, self._work, [()] * self._count)
+            elif self._work.changeable:
+                source = packed(self._work.source, self._work)
+                for worker in self._workers:
+                    worker.send(source)
+                for worker in self._workers:
+                    worker.wait(_WHAT)
+                    worker.receive()
+        except CannotStart as reason:
+            self.close()
+            self._count, self.times_out = 0, False
+            self._work.say(
+                "Your dataset is loaded in this process, between the steps. It cannot go to "
+                f"another: {reason}."
+            )
+
+    def _from_processes(
+        self, epoch: int, runs: Iterator[list[Task]]
+    ) -> Generator[Outcome, None, None]:
+        def ask(worker: WorkerProcess, tasks: list[Task]) -> WorkerProcess:
+            worker.send((epoch, tasks))
+            return worker
+
+        asked = map(ask, cycle(self._workers), runs)
+        in_flight = deque(islice(asked, self._count * max(self._prefetch, 1)))
+        while in_flight:
+            in_flight[0].wait(_WHAT)
+            outcomes = [in_flight.popleft().receive()]
+            in_flight.extend(islice(asked, 1))
+            yield outcomes.pop()
+
+    def _from_threads(
+        self, epoch: int, runs: Iterator[list[Task]]
+    ) -> Generator[Outcome, None, None]:
+        work, threads = self._work, WorkerThreads("dataset", self._count, False, one_core_each())
+
+        def load(tasks: list[Task], result: SimpleQueue[Any], _: Tally) -> None:
+            try:
+                result.put(run(work, epoch, tasks))
+            except BaseException as error:
+                result.put(as_answer(error))
+
+        def ask(tasks: list[Task]) -> SimpleQueue[Outcome]:
+            result: SimpleQueue[Outcome] = SimpleQueue()
+            threads.put(partial(load, tasks, result))
+            threads.grow()
+            return result
+
+        try:
+            asked = map(ask, runs)
+            in_flight = deque(islice(asked, self._count + self._prefetch))
+            while in_flight:
+                outcomes = [take(in_flight.popleft(), work.stall_timeout_s)]
+                in_flight.extend(islice(asked, 1))
+                yield outcomes.pop()
+        except Empty:
+            raise StallError.after(work.stall_timeout_s, _WHAT) from None
+        finally:
+            threads.stop()
+            threads.join(time.monotonic() + JOIN_S, Tally())
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
-        pieces = self._pieces(epoch, group(tasks, self._batch_size), tally)
+        pieces: Any = self._pieces(epoch, group(tasks, self._batch_size), tally)
         try:
-            yield from deliver(pieces, self._work, epoch, self._batch_size, tally, tasks)
-        except BaseException:
-            self.close()  # or the workers would go on with an epoch that nobody wants
+            with closing(pieces):
+                yield from deliver(pieces, self._work, epoch, self._batch_size, tally, tasks)
+        except GeneratorExit:
+            if self._forked:  # a spawned worker takes longer to replace than to finish its batches
+                self.close()
             raise
+        except BaseException:
+            self.close()
+            raise
+        if self._forked and self._work.changeable:
+            self.close()
+
+    @property
+    def _forked(self) -> bool:
+        return any(worker.forked for worker in self._workers)
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # a fork leaves its parent's workers alone
-            return
-        pool, self._pool = self._pool, None
-        if isinstance(pool, ProcessPoolExecutor):
-            for process in list(pool._processes.values()):
-                process.kill()
-        if pool:
-            pool.shutdown(wait=False, cancel_futures=True)
+        end_workers(self._workers)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from dlexp.contracts import Read
-from dlexp.loaders.tasks import LARGE_READ
+from dlexp.loaders.reading import LARGE_READ
 
 _MOST = 32
 _CLAIM_S = 0.05

@@ -21,6 +21,7 @@ from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.stages import Fetched, Stages
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
 from dlexp.loaders.reading import where
+from dlexp.patience import wait_for
 from dlexp.tally import Tally
 
 _TOGETHER = 16  # samples that go to a decoder at once, if the source decodes several in one call
@@ -114,10 +115,11 @@ class Scheduler:
             self._decoders.put(job)
 
     def wait(self, chunk: Chunk) -> None:
-        """Return when the chunk is done. Raise `StallError` after `stall_timeout_s`."""
+        """Return when the chunk is done. Raise `StallError` if no work gets done meanwhile."""
         self._awaited = chunk.done
         finished = self._interrupted or chunk.done.is_set()
-        if not finished and not chunk.done.wait(self._work.stall_timeout_s):
+        work = self._work
+        if not finished and not wait_for(chunk.done.wait, work.stall_timeout_s, work.pulse):
             raise self._stall(chunk)
         if self._interrupted:
             raise DlexpError("The epoch was ended.")
@@ -223,12 +225,12 @@ class CallerScheduler(Scheduler):
         self._tally = Tally()
 
     def wait(self, chunk: Chunk) -> None:
-        timeout_s = self._work.stall_timeout_s
+        timeout_s, pulse = self._work.stall_timeout_s, self._work.pulse
         while chunk.unfinished:
             try:
                 if not self._readers.most:
-                    self._readers.run_one_here(self._tally, timeout_s)
-                self._decoders.run_one_here(self._tally, timeout_s)
+                    self._readers.run_one_here(self._tally, timeout_s, pulse)
+                self._decoders.run_one_here(self._tally, timeout_s, pulse)
             except Empty:
                 raise self._stall(chunk) from None
             errors = chunk.errors.copy()

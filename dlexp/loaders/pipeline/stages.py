@@ -9,8 +9,9 @@ from typing import cast
 
 import numpy as np
 
+from dlexp import heartbeat
 from dlexp.contracts import Allocate, Bytes, ReadMany, Rows, Work, epoch_of
-from dlexp.loaders import tasks
+from dlexp.loaders import reading, tasks
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
@@ -47,7 +48,7 @@ class Stages:
         try:
             if self._cache and self.is_cached(chunk, position):
                 return []
-            data = tasks.fetch(self.work, chunk.tasks[position], tally, memory, self._epoch)
+            data = reading.fetch(self.work, chunk.tasks[position], tally, memory, self._epoch)
             if data:
                 self.largest_read = max(self.largest_read, *map(len, data))
             return data
@@ -56,6 +57,8 @@ class Stages:
             return None
         finally:
             chunk.unread.discard(position)
+            chunk.keep_remarks(tally)
+            heartbeat.beat()
 
     def fetch_all(
         self, tally: Tally, chunk: Chunk, positions: range, task_bytes: int
@@ -85,6 +88,8 @@ class Stages:
                         self._decode_one(tally, chunk, position, own)
         except BaseException as error:
             chunk.errors.setdefault(positions.start, error)
+        chunk.keep_remarks(tally)
+        heartbeat.beat()
         chunk.mark_done(positions)
 
     def _decode_together(
@@ -114,14 +119,14 @@ class Stages:
         epoch = epoch_of(task, self._epoch)
         scope = ChunkScope(chunk, positions, epoch, tally)
         rows: Rows | None
-        with own_draws(self.work, epoch, task.start):
-            if cache and cache.has(task):
-                tally.start()
+        if cache and cache.has(task):
+            tally.start()
+            with own_draws(self.work, epoch, task.start):
                 rows = cache.serve(task, scope)
-                tally.lap("decode")
-            else:
-                keeping = cache.decode if cache and not cache.full else None
-                rows = tasks.decode(self.work, task, data, scope, keeping)
+            tally.lap("decode")
+        else:
+            keeping = cache.decode if cache and not cache.full else None
+            rows = tasks.decode(self.work, task, data, scope, keeping)
         if rows is not None:
             chunk.put(positions, rows, scope.lent)
             tally.lap("collate")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from dlexp.lookahead import take
+from dlexp.patience import Pulse
 from dlexp.profiling import sampled
 from dlexp.tally import Tally
 
@@ -48,9 +50,9 @@ class WorkerThreads:
                 job(tally)
                 del job  # it holds bytes and a batch
 
-    def run_one_here(self, tally: Tally, timeout_s: float) -> None:
-        """Run the next job in the calling thread. Raise `Empty` if none comes in time."""
-        if job := self._jobs.get(timeout=timeout_s):
+    def run_one_here(self, tally: Tally, timeout_s: float, pulse: Pulse) -> None:
+        """Run the next job in the calling thread. Raise `Empty` if the wait for it stalls."""
+        if job := take(self._jobs, timeout_s, pulse):
             job(tally)
 
     def stop(self) -> None:

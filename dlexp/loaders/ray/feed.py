@@ -44,9 +44,12 @@ class Parcel(NamedTuple):
 
             restore_home()
             torch.set_num_threads(1)
+            for earlier in _unpacked.values():
+                earlier.pulse.leave()
             _unpacked.clear()
             work = _unpacked[self.token] = pickle.loads(ray.get(self.reference))
             work.store.connect()
+            work.pulse.join()
         return _unpacked[self.token]
 
 
@@ -140,7 +143,7 @@ class RayFeed(Feed):
 
         self._iterators = [*(it for it in self._iterators if it.gi_frame), iterator := theirs()]
         try:
-            yield from ahead(iterator, 1, "dlexp-ray", self.work.stall_timeout_s)
+            yield from ahead(iterator, 1, "dlexp-ray", self.work.stall_timeout_s, self.work.pulse)
         except TimeoutError:
             raise StallError.after(self.work.stall_timeout_s, "Ray's workers") from None
 
@@ -149,6 +152,8 @@ class RayFeed(Feed):
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         with self._explained():
+            if self.work.changeable:  # the workers must see what the trainer has changed
+                self.parcel = _pack(self.work, self.elsewhere)
             yield from self.stream(epoch, tasks, tally)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
-from dlexp.loaders.tasks import Outcome, group, run, seed_worker, unpack
+from dlexp.loaders.tasks import Outcome, group, run, unpack
 from dlexp.memory import BufferPool
 from dlexp.tally import Tally
 
@@ -76,7 +76,6 @@ def _read(parcel: Parcel, epoch: int, runs: list[Run]) -> Iterator[Any]:
     work = parcel.open()
     for edges in runs:
         tasks = _tasks(edges)
-        seed_worker(work, epoch, tasks)
         outcome = run(work, epoch, tasks, _collate)
         if not isinstance(outcome, DlexpError) and not isinstance(tasks[0], Streamed):
             outcome[1].decoded_on[ray.util.get_node_ip_address()] += outcome[0].planned

@@ -10,7 +10,7 @@ from dlexp.errors import UsageError
 class Torch(Loader):
     prefers: ClassVar[Mapping[str, str]] = {"decoder": "pillow"}
 
-    persistent_workers: bool = True
+    persistent_workers: bool | Literal["auto"] = "auto"
     pin_memory: bool = False
     in_order: bool = True
     start_method: Literal["auto", "fork", "forkserver", "spawn"] = "auto"

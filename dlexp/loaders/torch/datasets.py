@@ -1,6 +1,7 @@
 """What a DataLoader is given. Each item is a whole batch that a worker has made."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
@@ -8,9 +9,10 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 from dlexp.batching import batching_of
 from dlexp.contracts import Piece, Task, Work
 from dlexp.errors import DlexpError
-from dlexp.loaders.tasks import Outcome, portable, run
-from dlexp.loaders.workers import follow_the_trainer
+from dlexp.loaders.tasks import Outcome, run
+from dlexp.loaders.workers import follow_the_trainer, portable
 from dlexp.profiling import sampled
+from dlexp.seeding import derive, drawing, own_globals
 from dlexp.tally import Tally
 
 
@@ -25,6 +27,8 @@ def start_worker(number: int) -> None:
     """A user's dataset expects to find itself in `get_worker_info()`, not our wrapper."""
     info: Any = get_worker_info()
     follow_the_trainer(info.dataset.work.scratch)
+    info.dataset.work.pulse.join()
+    own_globals()
     wraps = info.dataset.work.hooks.wraps
     if wraps is not None and wraps.dataset is not None:
         object.__setattr__(info, "dataset", wraps.dataset)
@@ -42,8 +46,16 @@ class StreamDataset(IterableDataset[Outcome]):
     def __init__(self, work: Work, batch_size: int, drop_last: bool) -> None:
         self.work = work
         self._batching = (batch_size, drop_last)
+        self._passes = 0
 
     def __iter__(self) -> Iterator[Outcome]:
+        """A stream has no ids to seed by, so each worker draws by the seed that it was given."""
+        info = get_worker_info()
+        self._passes += 1  # a persistent worker keeps its seed
+        with drawing(derive(info.seed, self._passes)) if info else nullcontext():
+            yield from self._outcomes()
+
+    def _outcomes(self) -> Iterator[Outcome]:
         assert self.work.hooks.opaque is not None
         batches = self.work.hooks.opaque.stream(*self._batching)
         try:

@@ -1,5 +1,6 @@
 """Run a DataLoader, and explain its failures."""
 
+import hashlib
 import os
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
-from dlexp.contracts import Batch, Feed, Piece, Tasks, Work
+from dlexp import by_value
+from dlexp.contracts import Batch, Feed, Piece, Tasks, Work, group
 from dlexp.errors import DlexpError, StallError, UsageError
-from dlexp.loaders import tasks as task_runner
 from dlexp.loaders.batcher import deliver
 from dlexp.loaders.draws import own_draws, worker_seeds
-from dlexp.loaders.starting import main_hider, start_method
+from dlexp.loaders.reading import where
+from dlexp.loaders.starting import default_method, main_hider, start_method
 from dlexp.loaders.tasks import unpack
 from dlexp.loaders.torch.datasets import Order, StreamDataset, TaskDataset, start_worker
 from dlexp.loaders.torch.limits import check_open_files, check_shared_memory
@@ -67,6 +69,8 @@ class TorchFeed(Feed):
         self._sampler = _Orders()
         self._loader: DataLoader[Any] | None = None
         self._iterator: Any = None
+        self._sent: bytes | None = None
+        """A digest of the user's objects as the workers got them, if they were spawned."""
         self._stream = None
         opaque = work.hooks.opaque
         if opaque is not None and opaque.iterable:
@@ -78,11 +82,11 @@ class TorchFeed(Feed):
     def has_worker_processes(self) -> bool:
         return not getattr(self._iterator, "_shutdown", True) and self._loader is not None
 
-    def _build(self, method: str | None) -> DataLoader[Any]:
+    def _build(self, method: str | None, persistent: bool) -> DataLoader[Any]:
         options = self._options
         with_workers: dict[str, Any] = {
             "prefetch_factor": options.prefetch,
-            "persistent_workers": options.persistent_workers,
+            "persistent_workers": persistent,
             "worker_init_fn": start_worker,
             "in_order": options.in_order,
             "timeout": self._work.stall_timeout_s,
@@ -100,7 +104,7 @@ class TorchFeed(Feed):
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         size = self._options.batch_size
-        self._sampler.orders = (Order(epoch, run) for run in task_runner.group(tasks, size))
+        self._sampler.orders = (Order(epoch, run) for run in group(tasks, size))
         self._sampler.out.clear()
         try:
             self._start(worker_seeds(self._work, epoch, tasks.rank))
@@ -111,24 +115,39 @@ class TorchFeed(Feed):
             self._explain(error)
             raise
         except GeneratorExit:
-            self.close()  # or the workers would go on with an epoch that nobody wants
-            raise
+            if self._sent is None or self._stream is not None:
+                self._kill()  # or the workers would go on with an epoch that nobody wants
+                self.close()
+            raise  # spawned ones take longer to replace than to finish their few batches
         except BaseException:
             self._kill()
             raise
 
     def _start(self, seeds: torch.Generator) -> None:
-        options, hidden = self._options, main_hider(None)
+        options, work, hidden = self._options, self._work, main_hider(None)
+        method = start_method(options.start_method) if options.workers else None
+        persistent, sent = options.persistent_workers is not False, None
+        if options.persistent_workers == "auto" and work.changeable and options.workers:
+            # Workers must see the trainer's changes. A fork is cheap, and sees every one of them.
+            if (method or default_method()) != "fork":
+                sent = self._digest()
+            persistent = sent is not None
         with starting_a_dataloader():
-            if self._loader is None or not options.persistent_workers:
+            if self._loader is None or not persistent or sent != self._sent:
                 self.close()
-                method = start_method(options.start_method) if options.workers else None
-                self._loader = self._build(method)
+                self._loader, self._sent = self._build(method, persistent), sent
                 if method and options.start_method == "auto":
-                    hidden = main_hider(self._work)
+                    hidden = main_hider(work)
             self._loader.generator = seeds
             with hidden():
-                self._iterator = notice_deaths(iter(self._loader))
+                self._iterator = notice_deaths(iter(self._loader), work.pulse)
+
+    def _digest(self) -> bytes | None:
+        try:
+            data = by_value.dumps(self._work.source, self._work.script_names)
+        except Exception:
+            return None
+        return hashlib.sha256(data).digest()
 
     def _pieces(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
         delivered = 0
@@ -156,7 +175,7 @@ class TorchFeed(Feed):
         if text.startswith("DataLoader timed out"):
             if not self._sampler.out:
                 raise StallError.after(self._work.stall_timeout_s, "your dataset")
-            first = task_runner.where(self._work, self._sampler.out[0].tasks[0])
+            first = where(self._work, self._sampler.out[0].tasks[0])
             raise StallError.after(
                 self._work.stall_timeout_s, f"the batch that starts with {first}"
             )

@@ -9,6 +9,7 @@ import numpy as np
 from dlexp.contracts import Batch, Context, Rows, Scope
 from dlexp.errors import SampleError
 from dlexp.index import Array
+from dlexp.seeding import derive, drawing
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -42,6 +43,13 @@ class Kind:
         self.setting, self.name = setting, setting.name
         self.details: dict[str, str] = {}
 
+    @property
+    def is_the_users(self) -> bool:
+        return not type(self).__module__.startswith("dlexp.")
+
+    def follow_changes(self) -> None:
+        """Look at the user's objects again, before a pass."""
+
     def decode(self, value: Any) -> Any:
         """Return one sample's value, from a file's bytes or from a table's or a line's value.
 
@@ -51,7 +59,13 @@ class Kind:
 
     def column(self, values: Sequence[Any], ids: Array, scope: Scope) -> Rows:
         """Return the rows of several samples: a list, or an array with a row for each."""
-        return {self.name: self.each(self.decode, values, ids)}
+        if not self.is_the_users:
+            return {self.name: self.each(self.decode, values, ids)}
+        made = []
+        for at, sample in enumerate(ids.tolist()):
+            with drawing(derive(self.setting.context.seed, scope.epoch, sample)):
+                made += self.each(self.decode, [values[at]], ids[at:])
+        return {self.name: made}
 
     def collate(self, batch: Batch, tally: Tally) -> None:
         """Give the batch's column its final form. Without this, a list stays one."""

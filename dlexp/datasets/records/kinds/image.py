@@ -59,6 +59,9 @@ class Image(Kind):
         self.own_code, self.sample_bytes = self._images.own_code, size or 600_000
         self._turns = self.name in setting.facts.get("exif", ())
 
+    def follow_changes(self) -> None:
+        self._images.follow_changes()
+
     def _place(self, sample: int) -> str:
         return f"{self.name} of {self.setting.place(sample)}"
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dlexp import process_state
 from dlexp.contracts import Batch, Rows, Scope
 from dlexp.datasets.records.kinds import Kind, Setting, padded
 from dlexp.datasets.records.kinds.plain import as_text
@@ -17,6 +18,9 @@ from dlexp.tally import Tally
 
 def _load(name: str, seq_len: int) -> Any:
     require("text", "tokenizers")
+    # The loader has threads of its own. The library's would hang in a worker that is forked later,
+    # and their CPU time would be in no stage.
+    process_state.set_variable("TOKENIZERS_PARALLELISM", "false")
     from tokenizers import Tokenizer
 
     path = os.path.expanduser(name)

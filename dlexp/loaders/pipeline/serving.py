@@ -1,0 +1,107 @@
+"""What a worker process of the pipeline does: run the pipeline's threads on request."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
+
+from dlexp.contracts import Piece, Task, Work
+from dlexp.loaders.pipeline.cache_entries import Entries
+from dlexp.loaders.pipeline.chunk import Chunk
+from dlexp.loaders.pipeline.feed import PipelineFeed
+from dlexp.loaders.pipeline.schedulers import Scheduler
+from dlexp.loaders.shared import Lender
+from dlexp.loaders.worker_process import as_answer, flush_output
+from dlexp.seeding import own_globals
+from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.loaders.pipeline import Pipeline
+
+_UNLIMITED = 1 << 20  # spare buffers; shared memory that a pool dropped would never be freed
+
+
+class Decode(NamedTuple):
+    epoch: int
+    tasks: list[Task]
+
+
+class EndEpoch(NamedTuple):
+    abandoned: bool = False
+    """If true, requests that are not answered yet fail at once."""
+
+
+class NewSource(NamedTuple):
+    pickled: bytes
+
+
+Request = Decode | EndEpoch | NewSource
+
+
+class Answer(NamedTuple):
+    piece: Piece | None
+    tally: Tally
+    """With a piece, its notices and skipped samples. At the end of an epoch, all other counts."""
+    largest_read: int = 0
+
+
+def serve(connection: Connection, work: Work, options: "Pipeline", kept: Entries | None) -> None:
+    """Answer each request in its turn, until the trainer is gone.
+
+    The main thread receives a request and starts its work. A second thread waits for each result
+    and sends it, so that receiving never waits for decoding.
+    """
+    if options.workers == 1:
+        own_globals()
+    lender = Lender(connection)
+    feed = PipelineFeed(options, replace(work, allocate=lender.allocate), _UNLIMITED, kept)
+    due: SimpleQueue[Callable[[], Answer]] = SimpleQueue()
+
+    def answer_all() -> None:
+        while True:
+            try:
+                answer = due.get()()
+                flush_output()
+                lender.send(answer)
+                del answer
+            except BaseException as error:
+                lender.send(as_answer(error))
+
+    threading.Thread(target=answer_all, daemon=True).start()
+    scheduler = None
+    while True:
+        request, unused = connection.recv()
+        lender.take_back(unused)
+        if isinstance(request, Decode):
+            scheduler = scheduler or feed.scheduler(request.epoch)
+            scheduler.submit(chunk := feed.chunk(request.tasks))
+            due.put(partial(_decoded, scheduler, chunk))
+        elif isinstance(request, EndEpoch):
+            if scheduler and request.abandoned:
+                scheduler.interrupt()
+            due.put(partial(_ended, scheduler))
+            scheduler = None
+        else:
+            due.put(partial(_renewed, feed, request.pickled))
+
+
+def _decoded(scheduler: Scheduler, chunk: Chunk) -> Answer:
+    scheduler.wait(chunk)
+    remarks = Tally()
+    return Answer(chunk.piece(remarks), remarks, scheduler.stages.largest_read)
+
+
+def _ended(scheduler: Scheduler | None) -> Answer:
+    tally = Tally()
+    if scheduler:
+        scheduler.stop(tally)
+    return Answer(None, tally)
+
+
+def _renewed(feed: PipelineFeed, pickled: bytes) -> Answer:
+    feed.use_source(pickle.loads(pickled))
+    return Answer(None, Tally())

@@ -1,0 +1,167 @@
+"""A user's code draws by seed, epoch and sample wherever it runs, and never from the trainer's."""
+
+import gzip
+import json
+import random
+import threading
+from pathlib import Path
+from random import uniform
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Subset
+
+import dlexp
+from dlexp import process_state
+from dlexp.seeding import derive, drawing, global_states, seeded_globals
+from tests.user_code import draws
+
+HERE = "tests.loaders.test_draws"
+MODES = [
+    "loader=torch loader.workers=0",
+    "loader=torch loader.workers=2 loader.batch_size=3",
+    "loader=pipeline loader.workers=0 loader.prefetch=0",
+    "loader=pipeline loader.workers=2 loader.prefetch=0",
+    "loader=pipeline loader.workers=2 loader.batch_size=5 sampler=shuffle",
+]
+ON_THREADS = "loader=pipeline loader.workers=3 loader.processes=0"
+
+
+def drawn(*ignored):
+    return torch.cat([draws(), torch.tensor([uniform(0, 1)])])
+
+
+def due(epoch, sample):
+    with seeded_globals(derive(0, epoch, sample)):
+        return drawn().tolist()
+
+
+def by_id(words, name, **objects):
+    """Return two epochs' values by id. The trainer draws between the batches, as trainers do."""
+    epochs = [{}, {}]
+    with dlexp.batches(["loader.batch_size=4", *words], **objects) as batches:
+        for values in epochs:
+            before = global_states()
+            for batch in batches:
+                assert global_states() == before
+                values.update(zip(batch["id"].tolist(), batch[name].tolist(), strict=True))
+                drawn()
+                before = global_states()
+    return epochs
+
+
+def all_due(ids):
+    return [{sample: due(epoch, sample) for sample in ids} for epoch in range(2)]
+
+
+class Drawing:
+    def __init__(self, draw=drawn):
+        self.draw = draw
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, sample):
+        return self.draw()
+
+
+@pytest.mark.parametrize("mode", [*MODES, "loader=pipeline dataset.thread_safe=true"])
+def test_a_dataset_draws_by_sample(mode):
+    dataset = Subset(Drawing(), range(10))
+    assert by_id(mode.split(), "data", dataset=dataset) == all_due(range(10))
+
+
+@pytest.mark.parametrize(
+    "mode", [*MODES, ON_THREADS, "loader=pipeline loader.decoded_cache=memory"]
+)
+def test_a_transform_draws_by_sample(numbered, mode):
+    words = [f"dataset.path={numbered}", "dataset.limit=10", "dataset.decoder=pillow"]
+    assert by_id([*words, *mode.split()], "image", transform=drawn) == all_due(range(10))
+
+
+def decode(raw):
+    return drawn()
+
+
+def collate(samples):
+    return drawn().expand(len(samples), -1)
+
+
+def records(name):
+    lines = "".join(json.dumps({"n": n}) + "\n" for n in range(10)).encode()
+    Path(name).write_bytes(gzip.compress(lines) if name.endswith(".gz") else lines)
+    return ["dataset=records", f"dataset.path={name}", f"dataset.decode={HERE}.decode"]
+
+
+@pytest.mark.parametrize("mode", [MODES[0], MODES[1], MODES[4], ON_THREADS])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_decode_draws_by_sample(name, mode):
+    assert by_id([*records(name), *mode.split()], "data") == all_due(range(10))
+
+
+def test_a_random_subset_of_a_compressed_file_draws_by_epoch():
+    words = [*records("a.jsonl.gz"), "dataset.limit=6", "dataset.subset=random"]
+    found = by_id(words, "data")
+    assert len(found[0]) == 6 and found == all_due(found[0])
+
+
+def test_a_collate_fn_draws_by_batch():
+    words = [*records("a.jsonl"), f"dataset.collate_fn={HERE}.collate"]
+    first, second = found = by_id([*words, "loader.workers=1"], "data")
+    assert len({tuple(value) for value in [*first.values(), *second.values()]}) == 6
+    assert by_id([*words, *ON_THREADS.split()], "data") == found
+    assert by_id([], "data", dataset=Subset(Drawing(), range(10)), collate_fn=collate) == found
+
+
+def test_a_thread_that_seeds_for_itself_leaves_the_programs_generators_and_functions_alone():
+    found, functions, before = [], (random.random, np.random.rand, uniform), global_states()
+
+    def paired():
+        with drawing(1):
+            for _ in range(2):
+                random.seed(5), np.random.seed(5), torch.manual_seed(5)
+                found.append(drawn())
+
+    with process_state.held():
+        (thread := threading.Thread(target=paired)).start()
+        thread.join()
+    assert found[0].equal(found[1]) and global_states() == before
+    assert (random.random, np.random.rand, uniform) == functions
+
+
+@pytest.fixture
+def albumentations(monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    import albumentations
+
+    return albumentations
+
+
+def cropper(library, seed=None):
+    """Return a closure over a Compose, which gives the position of its random crop."""
+    compose = library.Compose([library.OneOf([library.RandomCrop(1, 1)], p=1)], seed=seed)
+    image = np.arange(250_000, dtype=np.float32).reshape(500, 500, 1)
+    return lambda: torch.tensor(compose(image=image)["image"].item())
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_albumentations_draws_by_sample(albumentations, seed):
+    crop = cropper(albumentations, seed)
+    first, second = found = by_id([MODES[0].split()[1]], "data", dataset=Drawing(crop))
+    assert len({*first.values(), *second.values()}) == 24
+    for mode in (MODES[1], MODES[4], "loader=pipeline dataset.thread_safe=true"):
+        dataset = Drawing(cropper(albumentations, seed))
+        assert by_id(mode.split(), "data", dataset=dataset) == found, mode
+    assert by_id(["seed=1", "loader.workers=0"], "data", dataset=Drawing(crop)) != found
+    if seed:  # its own generators have not moved
+        assert crop() == cropper(albumentations, seed)()
+
+
+def test_albumentations_keeps_its_promises_about_seeds(albumentations):
+    one, twin = cropper(albumentations, 7), cropper(albumentations, 7)
+    expected = cropper(albumentations, 3)()
+    with process_state.held(), drawing(0):
+        assert one() == twin()
+        assert cropper(albumentations, 3)() == expected
+    assert "py_random" not in vars(albumentations.BasicTransform)

@@ -1,0 +1,218 @@
+"""A user's code runs in worker processes, as it is at the start of each pass."""
+
+import gzip
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from torchvision import transforms as T
+
+import dlexp
+from dlexp import forking, heartbeat, patience
+from tests.user_code import Squares
+
+LEVEL = 0
+
+
+class Changing:
+    shared = 0
+
+    def __init__(self):
+        self.own = 0
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, sample):
+        return torch.tensor([self.own, self.shared, LEVEL])
+
+    __call__ = __getitem__
+
+
+def process_id(*ignored):
+    return torch.tensor(os.getpid())
+
+
+@pytest.mark.parametrize("loader", ["torch", "pipeline"])
+@pytest.mark.parametrize("role", ["dataset", "transform", "collate_fn"])
+def test_changes_between_passes_take_effect(numbered, monkeypatch, loader, role):
+    changing, words = Changing(), [f"loader={loader}", "loader.workers=2", "loader.batch_size=2"]
+    objects = {role: changing}
+    if role == "transform":
+        words += [f"dataset.path={numbered}", "dataset.limit=6", "dataset.decoder=pillow"]
+    else:
+        objects.setdefault("dataset", Squares(6))
+    with dlexp.batches(words, **objects) as batches:
+        for epoch in range(3):
+            next(iter(batches))
+            changing.own = epoch
+            monkeypatch.setattr(Changing, "shared", epoch)
+            monkeypatch.setitem(globals(), "LEVEL", epoch)
+            seen = torch.cat([batch.get("data", batch.get("image")) for batch in batches])
+            assert seen.unique().tolist() == [epoch]
+
+
+@pytest.mark.parametrize("processes", ["auto", 0])
+def test_the_decoded_cache_follows_a_changed_transform(numbered, processes):
+    transform = T.Compose([T.Resize((8, 8)), T.ToTensor(), T.Normalize(0.0, 1.0)])
+    words = [f"dataset.path={numbered}", "loader=pipeline", "loader.batch_size=10"]
+    cached = ["loader.decoded_cache=memory", f"loader.processes={processes}"]
+    changes = [
+        lambda: None,
+        lambda: setattr(transform.transforms[0], "size", (12, 12)),
+        lambda: setattr(transform.transforms[2], "mean", 0.5),
+        lambda: transform.transforms.append(T.RandomErasing(1.0, value=9.0)),
+        lambda: transform.transforms.append(lambda image: image + 1),
+    ]
+    plain = dlexp.batches([*words, "loader.workers=0"], transform=transform)
+    with plain, dlexp.batches([*words, *cached], transform=transform) as batches:
+        for change in changes:
+            change()
+            for _ in range(2):
+                for ours, theirs in zip(batches, plain, strict=True):
+                    assert ours["image"].equal(theirs["image"])
+
+
+def test_workers_share_the_decoded_cache_across_passes(tmp_path, numbered):
+    for file in sorted(numbered.glob("*/*"))[:8]:
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    words = [f"dataset.path={tmp_path}", "loader=pipeline", "loader.workers=2", "sampler=shuffle"]
+    words += ["loader.batch_size=2", "loader.decoded_cache=memory"]
+    with dlexp.batches(words, transform=lambda i: torch.tensor([i.width, os.getpid()])) as batches:
+        list(batches)
+        for file in tmp_path.iterdir():
+            file.unlink()
+        for batch in batches:
+            assert batch["image"][:, 0].equal(batch["id"] + 24)
+            assert os.getpid() not in batch["image"][:, 1]
+
+
+def test_a_compressed_file_is_decoded_in_a_process():
+    Path("a.jsonl.gz").write_bytes(gzip.compress(b'{"n": 1}\n' * 4))
+    words = ["dataset=records", "dataset.path=a.jsonl.gz", "loader.workers=1"]
+    with dlexp.batches([*words, f"dataset.decode={__name__}.decode_to_process_id"]) as batches:
+        (batch,) = batches
+    assert len(batch["data"]) == 4 and os.getpid() not in batch["data"]
+
+
+def decode_to_process_id(raw):
+    return os.getpid()
+
+
+def test_code_that_cannot_go_to_a_process_runs_here_and_says_so(numbered, caplog):
+    lock = threading.Lock()
+    forking.claim("obstore")
+    words = [f"dataset.path={numbered}", "loader=pipeline", "dataset.decoder=pillow"]
+    with dlexp.batches(words, transform=lambda image: process_id(lock)) as batches:
+        assert next(iter(batches))["image"].unique().tolist() == [os.getpid()]
+    (said,) = caplog.messages
+    assert "may slow your step" in said and "obstore" in said and "lock" in said
+
+
+UNGUARDED = """
+import os, torch, dlexp, settings
+from dlexp import forking
+
+print("the script runs")
+forking.claim("obstore")
+
+class Scale:
+    factor = 1
+    def __call__(self, image):
+        return torch.tensor([self.factor, settings.level(), os.getpid()])
+
+scale, words = Scale(), ["dataset.path={path}", "dataset.decoder=pillow", "loader.batch_size=10"]
+words += ["loader=pipeline", "loader.workers=1", "loader.decoded_cache=memory"]
+with dlexp.batches(words, transform=lambda image: scale(image)) as batches:
+    workers = set()
+    for epoch in range(3):
+        next(iter(batches))
+        Scale.factor = settings.LEVEL = epoch
+        rows = torch.cat([batch["image"] for batch in batches])
+        assert len(rows) == 50 and rows[:, :2].unique().tolist() == [epoch], rows
+        workers |= set(rows[:, 2].tolist())
+assert len(workers) == 1 and os.getpid() not in workers
+"""
+
+
+def run_script(text):
+    Path("script.py").write_text(text)
+    return subprocess.run(
+        [sys.executable, "script.py"], capture_output=True, text=True, timeout=240
+    )
+
+
+@pytest.mark.slow
+def test_a_script_without_a_guard_works_where_forking_is_unsafe(numbered):
+    Path("settings.py").write_text("LEVEL = 0\ndef level(): return LEVEL\n")
+    done = run_script(UNGUARDED.format(path=numbered))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "the script runs\n", "")
+
+
+OPEN_AT_EXIT = """
+import dlexp
+from tests.user_code import Stuck
+
+passes = []
+for mode in ("loader=torch", "loader=pipeline", "loader=pipeline dataset.thread_safe=true"):
+    words = [*mode.split(), "loader.workers=1", "loader.batch_size=1"]
+    passes.append(iter(dlexp.batches(words, dataset=Stuck(bad=2))))
+    next(passes[-1])
+"""
+
+
+@pytest.mark.slow
+def test_a_program_that_ends_with_passes_open_exits_quietly():
+    done = run_script(OPEN_AT_EXIT)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_signal_that_the_trainer_handles_does_not_end_its_workers(numbered):
+    words = [f"dataset.path={numbered}", "loader=pipeline", "dataset.decoder=pillow"]
+    before = signal.signal(signal.SIGTERM, lambda *_: Path("handled").touch())
+    try:
+        with dlexp.batches([*words, "loader.batch_size=2"], transform=process_id) as batches:
+            remaining = iter(batches)
+            os.kill(int(next(remaining)["image"][0]), signal.SIGTERM)
+            assert len(list(remaining)) == 24 and not Path("handled").exists()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_kept_batches_hold_no_files_open(numbered):
+    words = [f"dataset.path={numbered}", "loader=pipeline", "loader.batch_size=2"]
+    with dlexp.batches(words, transform=lambda image: torch.ones(20_000)) as batches:
+        list(batches)
+        before = len(os.listdir("/dev/fd"))
+        kept = list(batches)
+        assert len(os.listdir("/dev/fd")) < before + 5
+    assert all(batch["image"].all() for batch in kept)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mode", ["loader=torch", "loader=pipeline", "loader=pipeline dataset.thread_safe=true"]
+)
+def test_a_batch_whose_samples_keep_finishing_is_no_stall(mode):
+    words = [*mode.split(), "loader.workers=1", "stall_timeout_s=1"]
+    with dlexp.batches(words, dataset=Squares(54, pause=0.05)) as batches:
+        assert [len(batch["id"]) for batch in batches] == [54]
+
+
+def test_a_wait_counts_neither_suspended_time_nor_time_with_progress(monkeypatch):
+    now, slices = [0.0], []
+    monkeypatch.setattr(patience, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+
+    def ready(seconds):
+        slices.append(seconds)
+        now[0] += 3600 if len(slices) == 2 else seconds
+        if len(slices) == 10:
+            heartbeat.beat()
+
+    assert not patience.wait_for(ready, 5)
+    assert sum(slices[10:]) == 5
