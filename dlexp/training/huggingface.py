@@ -1,13 +1,16 @@
-"""Hugging Face's `Trainer`, with `dlexp.batches` as its `train_dataset`."""
+"""Hugging Face's `Trainer`, which trains, evaluates and predicts on `dlexp.batches`."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
 
 from dlexp.contracts import OWN_DATA, Batch
 from dlexp.errors import UsageError
+from dlexp.training.gathering import EachOnce
 from dlexp.training.loader import Batches
+from dlexp.training.placement import place_among_all
 
 _SAVED_AS = "dlexp.batches"
 
@@ -26,7 +29,10 @@ def usual_inputs(batch: Batch) -> Mapping[str, Any]:
 class Trainer(transformers.Trainer):
     """Saves the batches' position in each checkpoint's trainer_state.json, and resumes from it.
 
-    `to_inputs` turns a batch into the model's keyword arguments.
+        Trainer(model, arguments, train_dataset=batches, eval_dataset=other_batches).train()
+
+    It takes the arguments of `transformers.Trainer`, and `to_inputs`, which turns a batch into the
+    model's keyword arguments.
     """
 
     def __init__(
@@ -36,17 +42,50 @@ class Trainer(transformers.Trainer):
         **options: Any,
     ) -> None:
         super().__init__(*arguments, **options)
+        self._to_inputs = to_inputs
         batches: Any = self.train_dataset
+        if batches is None:  # it only evaluates or predicts
+            return
         if not isinstance(batches, Batches):
             raise UsageError("This Trainer takes train_dataset=dlexp.batches(...).")
-        if isinstance(self.eval_dataset, Batches):
-            raise UsageError("Trainer would count padded rows twice. Evaluate on a plain Dataset.")
-        self._batches, self._to_inputs = batches, to_inputs
+        self._batches = self._placed(batches)
         # Trainer derives its logged sample counts from this.
         self.args.per_device_train_batch_size = self._train_batch_size = batches.batch_size
         self.add_callback(_KeepPosition(batches))
 
+    def _placed(self, batches: Batches) -> Batches:
+        """Give the ranks that hold parts of one model the same share of the data.
+
+        DeepSpeed's sequence parallelism does not count: it gathers a batch from each of its ranks.
+        """
+        sharing = 1
+        for name in ("get_tp_size", "get_cp_size"):  # transformers 4 lacks the second
+            sharing *= getattr(self, name, lambda: 1)()
+        if sharing > 1:
+            rank, world = self.args.process_index, self.args.world_size
+            batches.find_place_in(place_among_all(rank // sharing, world // sharing))
+        return batches
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        with self._skipping_nothing():
+            return super().train(*arguments, **options)
+
+    @contextmanager
+    def _skipping_nothing(self) -> Iterator[None]:
+        """Before 5.25, transformers has no `get_resumed_dataloader`, and calls accelerate itself."""
+        if hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            yield
+            return
+        module: Any = transformers.trainer
+        theirs, module.skip_first_batches = module.skip_first_batches, self.get_resumed_dataloader
+        try:
+            yield
+        finally:
+            module.skip_first_batches = theirs
+
     def get_train_dataloader(self) -> Any:
+        if self.train_dataset is None:
+            raise UsageError("This Trainer takes train_dataset=dlexp.batches(...).")
         return _Inputs(self._batches, self._to_inputs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -59,22 +98,61 @@ class Trainer(transformers.Trainer):
             )
         return dataloader
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen: Any = self.eval_dataset
+        if eval_dataset is not None:
+            chosen = chosen[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        if isinstance(chosen, Batches):
+            return _Inputs(self._placed(chosen), self._to_inputs)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Batches):
+            return _Inputs(self._placed(test_dataset), self._to_inputs)
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        """Evaluate each sample once, and give its results in the order of the ids."""
+        if not isinstance(dataloader, _Inputs):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        if self.args.batch_eval_metrics:
+            raise UsageError("batch_eval_metrics needs a plain Dataset to evaluate on.")
+        once = EachOnce(self.accelerator, dataloader.batches.batch_size)
+        theirs = self.compute_metrics, self.gather_function, self.args.per_device_eval_batch_size
+        self.compute_metrics = theirs[0] and once.sorted_for(theirs[0])
+        self.gather_function, dataloader.on_batch = once.gather, once.take_ids
+        self.args.per_device_eval_batch_size = dataloader.batches.batch_size
+        try:
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        finally:
+            self.compute_metrics, self.gather_function = theirs[:2]
+            self.args.per_device_eval_batch_size = theirs[2]
+        predictions, label_ids = once.sorted(output.predictions), once.sorted(output.label_ids)
+        return output._replace(predictions=predictions, label_ids=label_ids)
+
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, _Inputs):
-            return self._batches.num_samples or 0
+            return dataloader.batches.num_samples or 0
         return super().num_examples(dataloader)
 
 
 class _Inputs:
+    """The batches as the model's keyword arguments."""
+
     def __init__(self, batches: Batches, to_inputs: Callable[[Batch], Mapping[str, Any]]) -> None:
-        self._batches, self._to_inputs = batches, to_inputs
+        self.batches, self._to_inputs = batches, to_inputs
         self.set_epoch = batches.set_epoch
+        self.on_batch: Callable[[Batch], None] = lambda batch: None
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        return map(self._to_inputs, self._batches)
+        return map(self._inputs_of, self.batches)
+
+    def _inputs_of(self, batch: Batch) -> Mapping[str, Any]:
+        self.on_batch(batch)
+        return self._to_inputs(batch)
 
 
 class _KeepPosition(transformers.TrainerCallback):

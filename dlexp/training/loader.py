@@ -1,7 +1,8 @@
 """`dlexp.batches`: the object that a training loop iterates, saves and restores."""
 
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from dlexp import given, process_state
@@ -9,15 +10,21 @@ from dlexp.config.arguments import Overrides, objects_of, words_of
 from dlexp.config.jobs import single
 from dlexp.contracts import ENDLESS, Batch, Experiment
 from dlexp.errors import DlexpError, UsageError
-from dlexp.input.agreement import distributed_place
 from dlexp.input.dealing import Split, share_size
 from dlexp.secrets import masked_errors
+from dlexp.training import in_lightning
 from dlexp.training.opening import OpenInput, inherited
-from dlexp.training.passes import SUPERSEDED, Pass
-from dlexp.training.state import Position, States, why_no_state
+from dlexp.training.passes import Pass
+from dlexp.training.peeking import use_in
+from dlexp.training.placement import Place, default_place, given_place, local_ranks, trainer_place
+from dlexp.training.progress import Cursor, Position, Progress, Use
+from dlexp.training.state import States, why_no_state
 
 if TYPE_CHECKING:
     import torch
+
+_ENDED = "This pass was ended by loading a state, or by closing the batches."
+_BEFORE_FORK = "This pass began before a fork. Start a new one here."
 
 
 @masked_errors()
@@ -29,27 +36,44 @@ def batches(
     config_name: str = "config",
     rank: int | None = None,
     world_size: int | None = None,
+    mesh: Any = None,
+    group: Any = None,
+    steps_per_epoch: int | None = None,
+    check_content: bool = True,
     dataset: Any = None,
     transform: Any = None,
     collate_fn: Any = None,
 ) -> "Batches":
-    """The batches of a config, in this process. Nothing is timed, stored or tracked.
+    """Open a config's loader in this process. Nothing is timed, stored or tracked.
 
-    `rank` and `world_size` default to those of `torch.distributed`, if it is initialised.
+        with dlexp.batches(["dataset.path=/data/train", "sampler=shuffle"]) as batches:
+            for batch in batches:
+                train(batch["image"], batch["label"])
+
+    Args:
+        overrides: The command line's overrides, as a list or a mapping.
+        config_dir: A folder of your own configs and options.
+        config_name: The name of the main config.
+        rank: Which share of the data this process gets. By default, it is the data-parallel rank
+            of the running trainer, or else the rank of `torch.distributed`.
+        world_size: How many shares there are. It goes with `rank`.
+        mesh: A `DeviceMesh`, whose data-parallel dimensions choose the share.
+        group: The data-parallel process group, whose ranks get one share each.
+        steps_per_epoch: Ends each epoch after this many batches.
+        check_content: Whether a state is refused if a sample of the data's content differs.
+        dataset: A torch Dataset to load, in place of a configured dataset.
+        transform: What an image dataset calls on each picture.
+        collate_fn: What makes a batch of the samples of `dataset`.
     """
-    if rank is None and world_size is None:
-        place = None
-    elif _is_whole(rank) and _is_whole(world_size) and 0 <= rank < world_size:  # type: ignore[operator]
-        place = (int(rank), int(world_size))  # type: ignore[arg-type]
-    else:
-        raise UsageError(
-            f"Give both or neither of rank={rank!r} and world_size={world_size!r}, as whole "
-            "numbers with rank below it."
-        )
+    place = given_place(rank, world_size, mesh, group)
+    if steps_per_epoch is not None and not (_is_whole(steps_per_epoch) and steps_per_epoch > 0):
+        raise UsageError(f"steps_per_epoch is a whole number above 0, not {steps_per_epoch!r}.")
     objects = objects_of(dataset, transform, collate_fn)
     job = single(words_of(overrides, objects), config_dir, config_name, to_train=True).jobs[0]
     with given.offered(objects):
-        return Batches(job.sharing(int(os.environ.get("LOCAL_WORLD_SIZE", 1))).experiment, place)
+        return Batches(
+            lambda ranks: job.sharing(ranks).experiment, place, steps_per_epoch, check_content
+        )
 
 
 def _is_whole(number: object) -> bool:
@@ -57,43 +81,52 @@ def _is_whole(number: object) -> bool:
 
 
 class Batches:
-    """Each pass is the next epoch. A batch that the caller keeps is never overwritten."""
+    """A loader whose passes are epochs. A batch that the caller keeps is never overwritten."""
 
-    def __init__(self, experiment: Experiment, place: tuple[int, int] | None) -> None:
-        self._opened = OpenInput(experiment)
-        self._input = self._opened.input
-        self._states = States(self._opened)
-        self._place = place
+    batch_sampler = None
+    """Lightning expects this of whatever has a `sampler`."""
+
+    def __init__(
+        self,
+        experiment_for: Callable[[int], Experiment],
+        given_place: Callable[[], Place | None],
+        steps_per_epoch: int | None = None,
+        check_content: bool = True,
+    ) -> None:
+        """`experiment_for` takes the number of ranks that share this machine's CPUs."""
+        self._experiment_for, self._given_place = experiment_for, given_place
+        self._steps_per_epoch = None if steps_per_epoch is None else int(steps_per_epoch)
+        self._local_ranks = local_ranks()
+        self._opened = OpenInput(experiment_for(self._local_ranks))
+        self._states, self._progress = States(self._opened, check_content), Progress()
+        self._trainer_place: Place | None = None
+        """The place that a trainer last gave. It still holds once the trainer has returned."""
+        self._epoch_lead = 0
+        """By how many epochs Lightning counts ahead of these batches."""
         self._closed = False
-        self._upcoming = Position(0)
-        """Where the next pass begins."""
-        self._restored: Position | None = None
-        """What was loaded, until a pass begins."""
-        self._pass: Pass | None = None
-        self._pass_is_latest = False
-        """Whether the pass has moved since an epoch was set or a state loaded."""
-        self._iterators = self._started = 0
-        self.skipped: list[tuple[int, str]] = []
-        """The ids that `on_error=skip` passed over in the last pass, each with the reason."""
-        self.repeated: list[int] = []
-        """The ids that the last pass gave again, in place of batches that it skipped whole."""
-        if reason := why_no_state(self._opened):
-            self.__class__ = _without_state(type(self), reason)
+        self._loads = 0
+        """How many states were loaded. Loading one ends the passes that have begun."""
+        self._latest: Pass | None = None
+        """The pass that handed out the latest batch."""
+        self._why_no_state = why_no_state(self._opened)
+        if self._why_no_state:
+            self.__class__ = _without_state(type(self), self._why_no_state)
 
     @property
     def fingerprint(self) -> str:
         """Equal on ranks that listed the same data. Under torch.distributed dlexp compares them."""
-        return self._opened.fingerprint
+        return self._opened.identity.fingerprint
 
     @property
     def ordered(self) -> bool:
         """Whether samples arrive in the sampler's order, and not in one of the loader's own."""
-        return self._input.feed.ordered
+        return self._opened.input.feed.ordered
 
     @property
     def classes(self) -> list[str] | None:
         """The name of each class by its label, or None if the data names none."""
-        return self._input.labelled.class_names() if self._input.labelled else None
+        labelled = self._opened.input.labelled
+        return labelled.class_names() if labelled else None
 
     @property
     def class_to_idx(self) -> dict[str, int] | None:
@@ -102,12 +135,15 @@ class Batches:
 
     @property
     def batch_size(self) -> int:
-        return self._input.experiment.loader.batch_size
+        return self._opened.experiment.loader.batch_size
 
     @property
     def num_samples(self) -> int | None:
         """How many samples an epoch has on all ranks together, before padding or dropping."""
-        rows = self._input.epoch_rows(self.epoch)
+        self._follow_dataset()
+        rows = self._opened.input.epoch_rows(self.epoch)
+        if self._steps_per_epoch is not None:
+            rows = min(rows, self._steps_per_epoch * self.batch_size * self._place().world)
         return None if rows == ENDLESS else rows
 
     @property
@@ -119,123 +155,217 @@ class Batches:
         """A CPU mask of the latest batch: true where a row only repeats one, to even out ranks."""
         import torch
 
-        return torch.tensor(self._pass.padding() if self._pass else [], dtype=torch.bool)
+        return torch.tensor(self._latest.padding() if self._latest else [], dtype=torch.bool)
+
+    @property
+    def skipped(self) -> list[tuple[int, str]]:
+        """The ids that `on_error=skip` passed over in the latest pass, each with the reason."""
+        return self._latest.skipped if self._latest else []
+
+    @property
+    def repeated(self) -> list[int]:
+        """The ids that the latest pass gave again, in place of batches that it skipped whole."""
+        return self._latest.repeated if self._latest else []
 
     @property
     def epoch(self) -> int:
         """The epoch of the next pass."""
-        return self._upcoming.epoch
+        return self._progress.upcoming().epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. The one that a loaded state is in keeps its position."""
         if not _is_whole(epoch) or epoch < 0:
             raise UsageError(f"An epoch is a whole number, and cannot be negative: {epoch!r}.")
-        restored, self._pass_is_latest = self._restored, False
-        self._upcoming = restored if restored and restored.epoch == epoch else Position(int(epoch))
+        epoch = int(epoch)
+        trainer = in_lightning.running_trainer()
+        if trainer and in_lightning.trains_on(trainer, self):
+            self._follow_resuming(trainer, epoch)
+            epoch = max(epoch - self._epoch_lead, 0)
+        self._progress.set_epoch(epoch)
 
+    def _follow_resuming(self, trainer: Any, their_epoch: int) -> None:
+        """Make the epoch with which Lightning resumes go on from the checkpoint's position.
+
+        With `max_steps`, Lightning's count of epochs runs ahead after a resume: it counts an epoch
+        that was cut short as over and yet finishes it, and it visits a finished one once more.
+        """
+        in_lightning.load_forgotten_states(trainer)
+        restored, part = self._progress.restored, in_lightning.resumed_part(trainer)
+        if restored is None or part is None:
+            return
+        is_begun = restored.ended or bool(restored.legs)
+        if part != "middle" and is_begun:  # limit_train_batches ends an epoch unknown to its state
+            self._progress.restore(Position(restored.epoch, ended=True))
+        own_epoch = restored.epoch + 1 if part == "start" and is_begun else restored.epoch
+        self._epoch_lead = their_epoch - own_epoch
+
+    @masked_errors()
     def state_dict(self) -> dict[str, str]:
         """Return the position after the last batch that was handed out, as plain data."""
-        if self._pass and self._pass_is_latest:
-            position = self._pass.position()
-        elif self._pass_is_latest:  # it had nothing left of a restored epoch
-            position = Position(self.epoch - 1, ended=True)
-        elif self._restored and self._restored.following() == self._upcoming:
-            position = self._restored
-        else:
-            position = self._upcoming
+        position = self._progress.to_save()
         if any(leg.lost and leg.split.world > 1 for leg in position.legs):
             self._opened.say(
                 "This rank lost whole batches to on_error=skip, so its state differs from the "
                 "others'. Save each rank's own, or use sampler.tail=pad."
             )
-        return self._states.encode(position)
+        return self._states.encode(position, self._progress.peeks)
 
     @masked_errors()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from that position. `{}` stands for the very start."""
-        self._restored = self._states.decode(state_dict)
-        self._upcoming, self._pass_is_latest = self._restored.following(), False
-        if self._pass and os.getpid() == self._opened.owner:
-            self._pass.end()
+        self._follow_dataset()
+        self._progress.restore(*self._states.decode(state_dict))
+        self._loads, self._epoch_lead = self._loads + 1, 0
+        if os.getpid() == self._opened.owner:
+            self._opened.running.stop_delivery()
 
-    def _share(self) -> tuple[int, Split]:
-        rank, world = self._place or distributed_place()
-        return rank, self._input.split(world, "pad" if world > 1 else "keep")
+    def find_place_in(self, place: Place) -> None:
+        """Let an adapter for a trainer say which share is this process's. Arguments still win."""
+        given_place = self._given_place
+        self._given_place = lambda: given_place() or place
+
+    def _place(self) -> Place:
+        if place := self._given_place():
+            return place
+        self._trainer_place = trainer_place() or self._trainer_place
+        return self._trainer_place or default_place()
+
+    def _split(self, place: Place) -> Split:
+        # Ranks that predict exchange nothing, and a repeat would be a second prediction.
+        trainer = in_lightning.running_trainer()
+        pads = place.world > 1 and not (trainer and trainer.predicting)
+        return self._opened.input.split(place.world, "pad" if pads else "keep")
+
+    def _follow_dataset(self) -> None:
+        """Take up a Dataset's new length, unless an epoch is running on the old one."""
+        opened = self._opened
+        if self._closed or os.getpid() != opened.owner or self._progress.is_in_an_epoch:
+            return
+        if opened.has_other_length:
+            opened.open_again(opened.experiment)
 
     def __len__(self) -> int:
-        """This rank's batches in a whole epoch, also when a pass resumes."""
-        if self._input.iterable:
-            raise TypeError("How many batches an iterable dataset gives is not known beforehand.")
-        return self._input.count_batches(self.epoch, *self._share())
+        """Return this rank's batches in a whole epoch, also when a pass resumes."""
+        self._follow_dataset()
+        rank_input, most = self._opened.input, self._steps_per_epoch
+        if rank_input.iterable:
+            if most is None:
+                raise TypeError(
+                    "How many batches an iterable dataset gives is not known beforehand."
+                )
+            return most
+        place = self._place()
+        count = rank_input.count_batches(self.epoch, place.rank, self._split(place))
+        return count if most is None else min(count, most)
 
-    @masked_errors()
     def __iter__(self) -> Iterator[Batch]:
-        """Return the next pass. It begins, and ends the one before, with its first `next`."""
-        if self._closed:
-            raise UsageError("These batches are closed. Iterate inside the `with` block.")
-        if os.getpid() != self._opened.owner:
-            inherited.append(self._pass)
-            self._pass, self._closed = None, True
-            self._opened.take_over_after_fork()
-            self._closed = False
-        rank, split = self._share()
-        self._opened.check_sharding(rank, split.world)
-        if not self._input.iterable:
-            self._input.count_batches(self.epoch, rank, split)  # it refuses an empty epoch
-        self._iterators += 1
-        return self._deliver(self._iterators, os.getpid())
+        """Return the next pass. It begins with its first `next`."""
+        use = use_in(sys._getframe(1))
+        with masked_errors():
+            if self._closed:
+                raise UsageError("These batches are closed. Iterate inside the `with` block.")
+            if os.getpid() != self._opened.owner:
+                inherited.append(self._latest)
+                self._latest, self._closed = None, True
+                self._opened.take_over_after_fork()
+                self._closed = False
+            self._opened.check_sharding(self._place())
+            if not self._opened.input.iterable:
+                len(self)  # it refuses an empty epoch
+        return self._deliver(use, os.getpid())
 
-    def _deliver(self, number: int, process: int) -> Iterator[Batch]:
-        if os.getpid() != process:
-            raise UsageError("This pass began before a fork. Start a new one here.")
-        if self._closed or number < self._started:
-            raise DlexpError(SUPERSEDED)
-        self._started = number
-        if (current := self._begin()) is None:
-            return
-        source: Any = iter(current)
+    def _deliver(self, use: Use, process: int) -> Generator[Batch, None, None]:
+        loads, current = self._loads, None
+        self._check_usable(process, loads)
+        cursor = self._begin(use)
         try:
-            for batch in source:
-                self._pass_is_latest = True
-                self._take_findings(current)
-                whole = [batch]
-                del batch  # its memory must be free for reuse once the trainer drops it
-                yield whole.pop()
-            self._take_findings(current)
+            with masked_errors():
+                while not cursor.position.ended or (current and not current.is_complete):
+                    if current is None or not (current.is_running or current.is_complete):
+                        if cursor.position.ended:
+                            break
+                        current = self._start_pass(cursor, again=current is not None)
+                    # A list lets go of the batch, whose memory is reused once the trainer drops it.
+                    held = [current.next_batch()]
+                    if held[0] is None:
+                        break
+                    self._latest = current
+                    self._progress.move(cursor, current.position())
+                    yield held.pop()  # type: ignore[misc]
+                    self._check_usable(process, loads)
+                    self._progress.ask_again(cursor)
+                    if self._opened.agreement:
+                        self._opened.agreement.check_now_and_then()
+                self._latest = current or self._latest
+                self._progress.ask_again(cursor)
+                self._progress.move(cursor, Position(cursor.position.epoch, ended=True))
         finally:
-            source.close()
+            cursor.is_open = False
+            if current:
+                current.stop()
+
+    def _check_usable(self, process: int, loads: int) -> None:
+        if os.getpid() != process:
+            raise UsageError(_BEFORE_FORK)
+        if self._closed or loads != self._loads:  # never let that look like the end of an epoch
+            raise DlexpError(_ENDED)
 
     @masked_errors()
-    def _begin(self) -> Pass | None:
-        """Start the upcoming pass. Return None if a loaded state has nothing left of its epoch."""
-        start, restored = self._upcoming, self._restored
-        if restored and start != restored and (restored.legs or start.epoch < restored.epoch):
-            self._opened.say(
+    def _begin(self, use: Use) -> Cursor:
+        """Settle what a pass depends on, say what it leaves out, and return its cursor."""
+        opened, progress = self._opened, self._progress
+        if not progress.is_in_an_epoch:
+            # Only now is a launcher such as Lightning's sure to have started the other ranks.
+            if (ranks := local_ranks()) > self._local_ranks:
+                self._local_ranks, experiment = ranks, self._experiment_for(ranks)
+                if experiment.loader.workers != opened.experiment.loader.workers:
+                    opened.open_again(experiment)
+            self._follow_dataset()
+        if use != "peek":
+            self._say_what_is_left_out()
+            self._states.check_start(progress.upcoming())
+        return progress.begin(use)
+
+    def _say_what_is_left_out(self) -> None:
+        opened, start, restored = self._opened, self._progress.upcoming(), self._progress.restored
+        if (left := self._progress.unfinished()) and not self._why_no_state:
+            opened.say(
+                f"A pass was left after {left.steps:,} of {len(self):,} batches, and counts as an "
+                "epoch. A state that is saved then would resume it. For shorter epochs, pass "
+                "steps_per_epoch. To stay in an epoch, keep its iterator, or call set_epoch.",
+                topic="unfinished",
+            )
+        elif restored and start != restored and (restored.legs or start.epoch < restored.epoch):
+            opened.say(
                 f"The loaded state is in epoch {restored.epoch}, and set_epoch({start.epoch}) "
                 "came after it, so its position is not used."
             )
-        if self._pass:
-            self._pass.end()
-        self._pass = None if start.ended else Pass(self._opened, start, *self._share())
-        self._restored, self._pass_is_latest = None, True
-        self._upcoming = Position(start.epoch + 1)
-        return self._pass
+        most = self._steps_per_epoch
+        if most and not opened.input.iterable and not opened.input.sampler.shuffles:
+            if (self.num_samples or 0) < opened.input.rows:
+                opened.say(
+                    f"With steps_per_epoch={most} and no shuffling, every epoch has the same "
+                    f"{self.num_samples:,} of the {opened.input.rows:,} samples."
+                )
 
-    def _take_findings(self, current: Pass) -> None:
-        if current.skipped is not None:
-            self.skipped, self.repeated = current.skipped, current.repeated
+    def _start_pass(self, cursor: Cursor, again: bool) -> Pass:
+        """Start the loader at the cursor. `again` means that another pass has used it meanwhile."""
+        if again and self._why_no_state:
+            raise DlexpError(
+                f"A newer pass has ended this one, which cannot go on: {self._why_no_state}."
+            )
+        place = self._place()
+        start, split = cursor.position, self._split(place)
+        return Pass(self._opened, start, place.rank, split, self._steps_per_epoch)
 
     @process_state.keeping_random()
     def close(self) -> None:
+        """End the workers, and free what the batches hold."""
         self._closed = True
         if os.getpid() != self._opened.owner:
             inherited.append(self)
             return
-        try:
-            if self._pass:
-                self._pass.end()
-        finally:
-            self._opened.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self
@@ -252,11 +382,11 @@ class RankSampler:
         self.set_epoch = owner.set_epoch
 
     def __len__(self) -> int:
-        """This rank's samples in an epoch."""
+        """Return this rank's samples in an epoch."""
         if (samples := self._owner.num_samples) is None:
             raise TypeError("This iterable dataset does not tell its length.")
-        rank, split = self._owner._share()
-        return share_size(samples, rank, split.world, split.tail)
+        place = self._owner._place()
+        return share_size(samples, place.rank, place.world, self._owner._split(place).tail)
 
 
 class NoState(UsageError, AttributeError):

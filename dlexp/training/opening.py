@@ -3,21 +3,23 @@
 import logging
 import os
 import weakref
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Generator
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from dlexp import process_state
-from dlexp.contracts import Experiment, Served, Store
+from dlexp import given, process_state
+from dlexp.contracts import Batch, Experiment, Served, Store
 from dlexp.errors import StallError
 from dlexp.index import Index
-from dlexp.input.agreement import Agreement, distributed_place, fingerprint
 from dlexp.input.location import exists, locate
 from dlexp.input.preparation import make_ready
 from dlexp.input.rank import Opening, RankInput
 from dlexp.input.warnings import iterable_warning, local_server_warning
 from dlexp.scratch import Scratch
 from dlexp.secrets import redact
+from dlexp.training.agreement import Agreement, Claim
+from dlexp.training.identity import Identity
+from dlexp.training.placement import Place
 from dlexp.watchdog import Wait, Watchdog
 
 if TYPE_CHECKING:
@@ -30,24 +32,49 @@ inherited: list[object] = []
 """What a fork's parent had open. Dropping it here could end the parent's workers."""
 
 
+class _Running:
+    """What has to be stopped at the end. It must not refer to the `OpenInput` that owns it."""
+
+    input: RankInput | None = None
+    delivery: Generator[Batch, None, None] | None = None
+
+    def stop_delivery(self) -> None:
+        if self.delivery is not None:
+            self.delivery.close()
+            self.delivery = None
+
+    def stop(self) -> None:
+        try:
+            with suppress(ValueError):  # the program is ending, and another thread is in the pass
+                self.stop_delivery()
+        finally:
+            if self.input is not None:
+                self.input.close()
+
+
 class OpenInput:
-    """The listed data and the open loader. They are released when this is closed or dropped."""
+    """The listed data and the open loader.
+
+    They are released when this is closed or dropped, and at the latest when the program exits,
+    while Python's modules are still whole.
+    """
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         self.said: set[str] = set()
-        self._agreement: Agreement | None = None
+        self.agreement: Agreement | None = None
+        self._objects = given.current()
         resources = self._hold_resources()
         try:
             self._index = self._list(resources)
-            self.input = self._open()
+            self._open()
         except BaseException:
             self._release()
             raise
 
     def _hold_resources(self) -> ExitStack:
-        self.owner, resources = os.getpid(), ExitStack()
-        self._release = weakref.finalize(self, _release, resources, self.owner)
+        self.owner, self.running, resources = os.getpid(), _Running(), ExitStack()
+        self._release = weakref.finalize(self, _release, self.running, resources, self.owner)
         resources.enter_context(process_state.held())
         self._scratch = resources.enter_context(Scratch()).path
         self.watchdog = Watchdog()
@@ -80,58 +107,77 @@ class OpenInput:
             self.say(note)
         return index
 
-    def _open(self) -> RankInput:
+    def _open(self) -> None:
         wait = Wait("the device", self.experiment.startup_timeout_s, StallError.starting)
         wait.remind = logger.warning
 
         def announce(what: str) -> None:
             wait.what = what
 
-        with self.watchdog.guard(wait):
-            port, opening = self.experiment.device.open(), Opening(announce, str(self._scratch))
-            return RankInput(self.experiment, self._store, self._index, port, opening)
+        with self.watchdog.guard(wait), given.offered(self._objects):
+            port = self.experiment.device.open()
+            opening = Opening(announce, str(self._scratch))
+            self.input = RankInput(self.experiment, self._store, self._index, port, opening)
+            self.running.input = self.input
+            self.identity = Identity(self._index, self.input)
 
-    def say(self, text: str) -> None:
-        """Warn, once."""
-        if text not in self.said:
-            self.said.add(text)
+    @process_state.keeping_random()
+    def open_again(self, experiment: Experiment) -> None:
+        """Open the dataset and the loader anew on the same listing, which ends a running pass."""
+        self.running.stop()
+        self.experiment = experiment
+        self._open()
+
+    @property
+    def has_other_length(self) -> bool:
+        """Whether the trainer has added samples to its Dataset, or taken some away."""
+        hooks = self.input.work.hooks
+        if hooks.opaque is None or hooks.wraps is None or hooks.iterable:
+            return False
+        return len(hooks.wraps.dataset) != hooks.opaque.length
+
+    def say(self, text: str, topic: str | None = None) -> None:
+        """Warn once for each topic. Without one, the text is the topic."""
+        if (topic or text) not in self.said:
+            self.said.add(topic or text)
             logger.warning(redact(text))
 
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self._index, self.input.rows)
-
     def take_over_after_fork(self) -> None:
-        inherited.append(self.input.feed)
+        """Give a forked process a loader of its own."""
+        inherited.extend([self.input.feed, self.running])
         self._hold_resources()
         try:
             self.input.reopen(str(self._scratch))
         except BaseException:
             self._release()
             raise
+        self.running.input = self.input
 
-    def check_sharding(self, rank: int, world: int) -> None:
+    def check_sharding(self, place: Place) -> None:
         """Warn or raise if the ranks' shares may not make up the data."""
         experiment, rank_input = self.experiment, self.input
         if rank_input.iterable:
-            if warning := iterable_warning(world, experiment.loader.workers, rank_input.audit):
+            if warning := iterable_warning(
+                place.world, experiment.loader.workers, rank_input.audit
+            ):
                 self.say(warning)
-        elif world > 1 and self._agreement is None and (rank, world) == distributed_place():
-            where = rank_input.store.where()
-            self._agreement = Agreement(experiment, where, self.fingerprint, rank_input.rows)
-        if warning := rank_input.planner.lane_warning(world):
+        elif len(place.peers) > 1 and self.agreement is None:
+            self.agreement = self._agree(place)
+        if warning := rank_input.planner.lane_warning(place.world):
             self.say(warning)
-        self.check_agreement()
+        if self.agreement:
+            self.agreement.check()
 
-    def check_agreement(self) -> None:
-        if self._agreement:
-            self._agreement.check()
+    def _agree(self, place: Place) -> Agreement:
+        from torch.distributed.distributed_c10d import _get_default_store, get_rank
+
+        identity, experiment = self.identity, self.experiment
+        subset = [one for name, one in identity.attributes.items() if name.endswith(".indices")]
+        claim = Claim(get_rank(), identity.fingerprint, self.input.rows, subset, experiment.seed)
+        return Agreement(experiment, self._store.where(), place, claim, _get_default_store())
 
     def close(self) -> None:
-        try:
-            self.input.close()
-        finally:
-            self._release()
+        self._release()
 
 
 class _Listing:
@@ -148,6 +194,7 @@ class _Listing:
         self.wait.limit_s = self._limit_s if waits_for else None
 
 
-def _release(resources: ExitStack, owner: int) -> None:
+def _release(running: _Running, resources: ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # not in a forked worker
-        resources.close()
+        with resources:
+            running.stop()

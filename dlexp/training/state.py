@@ -7,33 +7,23 @@ that a fresh object has, and lets strings change their size, so this shape never
 import json
 import zlib
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from dlexp.errors import UsageError
 from dlexp.input.dealing import Leg, Split
-from dlexp.training.opening import OpenInput
+from dlexp.training.identity import Identity
+from dlexp.training.opening import GRACE_S, OpenInput
+from dlexp.training.progress import MOST_PEEKS, Position
+from dlexp.watchdog import Wait
 
 KEY = "dlexp"
 VERSION = 1
+_ANEW = "To start anew, do not load it."
 _Count = Annotated[int, Field(ge=0)]
 _Size = Annotated[int, Field(ge=1)]
-
-
-class Position(NamedTuple):
-    """How far the batches have come."""
-
-    epoch: int
-    legs: tuple[Leg, ...] = ()
-    """What has been handed out of the epoch. Empty before its first batch, and after its last."""
-    ended: bool = False
-
-    def following(self) -> "Position":
-        """Return where the next pass begins, if nothing else is said."""
-        return Position(self.epoch + 1) if self.ended else self
 
 
 class _Leg(BaseModel):
@@ -45,12 +35,23 @@ class _Leg(BaseModel):
     lost: tuple[tuple[_Count, _Count], ...]
 
 
+class _AtFirst(BaseModel):
+    """A user's Dataset as it was opened, if the trainer has changed it since."""
+
+    data: dict[str, Any]
+    content: dict[str, str]
+
+
 class _State(BaseModel):
     epoch: _Count
     ended: bool
     legs: list[_Leg]
     data: dict[str, Any]
     order: dict[str, Any]
+    content: dict[str, str] = {}
+    """Digests of sampled content. Only those that these batches have too are compared."""
+    at_first: _AtFirst | None = None
+    peeks: _Count = 0
 
 
 def why_no_state(opened: OpenInput) -> str | None:
@@ -71,27 +72,39 @@ def why_no_state(opened: OpenInput) -> str | None:
 class States:
     """Turns positions in one open input into states, and back."""
 
-    def __init__(self, opened: OpenInput) -> None:
-        self._opened = opened
-        self._checksum: tuple[int, int] | None = None
+    def __init__(self, opened: OpenInput, check_content: bool) -> None:
+        self._opened, self._check_content = opened, check_content
+        self._checksum: tuple[tuple[int, int], int] | None = None
+        self._first = opened.identity
+        """The data as it was opened. A trainer may change its Dataset later."""
+        self._attributes: tuple[tuple[int, Identity], dict[str, str]] | None = None
+        self._unchecked: tuple[Position, _State] | None = None
+        """A loaded state of a Dataset that the resumed trainer has yet to change again."""
 
-    @cached_property
-    def _data(self) -> dict[str, Any]:
-        """What must be the same at any position, by the names under which it is refused."""
-        experiment, rank_input = self._opened.experiment, self._opened.input
-        return {
-            "dataset": experiment.dataset.identity(),
-            "the number of samples": rank_input.rows,
-            "the listing's fingerprint": self._opened.fingerprint,
-            "seed": experiment.seed,
-        }
+    def _content(self, attributes: dict[str, str]) -> dict[str, str]:
+        identity = self._opened.identity
+        if not self._check_content:
+            return identity.subset
+        wait = Wait(
+            "a sample of the data", self._opened.experiment.stall_timeout_s, grace_s=GRACE_S
+        )
+        with self._opened.watchdog.guard(wait):
+            return identity.subset | identity.files | attributes
+
+    def _attributes_in(self, epoch: int) -> dict[str, str]:
+        """Look at a user's Dataset once in each epoch, since the trainer may change it."""
+        identity = self._opened.identity
+        if self._attributes is None or self._attributes[0] != (epoch, identity):
+            self._attributes = (epoch, identity), identity.describe_attributes()
+        return self._attributes[1]
 
     def _order(self, epoch: int) -> dict[str, Any]:
         """Return what must be the same within an epoch that has begun."""
         rank_input = self._opened.input
         planner, sampler = rank_input.planner, rank_input.sampler
-        if self._checksum is None or self._checksum[0] != epoch:
-            self._checksum = epoch, zlib.crc32(np.stack(planner.order(epoch).ranges).data)
+        if self._checksum is None or self._checksum[0] != (epoch, rank_input.rows):
+            checksum = zlib.crc32(np.stack(planner.order(epoch).ranges).data)
+            self._checksum = (epoch, rank_input.rows), checksum
         return {
             "sampler": type(sampler).__name__.lower(),
             "sampler.window": rank_input.work.window if planner.mixes else 0,
@@ -100,34 +113,66 @@ class States:
             "the checksum of the epoch's order": self._checksum[1],
         }
 
-    def encode(self, position: Position) -> dict[str, str]:
+    def encode(self, position: Position, peeks: int) -> dict[str, str]:
+        """Return the state that stands for a position."""
+        if self._unchecked and self._unchecked[0] == position:
+            return {KEY: json.dumps({"version": VERSION} | self._unchecked[1].model_dump())}
         legs = [
             leg.split._asdict() | {"steps": leg.steps, "lost": leg.lost} for leg in position.legs
         ]
+        data, attributes = self._opened.identity.listing, self._attributes_in(position.epoch)
         state = {
             "version": VERSION,
             "epoch": position.epoch,
             "ended": position.ended,
             "legs": legs,
-            "data": self._data,
+            "data": data,
             "order": self._order(position.epoch) if legs else {},
+            "content": self._content(attributes),
         }
+        if (self._first.listing, self._first.attributes) != (data, attributes):
+            state["at_first"] = {"data": self._first.listing, "content": self._first.attributes}
+        if peeks > MOST_PEEKS:
+            state["peeks"] = peeks
         return {KEY: json.dumps(state)}
 
-    def decode(self, saved: Any) -> Position:
-        """Return the position. A state of other data, or of another order, is refused."""
+    def decode(self, saved: Any) -> tuple[Position, int]:
+        """Return the position and its peeks. A state of other data or another order is refused."""
+        self._unchecked = None
         if isinstance(saved, Mapping) and not saved:
-            return Position(0)
+            return Position(0), 0
         state = _parsed(saved)
-        _refuse_changes(state.data, self._data, "To start anew, do not load it.")
-        if state.legs:
-            advice = "That can change only between epochs."
-            _refuse_changes(state.order, self._order(state.epoch), advice)
         legs = (
             Leg(Split(leg.world, leg.batch_size, leg.tail, leg.drop_last), leg.steps, leg.lost)
             for leg in state.legs
         )
-        return Position(state.epoch, tuple(legs), state.ended)
+        position = Position(state.epoch, tuple(legs), state.ended)
+        identity = self._opened.identity
+        content = self._content(identity.describe_attributes())
+        refusal = _other_data(state.data, identity.listing, state.content, content)
+        if refusal is None:
+            self._check_order(state)
+            return position, state.peeks
+        # The program that saved this had changed its Dataset since the start, as this one may yet.
+        first = state.at_first
+        if first and not _other_data(first.data, identity.listing, first.content, content):
+            self._unchecked = position, state
+            return position, state.peeks
+        raise UsageError(refusal)
+
+    def check_start(self, start: Position) -> None:
+        """Refuse to go on from a loaded position if the Dataset has not got its length back."""
+        if self._unchecked and self._unchecked[0] == start and start.legs:
+            state = self._unchecked[1]
+            advice = "Change your Dataset as it was changed before, and then start the pass."
+            if refusal := _difference(state.data, self._opened.identity.listing, advice):
+                raise UsageError(refusal)
+            self._check_order(state)
+
+    def _check_order(self, state: _State) -> None:
+        advice = "That can change only between epochs."
+        if state.legs and (refusal := _difference(state.order, self._order(state.epoch), advice)):
+            raise UsageError(refusal)
 
 
 def _parsed(saved: Any) -> _State:
@@ -145,10 +190,41 @@ def _parsed(saved: Any) -> _State:
         ) from None
 
 
-def _refuse_changes(saved: dict[str, Any], now: dict[str, Any], advice: str) -> None:
+def _other_data(
+    saved: dict[str, Any],
+    now: dict[str, Any],
+    saved_content: dict[str, str],
+    content: dict[str, str],
+) -> str | None:
+    """Return a refusal if a state was saved for other data than these batches have."""
+    if refusal := _difference(saved, now, _ANEW):
+        return refusal
+    for name, digest in content.items():
+        if saved_content.get(name, digest) == digest:
+            continue
+        if name == "dataset.subset":
+            return _difference(saved_content, {name: digest}, _ANEW)
+        if name.startswith("files:"):
+            cause = "the files have the same names and sizes, and other content."
+        elif name.endswith("indices"):
+            cause = (
+                f"{name} is another subset or split of your Dataset. Give random_split a "
+                "generator with a fixed seed."
+            )
+        else:
+            cause = f"{name} of your Dataset holds other data, or the same in another order."
+        return (
+            f"This state does not fit these batches: {cause} {_ANEW} If each id still stands for "
+            "the same sample, pass check_content=False to dlexp.batches."
+        )
+    return None
+
+
+def _difference(saved: dict[str, Any], now: dict[str, Any], advice: str) -> str | None:
     for name, value in now.items():
         if saved.get(name) != value:
-            raise UsageError(
+            return (
                 f"This state does not fit these batches: {name} was {saved.get(name)}, and is now "
                 f"{value}. {advice}"
             )
+    return None

@@ -1,7 +1,8 @@
 """A two-rank job that is killed and resumed: preempted.py TRAINER IMAGES.
 
-It writes the final weights into whole.pt, and those of a job that was killed in the middle of
-epoch 1 and again after that epoch's end into resumed.pt. Ranks are forks, to import only once.
+Each job peeks at a batch, has a learning-rate schedule, and validates after each epoch. The final
+weights go into whole.pt, and those of a job that was killed in the middle of epoch 1 and again after
+that epoch's end into resumed.pt. Ranks are forks, so that the libraries are imported only once.
 """
 
 import multiprocessing
@@ -19,6 +20,7 @@ from dlexp.demo.servers.daemon import free_ports
 
 EPOCHS, STEPS = 3, 5
 """Of 38 images on 2 ranks in batches of 4."""
+VALIDATED = 11
 
 
 class Job:
@@ -30,20 +32,31 @@ class Job:
         config = {"dataset.path": sys.argv[2], "dataset.recipe": "train", "dataset.crop": 4}
         config |= {"sampler": "shuffle", "loader": "pipeline", "loader.batch_size": 4}
         self.batches = dlexp.batches(config | {"loader.workers": workers})
+        validation = {"sampler": "sequential", "dataset.limit": VALIDATED, "loader.workers": 0}
+        self.validation = dlexp.batches(config | validation)
+        assert next(iter(self.batches))["image"].shape == (4, 3, 4, 4)
         torch.manual_seed(0)
         self.model = torch.nn.Linear(48, 4)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
+
+    def note(self, name, *values):
+        with open(self.folder / f"{name}-{dist.get_rank()}", "a") as file:
+            print(*values, file=file)
+
+    def note_validated(self, batch):
+        self.note("validated", *batch["id"][~self.validation.padding].tolist())
+
+    def schedule(self, steps):
+        """The rate falls to 0 in a straight line."""
+        return torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 - step / steps)
 
     def loss(self, step, images, labels, model=None):
         if step == self.dies_at:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
-        with open(self.folder / f"steps-{dist.get_rank()}", "a") as file:
-            print(step, file=file)
+        self.note("steps", step, self.optimizer.param_groups[0]["lr"])
         logits = (model or self.model)(images.flatten(1))
         return torch.nn.functional.cross_entropy(logits, labels)
-
-    def optimizer(self):
-        return torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
 
 
 def lightning(job):
@@ -59,8 +72,16 @@ def lightning(job):
         def training_step(self, batch):
             return job.loss(self.global_step, batch["image"], batch["label"])
 
+        def validation_step(self, batch):
+            if not self.trainer.sanity_checking:
+                job.note_validated(batch)
+
+        def predict_step(self, batch):
+            job.note("predicted", *batch["id"].tolist())
+
         def configure_optimizers(self):
-            return job.optimizer()
+            schedule = job.schedule(self.trainer.estimated_stepping_batches)
+            return [job.optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def saving(**when):
         names = {"filename": "last", "enable_version_counter": False}
@@ -76,14 +97,16 @@ def lightning(job):
         callbacks=callbacks,
         **quiet,
     )
-    trainer.fit(Module(), job.batches, ckpt_path=last if last.exists() else None)
+    trainer.fit(Module(), job.batches, job.validation, ckpt_path=last if last.exists() else None)
+    trainer.predict(Module(), job.validation)
 
 
 def accelerate(job):
     from accelerate import Accelerator
 
     accelerator, last, batches = Accelerator(cpu=True), job.folder / "last", job.batches
-    model, optimizer = accelerator.prepare(job.model, job.optimizer())
+    schedule = job.schedule(EPOCHS * len(batches) * accelerator.num_processes)
+    model, optimizer, schedule = accelerator.prepare(job.model, job.optimizer, schedule)
     accelerator.register_for_checkpointing(batches, steps := Steps())
     if last.exists():
         accelerator.load_state(last)
@@ -92,8 +115,11 @@ def accelerate(job):
             optimizer.zero_grad()
             accelerator.backward(job.loss(steps.count, batch["image"], batch["label"], model))
             optimizer.step()
+            schedule.step()
             steps.count += 1
             accelerator.save_state(last)
+        for batch in job.validation:
+            job.note_validated(batch)
 
 
 def checkpoint(job):
@@ -101,7 +127,7 @@ def checkpoint(job):
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     dist.init_process_group("gloo")
-    model, optimizer = torch.nn.parallel.DistributedDataParallel(job.model), job.optimizer()
+    model, optimizer = torch.nn.parallel.DistributedDataParallel(job.model), job.optimizer
     last, batches, steps = job.folder / "last", job.batches, Steps()
 
     def state():
@@ -115,10 +141,13 @@ def checkpoint(job):
     for _ in range(batches.epoch, EPOCHS):
         for batch in batches:
             optimizer.zero_grad()
+            optimizer.param_groups[0]["lr"] = 0.05 * (1 - steps.count / (EPOCHS * len(batches)))
             job.loss(steps.count, batch["image"], batch["label"], model).backward()
             optimizer.step()
             steps.count += 1
             dcp.save(state(), checkpoint_id=last)
+        for batch in job.validation:
+            job.note_validated(batch)
 
 
 def transformers(job):
@@ -131,15 +160,30 @@ def transformers(job):
             super().__init__()
             self.model = job.model
 
-        def forward(self, pixel_values, labels):
-            return {"loss": job.loss(trainer.state.global_step, pixel_values, labels)}
+        def forward(self, pixel_values, labels, ids):
+            if self.training:
+                return {"loss": job.loss(trainer.state.global_step, pixel_values, labels)}
+            return {"loss": pixel_values.mean(), "ids": ids}
+
+    def to_inputs(batch):
+        return {"pixel_values": batch["image"], "labels": batch["label"], "ids": batch["id"]}
+
+    def note_validated(prediction):
+        assert prediction.label_ids.tolist() == (prediction.predictions // 10).tolist()
+        if dist.get_rank() == 0:
+            job.note("validated", *prediction.predictions.tolist())
+        return {}
 
     arguments = TrainingArguments(
-        str(job.folder), num_train_epochs=EPOCHS, save_steps=1, learning_rate=0.05, use_cpu=True,
+        str(job.folder), num_train_epochs=EPOCHS, save_steps=1, eval_strategy="epoch", use_cpu=True,
         report_to=[], disable_tqdm=True, ddp_backend="gloo",
     )  # fmt: skip
-    trainer = Trainer(Model(), arguments, train_dataset=job.batches)
+    trainer = Trainer(
+        Model(), arguments, train_dataset=job.batches, eval_dataset=job.validation,
+        optimizers=(job.optimizer, None), to_inputs=to_inputs, compute_metrics=note_validated,
+    )  # fmt: skip
     trainer.train(resume_from_checkpoint=any(job.folder.glob("checkpoint-*")))
+    assert trainer.predict(job.validation).predictions.tolist() == list(range(VALIDATED))
 
 
 class Steps:

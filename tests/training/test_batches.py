@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.contracts import Ranges
-from dlexp.input.plan import Plan, shard, share_size
+from dlexp.input.dealing import shard, share_size
+from dlexp.input.plan import Plan
 from dlexp.samplers.shuffle import Shuffle
 from tests.datasets.test_custom import custom
 from tests.support import SMALL, two_ranks

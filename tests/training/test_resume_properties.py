@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from dlexp import given as objects
 from dlexp.config.jobs import single
 from dlexp.training import Batches
+from dlexp.training.placement import Place
 from tests.support import numbered_path, write_numbered, write_table
 from tests.user_code import Noisy
 
@@ -74,7 +75,7 @@ class Case:
     drop_last: bool
     lanes: int | None
 
-    def open(self, data, rank, world, batch_size, workers):
+    def open(self, data, rank, world, batch_size, workers, steps_per_epoch=None):
         loader = "torch" if workers == 0 else "pipeline"
         base = data(self.kind, self.skips, loader, self.sampler)
         sampler = {"tail": self.tail, "elastic": bool(self.lanes), "lanes": self.lanes or 8}
@@ -86,7 +87,8 @@ class Case:
             "dataset": base.dataset.model_copy(update={"thread_safe": True}),
         }
         with objects.offered({"dataset": Noisy(ROWS, self.bad)}):
-            return Batches(base.model_copy(update=parts), (rank, world))
+            experiment, place = base.model_copy(update=parts), Place(rank, world)
+            return Batches(lambda ranks: experiment, lambda: place, steps_per_epoch)
 
     @property
     def bad(self):
@@ -206,3 +208,97 @@ def test_elastic_global_batches_do_not_depend_on_the_ranks(data, case, worlds, s
     first, states = run(case, data, worlds[0], 6 // worlds[0], 2, None, steps)
     rest, _ = run(case, data, worlds[1], 6 // worlds[1], 1, states[:1])
     assert global_batches(first) + global_batches(rest) == global_batches(alone)
+
+
+def peek_with_next(batches):
+    next(iter(batches))
+
+
+def peek_with_break(batches):
+    for _ in batches:
+        break
+
+
+def peek_and_keep(batches):
+    iterator = iter(batches)
+    next(iterator)
+    return iterator
+
+
+PEEKS = st.lists(st.sampled_from([peek_with_next, peek_with_break, peek_and_keep]), max_size=2)
+EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class Life:
+    """One process of a job, from its start until it is pre-empted."""
+
+    workers: int
+    before_loading: list
+    after_loading: list
+    calls_set_epoch: bool
+    peeks_at: dict
+    """How it peeks from within its loop, by the step."""
+    steps: int
+    saves: str
+
+    def live(self, batches, state, steps, seen):
+        """Train for `steps`, and return the state that is saved then."""
+        kept = [peek(batches) for peek in self.before_loading]
+        batches.load_state_dict(json.loads(json.dumps(state)))
+        kept += [peek(batches) for peek in self.after_loading]
+        step = 0
+        for epoch in range(batches.epoch, EPOCHS):
+            if self.calls_set_epoch:
+                batches.set_epoch(epoch)
+            for batch in batches:
+                seen.append((epoch, rows_of(batch, batches.padding)))
+                step += 1
+                if step in self.peeks_at:
+                    self.peeks_at[step](batches)
+                if step == steps:
+                    if self.saves == "in the loop":
+                        return batches.state_dict()
+                    break
+            if step == steps:
+                break
+        if self.saves == "after a peek" and batches.epoch < EPOCHS:
+            peek_with_next(batches)
+        return batches.state_dict()
+
+
+LIVES = st.builds(
+    Life,
+    workers=WORKERS,
+    before_loading=PEEKS,
+    after_loading=PEEKS,
+    calls_set_epoch=st.booleans(),
+    peeks_at=st.dictionaries(
+        st.integers(1, 8), st.sampled_from([peek_with_next, peek_with_break]), max_size=3
+    ),
+    steps=st.integers(1, 8),
+    saves=st.sampled_from(["in the loop", "after the break", "after a peek"]),
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=60)
+@given(
+    cases(),
+    st.integers(1, 2),
+    st.sampled_from([None, 1, 2, 99]),
+    st.lists(LIVES, min_size=1, max_size=4),
+)
+def test_no_habit_changes_the_batches(data, case, world, steps_per_epoch, lives):
+    def opened(workers):
+        return case.open(data, world - 1, world, 6, workers, steps_per_epoch)
+
+    whole = []
+    with opened(1) as batches:
+        for epoch in range(EPOCHS):
+            whole += [(epoch, rows_of(batch, batches.padding)) for batch in batches]
+    seen, state = [], {}
+    for number, life in enumerate(lives, 1):
+        with opened(life.workers) as batches:
+            state = life.live(batches, state, None if number == len(lives) else life.steps, seen)
+    assert seen == whole

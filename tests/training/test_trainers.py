@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,7 +18,6 @@ from tests.support import (
     REPO,
     noise,
     numbered_path,
-    slow,
     write_numbered,
     write_table,
 )
@@ -67,9 +67,7 @@ def run_script(*words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "trainer", ["lightning", *map(slow, ["accelerate", "transformers", "checkpoint"])]
-)
+@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers", "checkpoint"])
 def test_a_killed_job_resumes_to_the_same_weights(trainer):
     images = write_numbered(Path("images"), 38)
     for sample in range(38):  # so that each crop differs
@@ -77,8 +75,18 @@ def test_a_killed_job_resumes_to_the_same_weights(trainer):
     run_script(Path(__file__).with_name("preempted.py"), trainer, images)
     whole, resumed = torch.load("whole.pt"), torch.load("resumed.pt")
     assert all(torch.equal(whole[name], resumed[name]) for name in ("weight", "bias"))
+    falling = [[step, 0.05 * (1 - step / 15)] for step in range(15)]
     for rank in (0, 1):
-        assert Path(f"resumed/steps-{rank}").read_text().split() == [str(n) for n in range(15)]
+        steps = Path(f"resumed/steps-{rank}").read_text()
+        assert steps == Path(f"whole/steps-{rank}").read_text()
+        np.testing.assert_allclose(np.loadtxt(steps.splitlines()), falling)
+
+    def noted(name):
+        return sorted(int(n) for path in Path().glob(name) for n in path.read_text().split())
+
+    assert noted("whole/validated-*") == sorted([*range(11)] * (3 + (trainer == "transformers")))
+    if trainer == "lightning":
+        assert noted("whole/predicted-*") == list(range(11))
 
 
 EXAMPLES = re.findall(
@@ -94,3 +102,43 @@ def test_an_example_of_the_manual_runs_and_then_finds_its_checkpoint(name, numbe
     Path("twice.py").write_text(f"import runpy\nfor _ in range(2): runpy.run_path({name!r})")
     run_script("twice.py", numbered)
     assert any(Path("checkpoints").iterdir())
+
+
+@pytest.mark.slow
+def test_ranks_that_share_a_model_get_the_same_batches():
+    run_script(Path(__file__).with_name("in_mesh.py"))
+    ranks = [json.loads(Path(f"{rank}.json").read_text()) for rank in range(4)]
+    got = {case: [rank[case] for rank in ranks] for case in ranks[0]}
+    for case in ("all", "seeds in order"):
+        assert sorted(n for ids in got[case] for n in ids) == list(range(16)), case
+    for case in ("mesh", "part of a mesh", "group", "lightning", "transformers", "accelerate"):
+        first, second, third, fourth = got[case]
+        assert (first, third) == (second, fourth), case
+        assert sorted(first + third) == list(range(16)), case
+    for case, said in {
+        "wrong part": "Pass the whole mesh",
+        "unknown names": "cannot tell which dimensions",
+        "seeds": "Give all ranks one seed",
+        "splits": "different subsets of your Dataset",
+    }.items():
+        assert all(said in refusal for refusal in got[case]), got[case]
+
+
+LIGHTNING_LAUNCHES = """
+import lightning, torch, dlexp, dlexp.host
+dlexp.host.usable_cpus = lambda: 4
+class Module(lightning.LightningModule):
+    def validation_step(self, batch):
+        assert batch["data"].tolist() == [2]
+class Workers:
+    def __len__(self): return 2
+    def __getitem__(self, n): return torch.utils.data.get_worker_info().num_workers
+batches = dlexp.batches(dataset=Workers())
+lightning.Trainer(accelerator="cpu", devices=2, logger=False).validate(Module(), batches)
+"""
+
+
+@pytest.mark.slow
+def test_ranks_that_lightning_launches_share_the_cpus():
+    Path("train.py").write_text(LIGHTNING_LAUNCHES)
+    run_script("train.py")

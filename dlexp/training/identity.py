@@ -1,0 +1,62 @@
+"""Say which data a set of batches reads, so that states and ranks can be compared."""
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dlexp.index import Index
+from dlexp.input.rank import RankInput
+from dlexp.training.content import sample_content
+
+
+class Identity:
+    """Describes the data of one open input. Nothing in it depends on where the data lies."""
+
+    def __init__(self, index: Index, rank_input: RankInput) -> None:
+        self._index, self._input = index, rank_input
+        self.attributes = self.describe_attributes()
+        """What a user's Dataset held when the input was opened."""
+
+    def describe_attributes(self) -> dict[str, str]:
+        """Return digests of what a user's map-style Dataset holds now. Other data has none."""
+        from dlexp.training.own_data import describe_dataset  # it imports torch
+
+        hooks = self._input.work.hooks
+        return describe_dataset(hooks.wraps.dataset) if hooks.wraps and not hooks.iterable else {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the listing's names, sizes and labels. File times differ between copies."""
+        digest = hashlib.sha256(str(self._input.rows).encode())
+        for name, array in sorted(self._index.described.items()):
+            digest.update(name.encode())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def listing(self) -> dict[str, Any]:
+        """What must be the same for a state to apply, by the names under which it is refused."""
+        experiment = self._input.experiment
+        return {
+            "dataset": experiment.dataset.identity(),
+            "the number of samples": self._input.rows,
+            "the listing's fingerprint": self.fingerprint,
+            "seed": experiment.seed,
+        }
+
+    @property
+    def subset(self) -> dict[str, str]:
+        """How `dataset.limit` chose its samples, if it left any out."""
+        is_limited = self._input.work.limited
+        return {"dataset.subset": self._input.experiment.dataset.subset} if is_limited else {}
+
+    @cached_property
+    def files(self) -> dict[str, str]:
+        """A digest of pieces of the files, under a key that says which pieces were read."""
+        rank_input = self._input
+        if rank_input.work.hooks.opaque or rank_input.experiment.dataset.is_graph:
+            return {}  # a graph's listing is its whole content
+        content = sample_content(rank_input.source, rank_input.blocks, rank_input.store)
+        return {f"files:{content.places}": content.digest}

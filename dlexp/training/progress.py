@@ -1,0 +1,166 @@
+"""Decide where the next pass begins, and which position a saved state holds.
+
+This module loads nothing: it only keeps the books, so its rules can be tested on plain numbers.
+
+Each pass is the next epoch, also if the program leaves it early. The exception is a peek, which is
+a pass that takes only one batch. A peek costs neither an epoch nor a restored position.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from dlexp.input.dealing import Leg
+
+Use = Literal["peek", "iter", "loop"]
+"""How the program took an iterator: as `next(iter(batches))`, by another call of `iter`, or
+implicitly, as a `for` loop and `enumerate` do."""
+
+MOST_PEEKS = 4
+"""A program that takes more single batches in a row than this is training on them."""
+
+
+class Position(NamedTuple):
+    """How far the batches have come."""
+
+    epoch: int
+    legs: tuple[Leg, ...] = ()
+    """What has been handed out of the epoch. Empty before its first batch, and after its last."""
+    ended: bool = False
+
+    @property
+    def steps(self) -> int:
+        """The number of batches that a rank has received of an epoch that has not ended."""
+        return sum(leg.steps for leg in self.legs)
+
+    def following(self) -> "Position":
+        """Return where the next pass begins, if nothing else is said."""
+        return Position(self.epoch + 1) if self.ended else self
+
+
+@dataclass(eq=False)
+class Cursor:
+    """The place of one iterator. Several iterators may be open at once, as with a DataLoader."""
+
+    use: Use
+    position: Position
+    choice: int
+    """The value of `Progress._choice` when this pass began."""
+    is_epoch: bool = False
+    """Whether the pass is known to be more than a peek."""
+    is_open: bool = True
+
+    @property
+    def counts(self) -> bool:
+        """Whether the next pass is the epoch after this one."""
+        return self.is_epoch or (self.use == "loop" and self.is_open)
+
+
+class Progress:
+    """Follows the program's passes, and its calls of `set_epoch` and `load_state_dict`."""
+
+    def __init__(self) -> None:
+        self._chosen = Position(0)
+        """Where the next pass begins, until a pass counts as an epoch."""
+        self._choice = 0
+        """Rises whenever the program chooses an epoch or loads a state."""
+        self._cursors: list[Cursor] = []
+        """The passes that still matter, in the order in which they last moved."""
+        self._has_moved = False
+        """Whether a pass has moved since the program's last choice."""
+        self.restored: Position | None = None
+        """The position that was loaded, until the program has trained on from there."""
+        self.peeks = 0
+        """How many times in a row the program has called `next(iter(batches))`."""
+        self._single_batches = 0
+        """How many other passes in a row have not asked for a second batch."""
+
+    def _last_epoch(self) -> Cursor | None:
+        """Return the pass that the next one follows, or None if it begins where was chosen."""
+        for cursor in reversed(self._cursors):
+            if cursor.counts and cursor.choice == self._choice:
+                return cursor
+        return None
+
+    @property
+    def is_in_an_epoch(self) -> bool:
+        """Whether a loop is running, which the program has not replaced by choosing an epoch."""
+        cursor = self._last_epoch()
+        return cursor is not None and cursor.is_open and not cursor.position.ended
+
+    def upcoming(self) -> Position:
+        """Return where the next pass begins."""
+        cursor = self._last_epoch()
+        return Position(cursor.position.epoch + 1) if cursor else self._chosen
+
+    def unfinished(self) -> Position | None:
+        """Return where a pass was left early, if the next pass leaves out the rest of its epoch."""
+        cursor = self._last_epoch()
+        if cursor and not cursor.is_open and not cursor.position.ended:
+            return cursor.position
+        return None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. The epoch of a restored position keeps that position."""
+        restored = self.restored
+        self._choose(restored if restored and restored.epoch == epoch else Position(epoch))
+
+    def restore(self, position: Position, peeks: int = 0) -> None:
+        """Make the next pass go on from a saved position."""
+        self._choose(position.following())
+        self.restored, self.peeks, self._cursors = position, peeks, []
+
+    def _choose(self, position: Position) -> None:
+        if position != self.upcoming():
+            self.peeks = 0
+        self._chosen, self._has_moved = position, False
+        self._choice += 1
+        self._single_batches = 0
+
+    def begin(self, use: Use) -> Cursor:
+        """Return the cursor of a pass whose first batch is being asked for."""
+        start = self.upcoming()
+        if use == "peek":
+            # As with a shuffled DataLoader, each further peek shows other samples.
+            start = start.following()
+            if self.peeks:
+                start = Position(start.epoch + self.peeks)
+            self.peeks += 1
+            return Cursor(use, start, self._choice)
+        self._single_batches += 1
+        is_epoch = start.ended or self._single_batches > MOST_PEEKS
+        cursor = Cursor(use, start, self._choice, is_epoch)
+        last_epoch = self._last_epoch()
+        kept = [other for other in self._cursors if other.is_open or other is last_epoch]
+        self._cursors = [*kept, cursor]
+        return cursor
+
+    def ask_again(self, cursor: Cursor) -> None:
+        """Note that a pass was asked for more than its first batch, and so is no peek."""
+        cursor.is_epoch = True
+        self._single_batches = self.peeks = 0
+
+    def move(self, cursor: Cursor, position: Position) -> None:
+        """Note that a pass has handed out a batch, or has found its end."""
+        cursor.position = position
+        if cursor not in self._cursors:  # a peek
+            return
+        self._cursors.remove(cursor)
+        self._cursors.append(cursor)
+        self._has_moved = True
+        restored = self.restored
+        if cursor.is_epoch and restored and (position.ended or position.epoch != restored.epoch):
+            self.restored = None
+
+    def to_save(self) -> Position:
+        """Return the position after the last batch that the program received for training."""
+        if not self._has_moved:
+            if self.restored and self.restored.following() == self._chosen:
+                return self.restored
+            return self._chosen
+        *older, cursor = self._cursors
+        if not cursor.counts and not cursor.is_open:  # a peek from within a running loop
+            running = [other for other in older if other.is_open and other.counts]
+            cursor = running[-1] if running else cursor
+        if cursor.is_epoch:
+            self.restored = None
+        return cursor.position
