@@ -29,7 +29,7 @@ def gathering(way: str) -> float:
     from concurrent.futures import ThreadPoolExecutor
 
     from dlexp.datasets.graph.features import host_gather
-    from dlexp.memory import BufferPool, page_aligned
+    from dlexp.runtime.memory import BufferPool, page_aligned
 
     gather, pool = host_gather(X.numpy(), None), BufferPool(page_aligned, 4)
     call = {

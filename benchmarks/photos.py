@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from dlexp.demo.images import SyntheticImages
-from dlexp.host import cache_dir
+from dlexp.runtime.host import cache_dir
 
 
 def _camera(image: Image.Image, n: int) -> tuple[Image.Image, dict]:

@@ -14,8 +14,8 @@ from statistics import median
 from timeit import timeit
 
 import dlexp
-from dlexp import live
 from dlexp.processes.sampling import Sampler
+from dlexp.tally import live
 
 WORDS = ["loader=pipeline", "epochs=5", "tracking.enabled=false"]
 CALLS = 100_000

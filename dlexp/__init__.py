@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dlexp.errors import DlexpError, SampleError, UsageError
-from dlexp.process_state import keeping_random
+from dlexp.runtime.process_state import keeping_random
 
 if TYPE_CHECKING:
     from dlexp.api import explain, run, size, sweep, tune

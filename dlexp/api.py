@@ -10,10 +10,10 @@ from dlexp.config.arguments import Overrides, objects_of, words_of
 from dlexp.config.jobs import expand, single
 from dlexp.dispatch import perform
 from dlexp.display.console import Screen
-from dlexp.process_state import keeping_random
 from dlexp.results.schema import Result
-from dlexp.scratch import Scratch
-from dlexp.secrets import masked_errors
+from dlexp.runtime.process_state import keeping_random
+from dlexp.runtime.scratch import Scratch
+from dlexp.runtime.secrets import masked_errors
 
 
 @contextmanager

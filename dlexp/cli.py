@@ -26,8 +26,8 @@ from dlexp.errors import DlexpError, UsageError, describe, is_full_disk
 from dlexp.processes.signals import deferred_signals
 from dlexp.results import finding
 from dlexp.results.schema import Result
+from dlexp.runtime.secrets import redact
 from dlexp.script import command as scripts
-from dlexp.secrets import redact
 from dlexp.session import writing
 from dlexp.session.resume import resumed
 

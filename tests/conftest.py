@@ -3,9 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from dlexp import forking, secrets
 from dlexp.demo.servers import Servers, real
 from dlexp.processes import forkserver
+from dlexp.runtime import forking, secrets
 from tests import support
 from tests.support import NO_GPU, REPO, needs, write_numbered
 

@@ -3,9 +3,9 @@
 import pytest
 
 import dlexp
-from dlexp import host
 from dlexp.cli import main
 from dlexp.processes import forkserver
+from dlexp.runtime import host
 from tests.support import QUICK, cli, mounting
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from dlexp import heartbeat, locks
 from dlexp.errors import StallError
+from dlexp.runtime import heartbeat, locks
 from tests.support import eventually
 
 

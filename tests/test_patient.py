@@ -4,12 +4,12 @@ import time
 
 import pytest
 
-from dlexp import heartbeat
 from dlexp.errors import StallError
 from dlexp.processes import supervisor
+from dlexp.runtime import heartbeat
+from dlexp.runtime.watchdog import Wait, Watchdog
 from dlexp.storage import remote
 from dlexp.storage.faults import Silent
-from dlexp.watchdog import Wait, Watchdog
 
 
 class Clock:

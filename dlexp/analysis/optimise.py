@@ -11,7 +11,7 @@ from dlexp.config.jobs import Command
 from dlexp.display.console import Screen
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.results.schema import Result
-from dlexp.secrets import redact_override
+from dlexp.runtime.secrets import redact_override
 from dlexp.session.leader import Session, open_session
 
 

@@ -13,10 +13,10 @@ from dlexp.contracts import Size
 from dlexp.display import sizing as wording
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError
-from dlexp.host import auto_workers
 from dlexp.results.schema import Epoch, Result
 from dlexp.results.sizing import Hardware, Sizing
 from dlexp.results.statistics import steady
+from dlexp.runtime.host import auto_workers
 from dlexp.session.leader import open_session
 from dlexp.session.summary import measured
 

@@ -11,10 +11,10 @@ from dlexp.contracts import Tune
 from dlexp.display.console import Screen
 from dlexp.display.tables import number, utilization
 from dlexp.errors import DlexpError, UsageError
-from dlexp.host import usable_memory
 from dlexp.results import floors
 from dlexp.results.intervals import ratio
 from dlexp.results.schema import Result, Tuning
+from dlexp.runtime.host import usable_memory
 from dlexp.session.leader import open_session
 from dlexp.session.summary import cpus_of_a_rank, waits
 

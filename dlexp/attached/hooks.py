@@ -81,7 +81,7 @@ class Hooks:
 
     def add(self, target: Target) -> None:
         """Time a function until `release`. The first name that it is given holds."""
-        function = target.function
+        function: Any = target.function  # mypy takes a function in a field for a method
         if function not in self._hooks:
             if function.__code__.co_flags & _SUSPENDS:
                 return  # the call would return before any of the work is done

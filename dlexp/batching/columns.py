@@ -9,7 +9,7 @@ import torch
 from dlexp.contracts import Allocate, Rows
 from dlexp.errors import UsageError
 from dlexp.index import Array
-from dlexp.memory import typed
+from dlexp.runtime.memory import typed
 
 _LARGE_ROW = 4096
 

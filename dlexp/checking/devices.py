@@ -15,7 +15,7 @@ from dlexp.checking.findings import NotTried
 from dlexp.contracts import Batch, Device, Place, Port
 from dlexp.devices.moving import map_movable
 from dlexp.errors import DlexpError
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 _COPY_BYTES, _COPIES = 64 << 20, 8

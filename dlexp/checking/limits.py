@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from dlexp.checking.findings import Finding
 from dlexp.contracts import Loader
-from dlexp.host import usable_cpus, usable_memory
+from dlexp.runtime.host import usable_cpus, usable_memory
 
 _SAMPLE_BYTES = 3 * 224 * 224 * 4
 _RANK_BYTES = 0.8e9

@@ -25,7 +25,7 @@ from typing import Any
 
 from dlexp.cluster.transport import Message, NodeConnection
 from dlexp.errors import DlexpError, describe, kind_of, of_kind
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 
 _TICK_S = 0.1
 _PIECE = 1 << 24

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from dlexp.cluster.rendezvous import interface_of
 from dlexp.contracts import Place
-from dlexp.host import usable_cpus
 from dlexp.results.schema import Node
+from dlexp.runtime.host import usable_cpus
 
 
 def places(topology: list[Node], node: int) -> list[Place]:

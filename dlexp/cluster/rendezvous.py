@@ -20,7 +20,7 @@ from dlexp.cluster.launch import Launch
 from dlexp.errors import DlexpError, UsageError, describe, kind_of, of_kind
 from dlexp.processes.clock import AwakeClock
 from dlexp.processes.supervisor import Supervisor
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 
 _TICK_S = 0.2
 _HELLO_S = 5

@@ -5,10 +5,11 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
-from dlexp import given, secrets
+from dlexp import given
 from dlexp.config.compose import suggest
 from dlexp.contracts import Part
 from dlexp.errors import UsageError, describe
+from dlexp.runtime import secrets
 
 P = TypeVar("P", bound=Part)
 TARGET = "_target_"

@@ -19,8 +19,8 @@ from dlexp.config.compose import AXES, Composer, resolve
 from dlexp.config.overrides import Setting, offers_choice, parse
 from dlexp.contracts import Dataset, Experiment, Step
 from dlexp.errors import UsageError
-from dlexp.host import auto_workers
-from dlexp.secrets import MASK, learn_from_environment, redact, redact_override
+from dlexp.runtime.host import auto_workers
+from dlexp.runtime.secrets import MASK, learn_from_environment, redact, redact_override
 
 CONFIG_FILE = ".hydra/config.yaml"
 

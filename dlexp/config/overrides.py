@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from dlexp.errors import UsageError
-from dlexp.secrets import is_credential, is_secret, is_text, redact_override
+from dlexp.runtime.secrets import is_credential, is_secret, is_text, redact_override
 
 # Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
 _TEXT_KEY = re.compile(

@@ -10,7 +10,7 @@ import yaml
 from dlexp.config.compose import GROUPS
 from dlexp.config.jobs import Command
 from dlexp.errors import writing
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 
 NAME = "tuned"
 

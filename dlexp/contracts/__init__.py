@@ -10,7 +10,6 @@ from dlexp.contracts.base import (
     COLUMN,
     ENDLESS,
     OWN_DATA,
-    STALL_TIMEOUT_S,
     UNKNOWN_LENGTH,
     Allocate,
     Batch,
@@ -57,6 +56,7 @@ from dlexp.contracts.sampler import Sampler, Samples, permuted
 from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
 from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store, versioned
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
+from dlexp.runtime.patience import STALL_TIMEOUT_S
 
 __all__ = [
     "BAD_ROWS",

@@ -9,7 +9,6 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 from dlexp.index import Array
 
-STALL_TIMEOUT_S = 120
 UNKNOWN_LENGTH = -1
 """As a `Read.length`: read all of the key, whose size was never listed."""
 COLUMN = "columns/"

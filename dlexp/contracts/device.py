@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from dlexp.contracts.base import Allocate, Batch
 from dlexp.contracts.option import Option
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 Finish = Callable[[Batch, Tally], Batch]

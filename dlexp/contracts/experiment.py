@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from dlexp.contracts.base import STALL_TIMEOUT_S, Part
+from dlexp.contracts.base import Part
 from dlexp.contracts.dataset import Dataset
 from dlexp.contracts.device import Device, Step
 from dlexp.contracts.loader import Loader
@@ -13,6 +13,7 @@ from dlexp.contracts.sampler import Sampler
 from dlexp.contracts.storage import Storage
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 from dlexp.errors import UsageError, require
+from dlexp.runtime.patience import STALL_TIMEOUT_S
 
 
 class Tracking(Part):

@@ -95,7 +95,7 @@ class KeptByVersion(Protocol):
 
 class FollowsChanges(Protocol):
     def follow_changes(self) -> None:
-        """Look at the user's objects again, which a trainer may have changed since the last pass."""
+        """Look at the user's objects again, which a trainer may change between passes."""
 
 
 class Cacheable(Protocol):

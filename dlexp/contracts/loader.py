@@ -3,14 +3,13 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import Field, field_validator
 
-from dlexp.by_value import ByValue
 from dlexp.contracts.base import (
     Allocate,
     Batch,
@@ -23,12 +22,13 @@ from dlexp.contracts.hooks import Hooks
 from dlexp.contracts.option import Bottleneck, Measured, Option, Tunable
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
-from dlexp.host import auto_workers
-from dlexp.patience import Pulse
-from dlexp.recent import Recent
-from dlexp.secrets import redact
+from dlexp.contracts.versions import Versions
+from dlexp.runtime.by_value import ByValue
+from dlexp.runtime.host import auto_workers
+from dlexp.runtime.patience import Pulse
+from dlexp.runtime.recent import Recent
+from dlexp.runtime.secrets import redact
 from dlexp.tally import Tally
-from dlexp.versions import Versions
 
 if TYPE_CHECKING:
     from dlexp.contracts.dataset import Dataset
@@ -177,6 +177,8 @@ class Feed(ABC):
     """What can be checked of its batches. Below `ids`, every id is -1."""
     details: Mapping[str, str] = {}
     """What actually runs, for the result."""
+    notes: Sequence[str] = ()
+    """What a trainer should be told of how the loader runs, such as a fallback to threads."""
     ordered = True
     """False if it delivers in an order of its own. An epoch cut short is then not audited."""
     arranges = False

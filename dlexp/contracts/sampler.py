@@ -11,7 +11,7 @@ from pydantic import Field
 from dlexp.contracts.base import Ranges
 from dlexp.contracts.option import Option
 from dlexp.index import Array
-from dlexp.permutation import Permutation
+from dlexp.seeding.permutation import Permutation
 
 
 def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:

@@ -17,7 +17,7 @@ from dlexp.contracts.base import (
 )
 from dlexp.errors import IncompatibleOptions
 from dlexp.index import Array
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 

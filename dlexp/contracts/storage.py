@@ -7,7 +7,6 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from dlexp.contracts.base import (
-    STALL_TIMEOUT_S,
     Allocate,
     Bytes,
     Read,
@@ -16,6 +15,7 @@ from dlexp.contracts.base import (
 from dlexp.contracts.option import Option
 from dlexp.errors import UsageError
 from dlexp.index import Array
+from dlexp.runtime.patience import STALL_TIMEOUT_S
 from dlexp.tally import Tally
 
 Access = Literal["store", "link", "file"]

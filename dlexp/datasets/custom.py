@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dlexp import heartbeat
 from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
 from dlexp.errors import DlexpError, SampleError, UsageError, describe
 from dlexp.index import Array, Index
-from dlexp.secrets import redact
+from dlexp.runtime import heartbeat
+from dlexp.runtime.secrets import redact
+from dlexp.runtime.user_code import build, call
 from dlexp.seeding import batch_seed, derive, drawing, reseed
 from dlexp.tally import Tally
-from dlexp.user_code import build, call
 
 
 class Custom(Dataset):

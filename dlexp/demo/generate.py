@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from dlexp.contracts import Read, Store, Synthetic
 from dlexp.errors import UsageError
-from dlexp.host import cache_dir, usable_cpus
+from dlexp.runtime.host import cache_dir, usable_cpus
 
 T = TypeVar("T")
 MARKER = ".dlexp-synthetic.json"

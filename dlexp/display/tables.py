@@ -11,7 +11,7 @@ from dlexp.results.floors import is_flattered
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import Epoch, Percentiles, Ratio, Result, Suggestion
 from dlexp.results.statistics import Standing, judged, own_code, ranking, steady
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 
 UNKNOWN = "-"
 _LONGEST_WORD = 40  # characters; a longer fact gets a line of its own

@@ -15,7 +15,7 @@ from dlexp.contracts import Tracking
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.processes.groups import end_groups
 from dlexp.results.tracking import OFFLINE, connect, database_file, full_uri, table_path
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 
 _HOST = "127.0.0.1"
 _START_S = 120

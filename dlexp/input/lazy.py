@@ -9,7 +9,7 @@ import numpy as np
 
 from dlexp.contracts import IdBatchTask, Read, Task, Work
 from dlexp.index import Array
-from dlexp.permutation import Permutation
+from dlexp.seeding.permutation import Permutation
 
 _SLICE = 8192  # positions turned into ids at a time
 _TASK_S, _TASK_BYTES, _FEW = 0.005, 16_000_000, 4

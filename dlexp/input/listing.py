@@ -8,14 +8,14 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
-from dlexp import heartbeat
 from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
 from dlexp.contracts.storage import VersionedEntry
+from dlexp.contracts.versions import pack_stamps, stamp
 from dlexp.errors import BadFiles, UsageError
 from dlexp.index import VERSIONS, Index
+from dlexp.runtime import heartbeat
 from dlexp.storage.patterns import Pattern
 from dlexp.tally import Tally
-from dlexp.versions import pack_stamps, stamp
 
 
 class Progress(Protocol):

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Experiment, Read, Served, Storage, Store
 from dlexp.errors import UsageError
-from dlexp.host import usable_memory
 from dlexp.input.listing import Progress, Selection
+from dlexp.runtime.host import usable_memory
 from dlexp.storage import patterns
 from dlexp.storage.paths import scheme
 from dlexp.storage.posix import Posix

@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import array_file, heartbeat, locks
 from dlexp.contracts import Dataset
 from dlexp.errors import CannotWrite, SampleError, UsageError, writing
 from dlexp.index import MANIFEST_PATH, STAMPS, Array, Index
 from dlexp.input.listing import StoreView
 from dlexp.input.location import DataLocation, refuse_writing_into
 from dlexp.input.survey import MOST_OBJECTS, Surveyor, checksum_of_file, is_partial
-from dlexp.secrets import redact
+from dlexp.runtime import array_file, heartbeat, locks
+from dlexp.runtime.secrets import redact
 
 _UNWRITABLE = "Set dataset.manifest to a place that can be written."
 

@@ -12,7 +12,7 @@ from dlexp.input.lazy import LazyOrder, LazyTasks
 from dlexp.input.plan import Plan
 from dlexp.input.ranges import Lookup, chained, ids_of, merged, span
 from dlexp.input.windows import Windows, cuts_anywhere, window_edges
-from dlexp.memory import BufferPool
+from dlexp.runtime.memory import BufferPool
 from dlexp.seeding import derive
 
 

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
-from dlexp import heartbeat, locks
 from dlexp.contracts import Dataset, Store, Synthetic
 from dlexp.errors import UsageError, writing
 from dlexp.input.listing import Progress, StoreView, build_index, shown
 from dlexp.input.location import DataLocation
 from dlexp.input.manifest import Manifest
-from dlexp.scratch import TMPDIR_REMEDY
+from dlexp.runtime import heartbeat, locks
+from dlexp.runtime.scratch import TMPDIR_REMEDY
 
 
 def ensure_synthetic(link: Progress, synthetic: Synthetic, store: Store) -> int:

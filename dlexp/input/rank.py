@@ -22,6 +22,7 @@ from dlexp.contracts import (
     offered,
 )
 from dlexp.contracts.hooks import FollowsChanges
+from dlexp.contracts.versions import Versions
 from dlexp.errors import IncompatibleOptions, UsageError
 from dlexp.index import Array, Index
 from dlexp.input.dealing import Leg, Split, count_batches, share_size
@@ -30,11 +31,10 @@ from dlexp.input.plan import Plan, select
 from dlexp.input.planner import Planner
 from dlexp.input.ranges import chained, ids_of
 from dlexp.input.subset import RandomRows
-from dlexp.patience import Pulse
-from dlexp.permutation import Permutation
+from dlexp.runtime.patience import Pulse
 from dlexp.seeding import seeded_globals
+from dlexp.seeding.permutation import Permutation
 from dlexp.tally import Tally
-from dlexp.versions import Versions
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ from zlib import crc32
 
 import psutil
 
-from dlexp import heartbeat
 from dlexp.contracts import Store
 from dlexp.contracts.storage import VersionedEntry
+from dlexp.contracts.versions import stamp
+from dlexp.runtime import heartbeat
 from dlexp.storage.patterns import Pattern
-from dlexp.versions import stamp
 
 MOST_OBJECTS = 10_000
 _SAMPLED_FILES = 1000

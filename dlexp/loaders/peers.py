@@ -8,7 +8,7 @@ import torch
 
 from dlexp.contracts import Batch, EncodedImages, ImageRecipe, Work
 from dlexp.errors import DlexpError, IncompatibleOptions, SampleError
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 
 
 def encoded(work: Work) -> Any:

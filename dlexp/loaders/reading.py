@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from dlexp import live
 from dlexp.contracts import (
     UNKNOWN_LENGTH,
     Allocate,
@@ -19,8 +18,8 @@ from dlexp.contracts import (
 )
 from dlexp.errors import Overdue, SampleError
 from dlexp.index import Array
-from dlexp.memory import page_aligned
-from dlexp.tally import Tally
+from dlexp.runtime.memory import page_aligned
+from dlexp.tally import Tally, live
 
 _LEAST_SHARED = 1 << 16  # what each counts for, which bounds how many are kept
 LARGE_READ = 1 << 20

@@ -49,7 +49,7 @@ def _mapped(descriptor: int) -> Array:
         raise MemoryError(f"Cannot map a batch: {os.strerror(ctypes.get_errno())}.")
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def anonymous_file() -> int:

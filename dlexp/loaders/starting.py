@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import ModuleType
 
-from dlexp import by_value, forking
 from dlexp.contracts import Work
 from dlexp.errors import UsageError
+from dlexp.runtime import by_value, forking
 
 
 def start_method(asked: str) -> str | None:

@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection
 
-from dlexp import heartbeat
 from dlexp.contracts import (
     BAD_ROWS,
     Bytes,
@@ -32,7 +31,8 @@ from dlexp.loaders.worker_process import (
     flush_output,
     start_workers,
 )
-from dlexp.lookahead import ahead
+from dlexp.runtime import heartbeat
+from dlexp.runtime.lookahead import ahead
 from dlexp.seeding import own_globals
 from dlexp.tally import Tally
 

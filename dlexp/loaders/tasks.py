@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from dlexp import heartbeat, live
 from dlexp.batching.columns import join
 from dlexp.contracts import (
     Bytes,
@@ -22,8 +21,9 @@ from dlexp.loaders.batcher import deferred
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.reading import fetch, ids_in, skip
 from dlexp.loaders.workers import portable
-from dlexp.profiling import sampled
-from dlexp.tally import Tally
+from dlexp.runtime import heartbeat
+from dlexp.tally import Tally, live
+from dlexp.tally.profiling import sampled
 
 Outcome = tuple[Piece, Tally] | DlexpError
 """What a worker sends back. An error that it raised would be buried in its pool's traceback."""

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-from dlexp import by_value, forking
 from dlexp.contracts import Work
 from dlexp.errors import DlexpError, StallError, describe
 from dlexp.loaders.starting import default_method, script_hidden, start_method
 from dlexp.loaders.workers import OUT_OF_SHARED_MEMORY, follow_the_trainer, portable, shortage
-from dlexp.patience import wait_for
+from dlexp.runtime import by_value, forking
+from dlexp.runtime.patience import wait_for
 
 _GRACE_S = 1.5  # past the timeout, at which a worker itself names what stalled
 _START_UP_S = 600  # for a spawned worker's imports, which show no progress

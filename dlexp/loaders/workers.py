@@ -14,9 +14,9 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from dlexp import process_state
 from dlexp.errors import DlexpError
-from dlexp.patience import Pulse, wait_for
+from dlexp.runtime import process_state
+from dlexp.runtime.patience import Pulse, wait_for
 
 _LONGEST_SOCKET_FOLDER = 80
 _LOOK_S = 0.5
@@ -32,7 +32,7 @@ _OUT_OF_FILES = (
 
 def follow_the_trainer(scratch: str | None) -> None:
     """Call this first in a worker process, so that a killed trainer leaves nothing of it behind."""
-    # The thread pool of Hugging Face's tokenizers hangs in a fork, and a worker has one core anyway.
+    # The thread pool of Hugging Face's tokenizers hangs in a fork, and a worker has only one core.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
         process: Any = multiprocessing.current_process()

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator, MutableSequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from dlexp import live
 from dlexp.contracts import Batch, Emulated, Port
 from dlexp.measure.audit import IdCounter
 from dlexp.results.events import STALL_S
+from dlexp.tally import live
 
 
 @dataclass(frozen=True)

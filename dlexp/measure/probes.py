@@ -21,6 +21,7 @@ from dlexp.contracts import (
     Task,
     Work,
 )
+from dlexp.contracts.versions import Versions
 from dlexp.index import Index
 from dlexp.input.plan import Plan, shard
 from dlexp.input.ranges import chained
@@ -28,7 +29,6 @@ from dlexp.input.rank import Opening, RankInput
 from dlexp.measure.setup_time import SetupTime
 from dlexp.measure.stand_ins import MemoryStore, UndecodedSource
 from dlexp.tally import Tally
-from dlexp.versions import Versions
 
 _AT_ONCE = 16
 _HELD_BYTES, _HELD_TASKS, _HOLDING_S = 64e6, 256, 0.7

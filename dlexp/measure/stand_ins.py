@@ -23,7 +23,7 @@ from dlexp.contracts import (
 )
 from dlexp.errors import SampleError
 from dlexp.index import Array
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 _STREAMED_READ = 8 << 20

@@ -15,7 +15,7 @@ from dlexp.errors import SampleError
 from dlexp.index import Array
 from dlexp.input.plan import Plan
 from dlexp.measure.probes import ProbeInput
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 _LONGEST_READ = 32 << 20

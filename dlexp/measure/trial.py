@@ -25,10 +25,10 @@ from dlexp.measure.probes import PROBES, ProbeInput
 from dlexp.measure.report import audit_epoch, rank_epoch
 from dlexp.measure.store_probe import StoreProbe
 from dlexp.processes.child import Link
-from dlexp.profiling import sampled
 from dlexp.results.record import Record
 from dlexp.seeding import seed_globals
 from dlexp.tally import Tally
+from dlexp.tally.profiling import sampled
 
 ENOUGH = "enough"
 """The answer to an epoch that ends a probe."""

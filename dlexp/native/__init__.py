@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 LINE = 64
-"""The bytes in a cache line."""
+"""The number of bytes in a cache line."""
 _BYTES, _I32 = ir.IntType(8).as_pointer(), ir.IntType(32)
 
 
@@ -52,7 +52,7 @@ def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 @intrinsic
 def stream_line(_: Any, target: Any, source: Any) -> Any:
-    """Copy to an aligned line without reading it first. `fence` must follow the last."""
+    """Copy one aligned cache line with a non-temporal store. Call `fence` after the last one."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         line = ir.VectorType(ir.IntType(64), LINE // 8)
@@ -66,7 +66,7 @@ def stream_line(_: Any, target: Any, source: Any) -> Any:
 
 @intrinsic
 def load_big_endian(_: Any, address: Any) -> Any:
-    """Eight bytes, on a little-endian machine."""
+    """Load eight bytes as a big-endian integer. The machine must be little-endian."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         word = args[0].type
@@ -79,7 +79,7 @@ def load_big_endian(_: Any, address: Any) -> Any:
 
 @intrinsic
 def shift_in_zeros(_: Any, word: Any, count: Any) -> Any:
-    """A logical shift to the right, by 0 to 63."""
+    """Shift a word to the right by 0 to 63 bits, filling with zeros (a logical shift)."""
     return numba.int64(
         numba.int64, numba.int64
     ), lambda context, builder, signature, args: builder.lshr(*args)
@@ -122,7 +122,7 @@ def fence(_: Any) -> Any:
 
 @inlined
 def stream_bytes(target: int, source: int, size: int) -> None:
-    """Copy past the caches, which is faster for what nobody reads soon. `fence` must follow."""
+    """Copy with non-temporal stores, for data that is not read soon. Call `fence` afterwards."""
     done = min(-target % LINE, size)
     if done:
         copy_bytes(target, source, done)

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import hashing
 from dlexp.native.environment import defaults_restored
+from dlexp.seeding import hashing
 
 with defaults_restored(including_print=True):
     import llvmlite

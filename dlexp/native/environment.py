@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import process_state
+from dlexp.runtime import process_state
 
 
 @cache

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from dlexp import live
 from dlexp.processes.gpus import gpu_share
 from dlexp.processes.groups import family
 from dlexp.results.timeline import Timeline, TimelineBuilder
+from dlexp.tally import live
 
 _EVERY_S = 0.2
 _DUTY = 0.004  # the share of one core that sampling may take
@@ -25,7 +25,7 @@ class Sampler:
     """The supervisor calls `start` and `stop` around each epoch, and `sample_if_due` between."""
 
     def __init__(self, folders: Sequence[Path], batch_size: int) -> None:
-        """Each rank's processes keep their `dlexp.live` files in its folder."""
+        """Each rank's processes keep their `dlexp.tally.live` files in its folder."""
         self._folders, self._batch_size = folders, batch_size
         self._builder, self._epoch = TimelineBuilder(), -1
         self._ended: Counter[int] = Counter()

@@ -13,15 +13,15 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlexp import heartbeat
 from dlexp.errors import DlexpError, StallError, of_kind, writing
 from dlexp.processes import forkserver
 from dlexp.processes.child import Activity, AtBarrier, Awaiting, Link, Raised, Returned, counter
 from dlexp.processes.groups import end_groups
 from dlexp.processes.memory import PeakMemory
 from dlexp.processes.sampling import Sampler
-from dlexp.scratch import TMPDIR_REMEDY
-from dlexp.watchdog import SLOW_START_S
+from dlexp.runtime import heartbeat
+from dlexp.runtime.scratch import TMPDIR_REMEDY
+from dlexp.runtime.watchdog import SLOW_START_S
 
 _TICK_S = 0.1
 _DRAW_S = 0.5

@@ -5,8 +5,8 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from dlexp.host import usable_cpus, usable_memory
 from dlexp.results.schema import Environment
+from dlexp.runtime.host import usable_cpus, usable_memory
 
 _LIBRARIES = (
     *("dlexp", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "numba"),

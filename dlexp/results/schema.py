@@ -13,7 +13,7 @@ from dlexp.results.record import Record
 from dlexp.results.script import ScriptLoader
 from dlexp.results.sizing import Sizing
 from dlexp.results.timeline import Timeline
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 from dlexp.tally import Seen
 
 FORMAT = 1

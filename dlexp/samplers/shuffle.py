@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from dlexp.contracts import Ranges, Sampler, permuted
-from dlexp.permutation import Permutation
+from dlexp.seeding.permutation import Permutation
 
 
 class Shuffle(Sampler):

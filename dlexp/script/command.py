@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dlexp import process_state, secrets
 from dlexp.attached import log
 from dlexp.config.build import build
 from dlexp.config.flags import config_flags
@@ -22,7 +21,8 @@ from dlexp.results.events import event_warnings
 from dlexp.results.schema import Node, Result, Trial
 from dlexp.results.script import ScriptLoader
 from dlexp.results.statistics import summarise
-from dlexp.scratch import Scratch
+from dlexp.runtime import process_state, secrets
+from dlexp.runtime.scratch import Scratch
 from dlexp.script.causes import causes_of
 from dlexp.script.confinement import Signalled, confined
 from dlexp.script.figures import epochs_of, figures_of, timeline_of

@@ -15,9 +15,9 @@ from dlexp.errors import DlexpError
 from dlexp.results import noise
 from dlexp.results.schema import Ratio, Suggestion, Verdict
 from dlexp.results.script import ScriptLoader
+from dlexp.runtime.secrets import redact_foreign
 from dlexp.script.causes import NEGLIGIBLE, steady_costs
 from dlexp.script.confinement import Confined
-from dlexp.secrets import redact_foreign
 
 Change = tuple[tuple[str, Any], ...]
 _GATHERING_S = 20

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dlexp.attached import log
-from dlexp.secrets import redact, redact_foreign
+from dlexp.runtime.secrets import redact, redact_foreign
 
 
 @dataclass

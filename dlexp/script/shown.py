@@ -9,8 +9,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from dlexp import secrets
-from dlexp.secrets import MASK
+from dlexp.runtime import secrets
+from dlexp.runtime.secrets import MASK
 
 _OMITTED = "..."
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash", "fish", "csh", "tcsh")

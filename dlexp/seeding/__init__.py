@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import heartbeat
+from dlexp.runtime import heartbeat
 from dlexp.seeding import albumentations
 
 Seeder = Callable[[int], None]

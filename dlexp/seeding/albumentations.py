@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import process_state
+from dlexp.runtime import process_state
 
 _BASES = {
     "albumentations.core.composition": "BaseCompose",

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from dlexp import process_state
+from dlexp.runtime import process_state
 
 _IN_PLACE = ("uniform", "normal", "random", "bernoulli", "exponential", "geometric", "cauchy")
 _TAKE_A_GENERATOR = {

@@ -6,7 +6,7 @@ that did not keep its files' times counts as other data.
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ def take(link: Progress, location: DataLocation, index: Index) -> Fingerprint | 
     """Return the fingerprint of the listed files, or None if the dataset has no files."""
     store, arrays = location.origin, index.arrays
     count = len(arrays["key_offsets"]) - 1 if "key_offsets" in arrays else 0
+    key_at: Callable[[int], str]
     if index.versions or not count:  # a graph, or a user's Dataset, keeps no names in its index
         entries = sorted(index.versions) or _all_files(store)
         keys = [entry if isinstance(entry, str) else entry[0] for entry in entries]

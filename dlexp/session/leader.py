@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from dlexp import process_state, profiling
 from dlexp.config.jobs import Command, Job
 from dlexp.display import report
 from dlexp.display.console import Screen
@@ -19,7 +18,8 @@ from dlexp.input.warnings import local_server_warning
 from dlexp.results.finding import name_jobs
 from dlexp.results.schema import FILE_NAME, Data, Node, Result, load, write_json
 from dlexp.results.tracking import database_file
-from dlexp.secrets import redact
+from dlexp.runtime import process_state
+from dlexp.runtime.secrets import redact
 from dlexp.session import fingerprint, submitting
 from dlexp.session.callbacks import HydraCallbacks
 from dlexp.session.logbook import Logbook
@@ -28,6 +28,7 @@ from dlexp.session.record import Recorder, blank_result, record_failure, save
 from dlexp.session.repeats import limit_reached, undecided
 from dlexp.session.resume import CHECKPOINT, as_stored, earlier
 from dlexp.session.summary import conclude
+from dlexp.tally import profiling
 
 
 def execute(command: Command, screen: Screen) -> list[Result]:

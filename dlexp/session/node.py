@@ -12,7 +12,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlexp import live, process_state
 from dlexp.cluster.coordinator import Coordinator
 from dlexp.cluster.launch import Launch
 from dlexp.cluster.ranks import places, rank_environment
@@ -22,7 +21,6 @@ from dlexp.contracts import Device
 from dlexp.demo.servers import Servers, serve
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError
-from dlexp.host import usable_cpus
 from dlexp.index import Index
 from dlexp.input.location import DataLocation, exists, locate
 from dlexp.input.preparation import Timings, make_ready, place_copy
@@ -34,10 +32,13 @@ from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Call, Supervisor
 from dlexp.results.schema import Fingerprint, Node
 from dlexp.results.timeline import Timeline
-from dlexp.scratch import Scratch
-from dlexp.secrets import redact
+from dlexp.runtime import process_state
+from dlexp.runtime.host import usable_cpus
+from dlexp.runtime.scratch import Scratch
+from dlexp.runtime.secrets import redact
 from dlexp.session import fingerprint
 from dlexp.session.trace import EVENT_BYTES
+from dlexp.tally import live
 
 
 @dataclass(frozen=True)
@@ -187,7 +188,7 @@ class NodeRunner:
     ) -> Measured:
         """On node 0, `record` gets what every rank sends at each barrier.
 
-        `keep` gets this node's timeline and its ranks' `dlexp.live` folders, also after a failure.
+        `keep` gets this node's timeline and its ranks' `live` folders, also after a failure.
         """
         job, topology, location, listing = setup
         coordinator, experiment = self.coordinator, job.experiment

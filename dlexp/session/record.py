@@ -21,7 +21,7 @@ from dlexp.processes.supervisor import ChildError
 from dlexp.results.environment import environment
 from dlexp.results.schema import Result, Trial
 from dlexp.results.timeline import Timeline
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
 from dlexp.session import trace
 
 _NEARLY = 0.7

@@ -12,7 +12,7 @@ from dlexp.errors import UsageError, describe
 from dlexp.results.finding import read_sweep
 from dlexp.results.metrics import flatten
 from dlexp.results.schema import FILE_NAME, Result, load
-from dlexp.secrets import MASK, redact
+from dlexp.runtime.secrets import MASK, redact
 from dlexp.session.released import release_of, released_defaults
 
 CHECKPOINT = "checkpoint.json"
@@ -60,7 +60,8 @@ def as_stored(command: Command) -> tuple[list[Job], list[str]]:
     A job that has stored no config takes the values that the other jobs have stored.
     """
     stored = [_stored_config(job) for job in command.jobs]
-    defaults = released_defaults(release_of(min(filter(None, stored), key=_top_level, default={})))
+    oldest = sorted(filter(None, stored), key=_top_level)
+    defaults = released_defaults(release_of(oldest[0] if oldest else {}))
     moved: dict[_Setting, Any] = {}
     for job, then in zip(command.jobs, stored, strict=True):
         _check_typed(job, then, defaults)

@@ -17,11 +17,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from dlexp import process_state
 from dlexp.config.jobs import Command, Job
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError, describe
 from dlexp.results.schema import FILE_NAME
+from dlexp.runtime import process_state
 
 SWEEP_VARIABLE = "DLEXP_SWEEP"
 """The command, which may hold secrets and so goes into no file."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dlexp import live
 from dlexp.errors import writing
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
+from dlexp.tally import live
 
 FILE_NAME = "trace.json"
 EVENT_BYTES = 60

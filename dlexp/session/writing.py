@@ -21,7 +21,7 @@ from dlexp.input.location import exists, open_origin, refuse_writing_into, selec
 from dlexp.input.preparation import ensure_synthetic
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Supervisor
-from dlexp.secrets import MASK
+from dlexp.runtime.secrets import MASK
 
 
 def _in_a_child(job: Job, screen: Screen, *call: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from dlexp.contracts import Batch, Port, Step
 from dlexp.errors import DlexpError, UsageError, describe
-from dlexp.user_code import build
+from dlexp.runtime.user_code import build
 
 
 class Custom(Step):

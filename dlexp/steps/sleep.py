@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from dlexp.contracts import Batch, Port, Step
-from dlexp.host import timer_slack_s
+from dlexp.runtime.host import timer_slack_s
 
 
 class Sleep(Step):

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from dlexp import forking, heartbeat
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, versioned
 from dlexp.errors import UsageError, describe
-from dlexp.secrets import redact
+from dlexp.runtime import forking, heartbeat
+from dlexp.runtime.secrets import redact
 from dlexp.storage.faults import (
     Fault,
     Missing,
@@ -184,10 +184,10 @@ class FsspecFolder(RemoteStore):
             # The base class opens the file, which then reads 5 MiB ahead.
             opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
             exact = {"cache_type": "none"} if opens else {}
-            data = files.cat_file(path, **bounds(read), **exact)
+            content: bytes = files.cat_file(path, **bounds(read), **exact)
             if self._protocol in _WITHOUT_SERVER:  # a server would get a second request per read
                 tally.version = _version_of(files.info(path))
-        return data
+        return content
 
     def diagnose(self, read: Read, fault: Fault) -> Fault:
         if not isinstance(fault, Silent | Unreachable):

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, ClassVar
 
-from dlexp import forking, process_state
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served, versioned
 from dlexp.errors import UsageError, require
+from dlexp.runtime import forking, process_state
 from dlexp.storage.faults import (
     Fault,
     Missing,

@@ -9,7 +9,7 @@ from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
 
-from dlexp import heartbeat
+from dlexp.runtime import heartbeat
 from dlexp.storage.faults import Fault, NoReply, Transient, Unreachable, from_network, from_status
 from dlexp.storage.paths import Address
 from dlexp.storage.remote import ObjectPool, RetryPolicy

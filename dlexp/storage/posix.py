@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from dlexp import heartbeat
 from dlexp.contracts import (
     STALL_TIMEOUT_S,
     UNKNOWN_LENGTH,
@@ -28,6 +27,7 @@ from dlexp.contracts.storage import ReadManyVersioned
 from dlexp.errors import DlexpError, SampleError, UsageError
 from dlexp.imaging.support import why_no_kernels
 from dlexp.index import Array
+from dlexp.runtime import heartbeat
 from dlexp.storage.paths import scheme, wrong_url
 from dlexp.tally import Tally
 
@@ -217,7 +217,9 @@ def _fill(fd: int, offset: int, length: int, into: memoryview | None, ends: bool
     spare = bytearray(beyond)
     while done < length:
         stop = min(done + _PIECE, length)
-        buffers = [into[done:stop], spare] if stop == length else [into[done:stop]]
+        buffers = [into[done:stop]]
+        if stop == length:
+            buffers.append(memoryview(spare))
         if not (count := os.preadv(fd, buffers, offset + done)):
             break
         done += count

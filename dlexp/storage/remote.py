@@ -16,9 +16,9 @@ from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import Field
 
-from dlexp import heartbeat
 from dlexp.contracts import UNKNOWN_LENGTH, Allocate, Bytes, Read, Storage, Store, WholeFile
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
+from dlexp.runtime import heartbeat
 from dlexp.storage.faults import (
     Denied,
     Fault,

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from dlexp import heartbeat
 from dlexp.contracts import Bytes
-from dlexp.memory import page_aligned
+from dlexp.runtime import heartbeat
+from dlexp.runtime.memory import page_aligned
 from dlexp.storage.remote import single_attempt
 
 LONG_BODY = 1 << 18

@@ -32,7 +32,7 @@ from dlexp.input.location import open_origin
 from dlexp.input.plan import Plan, ids_of
 from dlexp.loaders.pipeline import Pipeline
 from dlexp.loaders.torch import Torch
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.samplers.sequential import Sequential
 from dlexp.steps.none import NoStep
 from dlexp.storage.posix import Posix
@@ -72,7 +72,8 @@ def check_dataset(
             _check_source(dataset.open(index, Context(0, {}, order)), store)
     # With the same `prefers`, so that both decode in the same way.
     threads = _ThreadsLikeTorch(workers=2, batch_size=_BATCH)
-    with Batches(in_processes, None) as first, Batches(experiment(threads), None) as second:
+    in_threads = experiment(threads)
+    with Batches(lambda ranks: in_processes) as first, Batches(lambda ranks: in_threads) as second:
         expect(same(list(first), list(second)), "Threads and processes gave different batches.")
 
 

@@ -25,6 +25,7 @@ from dlexp.steps.none import NoStep
 from dlexp.storage.posix import Posix
 from dlexp.testing.comparing import expect
 from dlexp.training import Batches
+from dlexp.training.placement import Place
 
 _SAMPLES, _BATCH, _PER_CLASS, _BAD = 50, 8, 10, 20
 _EVERY = list(range(_SAMPLES))
@@ -94,7 +95,7 @@ def _open(
         **keys,
     )
     experiment.check()
-    return Batches(experiment, place)
+    return Batches(lambda ranks: experiment, lambda: Place(*place) if place else None)
 
 
 def _ids(batches: Iterable[Batch]) -> list[int]:

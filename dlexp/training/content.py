@@ -13,7 +13,7 @@ import numpy as np
 
 from dlexp.contracts import UNKNOWN_LENGTH, Ranges, Read, Source, Store
 from dlexp.errors import SampleError
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 _SAMPLES = 128

@@ -72,7 +72,7 @@ class Trainer(transformers.Trainer):
 
     @contextmanager
     def _skipping_nothing(self) -> Iterator[None]:
-        """Before 5.25, transformers has no `get_resumed_dataloader`, and calls accelerate itself."""
+        """Before 5.25, transformers has no `get_resumed_dataloader`, and calls accelerate."""
         if hasattr(transformers.Trainer, "get_resumed_dataloader"):
             yield
             return
@@ -123,7 +123,7 @@ class Trainer(transformers.Trainer):
         self.gather_function, dataloader.on_batch = once.gather, once.take_ids
         self.args.per_device_eval_batch_size = dataloader.batches.batch_size
         try:
-            output = super().evaluation_loop(dataloader, *arguments, **options)
+            output = super().evaluation_loop(dataloader, *arguments, **options)  # type: ignore[arg-type]
         finally:
             self.compute_metrics, self.gather_function = theirs[:2]
             self.args.per_device_eval_batch_size = theirs[2]

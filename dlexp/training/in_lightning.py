@@ -40,7 +40,7 @@ def load_forgotten_states(trainer: Any) -> None:
 
 
 def resumed_part(trainer: Any) -> Literal["start", "middle", "end"] | None:
-    """Return where in its epoch a trainer takes up its checkpoint, or None if it is not resuming."""
+    """Return where in its epoch a trainer takes up its checkpoint, or None if it starts anew."""
     loop = trainer.fit_loop
     if not loop.restarting:
         return None

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from dlexp import given, process_state
+from dlexp import given
 from dlexp.config.arguments import Overrides, objects_of, words_of
 from dlexp.config.jobs import single
 from dlexp.contracts import ENDLESS, Batch, Experiment
 from dlexp.errors import DlexpError, UsageError
 from dlexp.input.dealing import Split, share_size
-from dlexp.secrets import masked_errors
+from dlexp.runtime import process_state
+from dlexp.runtime.secrets import masked_errors
 from dlexp.training import in_lightning
 from dlexp.training.opening import OpenInput, inherited
 from dlexp.training.passes import Pass
@@ -89,7 +90,7 @@ class Batches:
     def __init__(
         self,
         experiment_for: Callable[[int], Experiment],
-        given_place: Callable[[], Place | None],
+        given_place: Callable[[], Place | None] = lambda: None,
         steps_per_epoch: int | None = None,
         check_content: bool = True,
     ) -> None:
@@ -341,12 +342,12 @@ class Batches:
                 "came after it, so its position is not used."
             )
         most = self._steps_per_epoch
-        if most and not opened.input.iterable and not opened.input.sampler.shuffles:
-            if (self.num_samples or 0) < opened.input.rows:
-                opened.say(
-                    f"With steps_per_epoch={most} and no shuffling, every epoch has the same "
-                    f"{self.num_samples:,} of the {opened.input.rows:,} samples."
-                )
+        has_one_order = not opened.input.iterable and not opened.input.sampler.shuffles
+        if most and has_one_order and (self.num_samples or 0) < opened.input.rows:
+            opened.say(
+                f"With steps_per_epoch={most} and no shuffling, every epoch has the same "
+                f"{self.num_samples:,} of the {opened.input.rows:,} samples."
+            )
 
     def _start_pass(self, cursor: Cursor, again: bool) -> Pass:
         """Start the loader at the cursor. `again` means that another pass has used it meanwhile."""

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from dlexp import given, process_state
+from dlexp import given
 from dlexp.contracts import Batch, Experiment, Served, Store
 from dlexp.errors import StallError
 from dlexp.index import Index
@@ -15,12 +15,13 @@ from dlexp.input.location import exists, locate
 from dlexp.input.preparation import make_ready
 from dlexp.input.rank import Opening, RankInput
 from dlexp.input.warnings import iterable_warning, local_server_warning
-from dlexp.scratch import Scratch
-from dlexp.secrets import redact
+from dlexp.runtime import process_state
+from dlexp.runtime.scratch import Scratch
+from dlexp.runtime.secrets import redact
+from dlexp.runtime.watchdog import Wait, Watchdog
 from dlexp.training.agreement import Agreement, Claim
 from dlexp.training.identity import Identity
 from dlexp.training.placement import Place
-from dlexp.watchdog import Wait, Watchdog
 
 if TYPE_CHECKING:
     from dlexp.demo.servers import Server
@@ -116,7 +117,7 @@ class OpenInput:
 
         with self.watchdog.guard(wait), given.offered(self._objects):
             port = self.experiment.device.open()
-            opening = Opening(announce, str(self._scratch))
+            opening = Opening(announce, str(self._scratch), in_trainer=True)
             self.input = RankInput(self.experiment, self._store, self._index, port, opening)
             self.running.input = self.input
             self.identity = Identity(self._index, self.input)

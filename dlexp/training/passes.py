@@ -10,11 +10,11 @@ from dlexp.contracts import Batch
 from dlexp.index import Array
 from dlexp.input.dealing import Leg, Split, count_batches
 from dlexp.input.warnings import refill_warning
-from dlexp.secrets import redact
+from dlexp.runtime.secrets import redact
+from dlexp.runtime.watchdog import Wait
 from dlexp.tally import Tally
 from dlexp.training.opening import GRACE_S, OpenInput
 from dlexp.training.progress import Position
-from dlexp.watchdog import Wait
 
 logger = logging.getLogger("dlexp")
 
@@ -131,7 +131,7 @@ class Pass:
     def _say_news(self) -> None:
         """Say what first applies now, since an epoch may take days and the job may be killed."""
         if self._handed == 1:
-            for note in getattr(self._input.feed, "notes", ()):
+            for note in self._input.feed.notes:
                 self._opened.say(note)
         if len(self._tally.notices) > self._notices:
             notices = dict(self._tally.notices)

@@ -124,8 +124,8 @@ def _place_in_mesh(mesh: Any) -> Place:
             rank, world = rank * size + at, world * size
     if world == 1 and len(peers) < _global_place()[1]:
         raise UsageError(
-            f"This part of a mesh has only the dimensions {mesh.mesh_dim_names}, so all ranks would "
-            "get the same batches. Pass the whole mesh, or its data-parallel part."
+            f"This part of a mesh has only the dimensions {mesh.mesh_dim_names}, so all ranks "
+            "would get the same batches. Pass the whole mesh, or its data-parallel part."
         )
     return Place(rank, world, peers)
 

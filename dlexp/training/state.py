@@ -14,10 +14,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from dlexp.errors import UsageError
 from dlexp.input.dealing import Leg, Split
+from dlexp.runtime.watchdog import Wait
 from dlexp.training.identity import Identity
 from dlexp.training.opening import GRACE_S, OpenInput
 from dlexp.training.progress import MOST_PEEKS, Position
-from dlexp.watchdog import Wait
 
 KEY = "dlexp"
 VERSION = 1

@@ -11,11 +11,11 @@ from PIL import Image
 
 from dlexp.imaging.sources import LikePillow, Source, open_all
 from dlexp.imaging.support import why_no_kernels
+from dlexp.runtime.user_code import call
 from dlexp.transforms.draws import Draws, GlobalDraws
 from dlexp.transforms.picture import BYTES, IMAGE, WRAPPED, Picture, Unsupported, render
 from dlexp.transforms.probe import Verdict, probe
 from dlexp.transforms.steps.registry import Container, Step
-from dlexp.user_code import call
 
 Call = Callable[[Any, Any], Any]
 """Runs a step as it is, on a value."""

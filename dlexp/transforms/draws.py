@@ -139,7 +139,7 @@ class SeededDraws:
 
 
 class _Generators(threading.local):
-    """Each thread's generators and one-element tensors, since making them costs more than a draw."""
+    """Each thread's generators and one-element tensors, which cost more to make than to use."""
 
     def __init__(self) -> None:
         self.generator = torch.Generator()

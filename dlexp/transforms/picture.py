@@ -14,7 +14,7 @@ from dlexp.imaging import codes
 from dlexp.imaging.codes import HEAD
 from dlexp.imaging.pass_order import pass_order, pillows_rule
 from dlexp.imaging.sources import Source
-from dlexp.memory import BufferPool, page_aligned
+from dlexp.runtime.memory import BufferPool, page_aligned
 
 Fill = tuple[int, int, int]
 BLACK = (0, 0, 0)

@@ -12,7 +12,7 @@ from PIL import Image
 
 from dlexp.errors import describe
 from dlexp.imaging.sources import Source
-from dlexp.process_state import ignoring
+from dlexp.runtime.process_state import ignoring
 from dlexp.seeding import global_states, seed_globals, seeded_globals
 from dlexp.transforms.draws import GlobalDraws
 from dlexp.transforms.picture import (

@@ -10,13 +10,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from dlexp import dispatch, live, process_state
+from dlexp import dispatch
 from dlexp.config.jobs import expand
 from dlexp.contracts import Place
 from dlexp.devices.cuda import Cuda
 from dlexp.processes import gpus
 from dlexp.processes.sampling import Sampler
+from dlexp.runtime import process_state
 from dlexp.session import submitting
+from dlexp.tally import live
 from tests.devices.stand_ins import LateCuda
 
 STEP = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_NODELIST": "n[1-4]", "SLURM_PROCID": "0"}

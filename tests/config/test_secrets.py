@@ -11,7 +11,7 @@ import dlexp
 from dlexp.cli import main
 from dlexp.config.jobs import expand
 from dlexp.config.overrides import parse
-from dlexp.secrets import redact, redact_override
+from dlexp.runtime.secrets import redact, redact_override
 from tests.datasets.test_custom import custom, epoch
 from tests.support import experiment
 

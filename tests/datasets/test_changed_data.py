@@ -13,7 +13,7 @@ import dlexp
 from dlexp.cli import main
 from dlexp.contracts import Store, WholeFile
 from dlexp.datasets.shards import listing
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.storage.posix import Folder
 from tests.datasets.test_shards import read, tar
 from tests.support import QUICK, SMALL, checked_ids, numbered_path, write_numbered, write_table

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Subset
 
 import dlexp
-from dlexp import process_state
+from dlexp.runtime import process_state
 from dlexp.seeding import derive, drawing, global_states, seeded_globals
 from tests.user_code import draws
 

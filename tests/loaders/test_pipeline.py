@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import dlexp
 from dlexp.errors import StallError
 from dlexp.loaders.pipeline.schedulers import Scheduler
-from dlexp.memory import BufferPool, carving, page_aligned
+from dlexp.runtime.memory import BufferPool, carving, page_aligned
 from dlexp.storage.posix import Folder
 from tests import fakes
 from tests.support import SMALL, eventually, whole_epoch

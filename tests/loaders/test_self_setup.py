@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import dlexp
-from dlexp.host import usable_cpus
 from dlexp.loaders.pipeline import reader_count
 from dlexp.loaders.pipeline.reader_count import ReaderCount
+from dlexp.runtime.host import usable_cpus
 from dlexp.storage.posix import Folder
 from tests.support import QUICK, experiment, noise, whole_epoch
 

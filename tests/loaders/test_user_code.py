@@ -13,7 +13,7 @@ import torch
 from torchvision import transforms as T
 
 import dlexp
-from dlexp import forking, heartbeat, patience
+from dlexp.runtime import forking, heartbeat, patience
 from tests.user_code import Squares
 
 LEVEL = 0
@@ -116,7 +116,7 @@ def test_code_that_cannot_go_to_a_process_runs_here_and_says_so(numbered, caplog
 
 UNGUARDED = """
 import os, torch, dlexp, settings
-from dlexp import forking
+from dlexp.runtime import forking
 
 print("the script runs")
 forking.claim("obstore")

@@ -11,7 +11,7 @@ import dlexp
 from dlexp.contracts import Ranges
 from dlexp.input.lazy import LazyOrder
 from dlexp.measure.audit import RunCounter
-from dlexp.permutation import Permutation
+from dlexp.seeding.permutation import Permutation
 from tests.records.support import encoded, rows, write_files
 
 TOKENS = np.arange(60_000, 60_023)

@@ -9,7 +9,7 @@ from dlexp.contracts import Context, Csr
 from dlexp.datasets.graph import Graph, source
 from dlexp.datasets.graph.hot_cold import HotCold
 from dlexp.devices.cpu import HostPort
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.samplers.neighbor import Neighbor
 from dlexp.samplers.neighbor.device import DeviceExpander
 from dlexp.samplers.neighbor.host import HostExpander

@@ -7,8 +7,8 @@ import string
 
 import pytest
 
+from dlexp.runtime.secrets import learn_from_environment, redact, redact_foreign
 from dlexp.script.shown import shown_command
-from dlexp.secrets import learn_from_environment, redact, redact_foreign
 
 WORD = "swordfish"
 """A secret that only its place gives away."""

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dlexp import host
 from dlexp.devices.cpu import HostPort
 from dlexp.measure import loop
 from dlexp.measure.audit import IdCounter
+from dlexp.runtime import host
 from dlexp.steps import sleep
 
 

@@ -17,9 +17,9 @@ import pytest
 from PIL import Image
 
 import dlexp
+from dlexp.contracts.versions import Versions, pack_stamps, stamp
 from dlexp.index import Index
 from dlexp.storage.posix import Folder
-from dlexp.versions import Versions, pack_stamps, stamp
 from tests.datasets.test_shards import tar
 from tests.storage.stand_ins import Proxy
 from tests.support import SMALL, experiment

@@ -10,10 +10,11 @@ import pytest
 import trustme
 
 import dlexp
-from dlexp import DlexpError, SampleError, UsageError, heartbeat
+from dlexp import DlexpError, SampleError, UsageError
 from dlexp.contracts import Read, WholeFile
 from dlexp.demo.servers.daemon import free_ports
 from dlexp.errors import StallError
+from dlexp.runtime import heartbeat
 from dlexp.storage.remote import PerProcess
 from dlexp.tally import Tally
 from tests.storage.conftest import CLIENTS, two_workers

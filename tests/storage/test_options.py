@@ -11,7 +11,7 @@ from dlexp import UsageError, errors
 from dlexp.config.jobs import expand
 from dlexp.contracts import Read
 from dlexp.input.location import open_origin
-from dlexp.secrets import redact, redact_override
+from dlexp.runtime.secrets import redact, redact_override
 from dlexp.storage.alluxio.properties import size_in_bytes
 from dlexp.storage.paths import Address
 from tests.support import experiment, listed, open_store

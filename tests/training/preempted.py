@@ -1,8 +1,8 @@
 """A two-rank job that is killed and resumed: preempted.py TRAINER IMAGES.
 
 Each job peeks at a batch, has a learning-rate schedule, and validates after each epoch. The final
-weights go into whole.pt, and those of a job that was killed in the middle of epoch 1 and again after
-that epoch's end into resumed.pt. Ranks are forks, so that the libraries are imported only once.
+weights go into whole.pt, and those of a job that was killed in the middle of epoch 1 and again
+after that epoch's end into resumed.pt. Ranks are forks, so that the libraries are imported once.
 """
 
 import multiprocessing

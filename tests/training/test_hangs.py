@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import dlexp
-from dlexp import watchdog
 from dlexp.errors import StallError
+from dlexp.runtime import watchdog
 from dlexp.storage.posix import Folder
 from tests.datasets.test_custom import custom, epoch
 from tests.support import SMALL, eventually, gone, python, ray_folders, slow, whole_epoch

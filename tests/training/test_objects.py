@@ -13,7 +13,7 @@ from tests.user_code import Noisy
 
 NOTEBOOK = """
 import torch, dlexp
-from dlexp import forking
+from dlexp.runtime import forking
 
 SCALE = 3
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import dlexp
-from dlexp import process_state
+from dlexp.runtime import process_state
 from tests.support import QUICK, noise, python, whole_epoch
 
 # Libraries are imported first: what an import does to the process is the library's own doing.

@@ -125,8 +125,8 @@ def test_ranks_that_share_a_model_get_the_same_batches():
 
 
 LIGHTNING_LAUNCHES = """
-import lightning, torch, dlexp, dlexp.host
-dlexp.host.usable_cpus = lambda: 4
+import lightning, torch, dlexp, dlexp.runtime.host
+dlexp.runtime.host.usable_cpus = lambda: 4
 class Module(lightning.LightningModule):
     def validation_step(self, batch):
         assert batch["data"].tolist() == [2]

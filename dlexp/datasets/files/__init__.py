@@ -14,7 +14,7 @@ from dlexp.datasets.notes import mixed_splits
 from dlexp.datasets.per_file import PerFile, is_clutter
 from dlexp.errors import SampleError, UsageError
 from dlexp.index import Index, pack_keys
-from dlexp.memory import page_aligned
+from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 

@@ -18,8 +18,8 @@ from dlexp.contracts import (
     Store,
 )
 from dlexp.errors import UsageError, require_quiver
-from dlexp.host import usable_memory
 from dlexp.index import Index
+from dlexp.runtime.host import usable_memory
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMG]?)(?:i?B)?|(%))", re.IGNORECASE | re.ASCII)
 

@@ -10,7 +10,7 @@ from dlexp.contracts import Allocate
 from dlexp.datasets.graph.kernels import collect, locate
 from dlexp.errors import UsageError
 from dlexp.index import Array, Index
-from dlexp.memory import page_aligned, shared_tensor, typed
+from dlexp.runtime.memory import page_aligned, shared_tensor, typed
 
 if TYPE_CHECKING:
     from dlexp.datasets.graph import Graph

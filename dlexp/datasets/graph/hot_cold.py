@@ -7,7 +7,7 @@ import triton.language as tl
 from dlexp.contracts import Allocate
 from dlexp.errors import require_c_compiler
 from dlexp.index import Array
-from dlexp.memory import page_aligned, shared_tensor
+from dlexp.runtime.memory import page_aligned, shared_tensor
 
 _TILE = 2048
 _WORDS = {4: torch.int32, 2: torch.int16, 1: torch.int8}

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dlexp import locks
 from dlexp.contracts import Read, Store
 from dlexp.datasets.graph import files
 from dlexp.datasets.volumes.arrays import BadArray
 from dlexp.errors import DlexpError, UsageError, describe
-from dlexp.host import cache_dir
 from dlexp.index import Array, Index
+from dlexp.runtime import locks
+from dlexp.runtime.host import cache_dir
 
 _FORMAT = 2
 _TAIL = 1 << 16  # most zip and gzip files end in checksums, which show a change that kept the time

@@ -27,7 +27,7 @@ from dlexp.contracts import (
 from dlexp.datasets.graph.features import Gather, on_device, open_features
 from dlexp.errors import UsageError
 from dlexp.index import Array, Index
-from dlexp.memory import BufferPool
+from dlexp.runtime.memory import BufferPool
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

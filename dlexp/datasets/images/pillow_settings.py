@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from PIL import Image
 
-from dlexp.process_state import ignoring
+from dlexp.runtime.process_state import ignoring
 
 # Damaged EXIF and palette transparency do not change the pixels, and the decoders check the size.
 _HARMLESS = (

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlexp.hashing import GOLDEN, scramble
 from dlexp.index import Array
+from dlexp.seeding.hashing import GOLDEN, scramble
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)

@@ -5,11 +5,11 @@ from PIL import Image
 from torchvision import io
 from torchvision.transforms.v2 import functional
 
-from dlexp import process_state
 from dlexp.contracts import Bytes, Scope
 from dlexp.datasets.images.pillow import MAX_RESIZED_PIXELS, PillowDecoder
 from dlexp.datasets.images.recipes import MEAN, STD
 from dlexp.errors import UsageError
+from dlexp.runtime import process_state
 
 if not hasattr(io, "decode_image"):
     raise UsageError(

@@ -18,12 +18,12 @@ from dlexp.datasets.images.views import columns_of
 from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, describe
 from dlexp.imaging.sources import Source, address_of
 from dlexp.index import Array
+from dlexp.runtime.user_code import build, call
 from dlexp.seeding import derive, drawing
 from dlexp.tally import Tally
 from dlexp.transforms.compiled import Compiled, finish, summary
 from dlexp.transforms.draws import GlobalDraws, SeededDraws
 from dlexp.transforms.picture import BYTES, IMAGE, Picture, Table, render
-from dlexp.user_code import build, call
 
 Fixed = list[tuple[Array, Table | None]]
 """For each view of a transform that draws nothing: its grey levels, and their values."""

@@ -17,7 +17,7 @@ from dlexp.datasets.parquet.footer import parse
 from dlexp.datasets.parquet.strings import strings_exceed
 from dlexp.errors import SampleError
 from dlexp.index import Index
-from dlexp.memory import typed
+from dlexp.runtime.memory import typed
 
 _PARSED_FOOTERS = 256
 # Of a row group that is streamed: a piece, the buffers of all its columns, and the shuffle window.

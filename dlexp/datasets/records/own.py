@@ -10,8 +10,8 @@ from dlexp.contracts import OWN_DATA, Batch, Rows, Scope
 from dlexp.datasets.records.formats.container import Place, Values
 from dlexp.errors import DlexpError, SampleError, describe
 from dlexp.index import Array
+from dlexp.runtime.user_code import build, call
 from dlexp.seeding import derive, drawing, reseed
-from dlexp.user_code import build, call
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records

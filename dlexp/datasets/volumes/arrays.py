@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 
 from dlexp.contracts import Bytes
 from dlexp.index import Array
-from dlexp.process_state import ignoring
+from dlexp.runtime.process_state import ignoring
 
 _HEADER_BYTES = 10_016  # NumPy refuses a longer header
 _PIECE = 1 << 20

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from dlexp import process_state
 from dlexp.contracts import Storage
 from dlexp.demo.servers.daemon import HOST, Daemon
 from dlexp.results.schema import LocalServer
+from dlexp.runtime import process_state
 
 ROOT = "bench"
 """The bucket, or the folder of the namespace, that every local server has."""

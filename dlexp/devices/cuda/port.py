@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from dlexp import live
 from dlexp.contracts import Allocate, Batch, Finish, Port
 from dlexp.devices.moving import map_movable
 from dlexp.index import Array
-from dlexp.lookahead import ahead
-from dlexp.openmp import one_core_each
-from dlexp.tally import Tally
+from dlexp.runtime.lookahead import ahead
+from dlexp.runtime.openmp import one_core_each
+from dlexp.tally import Tally, live
 
 
 def pinned(size: int) -> Array:

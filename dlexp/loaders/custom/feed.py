@@ -10,8 +10,8 @@ from torch.utils.data import default_convert
 from dlexp.attached.rows import count_rows
 from dlexp.contracts import OWN_DATA, Batch, Feed, Tasks, Work
 from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.runtime.user_code import build
 from dlexp.tally import Tally
-from dlexp.user_code import build
 
 if TYPE_CHECKING:
     from dlexp.loaders.custom import Custom

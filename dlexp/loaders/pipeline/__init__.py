@@ -8,8 +8,8 @@ from pydantic import Field, model_validator
 
 from dlexp.contracts import Bottleneck, Dataset, Feed, Loader, Measured, TrialChange, Tunable, Work
 from dlexp.errors import IncompatibleOptions, UsageError
-from dlexp.host import usable_cpus
 from dlexp.loaders.pipeline.cache import SERVED
+from dlexp.runtime.host import usable_cpus
 
 _FIRST_READERS, _MOST_READERS = 32, 512
 _GIL_LOAD = 0.6  # the share of the time for which one process's GIL can be held without a queue

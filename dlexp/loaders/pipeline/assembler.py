@@ -6,9 +6,9 @@ from contextlib import closing
 from dlexp.contracts import Batch, Piece, Work
 from dlexp.loaders.batcher import with_streams
 from dlexp.loaders.pipeline.threads import JOIN_S
-from dlexp.lookahead import produced
-from dlexp.profiling import sampled
+from dlexp.runtime.lookahead import produced
 from dlexp.tally import Tally
+from dlexp.tally.profiling import sampled
 
 _HANDFUL = 64  # batches; handing over each alone would cost more than making it
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp import live
 from dlexp.batching.columns import is_dense, join
 from dlexp.contracts import Piece, Rows, Streamed, Task
 from dlexp.index import Array
 from dlexp.loaders.batcher import deferred
-from dlexp.memory import BufferPool, typed
-from dlexp.tally import Tally
+from dlexp.runtime.memory import BufferPool, typed
+from dlexp.tally import Tally, live
 
 POOLED_FROM = 64_000  # bytes; malloc reuses smaller blocks by itself
 

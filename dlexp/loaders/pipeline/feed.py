@@ -19,8 +19,8 @@ from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.schedulers import CallerScheduler, DirectScheduler, Scheduler
 from dlexp.loaders.pipeline.stages import Stages
 from dlexp.loaders.reading import LARGE_READ, many_reader
-from dlexp.memory import BufferPool, page_aligned
-from dlexp.openmp import one_core_each
+from dlexp.runtime.memory import BufferPool, page_aligned
+from dlexp.runtime.openmp import one_core_each
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -28,8 +28,8 @@ from dlexp.loaders.worker_process import (
     packed,
     start_workers,
 )
-from dlexp.lookahead import take
-from dlexp.openmp import one_core_each
+from dlexp.runtime.lookahead import take
+from dlexp.runtime.openmp import one_core_each
 from dlexp.seeding import own_globals
 from dlexp.tally import Tally
 

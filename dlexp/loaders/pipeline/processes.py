@@ -205,7 +205,7 @@ class ProcessFeed(Feed):
             self._interrupted = True
 
         cutting = work.window or (work.grouped and not work.divisible)
-        # Cutting such records may run the user's collate_fn, which a thread would run during a step.
+        # Cutting such records may run the user's collate_fn, which a thread would run mid-step.
         collates = work.own_code and work.hooks.streams is not None
         if not (cutting and options.prefetch) or collates:
             return cut(self._pieces(epoch, tasks, tally), tally)

@@ -21,7 +21,7 @@ from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.stages import Fetched, Stages
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
 from dlexp.loaders.reading import where
-from dlexp.patience import wait_for
+from dlexp.runtime.patience import wait_for
 from dlexp.tally import Tally
 
 _TOGETHER = 16  # samples that go to a decoder at once, if the source decodes several in one call

@@ -9,13 +9,13 @@ from typing import cast
 
 import numpy as np
 
-from dlexp import heartbeat
 from dlexp.contracts import Allocate, Bytes, ReadMany, Rows, Work, epoch_of
 from dlexp.loaders import reading, tasks
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.chunk import Chunk, ChunkScope
-from dlexp.memory import carving
+from dlexp.runtime import heartbeat
+from dlexp.runtime.memory import carving
 from dlexp.tally import Tally
 
 Fetched = list[Bytes] | None

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from dlexp.lookahead import take
-from dlexp.patience import Pulse
-from dlexp.profiling import sampled
+from dlexp.runtime.lookahead import take
+from dlexp.runtime.patience import Pulse
 from dlexp.tally import Tally
+from dlexp.tally.profiling import sampled
 
 JOIN_S = 2.0
 """How long to wait for threads to end. One that is stuck in a read is left behind, as a daemon."""

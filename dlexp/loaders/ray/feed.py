@@ -12,14 +12,14 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dlexp import process_state
 from dlexp.contracts import Batch, Feed, Tasks, Work
+from dlexp.contracts.versions import Versions
 from dlexp.errors import DlexpError, SampleError, StallError, describe
 from dlexp.index import Index
 from dlexp.loaders.ray.instance import Instance, restore_home
-from dlexp.lookahead import ahead
+from dlexp.runtime import process_state
+from dlexp.runtime.lookahead import ahead
 from dlexp.tally import Tally
-from dlexp.versions import Versions
 
 if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray

@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dlexp import forking
 from dlexp.errors import DlexpError, describe
-from dlexp.scratch import Scratch
+from dlexp.runtime import forking
+from dlexp.runtime.scratch import Scratch
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 # Read at import. Without it Ray finds its own address by routing toward a public DNS server.

@@ -18,7 +18,7 @@ from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
 from dlexp.loaders.ray.feed import ONCE, Parcel, RayFeed
 from dlexp.loaders.tasks import Outcome, group, run, unpack
-from dlexp.memory import BufferPool
+from dlexp.runtime.memory import BufferPool
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from spdl.pipeline import PipelineBuilder
 from dlexp.contracts import Batch, EncodedImages, Feed, Task, Tasks, Work
 from dlexp.errors import DlexpError, IncompatibleOptions, SampleError, StallError, describe
 from dlexp.loaders import peers
-from dlexp.openmp import one_core_each
+from dlexp.runtime.openmp import one_core_each
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from dlexp.contracts import Piece, Task, Work
 from dlexp.errors import DlexpError
 from dlexp.loaders.tasks import Outcome, run
 from dlexp.loaders.workers import follow_the_trainer, portable
-from dlexp.profiling import sampled
 from dlexp.seeding import derive, drawing, own_globals
 from dlexp.tally import Tally
+from dlexp.tally.profiling import sampled
 
 
 class Order(NamedTuple):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
-from dlexp import by_value
 from dlexp.contracts import Batch, Feed, Piece, Tasks, Work, group
 from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.loaders.batcher import deliver
@@ -27,6 +26,7 @@ from dlexp.loaders.workers import (
     shortage,
     starting_a_dataloader,
 )
+from dlexp.runtime import by_value
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import resource
 import shutil
 from pathlib import Path
 
-from dlexp import process_state
 from dlexp.errors import UsageError
+from dlexp.runtime import process_state
 
 _SHM = Path("/dev/shm")
 

@@ -8,9 +8,9 @@ import triton.language as tl
 
 from dlexp.contracts import Adj, Allocate, Csr, Expander, Subgraph
 from dlexp.errors import require_c_compiler
-from dlexp.hashing import scramble
-from dlexp.memory import page_aligned, shared_tensor
+from dlexp.runtime.memory import page_aligned, shared_tensor
 from dlexp.samplers.neighbor.host import EVERY, hop_stream
+from dlexp.seeding.hashing import scramble
 
 _TILE = 1024
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dlexp.contracts import Adj, Allocate, Csr, Expander, Subgraph
 from dlexp.index import Array
-from dlexp.memory import page_aligned, typed
+from dlexp.runtime.memory import page_aligned, typed
 from dlexp.samplers.neighbor import kernels
 
 EVERY = 2**31

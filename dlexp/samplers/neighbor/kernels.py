@@ -5,9 +5,9 @@ Nothing here checks bounds: the dataset has checked every id.
 
 import numpy as np
 
-from dlexp.hashing import GOLDEN, scramble
 from dlexp.index import Array
 from dlexp.native import LINE, compiled, compiled_with, prefetch
+from dlexp.seeding.hashing import GOLDEN, scramble
 
 _AHEAD = 64
 

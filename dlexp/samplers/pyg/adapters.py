@@ -8,7 +8,7 @@ from torch_geometric import loader, sampler
 from torch_geometric.data import Data
 
 from dlexp.contracts import Adj, Csr, Subgraph
-from dlexp.memory import shared_tensor
+from dlexp.runtime.memory import shared_tensor
 from dlexp.samplers.peer import Peer, resampled
 
 

@@ -6,7 +6,7 @@ import quiver
 import torch
 
 from dlexp.contracts import Csr, Subgraph
-from dlexp.memory import shared_tensor
+from dlexp.runtime.memory import shared_tensor
 from dlexp.samplers.peer import Peer, resampled
 
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
-from dlexp import heartbeat
 from dlexp.contracts import Allocate, Bytes, Read, versioned
 from dlexp.errors import DlexpError, SampleError, StallError, UsageError
+from dlexp.runtime import heartbeat
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.ring import Ring, file_id
 from dlexp.storage.faults import Fault, Missing, NoReply, Short, Transient

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from dlexp.process_state import ignoring
+from dlexp.runtime.process_state import ignoring
 from dlexp.storage.faults import Fault, Transient, from_network, from_status
 from dlexp.storage.remote import CONNECTIONS, RetryPolicy
 

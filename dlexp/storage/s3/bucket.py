@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from dlexp import forking
 from dlexp.contracts import Bytes, Read, versioned
 from dlexp.errors import UsageError
+from dlexp.runtime import forking
 from dlexp.storage.faults import Fault, Missing
 from dlexp.storage.remote import PerProcess, RemoteStore, joined, wanted
 from dlexp.storage.s3.account import Account, Session, boto_faults

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dlexp import forking
 from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Read
+from dlexp.runtime import forking
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
 from dlexp.storage.remote import bounds, range_header

@@ -24,7 +24,7 @@ from dlexp.datasets.records.formats.container import Container, Listed, Values
 from dlexp.datasets.records.formats.pages import find_pages, leaf_of, values_in
 from dlexp.errors import BadFiles, SampleError
 from dlexp.index import Array, Index, pack_classes
-from dlexp.recent import Recent
+from dlexp.runtime.recent import Recent
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp import process_state
 from dlexp.contracts import Batch, Rows, Scope
 from dlexp.datasets.records.kinds import Kind, Setting, padded
 from dlexp.datasets.records.kinds.plain import as_text
 from dlexp.errors import UsageError, require
 from dlexp.index import Array
+from dlexp.runtime import process_state
 from dlexp.tally import Tally
 
 

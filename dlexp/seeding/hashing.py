@@ -1,4 +1,4 @@
-"""The hash behind dlexp's own random draws. Python, numba and Triton all run this one source."""
+"""Hash counters into dlexp's own random draws. Python, numba and Triton run this one source."""
 
 GOLDEN = 0x61C88647
 """The step between the counters of successive draws: 2**32 over the golden ratio squared."""

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from dlexp import heartbeat
 from dlexp.errors import DlexpError, Overdue, StallError
+from dlexp.runtime import heartbeat
 
 SLOW_START_S = 10
 """After this long, and again after each minute, a start-up says what it waits for."""

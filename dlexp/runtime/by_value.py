@@ -16,6 +16,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+_DLEXP_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_ITEMS = 1000  # a longer list or dict is data, which the module makes for itself
 Variable = tuple[str, str | None, str, Any]
@@ -37,8 +38,9 @@ def dumps(content: Any, script_names: Iterable[str] = ()) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
-            if isinstance(value, type) and vars(main).get(value.__qualname__) is value:
-                classes[value.__qualname__] = value
+            name = value.__qualname__ if isinstance(value, type) else None
+            if name and vars(main).get(name) is value:
+                classes[name] = value
             return super().reducer_override(value)
 
     pickler = Pickler(file := io.BytesIO())
@@ -128,7 +130,7 @@ def _variables() -> Iterator[Variable]:
 def _own_modules() -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the namespace of each imported module that is not an installed library's."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    libraries = tuple(folder + os.sep for folder in [*folders, os.path.dirname(__file__)])
+    libraries = tuple(folder + os.sep for folder in [*folders, _DLEXP_FOLDER])
     for name, module in list(sys.modules.items()):
         if type(module) is not ModuleType or name in ("__main__", "__mp_main__"):
             continue

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dlexp import live
+from dlexp.tally import live
 
 SLOW_S = 0.25
 """Work that takes longer is remembered, since it may explain a stall."""

@@ -14,7 +14,7 @@ from dlexp.tally import Tally
 
 FILE_NAME = "profile.html"
 _INTERVAL_S = 0.002
-_CALLER = "dlexp/user_code.py"
+_CALLER = "dlexp/runtime/user_code.py"
 _thread = threading.local()
 
 

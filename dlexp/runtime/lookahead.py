@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-from dlexp.patience import Pulse, wait_for
+from dlexp.runtime.patience import Pulse, wait_for
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from dlexp import heartbeat
-from dlexp.contracts import STALL_TIMEOUT_S
 from dlexp.errors import StallError
+from dlexp.runtime import heartbeat
+from dlexp.runtime.patience import STALL_TIMEOUT_S
 
 logger = logging.getLogger("dlexp")
 

@@ -13,8 +13,10 @@ from collections.abc import Callable, MutableSequence
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
-from dlexp import heartbeat
+from dlexp.runtime import heartbeat
 
+STALL_TIMEOUT_S = 120
+"""The default of the key `stall_timeout_s`."""
 _SLICE_S = 0.25
 
 

@@ -1,0 +1,1 @@
+"""What any process of dlexp needs: waiting, locking, temporary folders and process-wide state."""
