@@ -68,7 +68,7 @@ $(BIN)/python: | $(UV)
 
 .venv/.installed: pyproject.toml constraints.txt | $(UV) $(BIN)/python
 	$(INSTALL) --requirement pyproject.toml --all-extras --editable .
-	$(BIN)/python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+	$(BIN)/python -c "from dlexp.fields.images.turbo import compile_kernels; compile_kernels()"
 	touch $@ .venv/.started
 
 .services/alluxio: scripts/install_services.sh scripts/alluxio/pom.xml

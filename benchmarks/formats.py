@@ -79,7 +79,7 @@ def pipeline_touching_every_column(folder: str) -> float:
 
 
 def index_a_list(path: str) -> tuple[float, float]:
-    from dlexp.datasets.files.lists import index_list
+    from dlexp.formats.lists import index_list
 
     start = time.perf_counter()
     index_list(path, "auto", "/data")

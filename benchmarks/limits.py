@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 import torch
 
 CHILD = """
-import sys, dlexp, torch, pyarrow.parquet, dlexp.datasets.images.turbo as turbo
+import sys, dlexp, torch, pyarrow.parquet, dlexp.fields.images.turbo as turbo
 turbo.compile_kernels()
 print(flush=True)
 try:

@@ -24,7 +24,7 @@ cd "$scratch/away"
 "$python" -m dlexp check | grep "not tried.*MLflow"
 "$python" -m dlexp watch tracking.enabled=false tests/script/planted.py transform >/dev/null
 "${install[@]}" pytest pytest-timeout hypothesis timm
-"$python" -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+"$python" -c "from dlexp.fields.images.turbo import compile_kernels; compile_kernels()"
 "$python" -m pytest --quiet -m "not slow" tests/test_light.py \
     tests/transforms tests/test_watching.py tests/training/test_batches.py
 

@@ -53,10 +53,10 @@ def png(rng, folder):
 
 
 def images(rng, format, modes, kinds):
-    from dlexp.datasets.images.decoder import BadImage
-    from dlexp.datasets.images.pillow import PillowDecoder
-    from dlexp.datasets.images.recipes import Recipe
-    from dlexp.datasets.images.turbo import TurboDecoder
+    from dlexp.fields.images.decoder import BadImage
+    from dlexp.fields.images.pillow import PillowDecoder
+    from dlexp.fields.images.recipes import Recipe
+    from dlexp.fields.images.turbo import TurboDecoder
 
     recipe = Recipe(train=False, resize=24, crop=24, normalise=False, seed=0)
     decoders = [kind(recipe, 10**6) for kind in (TurboDecoder, PillowDecoder)]
@@ -83,8 +83,8 @@ def images(rng, format, modes, kinds):
 
 
 def tar(rng, folder):
-    from dlexp.datasets.shards.listing import index_shards
-    from dlexp.datasets.shards.sidecar import sidecar
+    from dlexp.formats.tar.listing import index_shards
+    from dlexp.formats.tar.sidecar import sidecar
     from tests.datasets.test_shards import tar as write
 
     members = [(f"{n}.{e}", d) for n in range(3) for e, d in (("cls", b"%d" % n), ("jpg", b"x"))]
@@ -116,7 +116,7 @@ def tar(rng, folder):
 
 
 def npy(rng, folder):
-    from dlexp.datasets.volumes.arrays import BadArray, view
+    from dlexp.fields.npy import BadArray, view
 
     files = []
     for save in (np.save, np.savez, np.savez_compressed):
@@ -170,7 +170,7 @@ def parquet(rng, folder):
 
 
 def lists(rng, folder):
-    from dlexp.datasets.files.lists import index_list
+    from dlexp.formats.lists import index_list
 
     text = 'a/1.jpg,0\r\n"b,c.jpg","x\ny"\r\né.jpg,1\r\n' * 3
 

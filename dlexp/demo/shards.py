@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from dlexp.contracts import Synthetic
-from dlexp.datasets.shards.packing import as_tar, shard_name
 from dlexp.demo.images import SyntheticImages
+from dlexp.formats.tar.packing import as_tar, shard_name
 
 
 class SyntheticShards(Synthetic):

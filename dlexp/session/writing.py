@@ -11,10 +11,10 @@ import numpy as np
 from dlexp.config.flags import config_flags
 from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Experiment, Ranges, Store
-from dlexp.datasets.images.folder import EXTENSIONS
-from dlexp.datasets.shards.packing import pack as write_shards
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError
+from dlexp.formats.folder.images import EXTENSIONS
+from dlexp.formats.tar.packing import pack as write_shards
 from dlexp.input import plan
 from dlexp.input.listing import Progress, Selection, StoreView, build_index, shown
 from dlexp.input.location import exists, open_origin, refuse_writing_into, select

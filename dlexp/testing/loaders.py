@@ -16,9 +16,9 @@ from PIL import Image
 from dlexp.contracts import Batch, Experiment, Loader
 from dlexp.datasets.images import Images
 from dlexp.datasets.shards import Shards
-from dlexp.datasets.shards.packing import as_tar, shard_name
 from dlexp.devices.cpu import Cpu
 from dlexp.errors import IncompatibleOptions, SampleError
+from dlexp.formats.tar.packing import as_tar, shard_name
 from dlexp.samplers.sequential import Sequential
 from dlexp.samplers.shuffle import Shuffle
 from dlexp.steps.none import NoStep

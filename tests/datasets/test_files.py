@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlexp
-from dlexp.datasets.files import lists
-from dlexp.datasets.files.lists import index_list
+from dlexp.formats import lists
+from dlexp.formats.lists import index_list
 from tests.support import QUICK, whole_epoch
 
 NAMES = ["a/1.jpg", "a/two words.jpg", "b/é.jpg", "b/4.png"]

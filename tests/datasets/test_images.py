@@ -16,9 +16,9 @@ from torchvision.datasets import ImageFolder
 
 import dlexp
 from dlexp.contracts import PlainScope
-from dlexp.datasets.images.folder import index_images
-from dlexp.datasets.images.recipes import MEAN, STD, Recipe
-from dlexp.datasets.images.turbo import TurboDecoder
+from dlexp.fields.images.recipes import MEAN, STD, Recipe
+from dlexp.fields.images.turbo import TurboDecoder
+from dlexp.formats.folder.images import index_images
 from dlexp.storage.posix import Folder
 from dlexp.tally import Tally
 from tests.support import SMALL, experiment, noise, whole_epoch

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dlexp.contracts import PlainScope
-from dlexp.datasets.images.decoder import BadImage
-from dlexp.datasets.images.pillow import PillowDecoder
-from dlexp.datasets.images.recipes import Recipe
-from dlexp.datasets.images.turbo import TurboDecoder
+from dlexp.fields.images.decoder import BadImage
+from dlexp.fields.images.pillow import PillowDecoder
+from dlexp.fields.images.recipes import Recipe
+from dlexp.fields.images.turbo import TurboDecoder
 from dlexp.imaging.jpeg.header import parse, tables
 from dlexp.imaging.jpeg.scan import decode
 from dlexp.tally import Tally

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dlexp
-from dlexp.datasets.parquet import source
 from dlexp.errors import StallError
+from dlexp.formats.parquet import source
 from dlexp.storage.posix import Folder
 from tests.datasets.test_parquet import counting
 from tests.support import table_rows, write_table

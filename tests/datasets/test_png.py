@@ -12,8 +12,8 @@ from PIL import Image
 from torchvision import transforms
 
 import dlexp
-from dlexp.datasets.images.pillow import PillowDecoder
-from dlexp.datasets.images.turbo import TurboDecoder
+from dlexp.fields.images.pillow import PillowDecoder
+from dlexp.fields.images.turbo import TurboDecoder
 from tests.datasets.test_jpeg import outcome
 from tests.support import noise
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.cli import main
-from dlexp.datasets.shards.tar import read_entries
+from dlexp.formats.tar.entries import read_entries
 from tests.support import QUICK, SMALL, checked_ids, keys_of, numbered_path, whole_epoch
 
 

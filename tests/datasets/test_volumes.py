@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 from numpy.lib import format as npy
 
 import dlexp
-from dlexp.datasets.volumes.arrays import BadArray, view
+from dlexp.fields.npy import BadArray, view
 from dlexp.storage.posix import Folder
 from tests.support import whole_epoch
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.contracts import PlainScope, Task
-from dlexp.datasets.records.formats.pages import values_in
-from dlexp.datasets.records.formats.thrift import parse_struct
+from dlexp.formats.parquet.pages import values_in
+from dlexp.formats.parquet.thrift import parse_struct
 from dlexp.tally import Tally
 from dlexp.testing import check_dataset
 from tests.records.support import PICTURES, flac, jpeg, mp4, rows, write_files, write_tar

@@ -26,8 +26,8 @@ IMAGES = ["dataset.recipe=train", "dataset.dtype=uint8", "dataset.crop=4"]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """For each kind of data, without and with bad samples: the experiment that reads it."""
-    from dlexp.datasets.images.folder import index_images
-    from dlexp.datasets.shards.packing import pack
+    from dlexp.formats.folder.images import index_images
+    from dlexp.formats.tar.packing import pack
     from tests.support import noise, open_store
 
     root = tmp_path_factory.mktemp("resuming")

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dlexp.contracts import Store
-from dlexp.datasets.per_file import is_clutter
-from dlexp.datasets.stream import open_key
-from dlexp.datasets.volumes.arrays import BadArray, read_member, view
 from dlexp.errors import UsageError, require
+from dlexp.fields.npy import BadArray, read_member, view
+from dlexp.formats.per_file import is_clutter
+from dlexp.formats.stream import open_key
 from dlexp.index import Array
 
 Arrays = Mapping[str, Callable[[], Any]]

@@ -13,8 +13,8 @@ import numpy as np
 
 from dlexp.contracts import Read, Store
 from dlexp.datasets.graph import files
-from dlexp.datasets.volumes.arrays import BadArray
 from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.fields.npy import BadArray
 from dlexp.index import Array, Index
 from dlexp.runtime import locks
 from dlexp.runtime.host import cache_dir

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dlexp.datasets.graph.files import Arrays
-from dlexp.datasets.volumes.arrays import BadArray
+from dlexp.fields.npy import BadArray
 
 _CLASSES = ("data.Data", "data.DataEdgeAttr", "data.DataTensorAttr", "storage.GlobalStorage")
 Tensors = dict[str, torch.Tensor]

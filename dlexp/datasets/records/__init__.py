@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from dlexp.contracts import Context, Finish, Port, Source, Store
-from dlexp.datasets.images.dataset import ImageOptions
-from dlexp.datasets.records.fields import parse_field
+from dlexp.datasets.images import ImageOptions
 from dlexp.errors import UsageError
+from dlexp.fields.naming import parse_field
 from dlexp.index import Index
 
 
@@ -60,7 +60,7 @@ class Records(ImageOptions):
         return self.model_dump_json(include={"format", "fields", "max_file_mb", "max_group_mb"})
 
     def index(self, store: Store) -> Index:
-        from dlexp.datasets.records.formats import index_records
+        from dlexp.formats.choosing import index_records
 
         return index_records(store, self)
 
@@ -70,8 +70,8 @@ class Records(ImageOptions):
         return RecordSource(index, self, context)
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
-        from dlexp.datasets.images.normalise import Normalise
         from dlexp.datasets.records.source import RecordSource
+        from dlexp.fields.images.normalise import Normalise
 
         assert isinstance(source, RecordSource)
         return Normalise(port.name, source.pictures) if self.normalise == "device" else None

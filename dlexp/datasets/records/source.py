@@ -23,12 +23,12 @@ from dlexp.contracts import (
     Shuffling,
     Task,
 )
-from dlexp.datasets.records.fields import KINDS, Field
-from dlexp.datasets.records.formats import open_container
-from dlexp.datasets.records.formats.container import Values
-from dlexp.datasets.records.kinds import Kind, Setting
-from dlexp.datasets.records.own import OwnDecode
 from dlexp.errors import IncompatibleOptions, SampleError, UsageError, describe
+from dlexp.fields.base import Kind, Setting
+from dlexp.fields.naming import KINDS, Field
+from dlexp.fields.own import OwnDecode
+from dlexp.formats.base import Values
+from dlexp.formats.choosing import open_container
 from dlexp.index import Array, Index
 from dlexp.seeding import batch_seed, drawing
 from dlexp.tally import Tally

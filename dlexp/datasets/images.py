@@ -1,0 +1,175 @@
+"""The options of `dataset=images`, and its tasks: one file each."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from dlexp.contracts import (
+    Bottleneck,
+    Context,
+    Dataset,
+    Experiment,
+    Finish,
+    Measured,
+    Port,
+    Source,
+    Store,
+)
+from dlexp.errors import UsageError
+from dlexp.fields.images.decoder import Decoder
+from dlexp.fields.images.recipes import Recipe
+from dlexp.fields.images.source import ImageSource
+from dlexp.formats.folder.images import EXTENSIONS, index_images
+from dlexp.imaging.support import why_no_kernels
+from dlexp.index import Index
+
+if TYPE_CHECKING:
+    from dlexp.fields.images.transform import Transform
+
+Name = Annotated[str, Field(min_length=1)]
+_NO_KERNELS = "dlexp's kernels do not compile here, so dataset.decoder=libjpeg runs: {}"
+_DECODERS = {
+    "pillow": "dlexp.fields.images.pillow:PillowDecoder",
+    "torchvision": "dlexp.fields.images.torchvision:TorchvisionDecoder",
+    "libjpeg": "dlexp.fields.images.libjpeg:LibjpegDecoder",
+    "turbo": "dlexp.fields.images.turbo:TurboDecoder",
+}
+
+
+class ImageOptions(Dataset):
+    """The keys of every dataset that decodes pictures."""
+
+    _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
+
+    decoder: Literal["auto", "pillow", "torchvision", "libjpeg", "turbo"] = "auto"
+    recipe: Literal["eval", "train"] = "eval"
+    dtype: Literal["float32", "uint8"] = "float32"
+    normalise: Literal["host", "device"] = "host"
+    resize: Annotated[int, Field(ge=1, le=8192)] = 256
+    crop: Annotated[int, Field(ge=1, le=8192)] = 224
+    transform: dict[str, Any] | Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
+    compile: bool | Literal["auto"] = "auto"
+    max_pixels: Annotated[int, Field(ge=1)] = 178_956_970
+    max_file_mb: Annotated[float, Field(gt=0)] | None = 400
+
+    @property
+    def _targets(self) -> list[Any]:
+        views = [self.transform] if isinstance(self.transform, dict) else self.transform or []
+        return [view.get("_target_") for view in views]
+
+    def check(self) -> None:
+        if self.transform is not None:
+            if not all(isinstance(target, str) for target in self._targets):
+                raise UsageError("dataset.transform needs a _target_, such as my_module.make")
+            for key in self._RECIPE_KEYS:
+                if getattr(self, key) != type(self).model_fields[key].default:
+                    raise UsageError(
+                        f"dataset.transform replaces the recipe: leave dataset.{key} out"
+                    )
+        if self.normalise == "device" and self.dtype == "uint8":
+            raise UsageError("dataset.normalise=device gives floats: leave dataset.dtype out")
+        if self.recipe == "eval" and self.crop > self.resize:
+            raise UsageError(
+                f"dataset.crop={self.crop} is larger than dataset.resize={self.resize}"
+            )
+
+    def check_conflicts(self, experiment: Experiment) -> None:
+        if experiment.form == "encoded" and self.decoder not in ("auto", "pillow"):
+            raise UsageError("This loader decodes for itself. Leave dataset.decoder out.")
+        if experiment.form == "encoded" and self.transform and self.compile is True:
+            raise UsageError("This loader decodes for itself. Leave dataset.compile out.")
+
+    def _decoder(self, prefers: Mapping[str, str]) -> str:
+        if self.decoder != "auto":
+            return self.decoder
+        asked_to_compile = self.transform and self.compile is True
+        return "turbo" if asked_to_compile else prefers.get("decoder", "pillow")
+
+    def _compiles(self, prefers: Mapping[str, str]) -> bool:
+        return prefers.get("compile") == "true" if self.compile == "auto" else self.compile
+
+    def fastest_overrides(self, prefers: Mapping[str, str]) -> list[str]:
+        words = [] if self._decoder(prefers) == "turbo" else ["dataset.decoder=turbo"]
+        if self.transform and not self._compiles(prefers):
+            words.append("dataset.compile=true")
+        return words
+
+    def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
+        if bottleneck == "decode":
+            if words := self.fastest_overrides(measured.experiment.loader.prefers):
+                yield " ".join(words)
+        elif bottleneck == "transfer":
+            yield f"dataset.normalise={'host' if self.normalise == 'device' else 'device'}"
+
+    def result_warnings(self, measured: Measured) -> Iterable[str]:
+        if cause := measured.ran.get("kernels"):
+            yield _NO_KERNELS.format(cause)
+
+    @property
+    def own_code(self) -> str | None:
+        return f"dataset.transform ({', '.join(self._targets)})" if self.transform else None
+
+    def open_decoder(
+        self, context: Context
+    ) -> tuple[Decoder, "Transform | None", dict[str, str], int | None]:
+        """Return the decoder, the transform, what runs, and a sample's bytes if known."""
+        name = self._decoder(context.prefers)
+        details = {"decoder": name}
+        if name == "turbo" and (cause := why_no_kernels()):
+            logging.getLogger("dlexp").warning(_NO_KERNELS.format(cause))
+            details = {"decoder": "libjpeg", "kernels": cause}
+        floats = self.dtype == "float32" and self.normalise == "host"
+        recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
+        decoder = resolve_name(_DECODERS[details["decoder"]])(recipe, self.max_pixels)
+        if self.transform is None:
+            size = 3 * self.crop**2 * (4 if floats else 1)
+            return decoder, None, details, size
+        from dlexp.fields.images.transform import Transform
+
+        transform = Transform(self.transform, self._compiles(context.prefers), context.seed)
+        return decoder, transform, details | transform.details, None
+
+
+class Images(ImageOptions):
+    forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
+    encoding: ClassVar[str] = "images"
+    source: ClassVar[type[ImageSource]] = ImageSource
+
+    extensions: Annotated[list[Name], Field(min_length=1)] | None = None
+    classes: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+
+    @field_validator("extensions", mode="before")
+    @classmethod
+    def _one_extension(cls, value: Any) -> Any:
+        return [value] if type(value) is str else value
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        """Hydra reads a class called 0 as a number."""
+        return [str(n) if type(n) is int else n for n in value] if type(value) is list else value
+
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """What the lowered name of an image ends in. `gif` and `*.GIF` both mean `.gif`."""
+        names = [name.lower().lstrip("*") for name in self.extensions or EXTENSIONS]
+        return tuple(name if "." in name else f".{name}" for name in names)
+
+    def index_options(self) -> str:
+        return self.model_dump_json(include={"extensions", "classes", "pictures"})
+
+    def index(self, store: Store) -> Index:
+        return index_images(store, self.endings, self.classes)
+
+    def open(self, index: Index, context: Context) -> ImageSource:
+        largest = (self.max_file_mb or math.inf) * 1e6
+        return self.source(index, *self.open_decoder(context), largest)
+
+    def on_device(self, source: Source, port: Port) -> Finish | None:
+        from dlexp.fields.images.normalise import Normalise
+
+        return Normalise(port.name) if self.normalise == "device" else None

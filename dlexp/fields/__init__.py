@@ -1,0 +1,1 @@
+"""A field says what a sample's stored bytes mean, and decodes them."""

@@ -1,0 +1,19 @@
+"""The last step of a recipe, for images that travel to the device as uint8."""
+
+from collections.abc import Sequence
+
+import torch
+
+from dlexp.contracts import Batch
+from dlexp.fields.images.recipes import MEAN, STD
+from dlexp.tally import Tally
+
+
+class Normalise:
+    def __init__(self, device: str, names: Sequence[str] = ("image",)) -> None:
+        self._names = names
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
+        self._gain, self._bias = (1 / 255 / std).to(device), (-mean / std).to(device)
+
+    def __call__(self, batch: Batch, tally: Tally) -> Batch:
+        return batch | {n: batch[n].float().mul_(self._gain).add_(self._bias) for n in self._names}

@@ -1,0 +1,88 @@
+"""Which stored values a sample delivers, under which names, and of which kinds."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dlexp.errors import UsageError
+
+KINDS = {
+    name: f"dlexp.fields.{module}"
+    for name, module in {
+        "image": "image:Image",
+        "text": "plain:Text",
+        "tokens": "tokens:Tokens",
+        "json": "plain:Json",
+        "number": "numbers:Number",
+        "array": "numbers:Arrays",
+        "audio": "audio:Audio",
+        "video": "video:Video",
+        "bytes": "plain:RawBytes",
+    }.items()
+}
+_EXTENSIONS = {
+    "image": "jpg jpeg png ppm pgm pbm pnm bmp tif tiff webp gif avif",
+    "text": "txt text transcript caption md",
+    "json": "json jsn",
+    "number": "cls cls2 class count index inx id",
+    "array": "npy",
+    "audio": "wav flac mp3 ogg opus aiff aif",
+    "video": "mp4 mov mkv webm avi m4v ogv mpg mpeg flv",
+}
+_BY_EXTENSION = {end: kind for kind, ends in _EXTENSIONS.items() for end in ends.split()}
+_MOST_FIELDS = 256
+
+
+class Field(NamedTuple):
+    name: str
+    sources: tuple[str, ...]
+    """The stored names. The first that a sample has is used."""
+    kind: str
+
+
+def kind_by_extension(source: str) -> str:
+    """Anything unknown is bytes, pickles too: they are never loaded."""
+    return _BY_EXTENSION.get(source.removesuffix(".gz").rpartition(".")[2], "bytes")
+
+
+def parse_field(name: str, text: str) -> Field:
+    """Read `SOURCE;SOURCE:KIND`. The kind is empty if it is left to the data."""
+    key, (sources, kind) = (
+        f"dataset.fields.{name}",
+        text.rsplit(":", 1) if ":" in text else (text, ""),
+    )
+    if name == "id":
+        raise UsageError(f"{key}: `id` is the sample's position. Use dataset.fields.source_id.")
+    if not all(alternatives := tuple(source.strip() for source in sources.split(";"))):
+        raise UsageError(
+            f"{key}={text} lacks a source. Write SOURCE or SOURCE:KIND, as in txt:text."
+        )
+    if kind and kind not in KINDS and "." not in kind:
+        raise UsageError(
+            f"{key} has the unknown kind {kind}. The kinds are {', '.join(KINDS)}, or the import "
+            "path of a class of yours."
+        )
+    return Field(name, alternatives, kind)
+
+
+def choose(chosen: Mapping[str, str] | None, stored: Mapping[str, str], where: str) -> list[Field]:
+    """Return the fields to deliver. `stored` has the usual kind of each that the data holds."""
+    there = ", ".join(list(stored)[:50])
+    if chosen is None:
+        if len(stored) > _MOST_FIELDS:
+            raise UsageError(
+                f"{where} has {len(stored):,} different fields, such as {there}. A member's field "
+                "is all after the first dot of its name. Choose some in dataset.fields."
+            )
+        if {"id", "source_id"} <= stored.keys():
+            raise UsageError(f"{where} has both id and source_id. Name them in dataset.fields.")
+        return [Field("source_id" if n == "id" else n, (n,), kind) for n, kind in stored.items()]
+    fields = []
+    for name, sources, kind in (parse_field(*item) for item in chosen.items()):
+        if not (found := tuple(source for source in sources if source in stored)):
+            raise UsageError(f"{where} has no field {' or '.join(sources)}. It has: {there}.")
+        if not kind and len(usual := {stored[source] for source in found}) > 1:
+            raise UsageError(
+                f"dataset.fields.{name} names {' and '.join(sorted(usual))}. Add :KIND."
+            )
+        fields.append(Field(name, found, kind or stored[found[0]]))
+    return fields

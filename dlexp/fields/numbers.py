@@ -1,0 +1,54 @@
+"""The kinds number and array."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from dlexp.contracts import Batch
+from dlexp.fields.base import Kind
+from dlexp.fields.npy import BadArray, view
+from dlexp.fields.plain import as_text
+from dlexp.index import Array
+from dlexp.tally import Tally
+
+
+class Number(Kind):
+    """A table's numbers keep their type. Others are int64, or float64 if any has a fraction."""
+
+    def decode(self, value: Any) -> Any:
+        if not isinstance(value, int | float | np.generic):
+            text = as_text(value).strip() if value is not None else "null"
+            try:
+                value = int(text) if text.lstrip("+-").isdigit() else float(text)
+            except ValueError:
+                raise ValueError(f"it is {text[:40]!r}, and no number") from None
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise ValueError("it is too large for int64. Use the kind json")
+        return float(value) if self.name in self.setting.facts.get("floats", ()) else value
+
+    def collate(self, batch: Batch, tally: Tally) -> None:
+        batch[self.name] = torch.from_numpy(np.array(batch[self.name]))
+
+
+class Arrays(Kind):
+    """From .npy files, or from lists of numbers. Those that differ in shape stay a list."""
+
+    def decode(self, value: Any) -> Array:
+        if isinstance(value, bytes | memoryview):
+            try:
+                value = view(value, None, (self.setting.options.max_file_mb or math.inf) * 1e6)
+            except BadArray as reason:
+                raise ValueError(reason) from None
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            raise ValueError("it is no array of numbers")
+        return array.astype(array.dtype.newbyteorder("="), "C")
+
+    def collate(self, batch: Batch, tally: Tally) -> None:
+        arrays = batch[self.name]
+        if len({array.shape for array in arrays}) == 1:
+            batch[self.name] = torch.from_numpy(np.stack(arrays))
+        else:
+            batch[self.name] = [torch.from_numpy(array) for array in arrays]

@@ -1,0 +1,35 @@
+"""The kinds that stay lists: text, json and bytes."""
+
+import json
+from typing import Any
+
+from dlexp.fields.base import Kind
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, bytes | memoryview):
+        return str(value, "utf-8")
+    if not isinstance(value, str):
+        raise ValueError(f"it is {'null' if value is None else repr(value)[:40]}, and no text")
+    return value
+
+
+class Text(Kind):
+    def decode(self, value: Any) -> str | None:
+        return None if value is None else as_text(value)
+
+
+class Json(Kind):
+    def decode(self, value: Any) -> Any:
+        """Text is parsed only in a table, since a line's values have been already."""
+        is_text = isinstance(value, str) and self.setting.facts["format"] == "parquet"
+        if is_text or isinstance(value, bytes | memoryview):
+            return json.loads(value if is_text else bytes(value))
+        return value.tolist() if hasattr(value, "tolist") else value
+
+
+class RawBytes(Kind):
+    def decode(self, value: Any) -> bytes | None:
+        if value is None or isinstance(value, bytes | memoryview):
+            return None if value is None else bytes(value)
+        return as_text(value).encode(errors="surrogatepass")

@@ -1,0 +1,1 @@
+"""A format says where a sample's bytes are."""

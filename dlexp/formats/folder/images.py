@@ -1,0 +1,89 @@
+"""List an image folder in the order, and with the labels, of torchvision's `ImageFolder`."""
+
+import posixpath
+
+import numpy as np
+
+from dlexp.contracts import Store
+from dlexp.errors import UsageError
+from dlexp.formats.classes import Classes, doubts, given_labels, unused_classes
+from dlexp.formats.notes import LeftOut, mixed_splits
+from dlexp.formats.per_file import is_clutter
+from dlexp.index import Index, pack_classes, pack_keys
+
+EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_OTHER_IMAGES = (".avif", ".gif", ".jfif", ".jpe", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".ico")
+
+
+def index_images(
+    store: Store, extensions: tuple[str, ...] = EXTENSIONS, classes: Classes = None
+) -> Index:
+    sizes: dict[str, int] = {}
+    others = LeftOut()
+    folders: set[str] = set()
+    for key, size in store.list(is_clutter):
+        if "/" in key:
+            folders.add(_class_of(key))
+        if key.lower().endswith(extensions):
+            sizes[key] = size
+        else:
+            others.add(key)
+    if not sizes:
+        raise UsageError(_nothing_found(store, others, extensions))
+
+    keys = [key for key in sizes if "/" in key] or list(sizes)
+    keys.sort(key=lambda key: (_class_of(key), *posixpath.split(key)))
+    found = sorted({_class_of(key) for key in keys})
+    notes = []
+    if loose := [key for key in sizes if "/" not in key and found != [""]]:
+        notes.append(
+            f"{len(loose)} image(s) beside the class folders are left out, as ImageFolder does, "
+            f"such as {min(loose)}."
+        )
+    if found == [""]:
+        if classes is not None:
+            raise UsageError(f"{store.where()} has no class folders. Leave dataset.classes out.")
+        labels = {"": -1}
+        notes += [
+            f"{store.where()} has no class folders, so every label is -1.",
+            *mixed_splits(keys),
+        ]
+    elif classes is None:
+        labels = {name: label for label, name in enumerate(found)}
+        notes += doubts(store, found, folders)
+    else:
+        labels = given_labels(store, classes, found)
+        unnamed = LeftOut(key for key in keys if _class_of(key) not in labels)
+        keys = [key for key in keys if _class_of(key) in labels]
+        notes += unnamed.notes("image(s) are in folders that dataset.classes does not name")
+        notes += unused_classes(labels, set(found))
+    notes += others.notes("file(s) have other extensions", how_to_take_in(others, extensions))
+    arrays = {
+        "size": np.array([sizes[key] for key in keys], np.int64),
+        "label": np.array([labels[_class_of(key)] for key in keys], np.int64),
+    }
+    if found != [""]:
+        arrays |= pack_classes(labels)
+    return Index(arrays | pack_keys(keys), notes)
+
+
+def _class_of(key: str) -> str:
+    folder, slash, _ = key.partition("/")
+    return folder if slash else ""
+
+
+def how_to_take_in(others: LeftOut, extensions: tuple[str, ...]) -> str:
+    """The override that adds those of the files that Pillow can decode, if there are any."""
+    if not (more := [kind for kind in _OTHER_IMAGES if kind in others.kinds]):
+        return ""
+    return f"To take the images in, set 'dataset.extensions=[{','.join([*extensions, *more])}]'."
+
+
+def _nothing_found(store: Store, others: LeftOut, extensions: tuple[str, ...]) -> str:
+    if not others.kinds:
+        return f"No images in {store.where()}: it is empty or does not exist. Check dataset.path."
+    return (
+        f"No images in {store.where()}: it holds {others.kinds.total()} other file(s) "
+        f"{others.summary()}. Images end in {', '.join(extensions)}. "
+        f"{how_to_take_in(others, extensions) or 'Check dataset.path.'}"
+    )

@@ -1,0 +1,75 @@
+"""Match volumes with their labels by name."""
+
+import posixpath
+import re
+
+import numpy as np
+
+from dlexp.contracts import Store
+from dlexp.errors import UsageError
+from dlexp.formats.notes import LeftOut, mixed_splits
+from dlexp.formats.per_file import is_clutter
+from dlexp.index import Index, pack_keys
+
+
+def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
+    """By the folder above the pattern, and what its star stands for. `.npy` also means `.npz`."""
+    before, after = map(re.escape, pattern.split("*"))
+    after = re.sub(r"\\\.npy$", lambda _: r"\.(?i:np[yz])", after)
+    matcher = re.compile(f"((?:.*/)?){before}([^/]*){after}", re.DOTALL)
+    found: dict[tuple[str, str], str] = {}
+    for key in keys:
+        if not (match := matcher.fullmatch(key)):
+            continue
+        other = found.setdefault((match[1], match[2]), key)
+        # In sorted order, the .npy that was unpacked comes before its archive.
+        if other != key and other[:-4] + ".npz" != key:
+            raise UsageError(f"{other} and {key} are one sample twice. Move one of them away.")
+    return found
+
+
+def index_pairs(store: Store, image_pattern: str, label_pattern: str | None) -> Index:
+    sizes = dict(store.list(is_clutter))
+    keys, notes = sorted(sizes), []
+    apart = label_pattern is not None and label_pattern != image_pattern
+    labels = _by_stem(keys, label_pattern or "") if apart else {}
+    images = _by_stem(keys, image_pattern)
+    # Where one pattern also matches the other's files, as *.npy does *_y.npy, the longer one wins.
+    if len(image_pattern) < len(label_pattern or ""):
+        images = _by_stem(sorted(set(keys) - set(labels.values())), image_pattern)
+    elif labels:
+        labels = _by_stem(sorted(set(keys) - set(images.values())), label_pattern or "")
+    if not images and not labels:
+        held = (
+            f"holds such files as {posixpath.basename(keys[0])}" if keys else "is empty or absent"
+        )
+        raise UsageError(
+            f"No volumes in {store.where()}: nothing matches dataset.image_pattern={image_pattern}."
+            f" It {held}."
+        )
+    if labels:
+        for have, lack, pattern in (
+            (images, labels, label_pattern),
+            (labels, images, image_pattern),
+        ):
+            if orphans := sorted(have.keys() - lack.keys()):
+                folder, stem = orphans[0]
+                raise UsageError(
+                    f"{store.where(have[orphans[0]])} has no {folder}"
+                    f"{str(pattern).replace('*', stem)}; {len(orphans)} file(s) are unpaired. "
+                    "To read the volumes alone, set dataset.label_pattern=null."
+                )
+    elif apart:
+        notes.append(f"Nothing matches dataset.label_pattern={label_pattern}: there are no labels.")
+    rows = [[images[stem], *([labels[stem]] if labels else [])] for stem in sorted(images)]
+    used = {key for row in rows for key in row}
+    unused = sizes.keys() - used
+    if archives := sorted(key for key in unused if key.endswith(".npz") and f"{key[:-1]}y" in used):
+        notes.append(
+            f"{len(archives):,} archive(s) have a .npy of their name beside them, which is read in "
+            f"their place, such as {archives[0]}."
+        )
+    notes += LeftOut(unused.difference(archives)).notes("file(s) match neither pattern")
+    notes += mixed_splits(row[0] for row in rows)
+    arrays = {"sizes": np.array([[sizes[key] for key in row] for row in rows], np.int64)}
+    return Index(arrays | pack_keys(key for row in rows for key in row), notes)

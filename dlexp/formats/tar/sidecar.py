@@ -1,0 +1,56 @@
+"""The index that `pack` puts beside a shard: each image's name, offset, size and label."""
+
+import io
+import json
+from contextlib import suppress
+
+from dlexp.contracts import Read, Store
+from dlexp.formats.tar import headers
+from dlexp.formats.tar.entries import read_entries
+from dlexp.formats.tar.headers import BLOCK, Member
+from dlexp.formats.tar.samples import pair_up
+
+SIDECAR = ".index.json"
+_ANY_NAME = ("",)
+
+
+def sidecar(shard: bytes) -> bytes:
+    """The index of a shard that `pack` wrote."""
+    members = pair_up(read_entries(io.BytesIO(shard), len(shard)), _ANY_NAME, "first").members
+    return json.dumps({"size": len(shard), "members": [m[:4] for m in members]}).encode()
+
+
+def read_sidecar(store: Store, key: str, sizes: dict[str, int]) -> list[Member] | None:
+    """None unless the index fits the shard: in size, and in the headers of its two ends.
+
+    Times are no guide, since copying changes them. The other headers are checked as they are read.
+    """
+    with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError):  # not ours
+        known = json.loads(bytes(store.read(Read(key + SIDECAR, 0, sizes[key + SIDECAR]))))
+        members = [_packed_member(*member) for member in known["members"]]
+        if known["size"] != sizes[key] or not _lie_in_order(members, sizes[key]):
+            return None
+        if all(_is_there(store, key, member) for member in (members[0], members[-1])):
+            return members
+    return None
+
+
+def _packed_member(name: str, offset: int, size: int, label: int) -> Member:
+    """`pack` writes a sample's `.cls`, of one block, just before the header of its image."""
+    stamp = headers.stamp(name.encode(), f"{name.partition('.')[0]}.cls".encode())
+    return Member(name, int(offset), int(size), int(label), int(offset) - 2 * BLOCK, stamp)
+
+
+def _lie_in_order(members: list[Member], size: int) -> bool:
+    end = 0
+    for member in members:
+        if member.label_offset - BLOCK < end or member.size < 0 or abs(member.label) >= 2**63:
+            return False
+        end = member.offset + member.size
+    return end <= size
+
+
+def _is_there(store: Store, key: str, member: Member) -> bool:
+    start = member.label_offset - BLOCK
+    data = memoryview(store.read(Read(key, start, member.offset - start)))
+    return headers.label_as_read(data, start, *member[1:3], *member[4:]) == member.label
