@@ -6,8 +6,8 @@ The step is a pause, so that a slow-down of exactly 20% can be planted. Reads an
 import tempfile
 
 import dlexp
-from dlexp.analysis.compare import THRESHOLD, Pair, judge
 from dlexp.processes import forkserver
+from dlexp.studies.compare import THRESHOLD, Pair, judge
 
 WORDS = "dataset=files dataset.limit=800 loader=pipeline loader.batch_size=16 step=sleep epochs=2"
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from statistics import harmonic_mean, median
 
-SCRIPT = Path(__file__).parents[1] / "tests/script/with_timm.py"
+SCRIPT = Path(__file__).parents[1] / "tests/watching/with_timm.py"
 
 
 def run(folder: str, prefix: list[str], script: Path, *words: object) -> tuple[float, list[str]]:
@@ -49,7 +49,7 @@ def cost_of_profiling(folder: str) -> None:
     import torch
     from timm.data import create_dataset, create_loader
 
-    from dlexp.attached.fetching import Profile
+    from dlexp.watching.attached.fetching import Profile
 
     torch.set_num_threads(1)
     data, options = create_dataset("", f"{folder}/images"), {"use_prefetcher": False}

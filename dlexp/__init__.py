@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dlexp.results.schema import Result, load
     from dlexp.training import Batches, batches
     from dlexp.transforms.api import compile
-    from dlexp.watching import watch
+    from dlexp.watching.loop import watch
 
 __all__ = [
     "Batches",
@@ -44,7 +44,7 @@ _HOMES = {
     "load": "results.schema",
     "Batches": "training",
     "batches": "training",
-    "watch": "watching",
+    "watch": "watching.loop",
     "compile": "transforms.api",
 }
 

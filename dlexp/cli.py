@@ -13,7 +13,6 @@ from typing import NoReturn
 
 import yaml
 
-from dlexp.analysis.compare import THRESHOLD, compare
 from dlexp.checking.command import check
 from dlexp.cluster.launch import Launch
 from dlexp.config.compose import GROUPS, Composer
@@ -27,9 +26,10 @@ from dlexp.processes.signals import deferred_signals
 from dlexp.results import finding
 from dlexp.results.schema import Result
 from dlexp.runtime.secrets import redact
-from dlexp.script import command as scripts
 from dlexp.session import writing
 from dlexp.session.resume import resumed
+from dlexp.studies.compare import THRESHOLD, compare
+from dlexp.watching.script import command as scripts
 
 _VERBS = (
     "check",

@@ -14,11 +14,11 @@ from dlexp.session.follower import follow
 from dlexp.session.leader import execute
 
 _STUDIES = {
-    "explain": "dlexp.analysis.explain:explain",
-    "tune": "dlexp.analysis.tune:tune",
-    "size": "dlexp.analysis.size:size",
-    "optimise": "dlexp.analysis.optimise:optimise",
-    "payoff": "dlexp.analysis.payoff:study",
+    "explain": "dlexp.studies.explain:explain",
+    "tune": "dlexp.studies.tune:tune",
+    "size": "dlexp.studies.size:size",
+    "optimise": "dlexp.studies.optimise:optimise",
+    "payoff": "dlexp.studies.payoff:study",
 }
 
 

@@ -22,11 +22,11 @@ cd "$scratch/away"
 "${install[@]}" --no-deps "$scratch"/dist/*.whl
 "$python" -c "import sys, torch; print(sys.version.split()[0], torch.__version__)"
 "$python" -m dlexp check | grep "not tried.*MLflow"
-"$python" -m dlexp watch tracking.enabled=false tests/script/planted.py transform >/dev/null
+"$python" -m dlexp watch tracking.enabled=false tests/watching/planted.py transform >/dev/null
 "${install[@]}" pytest pytest-timeout hypothesis timm
 "$python" -c "from dlexp.fields.images.turbo import compile_kernels; compile_kernels()"
 "$python" -m pytest --quiet -m "not slow" tests/test_light.py \
-    tests/transforms tests/test_watching.py tests/training/test_batches.py
+    tests/transforms tests/watching/test_loop.py tests/training/test_batches.py
 
 # A plain install tracks.
 "${install[@]}" "$scratch"/dist/*.whl

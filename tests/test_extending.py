@@ -109,6 +109,6 @@ print(*{{name.split(".")[1] for name in sys.modules if name.startswith("dlexp.")
         "results",
         "measure",
         "display",
-        "analysis",
+        "studies",
         "processes",
     }

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from pkgutil import resolve_name
 from typing import Any
 
-from dlexp.analysis.trials import only_job
 from dlexp.checking import services
 from dlexp.checking.findings import Finding, NotTried
 from dlexp.checking.limits import limits
@@ -18,6 +17,7 @@ from dlexp.processes.child import Link
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Call, Supervisor
 from dlexp.runtime import process_state
+from dlexp.studies.trials import only_job
 
 _ON_ANY_DEVICE = {"pinned reuse": "pinned_reuse", "normalising": "normalising"}
 _ON_CUDA = {"graph kernels": "graph_kernels", "DALI's GPU decoder": "dali_decoder"}

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import dlexp
-from dlexp import watching
 from dlexp.devices.cuda import Cuda
 from dlexp.tally import Tally
+from dlexp.watching import loop as watching
 from tests.devices.stand_ins import LateCuda
 from tests.support import QUICK, checked_ids, eventually, on_gpu, whole_epoch
 

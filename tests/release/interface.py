@@ -18,7 +18,7 @@ from dlexp import cli
 from dlexp.config.compose import CONF, Composer, resolve
 from dlexp.contracts import Experiment
 from dlexp.results.metrics import flatten
-from dlexp.script.command import Watch
+from dlexp.watching.script.command import Watch
 
 API_PAGE = Path(__file__).parents[2] / "docs/api.md"
 

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlexp
-from dlexp.analysis.explain import _bottleneck, _Inquiry
 from dlexp.display.tables import utilization
 from dlexp.measure import loop
 from dlexp.measure.audit import IdCounter
 from dlexp.results.cautions import cautions
 from dlexp.results.metrics import points
 from dlexp.results.statistics import summarise
+from dlexp.studies.explain import _bottleneck, _Inquiry
 from tests.results.test_results import STORED, made_up
 
 FLOOR = 0.7

@@ -16,8 +16,8 @@ from dlexp.results.remarks import merged_remarks
 from dlexp.results.timeline import MOST_POINTS, TimelineBuilder
 from tests.browser import chromium
 from tests.results.test_results import made_up
-from tests.script.support import PLANTED, watched
 from tests.support import QUICK, SMALL, mlflow_runs, noting, read_until, results_here, start
+from tests.watching.support import PLANTED, watched
 
 
 def moody(numbered, mood):

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from dlexp.analysis.payoff_report import compare
 from dlexp.cli import main
 from dlexp.display import explain, payoff, report, script, sizing
 from dlexp.display.console import Screen
@@ -16,10 +15,11 @@ from dlexp.results.finding import in_folder
 from dlexp.results.schema import Ratio, Suggestion, Tuning, Verdict, write_json
 from dlexp.results.script import Cause, ScriptLoader
 from dlexp.results.sizing import Sizing
-from tests.analysis.test_needs import sized, store
-from tests.analysis.test_payoff import job
+from dlexp.studies.payoff_report import compare
 from tests.results.test_floors import in_waves, result_of
 from tests.results.test_results import made_up
+from tests.studies.test_needs import sized, store
+from tests.studies.test_payoff import job
 
 GAIN = Ratio(value=2, low=1.5, high=2.5)
 IDEA = Suggestion(overrides=["loader.readers=32"], gain=2, samples_per_s=200)

@@ -95,7 +95,7 @@ def test_the_supervisor_never_imports_torch(numbered):
 @pytest.mark.slow
 def test_a_cold_sweep_measures_a_store_that_has_no_page_cache_here(numbered):
     words = [f"dataset.path={numbered}", "dataset=files", "loader=pipeline", "epochs=1"]
-    words += ["storage._target_=tests.analysis.narrow.Narrow", "+storage.bytes_per_s=1e9"]
+    words += ["storage._target_=tests.studies.narrow.Narrow", "+storage.bytes_per_s=1e9"]
     (result,) = dlexp.sweep([*words, "cache=cold", "tracking.enabled=false"])
     assert (result.status, result.epochs[0].cache) == ("ok", "unknown")
     assert any("nothing to evict" in note for note in result.notes)

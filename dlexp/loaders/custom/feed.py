@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import default_convert
 
-from dlexp.attached.rows import count_rows
 from dlexp.contracts import OWN_DATA, Batch, Feed, Tasks, Work
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.runtime.user_code import build
 from dlexp.tally import Tally
+from dlexp.watching.attached.rows import count_rows
 
 if TYPE_CHECKING:
     from dlexp.loaders.custom import Custom

@@ -1,0 +1,137 @@
+"""Find fast settings in few trials: keep the better loaders, and climb each of their settings."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from dlexp.config.jobs import Job
+from dlexp.contracts import Tunable
+from dlexp.results.schema import Result
+from dlexp.session.summary import cpus_of_a_rank, waits
+from dlexp.studies.trials import Trials, rate
+
+Choice = tuple[str, ...]
+"""Overrides."""
+_STEP_GAIN = 1.04
+_CONTENDER = 0.75
+_FINALISTS = 3
+
+
+def pinned(job: Job, plain: Job) -> set[str]:
+    """The keys that the user typed, or that a config file of theirs moved from the default."""
+    keys = {word.lstrip("+").partition("=")[0] for word in job.overrides}
+    if job.options["loader"] != plain.options["loader"]:
+        keys.add("loader")
+    for axis, option in job.experiment.axes.items():
+        fields = type(option).model_fields
+        for name, value in job.asked[axis].items():
+            if name in fields and value != fields[name].default:
+                keys.add(f"{axis}.{name}")
+    return keys
+
+
+@dataclass
+class Search:
+    trials: Trials
+    loaders: list[str]
+    fixed: set[str]
+    memory_bytes: float
+    budget_s: float
+    reserved_trials: int
+    say: Callable[[Choice, Result, bool], None]
+    results: dict[Choice, list[Result]] = field(default_factory=dict)
+
+    def fits(self, result: Result) -> bool:
+        return (
+            result.status == "ok" and (result.summary.peak_memory_bytes or 0) <= self.memory_bytes
+        )
+
+    def score(self, choice: Choice) -> float:
+        results = self.results.get(choice, [])
+        return fmean(map(rate, results)) if results and all(map(self.fits, results)) else 0
+
+    def _try(self, choice: Choice, again: bool = False, anyway: bool = False) -> float:
+        needed = (self.reserved_trials + 1) * self.trials.usual_s
+        in_time = anyway or self.trials.spent_s + needed < self.budget_s
+        if in_time and (again or choice not in self.results) and self.trials.job(choice):
+            self.results.setdefault(choice, []).append(result := self.trials.run(choice))
+            self.say(choice, result, self.fits(result))
+        return self.score(choice)
+
+    def _families(self) -> Iterator[Choice]:
+        """The start, and each loader with the fastest decoder that it may use."""
+        yield ()
+        own = self.results[()][0].options["loader"]
+        for name in [own] if "loader" in self.fixed else self.loaders:
+            words = [] if name == own else [f"loader={name}"]
+            if job := self.trials.job(words):
+                dataset, loader = job.experiment.dataset, job.experiment.loader
+                words += self._free(dataset.fastest_overrides(loader.prefers))
+                yield tuple(words)
+                if more := self._free(loader.fastest_overrides(dataset)):
+                    yield (*words, *more)
+
+    def _free(self, words: list[str]) -> list[str]:
+        return [word for word in words if word.partition("=")[0] not in self.fixed]
+
+    def best(self) -> Choice:
+        families = [
+            family
+            for family in self._families()
+            if self._try(family, anyway=True) or family in self.results
+        ]
+        for family in sorted(dict.fromkeys(families), key=self.score, reverse=True):
+            result, lead = self.results[family][0], max(map(self.score, self.results))
+            # One that is far behind with all CPUs busy cannot catch up.
+            hopeful = (
+                self.score(family) >= _CONTENDER * lead or waits(result) or not self.fits(result)
+            )
+            # The start need not be climbed if its own loader is there with faster decoding.
+            twin = not family and any(f and not f[0].startswith("loader=") for f in families)
+            if result.status == "ok" and hopeful and not twin:
+                self._climb(family, lead)
+        ranked = sorted(self.results, key=self.score, reverse=True)[:_FINALISTS]
+        close = [choice for choice in ranked if self.score(choice) > 0.85 * self.score(ranked[0])]
+        for choice in close if len(close) > 1 else ():
+            self._try(choice, again=True)
+        top = max(map(self.score, self.results))
+        return min((c for c in self.results if self.score(c) >= 0.99 * top), key=len)
+
+    def _climb(self, choice: Choice, lead: float) -> None:
+        job = self.trials.job(choice)
+        assert job is not None
+        tunable = [
+            (axis, name, how)
+            for axis, option in job.experiment.axes.items()
+            for name, how in option.tunable_keys.items()
+        ]
+        for axis, name, how in tunable:
+            key, here = f"{axis}.{name}", self.results[choice][0]
+            if key in self.fixed:
+                continue
+            if how.kind == "buffer" and 0 < self.score(choice) < _CONTENDER * lead:
+                continue  # no buffer makes up for that much
+            start = choice
+            for value in self._values(how, here.config[axis][name], here):
+                moved = (*start, f"{key}={value}")
+                before = self.score(choice)
+                if self._try(moved) > before * _STEP_GAIN or (not before and moved in self.results):
+                    choice = moved
+                    if not before and self.score(moved):
+                        break  # it now fits in memory
+                else:
+                    break
+
+    def _values(self, how: Tunable, value: int, here: Result) -> Iterator[int]:
+        """Yield values to try: upward while CPUs idle, downward if not or if memory is short."""
+        cpus = cpus_of_a_rank(here)
+        if self.fits(here) and (waits(here) or how.kind == "buffer" or value < cpus):
+            while value < how.most:
+                value = min(max(2 * value, cpus), how.most)
+                yield value
+        elif not self.fits(here) or value > cpus:
+            while value > 1:
+                value = max(value // (4 if how.kind == "io" else 2), 1)
+                yield value
+        elif how.kind == "cpu":
+            yield min(2 * value, how.most)

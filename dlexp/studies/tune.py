@@ -1,0 +1,155 @@
+"""Search for faster settings, confirm the gain on fresh runs, and write them down."""
+
+import shlex
+from statistics import fmean
+
+from dlexp.config import tuned
+from dlexp.config.jobs import Command, Job, expand
+from dlexp.contracts import Tune
+from dlexp.display.console import Screen
+from dlexp.display.tables import number, utilization
+from dlexp.errors import DlexpError, UsageError
+from dlexp.results import floors
+from dlexp.results.intervals import ratio
+from dlexp.results.schema import Result, Tuning
+from dlexp.runtime.host import usable_memory
+from dlexp.session.leader import open_session
+from dlexp.session.summary import cpus_of_a_rank, waits
+from dlexp.studies.search import Choice, Search, pinned
+from dlexp.studies.trials import Trials, check_loaders, only_job, ran_out_of_rows, rate, succeeded
+
+_CONFIRMATIONS = 3
+_FLOOR = 0.9
+"""The utilization that counts as busy, for a step that names none."""
+_LONGER = 4
+"""The factor by which a trial grows that was too short to judge the floor."""
+
+
+def tune(command: Command, screen: Screen) -> list[Result]:
+    job = only_job(command, "tune")
+    options = job.experiment.tune or Tune()
+    if options.accelerators and job.options["step"] == "none":
+        raise UsageError(
+            "tune.accelerators needs a step, such as step=sleep step.ms=120 or step=resnet50_h100."
+        )
+    check_loaders(command, "tune.loaders", options.loaders)
+    with open_session(command, screen, brief=True) as session:
+        screen.say(f"Tuning {job.name}, for up to {options.budget_s:g} s", "bold")
+        trials = Trials(session, command, options.trial_s)
+        trials.pilot()
+        result = (_accelerators if options.accelerators else _settings)(
+            trials, job, options, screen
+        )
+        result.name = f"tune {job.name}"
+        session.publish(job, result)
+        screen.remarks([result])
+        screen.where_saved(result)
+    return [result]
+
+
+def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result:
+    def say(choice: Choice, result: Result, fits: bool) -> None:
+        figures = (
+            f"{number(rate(result))} samples/s, {number(result.summary.peak_memory_bytes, 1e-6)} MB"
+        )
+        outcome = result.error or figures + ("" if fits else ", over the memory cap")
+        screen.say(f"  {' '.join(choice) or 'as given'}: {outcome}")
+
+    cap = (options.memory_gb or 0) * 1e9 or 0.8 * usable_memory().available
+    fixed = pinned(job, expand([]).jobs[0])
+    search = Search(trials, options.loaders, fixed, cap, options.budget_s, 2 * _CONFIRMATIONS, say)
+    winner, start = search.best(), succeeded(search.results[()][0])
+    if not search.score(winner):
+        raise DlexpError(
+            f"Nothing that was tried fits in {cap / 1e9:.3g} GB. Raise tune.memory_gb."
+        )
+    tuning = Tuning(
+        overrides=[], tried={" ".join(c): search.score(c) or None for c in search.results}
+    )
+    result = start
+    if winner:
+        screen.say("  confirming on fresh runs")
+        turns = [[succeeded(trials.run(c)) for c in ((), winner)] for _ in range(_CONFIRMATIONS)]
+        before, after = ([rate(turn[side]) for turn in turns] for side in (0, 1))
+        gain = tuning.gain = ratio(before, after)
+        tuning.confirmed_samples_per_s = [fmean(before), fmean(after)]
+        if (gain.low or 0) > 1 or not search.fits(start):
+            tuning.overrides, result = list(winner), turns[-1][1]
+        else:
+            tuning.rejected = list(winner)
+    result.tuning, command = tuning, trials.command
+    screen.verdict(result)
+    left_out = tuned.write(command, tuning.overrides)
+    words = ["--config-dir", str(command.folder), "--config-name", tuned.NAME]
+    screen.say(f"Run it with: {shlex.join(['python', '-m', 'dlexp', *words])}")
+    screen.say(f'Train with: dlexp.batches(config_dir={words[1]!r}, config_name="{tuned.NAME}")')
+    if left_out:
+        screen.say(f"The file holds no secrets, so give {', '.join(left_out)} again.")
+    return result
+
+
+def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result:
+    """Double the ranks until they starve, and then bisect."""
+    results: dict[int, Result] = {}
+    seconds = max(options.trial_s, 10 * (job.experiment.step.known_seconds() or 0))
+    fed, starved = 0, options.max_accelerators + 1
+    while fed + 1 < starved and (not results or trials.spent_s + trials.usual_s < options.budget_s):
+        count = (fed + starved) // 2 if starved in results else min(2 * fed or 1, starved - 1)
+        result = results[count] = _held_to_the_floor(trials, count, seconds, options.budget_s)
+        screen.say(f"  ranks={count}: {utilization(result)}")
+        fed, starved = (count, starved) if result.summary.meets_floor else (fed, count)
+    result, above = results[fed or 1], results.get(fed + 1)
+    result.tuning = Tuning(
+        overrides=[f"ranks={fed}"] if fed else [],
+        tried={f"ranks={count}": rate(found) for count, found in results.items()},
+        accelerators=fed * len(result.topology),
+        accelerators_exact=above is not None and above.summary.meets_floor is False,
+        limit=_limit(above, fed >= options.max_accelerators),
+    )
+    screen.verdict(result)
+    return result
+
+
+def _held_to_the_floor(trials: Trials, ranks: int, seconds: float, budget_s: float) -> Result:
+    """Run a trial on this many ranks, and longer ones while read-ahead hides the answer."""
+    while True:
+        result = succeeded(trials.run([f"ranks={ranks}"], seconds=seconds))
+        summary = result.summary
+        if summary.utilization is None:
+            raise UsageError(
+                f"There is too little data for two batches on each of {ranks} rank(s)."
+            )
+        if summary.utilization_floor is None:
+            summary.utilization_floor = _FLOOR
+            summary.meets_floor = floors.meets(summary.utilization, summary.utilization_low, _FLOOR)
+        seconds *= _LONGER
+        may_grow = not ran_out_of_rows(result) and trials.spent_s + seconds < budget_s
+        if not (_is_too_short(result) and may_grow):
+            return result
+
+
+def _is_too_short(result: Result) -> bool:
+    """Return whether the floor lies between the bounds of the trial's utilization."""
+    summary = result.summary
+    return (
+        floors.meets(summary.utilization, summary.utilization_low, summary.utilization_floor)
+        is None
+    )
+
+
+def _limit(starved: Result | None, at_most: bool) -> str:
+    """Name what held back the fewest ranks that starved, or else what ended the search."""
+    if starved is None:
+        return "tune.max_accelerators" if at_most else "tune.budget_s"
+    if _is_too_short(starved):
+        remedy = "Use more data" if ran_out_of_rows(starved) else "Raise tune.budget_s"
+        return f"unknown, since read-ahead covered much of a trial on more ranks. {remedy}"
+    if starved.summary.meets_floor is None:
+        return "unknown, since the synthetic samples are smaller than those of the step's workload"
+    if starved.summary.cpu_s_per_sample is None:
+        return "unknown, since the workers' CPU time could not be measured"
+    if waits(starved):
+        return "the storage, or too few reads at once"
+    if max(starved.config["loader"]["workers"], 1) < cpus_of_a_rank(starved):
+        return "loader.workers"
+    return "the CPUs"

@@ -1,0 +1,84 @@
+"""Run a script for `explain`, so that none of its handlers runs, however `explain` ends.
+
+The script gets a process group of its own and no controlling terminal, so Ctrl-C and signals to the
+job reach dlexp alone, which then kills it. It can still read from a terminal on its stdin.
+`attached.signals` covers signals that are sent to the script itself.
+"""
+
+import fcntl
+import os
+import signal
+import subprocess
+import termios
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from dlexp.watching import attached
+from dlexp.watching.script import launch
+from dlexp.watching.script.family import Family
+
+_HARMLESS = {signal.SIGCONT, signal.SIGWINCH, signal.SIGURG, getattr(signal, "SIGINFO", None)}
+
+
+class Signalled(KeyboardInterrupt):
+    """dlexp got a signal that ends `explain`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"Interrupted by {launch.signal_name(number)}.")
+        self.number = number
+
+
+class Confined:
+    """The running script."""
+
+    process: "subprocess.Popen[bytes]"
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._signal: int | None = None
+
+    def poll(self) -> int | None:
+        """Return the exit status, or None while the script runs. Raise `Signalled` on a signal."""
+        status = self.process.poll()
+        if self._signal:
+            raise Signalled(self._signal)
+        return status
+
+    def on_signal(self, number: int, frame: object) -> None:
+        if number == signal.SIGTSTP:
+            stopped = self._family.suspend()
+            launch.stop_like_a_job(number)
+            for process in reversed(stopped):
+                with suppress(psutil.Error):
+                    process.resume()
+        else:
+            self._signal = self._signal or number
+
+
+def _leave_group_and_terminal() -> None:
+    """`setsid` would do both, but a session's leader may not call `setpgrp`, as scripts do."""
+    os.setpgid(0, 0)
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+
+
+@contextmanager
+def confined(
+    words: Sequence[str], folder: Path, variables: Mapping[str, str]
+) -> Iterator[Confined]:
+    """Start the command, and kill all of its processes when the block ends."""
+    (folder / attached.EXPLAINING).touch()
+    numbers = launch.CAUGHT - _HARMLESS - launch.ignored_signals()
+    family = Family(folder)
+    script = Confined(family)
+    with launch.handling(numbers, script.on_signal), family:
+        script.process = launch.start(words, folder, variables, _leave_group_and_terminal)
+        family.adopt(script.process.pid)
+        try:
+            yield script
+        finally:
+            family.kill()
+            script.process.wait()

@@ -1,0 +1,50 @@
+import pytest
+
+import dlexp
+from tests.support import QUICK
+
+pytestmark = pytest.mark.alone
+
+BRIEF = ["size.trial_s=0.4", "size.budget_s=0.1", "size.memory_gb=1000"]
+
+
+def test_needs_follow_from_the_step_and_the_cost_of_a_sample(numbered):
+    words = [f"dataset.path={numbered}", *QUICK, "step=sleep", "step.ms=20", "storage.delay_ms=20"]
+    result = dlexp.size([*words, "size.accelerators=64", "size.cores=512", *BRIEF])
+    sizing = dlexp.load(result.folder).sizing
+    demand = sizing.samples_per_s.value
+    assert demand == 64 * 8 / 0.020
+    assert sizing.requests_per_s.value == pytest.approx(demand, rel=0.1)
+    size = sum(file.stat().st_size for file in numbered.rglob("*.jpg")) / 50
+    assert sizing.bytes_per_s.value == pytest.approx(demand * size, rel=0.1)
+    assert sizing.reads_in_flight.value == pytest.approx(demand * 0.020, rel=0.3)
+    assert sizing.cores.low < sizing.cores.value < sizing.cores.high and sizing.cores.extrapolated
+    assert sizing.per_node.cores.value == pytest.approx(sizing.cores.value / 8)
+    assert (sizing.limit, sizing.cause) == ("loader settings", "latency")
+    assert "loader=pipeline" in sizing.best.overrides
+
+
+def test_a_full_store_is_the_limit_and_its_queue_is_not_its_latency(tmp_path, capsys):
+    for number in range(400):
+        (tmp_path / f"{number}.bin").write_bytes(bytes(1000))
+    words = ["dataset=files", f"dataset.path={tmp_path}", "loader=pipeline", "loader.batch_size=1"]
+    words += ["storage._target_=tests.studies.narrow.Narrow", "step=sleep", "step.ms=100"]
+    words += ["size.accelerators=64", "size.cores=96", "size.loaders=[]", "tracking.enabled=false"]
+    result = dlexp.size([*words, *BRIEF], quiet=False)
+    sizing = result.sizing
+    assert (sizing.limit, sizing.cause, sizing.at_least) == ("storage", "bandwidth", [])
+    assert sizing.feeds["storage"] == pytest.approx(10, rel=0.25)
+    # A read takes 10 ms alone, and 300 ms behind the pipeline's 32 readers.
+    assert 640 * 0.009 < sizing.reads_in_flight.value < 640 * 0.030
+    assert "First to run out here: storage (its bandwidth)" in capsys.readouterr().out
+
+
+def test_without_a_step_there_is_no_demand(numbered):
+    with pytest.raises(dlexp.UsageError, match=r"step=sleep step\.ms="):
+        dlexp.size([f"dataset.path={numbered}", *QUICK])
+
+
+def test_tune_counts_accelerators_for_any_step_and_names_the_limit(numbered):
+    words = [f"dataset.path={numbered}", *QUICK, "step=sleep", "step.ms=5", "storage.delay_ms=20"]
+    tuning = dlexp.tune([*words, "tune.accelerators=true", "tune.trial_s=0.4"]).tuning
+    assert tuning.accelerators == 0 and tuning.limit.startswith("the storage")
