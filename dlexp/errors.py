@@ -28,6 +28,13 @@ class SampleError(DlexpError):
     """One sample is missing or unreadable. The only kind that `on_error=skip` passes over."""
 
 
+class Unsupported(SampleError):
+    """A sample may well be intact, but it is over a limit or in a form that dlexp does not read.
+
+    `on_error=skip` passes over it too. No message advises that, because good data would be lost.
+    """
+
+
 class BadFiles(UsageError, SampleError):
     """Files that cannot be indexed. Under `on_error=skip`, the data is listed without them."""
 
@@ -39,6 +46,10 @@ class BadFiles(UsageError, SampleError):
     def __str__(self) -> str:
         first, *others = self.reasons.values()
         return f"{first} {len(others):,} more file(s) are bad." if others else first
+
+
+class UnsupportedFiles(BadFiles, Unsupported):
+    """Files that cannot be indexed and may well be intact, so no message advises skipping them."""
 
 
 class StallError(DlexpError):

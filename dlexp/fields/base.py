@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlexp.contracts import Batch, Context, Rows, Scope
-from dlexp.errors import SampleError
+from dlexp.errors import SampleError, Unsupported
 from dlexp.index import Array
 from dlexp.seeding import derive, drawing
 from dlexp.tally import Tally
@@ -76,13 +76,14 @@ class Kind:
         try:
             for value in values:
                 made.append(function(value))
-        except (ValueError, RecursionError) as error:
-            raise self.bad(ids.item(len(made)), str(error)) from None
+        except (ValueError, RecursionError, Unsupported) as error:
+            raise self.bad(ids.item(len(made)), error) from None
         return made
 
-    def bad(self, sample: int, reason: str) -> SampleError:
+    def bad(self, sample: int, reason: str | Exception) -> SampleError:
         place = self.setting.place(sample)
-        return SampleError(f"Cannot decode {self.name} of {place}: {reason.rstrip('.')}.")
+        error_type = Unsupported if isinstance(reason, Unsupported) else SampleError
+        return error_type(f"Cannot decode {self.name} of {place}: {str(reason).rstrip('.')}.")
 
 
 def as_bytes(value: Any) -> bytes | memoryview:
@@ -96,7 +97,9 @@ def as_bytes(value: Any) -> bytes | memoryview:
 def padded(samples: list[Array], value: float, tally: Tally) -> tuple[Array, Array]:
     """Return the samples as one array, filled up at each axis's end, and each one's last length."""
     shape = np.max([sample.shape for sample in samples], 0)
-    whole = np.full((len(samples), *shape), value, samples[0].dtype)
+    whole = np.zeros((len(samples), *shape), samples[0].dtype)  # untouched zeros take no memory
+    if value:
+        whole.fill(value)
     for row, sample in zip(whole, samples, strict=True):
         row[tuple(map(slice, sample.shape))] = sample
     tally.amounts["padding"] += whole.size - sum(sample.size for sample in samples)

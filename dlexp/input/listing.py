@@ -11,7 +11,7 @@ from typing import Any, Protocol, cast
 from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
 from dlexp.contracts.storage import VersionedEntry
 from dlexp.contracts.versions import pack_stamps, stamp
-from dlexp.errors import BadFiles, UsageError
+from dlexp.errors import BadFiles, Unsupported, UsageError
 from dlexp.index import VERSIONS, Index
 from dlexp.runtime import heartbeat
 from dlexp.storage.patterns import Pattern
@@ -173,6 +173,8 @@ def build_index(dataset: Dataset, view: StoreView) -> Index:
             if "" in error.reasons or error.reasons.keys() <= view.bad.keys():
                 raise
             if not view.selection.skip_bad:
+                if isinstance(error, Unsupported):
+                    raise
                 key, reason = next(iter(error.reasons.items()))
                 advice = f"{reason} To pass over such files, set on_error=skip."
                 raise BadFiles(error.reasons | {key: advice}) from None

@@ -16,7 +16,7 @@ from dlexp.contracts import (
     Task,
     Work,
 )
-from dlexp.errors import Overdue, SampleError
+from dlexp.errors import Overdue, SampleError, Unsupported
 from dlexp.index import Array
 from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally, live
@@ -138,6 +138,8 @@ def skip(work: Work, ids: Sequence[int], tally: Tally, error: SampleError) -> No
     """Pass over the samples if `on_error` allows it, and raise if not."""
     if not work.skip_bad:
         sentence = f"{str(error).removesuffix('.')}."
+        if isinstance(error, Unsupported):
+            raise Unsupported(sentence) from None
         raise SampleError(f"{sentence} To pass over such samples, set on_error=skip.") from None
     reason = str(error)
     tally.skipped += [(sample, reason) for sample in ids]

@@ -151,9 +151,9 @@ class Tally:
             blocked = blocked - (after[1] - before[1]) if after[0] > before[0] else 0
         self.blocked_seconds[stage] += max(blocked, 0)
 
-    def notice(self, text: str, sample: int, name: str) -> None:
+    def notice(self, text: str, sample: int, name: str, count: int = 1) -> None:
         """Warn of a sample that is delivered. `text` follows a count: "file(s) have ..."."""
-        add_seen(self.notices, text, Seen(1, sample, name))
+        add_seen(self.notices, text, Seen(count, sample, name))
 
     def take_remarks(self) -> "Tally":
         """Move the notices and skipped samples into a new tally, to be sent with their batch."""
