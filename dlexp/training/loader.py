@@ -328,7 +328,7 @@ class Batches:
         return progress.begin(use)
 
     def _say_what_is_left_out(self) -> None:
-        opened, start, restored = self._opened, self._progress.upcoming(), self._progress.restored
+        opened, start = self._opened, self._progress.upcoming()
         if (left := self._progress.unfinished()) and not self._why_no_state:
             opened.say(
                 f"A pass was left after {left.steps:,} of {len(self):,} batches, and counts as an "
@@ -336,7 +336,7 @@ class Batches:
                 "steps_per_epoch. To stay in an epoch, keep its iterator, or call set_epoch.",
                 topic="unfinished",
             )
-        elif restored and start != restored and (restored.legs or start.epoch < restored.epoch):
+        elif restored := self._progress.passed_over():
             opened.say(
                 f"The loaded state is in epoch {restored.epoch}, and set_epoch({start.epoch}) "
                 "came after it, so its position is not used."

@@ -99,6 +99,18 @@ class Progress:
             return cursor.position
         return None
 
+    def passed_over(self) -> Position | None:
+        """Return the restored position, if the next pass neither begins there nor follows it."""
+        restored, start = self.restored, self.upcoming()
+        if restored is None or start == restored:
+            return None
+        # A trainer that had one batch left has taken it, although that looked like a peek.
+        end = Position(restored.epoch, ended=True)
+        is_finished = any(cursor.position == end for cursor in self._cursors)
+        if start.epoch < restored.epoch or (restored.legs and not is_finished):
+            return restored
+        return None
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. The epoch of a restored position keeps that position."""
         restored = self.restored
