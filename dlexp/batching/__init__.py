@@ -1,16 +1,16 @@
 """The usual ways in which a source's rows become batches."""
 
 from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch.utils.data import default_collate
 
-from dlexp.batching.columns import check_alike, concatenated, is_dense, join, tensor
 from dlexp.batching.cutting import mix, rebatch
-from dlexp.contracts import COLUMN, OWN_DATA, Adj, Batch, Batching, Hooks, Piece, Rows, Shuffling
+from dlexp.columns import check_alike, concatenated, is_dense, join, tensor
+from dlexp.contracts import COLUMN, OWN_DATA, Adj, Batch, Batching, Piece, Rows, Shuffling, Source
 from dlexp.errors import UsageError
+from dlexp.seeding import batch_seed, drawing
 from dlexp.tally import Tally
 
 
@@ -20,6 +20,9 @@ class StackedRows(Batching):
     A column of samples that differ in shape is a Python list. To pad such a column, or to collate
     in any other way, subclass this and override `collate`.
     """
+
+    may_draw = False
+    """True if collating may draw random numbers. The generators are then seeded for each batch."""
 
     def collate(self, batch: Batch) -> Batch:
         """Return the batch as the trainer is to get it. Its `id` must stay."""
@@ -43,7 +46,14 @@ class StackedRows(Batching):
     ) -> Iterator[Batch]:
         if shuffling.window > 1:
             pieces = mix(pieces, shuffling.window, shuffling.seed, shuffling.epoch, tally)
-        return map(partial(self.finish, tally=tally), rebatch(pieces, batch_size))
+
+        def finish(batch: Batch) -> Batch:
+            if not self.may_draw:
+                return self.finish(batch, tally)
+            with drawing(batch_seed(shuffling.seed, shuffling.epoch, batch["id"].tolist())):
+                return self.finish(batch, tally)
+
+        return map(finish, rebatch(pieces, batch_size))
 
 
 def _stacked(columns: list[Any]) -> Any:
@@ -58,8 +68,6 @@ def _stacked(columns: list[Any]) -> Any:
 
 class WholeBatches(Batching):
     """Pass each task's rows on as one batch, with tensors in place of arrays."""
-
-    task_is_batch: ClassVar[bool] = True
 
     def for_transfer(self, parts: list[Rows]) -> Rows:
         return _with_tensors(parts[0])  # tensors travel in shared memory
@@ -80,8 +88,8 @@ def _tensors(value: Any) -> Any:
     return tensor(value)
 
 
-def batching_of(hooks: Hooks) -> Batching:
+def batching_of(source: Source) -> Batching:
     """Return the strategy that a source names, or the usual one for its kind."""
-    if hooks.batching is not None:
-        return hooks.batching
-    return WholeBatches() if hooks.task_is_batch else StackedRows()
+    if source.batching is not None:
+        return source.batching
+    return WholeBatches() if source.task_is_batch else StackedRows()

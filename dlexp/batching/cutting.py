@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from dlexp.batching.columns import Columns, join, take, tensor
+from dlexp.columns import Columns, join, take, tensor
 from dlexp.contracts import COLUMN, Batch, Piece, Rows
 from dlexp.index import Array
 from dlexp.tally import Tally

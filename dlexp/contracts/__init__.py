@@ -34,26 +34,20 @@ from dlexp.contracts.device import Device, Emulated, Finish, Place, Port, Step
 from dlexp.contracts.encoded import EncodedImages, EncodedTable, ImageRecipe
 from dlexp.contracts.experiment import Experiment, Tracking
 from dlexp.contracts.graph import Adj, Csr, Expander, GraphSampler, Subgraph
-from dlexp.contracts.hooks import (
-    Cacheable,
-    CacheableDecode,
-    DecodesTogether,
-    Divisible,
-    FinishesTogether,
-    Hooks,
-    KeptPerSample,
-    Labelled,
-    NamesBatching,
-    OffersEncoded,
-    Streams,
-    StreamsInScope,
-    WrapsDataset,
-    offered,
-)
+from dlexp.contracts.hooks import as_source, keeper_of
 from dlexp.contracts.loader import Arranged, Feed, Loader, Tasks, Work, group
 from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tunable
 from dlexp.contracts.sampler import Sampler, Samples, permuted
-from dlexp.contracts.source import Opaque, PlainScope, Scope, Source, Whole
+from dlexp.contracts.source import (
+    Fetch,
+    Keeper,
+    Opaque,
+    PlainScope,
+    Scope,
+    Source,
+    SourceWrapper,
+    Whole,
+)
 from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store, versioned
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 from dlexp.runtime.patience import STALL_TIMEOUT_S
@@ -74,14 +68,10 @@ __all__ = [
     "Bottleneck",
     "Bytes",
     "CacheBytes",
-    "Cacheable",
-    "CacheableDecode",
     "Context",
     "Csr",
     "Dataset",
-    "DecodesTogether",
     "Device",
-    "Divisible",
     "Emulated",
     "EncodedImages",
     "EncodedTable",
@@ -89,18 +79,14 @@ __all__ = [
     "Experiment",
     "Explain",
     "Feed",
+    "Fetch",
     "Finish",
-    "FinishesTogether",
     "GraphSampler",
-    "Hooks",
     "IdBatchTask",
     "ImageRecipe",
-    "KeptPerSample",
-    "Labelled",
+    "Keeper",
     "Loader",
     "Measured",
-    "NamesBatching",
-    "OffersEncoded",
     "Opaque",
     "Option",
     "Part",
@@ -124,12 +110,11 @@ __all__ = [
     "Shuffling",
     "Size",
     "Source",
+    "SourceWrapper",
     "Step",
     "Storage",
     "Store",
     "Streamed",
-    "Streams",
-    "StreamsInScope",
     "Subgraph",
     "Synthetic",
     "Task",
@@ -141,10 +126,10 @@ __all__ = [
     "Whole",
     "WholeFile",
     "Work",
-    "WrapsDataset",
+    "as_source",
     "epoch_of",
     "group",
-    "offered",
+    "keeper_of",
     "permuted",
     "versioned",
 ]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from dlexp.contracts.base import Batch, Rows
 from dlexp.tally import Tally
@@ -26,9 +26,6 @@ class Shuffling(NamedTuple):
 
 class Batching(ABC):
     """A strategy that a source names as its `batching`. It must be picklable and keep no state."""
-
-    task_is_batch: ClassVar[bool] = False
-    """True if each task is an `IdBatchTask` that decodes to one batch, never cut or joined."""
 
     @abstractmethod
     def for_transfer(self, parts: list[Rows]) -> Rows:

@@ -18,7 +18,6 @@ from dlexp.contracts.base import (
     Task,
 )
 from dlexp.contracts.batching import Piece
-from dlexp.contracts.hooks import Hooks
 from dlexp.contracts.option import Bottleneck, Measured, Option, Tunable
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
@@ -82,7 +81,7 @@ class Work:
         state = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("hooks", "shared", "read_seconds", "_said")
+            if name not in ("shared", "read_seconds", "_said")
         }
         if self.by_value:
             state["source"] = ByValue(self.source, self.script_names)
@@ -102,10 +101,6 @@ class Work:
         return set()
 
     @cached_property
-    def hooks(self) -> Hooks:
-        return Hooks.of(self.source)
-
-    @cached_property
     def shared(self) -> Recent[Bytes]:
         """This process's latest `SharedRead`s."""
         return Recent(_SHARED_BYTES)
@@ -114,10 +109,6 @@ class Work:
     def read_seconds(self) -> deque[float]:
         """What one read of each of this process's latest `Scattered` took."""
         return deque(maxlen=4)
-
-    @property
-    def divisible(self) -> bool:
-        return self.hooks.divisible
 
 
 class Tasks(Protocol):

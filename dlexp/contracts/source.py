@@ -1,24 +1,22 @@
 """What an open dataset promises: it names the bytes of each task, and decodes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from dlexp.contracts.base import (
-    ENDLESS,
-    Bytes,
-    Ranges,
-    Read,
-    Rows,
-    Task,
-)
+from dlexp.contracts.base import ENDLESS, Bytes, Ranges, Read, Rows, Task
+from dlexp.contracts.batching import Batching
+from dlexp.contracts.encoded import EncodedImages, EncodedTable
 from dlexp.errors import IncompatibleOptions
 from dlexp.index import Array
 from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
+
+Fetch = Callable[[Read], Bytes]
+"""Reads one byte range from the store."""
 
 
 class Scope(Protocol):
@@ -26,7 +24,7 @@ class Scope(Protocol):
 
     epoch: int
     tally: Tally
-    """Its stopwatch is running. Time that is not charged to another stage counts as `decode`."""
+    """A running stopwatch. Time that is not charged to another stage counts as `decode`."""
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         """Return uninitialised memory for one column: a row of `shape` for each id of the task.
@@ -41,7 +39,7 @@ class Scope(Protocol):
 
 @dataclass(slots=True)
 class PlainScope:
-    """A `Scope` of fresh memory, which is no batch's."""
+    """A `Scope` that allocates fresh memory, outside any batch."""
 
     epoch: int
     tally: Tally
@@ -54,32 +52,90 @@ class PlainScope:
         return page_aligned(size)
 
 
-class Source(Protocol):
-    """An open dataset. It does no I/O: it names byte ranges, and decodes them when they arrive.
+class Keeper:
+    """A source's `decode` in two halves, so that the decoded cache can store the first half.
 
-    It must be picklable, since workers may be processes, and thread-safe. The Protocols in
-    `hooks.py` are what it may offer besides.
+    Any decoding thread may call these methods.
     """
 
-    @property
-    def details(self) -> dict[str, str]:
-        """What actually runs where the config says `auto`, for the result."""
+    per_sample: bool = False
+    """True if `keep` returns a list with one entry for each sample of the task.
 
-    @property
-    def sample_bytes(self) -> int | None:
-        """The decoded size of a sample, if known beforehand."""
+    The cache can then serve a task however its samples were grouped when they were stored.
+    """
+
+    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
+        """Do the work that is the same in every epoch. Return the result and its size in bytes.
+
+        The result must not refer to `data` or to memory from `scope`: the loader reuses both.
+        """
+        raise NotImplementedError
+
+    def finish(self, task: Task, kept: Any, scope: Scope) -> Rows:
+        """Return the task's rows. Later epochs use `kept` again, so leave it unchanged."""
+        raise NotImplementedError
+
+    def finish_all(self, tasks: Sequence[Task], kept: list[Any], scope: Scope) -> Rows | None:
+        """Return the rows of several tasks at once, or None to have `finish` called for each.
+
+        The cache calls this only if `per_sample` is true. `kept` has one entry for each sample.
+        """
+        return None
+
+    def version(self) -> object:
+        """Return a value that changes whenever `keep` would return something else."""
+        return None
+
+
+class Source:
+    """An open dataset. It does no I/O: it names byte ranges, and decodes them when they arrive.
+
+    A subclass supplies `details`, `blocks`, `split`, `reads` and `decode`. Every other member has
+    a default. A source must be thread-safe, and picklable because workers may be processes.
+    """
+
+    details: dict[str, str]
+    """What actually runs where the config says `auto`. It is stored in the result."""
+    sample_bytes: int | None = None
+    """The decoded size of a sample, if it is known beforehand."""
+    divisible: bool = False
+    """True if part of a task costs only its share. Tasks are then cut where batches end."""
+    reads_singly: bool = False
+    """True if the ids run from 0 without a gap, and `IdBatchTask`s of any ids are accepted.
+
+    The source is then shuffled sample by sample, and planned and audited in constant memory.
+    """
+    task_is_batch: bool = False
+    """True if each task is an `IdBatchTask` that decodes to one batch, never cut or joined."""
+    iterable: bool = False
+    """True for a user's IterableDataset, which has no ids and shards itself."""
+    batching: Batching | None = None
+    """How a batch of this source's rows is collated. By default, columns are only stacked."""
+    stream_parts: int = 1
+    """How many threads can share the columns of a `Streamed` task."""
+    usual_window: int | None = None
+    """The largest shuffle window, in rows, that `sampler.window=auto` may stand for."""
+    own_code: bool | None = None
+    """Whether decoding runs a user's code. None leaves the answer to `Dataset.own_code`."""
+    gil_share: float | None = None
+    """Roughly the share of `decode` that holds the GIL. None if `decode` may also wait."""
+    dataset: Any = None
+    """The user's torch Dataset, if any. A DataLoader's workers find it in `get_worker_info()`."""
 
     def blocks(self) -> Ranges:
         """Return all ids, in runs that are best read together: a file, a row group or a shard.
 
         A sampler shuffles these blocks, and never the ids inside one.
         """
+        raise NotImplementedError(f"{type(self).__name__} must define `blocks`.")
 
     def split(self, start: int, stop: int) -> Iterable[Task]:
-        """Cut a range of ids, all in one block, into tasks."""
+        """Cut the ids from `start` to `stop - 1`, which lie in one block, into tasks."""
+        raise NotImplementedError(f"{type(self).__name__} must define `split`.")
 
     def reads(self, task: Task) -> Sequence[Read]:
         """Return the byte ranges that the task needs. This runs for every task: keep it cheap."""
+        raise NotImplementedError(f"{type(self).__name__} must define `reads`.")
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         """Return the task's rows, from the bytes of its reads. A worker thread or process calls it.
@@ -87,15 +143,107 @@ class Source(Protocol):
         Every column has one row for each id, and the column `id` holds those ids as int64. A
         column may be a view of `data`. Raise `SampleError` if the data is bad.
         """
+        raise NotImplementedError(f"{type(self).__name__} must define `decode`.")
+
+    def decode_all(
+        self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope
+    ) -> Rows | None:
+        """Return the rows of several tasks at once, as `decode` would give them one by one.
+
+        Return None if that cannot be done, or if a sample is bad. The loader then calls `decode`.
+        """
+        return None
+
+    def stream_rows(
+        self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
+    ) -> Iterator[Rows]:
+        """Yield the rows of a `Streamed` task in order, in pieces that may be empty.
+
+        `parts` threads call this at once, at most `stream_parts` of them. Each yields `id` and its
+        own share of the columns, cut at the same rows. `fetch` reads from the store.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `stream_rows`.")
+
+    def keeper(self) -> Keeper | None:
+        """Return `decode` in two halves. With None, the decoded cache stores the raw bytes."""
+        return None
+
+    def encoded(self) -> EncodedImages | EncodedTable:
+        """Describe the data to a loader that reads for itself. The form `encoded` needs this."""
+        raise IncompatibleOptions("This dataset lists the form `encoded`, and has no encoded().")
+
+    def sample_labels(self) -> Array | None:
+        """Return each id's class, or None if the samples would have to be read to know it."""
+        return None
+
+    def class_names(self) -> list[str] | None:
+        """Return the name of each class by its number, or None if classes have no names."""
+        return None
+
+    def follow_changes(self) -> None:
+        """Look at the user's objects again. A trainer may have changed them since the last pass."""
+
+    @property
+    def opaque(self) -> "Opaque | None":
+        """The source itself if it reads and collates without the loader's help, or else None."""
+        return None
+
+    @property
+    def decodes_together(self) -> bool:
+        """Whether the source has its own `decode_all`."""
+        return _is_overridden(self, "decode_all")
+
+    @property
+    def streams(self) -> bool:
+        """Whether the source has its own `stream_rows`, for `Streamed` tasks."""
+        return _is_overridden(self, "stream_rows")
 
 
-class Whole:
-    """Mixin for a source that builds a whole batch from a list of ids, such as a graph.
+def _is_overridden(source: Source, name: str) -> bool:
+    return getattr(getattr(source, name), "__func__", None) is not vars(Source)[name]
 
-    Its tasks are `IdBatchTask`s and name no reads. Loaders do not cut or join its batches.
+
+_SHORTCUTS = ("decode_all", "decodes_together", "keeper", "encoded", "opaque")
+"""The members of `Source` through which a loader gets rows without calling `decode`."""
+
+
+class SourceWrapper(Source):
+    """A source that forwards to `inner` every member that a subclass does not override.
+
+    The forwarded members are read from `Source`, so a wrapper cannot lose one that is added later.
+    If a subclass overrides `decode`, the shortcuts that would bypass it (`decode_all`, `keeper`,
+    `encoded` and `opaque`) are switched off unless it overrides them too. Such a subclass must
+    also override `stream_rows` if the inner source streams.
     """
 
-    sample_bytes = None
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+
+    def __init_subclass__(cls) -> None:
+        if "decode" in vars(cls):
+            for name in set(_SHORTCUTS) - set(vars(cls)):
+                setattr(cls, name, vars(Source)[name])
+
+
+@dataclass(frozen=True)
+class _Forwarded:
+    """A descriptor that reads an attribute of `inner`. Unlike a property, it can be assigned."""
+
+    name: str
+
+    def __get__(self, wrapper: SourceWrapper | None, owner: type) -> Any:
+        return self if wrapper is None else getattr(wrapper.inner, self.name)
+
+
+for _name in {*vars(Source), *Source.__annotations__}:
+    if not _name.startswith("_"):
+        setattr(SourceWrapper, _name, _Forwarded(_name))
+
+
+class Whole(Source):
+    """A source that builds a whole batch from a list of ids, such as a graph. It names no reads."""
+
+    task_is_batch = True
 
     def split(self, start: int, stop: int) -> Iterable[Task]:
         return (Task(start, stop),)
@@ -106,27 +254,24 @@ class Whole:
 
 @dataclass(frozen=True)
 class Opaque(Whole, ABC):
-    """The `Source` of a dataset that reads and collates for itself."""
+    """The source of a user's torch Dataset, which reads and collates for itself."""
 
     length: int | None
-    iterable: bool
+    iterable: bool = field()  # `field()` keeps the default in `Source` from applying here
     thread_safe: bool
+    dataset: Any = field()
 
     @abstractmethod
-    def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
+    def load_in_epoch(
+        self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
+    ) -> Rows | None:
         """Return one batch of a map-style dataset: `id`, and `data` as the user collates it.
 
         With `skip_bad`, add bad samples to `tally.skipped`, and return None if none is left.
         """
 
-    def load_in_epoch(
-        self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
-    ) -> Rows | None:
-        """`load`, for a source whose random draws depend on the epoch. Loaders call this one."""
-        return self.load(ids, tally, skip_bad)
-
     @abstractmethod
-    def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
+    def iterate(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
         """Yield each batch of an iterable dataset, with its stage times. Every id is -1."""
 
     def refuse_iterable(self, loader: str) -> None:
@@ -136,7 +281,11 @@ class Opaque(Whole, ABC):
             )
 
     @property
-    def details(self) -> dict[str, str]:
+    def opaque(self) -> "Opaque":
+        return self
+
+    @property
+    def details(self) -> dict[str, str]:  # type: ignore[override]
         return {"style": "iterable" if self.iterable else "map"}
 
     def blocks(self) -> Ranges:
@@ -144,6 +293,3 @@ class Opaque(Whole, ABC):
             return Ranges(np.array([0]), np.array([self.length or ENDLESS]))
         ids = np.arange(self.length or 0)
         return Ranges(ids, ids + 1)
-
-    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        raise TypeError("An opaque source loads whole batches.")

@@ -78,7 +78,6 @@ class Custom(Dataset):
 
 @dataclass(frozen=True)
 class UserSource(Opaque):
-    dataset: Any
     collate: Callable[[list[Any]], Any]
     seed: int = 0
 
@@ -93,9 +92,6 @@ class UserSource(Opaque):
             dataset = dataset.dataset
         names = getattr(dataset, "classes", None)
         return None if names is None else list(names)
-
-    def load(self, ids: Sequence[int], tally: Tally, skip_bad: bool) -> Rows | None:
-        return self.load_in_epoch(ids, 0, tally, skip_bad)
 
     def load_in_epoch(
         self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
@@ -138,7 +134,7 @@ class UserSource(Opaque):
             raise SampleError("it returned None.")
         return value
 
-    def stream(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
+    def iterate(self, batch_size: int, drop_last: bool) -> Iterator[tuple[Rows, Tally]]:
         source = None
         while True:
             tally = Tally()

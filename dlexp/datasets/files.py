@@ -65,7 +65,7 @@ class FileSource(PerFile):
     sample_bytes: int | None = 16
 
     @property
-    def details(self) -> dict[str, str]:
+    def details(self) -> dict[str, str]:  # type: ignore[override]
         return {}
 
     def reads(self, task: Task) -> Sequence[Read]:

@@ -17,6 +17,7 @@ from dlexp.contracts import (
     Read,
     Rows,
     Scope,
+    Source,
     Store,
     Task,
     WholeFile,
@@ -70,14 +71,14 @@ class Volumes(Dataset):
 
 
 @dataclass(frozen=True)
-class VolumeSource:
+class VolumeSource(Source):
     index: Index
     options: Volumes
     seed: int
     sample_bytes: int | None = None
 
     @property
-    def details(self) -> dict[str, str]:
+    def details(self) -> dict[str, str]:  # type: ignore[override]
         return {}
 
     def blocks(self) -> Ranges:

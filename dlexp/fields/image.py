@@ -7,7 +7,7 @@ from typing import Any
 
 from PIL import ExifTags, ImageOps
 
-from dlexp.batching.columns import join
+from dlexp.columns import join
 from dlexp.contracts import Batch, Bytes, PlainScope, Rows, Scope, Task
 from dlexp.fields.base import Kind, Setting, as_bytes
 from dlexp.fields.images.decoder import BadImage

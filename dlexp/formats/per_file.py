@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dlexp.contracts import Ranges, Read, Store, Task, WholeFile
+from dlexp.contracts import Ranges, Read, Source, Store, Task, WholeFile
 from dlexp.index import Index
 
 _SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
@@ -22,7 +22,7 @@ def list_files(store: Store) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class PerFile:
+class PerFile(Source):
     """Part of a `Source`, over an index of keys and their `size`."""
 
     index: Index

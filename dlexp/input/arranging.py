@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dlexp.batching.columns import gather, join
 from dlexp.batching.cutting import shuffled_places
+from dlexp.columns import gather, join
 from dlexp.contracts import Allocate, Piece, Ranges, Rows, Work
 from dlexp.index import Array
 from dlexp.input.plan import Plan

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 
-from dlexp.contracts import Hooks, IdBatchTask, Piece, Ranges, Redrawn, Source, Task
+from dlexp.contracts import IdBatchTask, Piece, Ranges, Redrawn, Source, Task
 from dlexp.index import Array
 from dlexp.input.dealing import shard as shard
 from dlexp.input.dealing import share_size as share_size
@@ -103,7 +103,7 @@ class Plan:
         self.lazy = lazy
         """If there is one, `ranges` hold its positions, and only the tasks have ids."""
         self._source = lazy or source
-        self._hooks = Hooks.of(source)
+        self._task_is_batch, self._divisible = source.task_is_batch, source.divisible
         self._batch_size = batch_size
 
     @property
@@ -121,7 +121,7 @@ class Plan:
 
     def __iter__(self) -> Iterator[Task]:
         issued = 0
-        for task in self._picked() if self._hooks.task_is_batch else self._split():
+        for task in self._picked() if self._task_is_batch else self._split():
             if self.epoch_of_step:
                 step = self.first_step + issued // self._batch_size
                 task = task if isinstance(task, Redrawn) else Redrawn(*task)
@@ -135,7 +135,7 @@ class Plan:
                 return
 
     def _split(self) -> Iterator[Task]:
-        divisible, room = self._hooks.divisible and not self.lazy, self._batch_size
+        divisible, room = self._divisible and not self.lazy, self._batch_size
         for at in range(0, len(self.ranges.starts), _SLICE):
             starts, stops = (edge[at : at + _SLICE].tolist() for edge in self.ranges)
             for start, stop in zip(starts, stops, strict=True):

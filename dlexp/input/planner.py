@@ -32,14 +32,14 @@ class Planner:
         self.arranges = self.feed.arranges and self.feed.ordered
         """Whether each row's place in the batches is the plan's to say."""
         self._pool = BufferPool(self.work.allocate, spare=2)
-        self.mixes = self.work.window > 1 and not self.work.hooks.task_is_batch
+        self.mixes = self.work.window > 1 and not self.work.source.task_is_batch
         self.has_lanes = self.sampler.elastic and (self.mixes or not cuts_anywhere(self.work))
         if self.sampler.elastic:
             self._check_elastic()
 
     def _check_elastic(self) -> None:
         work = self.work
-        if work.hooks.iterable:
+        if work.source.iterable:
             raise IncompatibleOptions("An iterable dataset shards itself: no sampler.elastic.")
         if (
             not self.feed.ordered
@@ -50,7 +50,7 @@ class Planner:
                 "sampler.elastic needs a loader that keeps the sampler's order, and this one has "
                 "an order of its own. Use loader=pipeline."
             )
-        if work.hooks.streams and any(
+        if work.source.streams and any(
             isinstance(task, Streamed) for task in Plan(self.blocks, work.source, 1)
         ):
             raise IncompatibleOptions(

@@ -11,7 +11,6 @@ from dlexp.contracts import (
     Batch,
     Context,
     Experiment,
-    Hooks,
     Port,
     Ranges,
     Samples,
@@ -19,9 +18,8 @@ from dlexp.contracts import (
     Source,
     Store,
     Work,
-    offered,
+    as_source,
 )
-from dlexp.contracts.hooks import FollowsChanges
 from dlexp.contracts.versions import Versions
 from dlexp.errors import IncompatibleOptions, UsageError
 from dlexp.index import Array, Index
@@ -66,12 +64,12 @@ class RankInput:
         # The same seed on every rank, so that a factory's random split is the same on all.
         with seeded_globals(experiment.seed):
             context = Context(experiment.seed, loader.prefers, experiment.sampler, port.name)
-            source = dataset.open(index, context)
+            opened = dataset.open(index, context)
+        source = as_source(opened)
         self.ids = int(source.blocks().stops.max())
-        hooks = Hooks.of(source)
-        self.source, self.blocks = self._limited(source, hooks)
+        self.source, self.blocks = self._limited(source)
         self.rows = self.blocks.rows
-        self.iterable = hooks.iterable
+        self.iterable = source.iterable
         if self.iterable and (experiment.sampler.shuffles or dataset.subset == "random"):
             raise IncompatibleOptions(
                 "An iterable dataset has its own order. Use sampler=sequential."
@@ -81,19 +79,19 @@ class RankInput:
                 f"loader.drop_last leaves no batch: {self.rows} samples are fewer than "
                 f"loader.batch_size={loader.batch_size}."
             )
-        self.labelled = hooks.labelled
-        self._follower = offered(source, FollowsChanges)
-        one_by_one = hooks.divisible or hooks.task_is_batch or self.rows == len(self.blocks.starts)
-        labels = hooks.labelled.sample_labels if hooks.labelled else lambda: None
+        one_by_one = (
+            source.divisible or source.task_is_batch or self.rows == len(self.blocks.starts)
+        )
+        labels = source.sample_labels
         self.sampler = experiment.sampler.fitted(Samples(self.ids, self.blocks, one_by_one, labels))
-        self.reads_singly = hooks.reads_singly
+        self.reads_singly = source.reads_singly
         self.is_lazy = self.lazy_order(0) is not None
-        self.finish = dataset.on_device(source, port)
+        self.finish = dataset.on_device(opened, port)
         opening.announce("the storage")
         store.preload()
         window = dataset.window
-        if hooks.streams is not None and hooks.streams.usual_window is not None:
-            window = min(window, hooks.streams.usual_window)
+        if source.usual_window is not None:
+            window = min(window, source.usual_window)
         work = Work(
             source=self.source,
             store=store,
@@ -107,7 +105,7 @@ class RankInput:
             seed=experiment.seed,
             profile=experiment.profile,
             device=port.name,
-            own_code=hooks.code.own_code if hooks.code else dataset.own_code is not None,
+            own_code=dataset.own_code is not None if source.own_code is None else source.own_code,
             versions=Versions.of(index, store, opening.listed_here),
             scratch=opening.scratch,
             workers=loader.workers,
@@ -128,15 +126,15 @@ class RankInput:
             self.sampler, self.blocks, self.work, self.feed, self.to_ids, self.lazy_order
         )
 
-    def _limited(self, source: Source, hooks: Hooks) -> tuple[Source, Ranges]:
+    def _limited(self, source: Source) -> tuple[Source, Ranges]:
         """The source and its blocks, within `dataset.limit`."""
         experiment, dataset, every = self.experiment, self.experiment.dataset, source.blocks()
-        large_blocks = every.rows > len(every.starts) and not hooks.divisible
+        large_blocks = every.rows > len(every.starts) and not source.divisible
         drawn = dataset.subset == "random" and experiment.form == "tasks"
-        if drawn and hooks.reads_singly:  # `lazy_order` draws them
+        if drawn and source.reads_singly:  # `lazy_order` draws them
             return source, every.cut(0, dataset.limit or every.rows)
         if drawn and large_blocks and dataset.limit and dataset.limit < every.rows:
-            subset = RandomRows.choose(source, dataset.limit, experiment.seed)
+            subset = RandomRows(source, dataset.limit, experiment.seed)
             return subset, subset.blocks()
         return source, select(every, dataset.limit, dataset.subset, experiment.seed)
 
@@ -240,8 +238,8 @@ class RankInput:
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the host. Nothing starts until the first is asked for."""
-        if self._follower and self.work.changeable:
-            self._follower.follow_changes()
+        if self.work.changeable:
+            self.source.follow_changes()
         if plan.stand_in and not plan.arrange:
             return self._refilled(epoch, plan, tally)
         return self.feed.batches(epoch, plan, tally)
@@ -260,7 +258,7 @@ class RankInput:
         if tally.skipped and not plan.was_cut:
             pieces = (plan.stand_in(step, size, tally) for step in range(count, plan.batches))
             unshuffled = Shuffling(0, self.work.seed, epoch)
-            yield from batching_of(self.work.hooks).batches(pieces, size, unshuffled, tally)
+            yield from batching_of(self.work.source).batches(pieces, size, unshuffled, tally)
 
     def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the device. Nothing starts until the first is asked for."""

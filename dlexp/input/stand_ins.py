@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dlexp.batching.columns import take
+from dlexp.columns import take
 from dlexp.contracts import Piece, Ranges, Rows, Work
 from dlexp.errors import DlexpError
 from dlexp.input.plan import Plan

@@ -1,29 +1,26 @@
 """A random subset of rows, from a source that decodes many rows at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from dlexp.contracts import (
-    Batching,
     Bytes,
-    Cacheable,
-    CacheableDecode,
-    Hooks,
+    Fetch,
     IdBatchTask,
+    Keeper,
     PlainScope,
     Ranges,
     Read,
     Rows,
     Scope,
     Source,
+    SourceWrapper,
     Streamed,
-    Streams,
-    StreamsInScope,
     Task,
-    offered,
+    keeper_of,
 )
 from dlexp.index import Array
 
@@ -32,41 +29,28 @@ class _StreamedPicks(IdBatchTask, Streamed):  # type: ignore[misc]  # both are t
     pass
 
 
-@dataclass(frozen=True)
-class RandomRows:
-    """A `Source` of the chosen rows. Each of its blocks holds those of one block of the whole.
+class RandomRows(SourceWrapper):
+    """A source of `count` random rows of another. Each block holds the rows of one inner block.
 
-    Its blocks and tasks count positions in `ids`, so a row group is still decoded once. The rows
-    that it returns, and the `ids` of its tasks, are the ids of the whole dataset.
+    Its blocks and tasks count positions in `ids`, so a row group is still decoded only once. The
+    rows that it returns, and the `ids` of its tasks, have the ids of the whole dataset.
     """
 
-    whole: Source
-    ids: Array
-    """Ascending."""
-
-    @staticmethod
-    def choose(whole: Source, count: int, seed: int) -> "RandomRows":
-        blocks = whole.blocks()
+    def __init__(self, inner: Source, count: int, seed: int) -> None:
+        super().__init__(inner)
+        blocks = inner.blocks()
         rows = np.sort(np.random.default_rng(seed).choice(blocks.rows, count, replace=False))
         ends = (blocks.stops - blocks.starts).cumsum()
         block = ends.searchsorted(rows, "right")
-        kind = _CacheableRows if Hooks.of(whole).cacheable else RandomRows
-        return kind(whole, np.sort(blocks.stops[block] - (ends[block] - rows)))
-
-    @property
-    def details(self) -> dict[str, str]:
-        return {**self.whole.details, "subset": "rows"}
-
-    @property
-    def sample_bytes(self) -> int | None:
-        return self.whole.sample_bytes
+        self.ids: Array = np.sort(blocks.stops[block] - (ends[block] - rows))
+        self.details = {**inner.details, "subset": "rows"}
 
     def blocks(self) -> Ranges:
-        starts, stops = (self.ids.searchsorted(edge) for edge in self.whole.blocks())
+        starts, stops = (self.ids.searchsorted(edge) for edge in self.inner.blocks())
         return Ranges(starts[stops > starts], stops[stops > starts])
 
     def split(self, start: int, stop: int) -> Iterable[Task]:
-        for part in self.whole.split(*self._around(Task(start, stop))):
+        for part in self.inner.split(*self._around(Task(start, stop))):
             kind = _StreamedPicks if isinstance(part, Streamed) else IdBatchTask
             task = kind(*self.ids.searchsorted(part).tolist())
             task.ids = self.ids[task.start : task.stop]
@@ -74,73 +58,54 @@ class RandomRows:
                 yield task
 
     def _around(self, task: Task) -> Task:
-        """The whole's task from the first chosen row to the last."""
+        """Return the inner source's task from the first chosen row to the last."""
         return Task(self.ids.item(task.start), self.ids.item(task.stop - 1) + 1)
 
     def reads(self, task: Task) -> Sequence[Read]:
-        return self.whole.reads(self._around(task))
+        return self.inner.reads(self._around(task))
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         around = self._around(task)
-        return self._chosen(task, self.whole.decode(around, data, _apart(around, scope)))
+        return self._chosen(task, self.inner.decode(around, data, _apart(around, scope)))
 
-    @property
-    def stream_parts(self) -> int:
-        streams = offered(self.whole, Streams)
-        return streams.stream_parts if streams else 1
-
-    @property
-    def batching(self) -> Batching | None:
-        return Hooks.of(self.whole).batching
-
-    usual_window = None
-
-    def stream(
-        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    def stream_rows(
+        self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
     ) -> Iterator[Rows]:
-        pieces = cast(Streams, self.whole).stream(self._around(task), part, parts, fetch)
-        return self._among(task, pieces)
-
-    @property
-    def stream_in(self) -> Callable[[Task, Scope, Callable[[Read], Bytes]], Iterator[Rows]]:
-        """`StreamsInScope.stream_in`. It is absent unless the whole has it."""
-        whole = cast(StreamsInScope, self.whole).stream_in
-        return lambda task, scope, fetch: self._among(task, whole(self._around(task), scope, fetch))
-
-    def _among(self, task: Task, pieces: Iterator[Rows]) -> Iterator[Rows]:
         chosen = self.ids[task.start : task.stop]
-        for rows in pieces:
+        for rows in self.inner.stream_rows(self._around(task), part, parts, scope, fetch):
             yield _taken(rows, np.flatnonzero(np.isin(rows["id"], chosen)))
+
+    def keeper(self) -> Keeper | None:
+        keeper = keeper_of(self.inner)
+        return _RowKeeper(self, keeper) if keeper else None
 
     def _chosen(self, task: Task, rows: Rows) -> Rows:
         return _taken(rows, self.ids[task.start : task.stop] - self.ids[task.start])
 
 
 def _taken(rows: Rows, places: Array) -> Rows:
-    from dlexp.batching.columns import take  # it imports torch
+    from dlexp.columns import take  # it imports torch
 
     return take(rows, places)
 
 
 def _apart(task: Task, scope: Scope) -> Scope:
-    """The loader's memory has room for the chosen rows only."""
+    """Return a scope of fresh memory, since the loader's has room for the chosen rows only."""
     return PlainScope(scope.epoch, scope.tally, task.stop - task.start)
 
 
-class _CacheableRows(RandomRows):
-    def keeper(self) -> CacheableDecode:
-        return _RowKeeper(self, cast(Cacheable, self.whole).keeper())
-
-
 @dataclass(frozen=True)
-class _RowKeeper:
+class _RowKeeper(Keeper):
     subset: RandomRows
-    whole: CacheableDecode
+    inner: Keeper
+
+    def version(self) -> object:
+        return self.inner.version()
 
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
         around = self.subset._around(task)
-        return self.whole.keep(around, data, _apart(around, scope))
+        return self.inner.keep(around, data, _apart(around, scope))
 
     def finish(self, task: Task, kept: Any, scope: Scope) -> Rows:
         around = self.subset._around(task)
-        return self.subset._chosen(task, self.whole.finish(around, kept, _apart(around, scope)))
+        return self.subset._chosen(task, self.inner.finish(around, kept, _apart(around, scope)))

@@ -51,7 +51,7 @@ class Windows:
 
 def cuts_anywhere(work: Work) -> bool:
     """Whether any stretch of the order can be read at the cost of its own rows."""
-    return work.divisible or work.hooks.task_is_batch or not work.grouped
+    return work.source.divisible or work.source.task_is_batch or not work.grouped
 
 
 def window_edges(

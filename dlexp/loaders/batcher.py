@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import starmap
 
 from dlexp.batching import batching_of
-from dlexp.contracts import Arranged, Batch, Piece, Shuffling, Task, Tasks, Work, offered
+from dlexp.contracts import Batch, Piece, Shuffling, Task, Tasks, Work
 from dlexp.loaders.streaming import Streamer
 from dlexp.tally import Tally
 
@@ -49,10 +49,10 @@ def deliver(
 
     A feed that gives the `tasks` that the pieces came from says so with `Feed.arranges`.
     """
-    if work.hooks.streams is not None:
+    if work.source.streams:
         pieces = with_streams(pieces, work, tally, epoch)
-    window, arranged = work.window, offered(tasks, Arranged)
-    if arranged and arranged.arrange:
-        pieces, window = arranged.arrange(pieces, tally), 0
+    window = work.window
+    if arrange := getattr(tasks, "arrange", None):
+        pieces, window = arrange(pieces, tally), 0
     shuffling = Shuffling(window, work.seed, epoch)
-    return batching_of(work.hooks).batches(pieces, batch_size, shuffling, tally)
+    return batching_of(work.source).batches(pieces, batch_size, shuffling, tally)

@@ -13,9 +13,7 @@ from dlexp.runtime.secrets import redact
 
 def encoded(work: Work) -> Any:
     """Return the source's `EncodedImages` or `EncodedTable`, as the loader's `encodings` ask."""
-    if work.hooks.encoded is None:
-        raise IncompatibleOptions("This dataset lists the form `encoded`, and has no encoded().")
-    return work.hooks.encoded.encoded()
+    return work.source.encoded()
 
 
 def check(work: Work, name: str) -> None:

@@ -14,10 +14,8 @@ from dlexp.contracts import (
     PlainScope,
     Read,
     Rows,
-    StreamsInScope,
     Task,
     Work,
-    offered,
 )
 from dlexp.errors import SampleError, StallError
 from dlexp.loaders.draws import own_draws
@@ -97,8 +95,7 @@ class Streamer:
 
     def _from_threads(self, task: Task) -> Generator[Shares, None, None]:
         work = self._work
-        assert work.hooks.streams is not None
-        parts = max(min(work.workers, work.hooks.streams.stream_parts), 1)
+        parts = max(min(work.workers, work.source.stream_parts), 1)
         depth = 0 if work.own_code and not work.workers else 1  # 0 stays in the calling thread
         with ExitStack() as threads:
             readers = []
@@ -141,12 +138,7 @@ def _timed(
         return data
 
     scope.tally.start()
-    assert work.hooks.streams is not None
-    if scoped := offered(work.source, StreamsInScope):
-        pieces = scoped.stream_in(task, scope, fetch)
-    else:
-        pieces = work.hooks.streams.stream(task, part, parts, fetch)
-    pieces, done = iter(pieces), 0
+    pieces, done = iter(work.source.stream_rows(task, part, parts, scope, fetch)), 0
     while True:
         with own_draws(work, epoch, task.start + done):
             rows = next(pieces, None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
-from dlexp.batching.columns import join
+from dlexp.columns import join
 from dlexp.contracts import (
     Bytes,
     Piece,
@@ -38,7 +38,7 @@ def decode(
         with own_draws(work, scope.epoch, ids_in(task)[0]) if work.own_code else nullcontext():
             return (how or work.source.decode)(task, data, scope)
     except SampleError as error:
-        if work.skip_bad and work.divisible and task.stop - task.start > 1:
+        if work.skip_bad and work.source.divisible and task.stop - task.start > 1:
             rows = _each(work, scope.epoch, [Task(n, n + 1) for n in ids_in(task)], scope.tally)
             return join(rows) if rows else None
         skip(work, ids_in(task), scope.tally, error)
@@ -73,9 +73,9 @@ def run(
     try:
         first, epoch = ids_in(tasks[0])[0], epoch_of(tasks[0], epoch)
         with sampled(work.profile, "workers", tally), own_draws(work, epoch, first):
-            if work.hooks.opaque is not None:
+            if work.source.opaque is not None:
                 ids = [sample for task in tasks for sample in ids_in(task)]
-                collated = work.hooks.opaque.load_in_epoch(ids, epoch, tally, work.skip_bad)
+                collated = work.source.opaque.load_in_epoch(ids, epoch, tally, work.skip_bad)
             else:
                 parts = _each(work, epoch, tasks, tally)
                 collated = collate(parts) if parts else None

@@ -13,7 +13,7 @@ from functools import cache
 
 import numpy as np
 
-from dlexp.contracts import UNKNOWN_LENGTH, Hooks, Ranges, Read, Source, Store
+from dlexp.contracts import UNKNOWN_LENGTH, Ranges, Read, Source, Store
 from dlexp.errors import UsageError
 from dlexp.input.lazy import LazyTasks
 from dlexp.input.ranges import Lookup
@@ -52,7 +52,7 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
     lengths = ranges.stops - ranges.starts
     before = lengths.cumsum() - lengths
     if lengths.max() > _LONG_BLOCK and (
-        isinstance(source, LazyTasks) or Hooks.of(source).divisible
+        isinstance(source, LazyTasks) or source.divisible
     ):  # single samples stand for them
         before = np.linspace(0, ranges.rows - 1, _PROBED_BLOCKS, dtype=np.int64)
         ranges, lengths = Lookup(ranges).at(Ranges(before, before + 1)), np.ones_like(before)

@@ -88,7 +88,7 @@ class ProbeInput(RankInput):
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         batches = self.feed.batches(epoch, plan, tally)
-        if epoch and self.work.hooks.opaque is not None:
+        if epoch and self.work.source.opaque is not None:
             self.setup = SetupTime(self.experiment.loader.workers)
             return self.setup.watch(batches, plan, tally)
         return batches
@@ -105,8 +105,7 @@ class _ReadProbe(_LoadProbe):
     """The loader reads, and decodes nothing."""
 
     def adapt(self, work: Work) -> Work:
-        undecoded: Any = UndecodedSource(work.source)
-        return replace(work, source=undecoded, window=0)
+        return replace(work, source=UndecodedSource(work.source), window=0)
 
 
 class _DecodeProbe(_LoadProbe):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,13 @@ from dlexp.contracts import (
     UNKNOWN_LENGTH,
     Allocate,
     Bytes,
-    Hooks,
+    Fetch,
     IdBatchTask,
     Read,
     Rows,
     Scattered,
     Scope,
-    Source,
+    SourceWrapper,
     Store,
     Task,
 )
@@ -29,29 +28,21 @@ from dlexp.tally import Tally
 _STREAMED_READ = 8 << 20
 
 
-@dataclass(frozen=True)
-class UndecodedSource:
-    source: Source
-    sample_bytes: int | None = 8
+class UndecodedSource(SourceWrapper):
+    """A source that makes the inner source's reads, and returns only the ids."""
 
-    @property
-    def divisible(self) -> bool:
-        return Hooks.of(self.source).divisible
-
-    def reads(self, task: Task) -> Sequence[Read]:
-        return self.source.reads(task)
+    sample_bytes = 8
+    stream_parts = 1
+    batching = gil_share = None
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         return {"id": task.ids.copy() if isinstance(task, IdBatchTask) else np.arange(*task)}
 
-    stream_parts = 1
-    usual_window = None
-
-    def stream(
-        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    def stream_rows(
+        self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
     ) -> Iterator[Rows]:
-        """It reads as large a share of the bytes as the task has of its block's rows."""
-        starts, stops = self.source.blocks()
+        """Read as large a share of the bytes as the task has of its block's rows."""
+        starts, stops = self.blocks()
         block = starts.searchsorted(task.start, "right") - 1
         share = (task.stop - task.start) / (stops[block] - starts[block])
         for key, offset, length, _ in self.reads(task):

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from dlexp.batching.columns import join
+from dlexp.columns import join
 from dlexp.contracts import (
     UNKNOWN_LENGTH,
     Bytes,
     Context,
     Dataset,
     Experiment,
-    Hooks,
     Loader,
     PlainScope,
     Rows,
@@ -24,6 +23,8 @@ from dlexp.contracts import (
     Storage,
     Store,
     Task,
+    as_source,
+    keeper_of,
 )
 from dlexp.devices.cpu import Cpu
 from dlexp.errors import SampleError
@@ -91,16 +92,17 @@ def _checked_index(dataset: Dataset, store: Store, folder: Path) -> Index:
     return Index.load(folder)
 
 
-def _check_source(source: Source, store: Store) -> None:
+def _check_source(opened: object, store: Store) -> None:
     for name in ("details", "sample_bytes", "blocks", "split", "reads", "decode"):
-        expect(hasattr(source, name), f"A source must have `{name}`.")
-    blocks, hooks = source.blocks(), Hooks.of(source)
+        expect(hasattr(opened, name), f"A source must have `{name}`.")
+    source = as_source(opened)
+    blocks = source.blocks()
     expect(blocks.starts.dtype == blocks.stops.dtype == np.int64, "`blocks` must be int64.")
     ids = ids_of(blocks)
     expect(len(ids), "`index` must raise UsageError if there are no samples.")
     expect(len(np.unique(ids)) == len(ids), "`blocks` has an id twice.")
     tasks = list(Plan(blocks, source, _BATCH))
-    if not hooks.task_is_batch:
+    if not source.task_is_batch:
         cut = [sample for task in tasks for sample in range(*task)]
         expect(cut == ids.tolist(), "`split` must give each id of its range once, in order.")
     copy = pickle.loads(pickle.dumps(source))
@@ -109,7 +111,7 @@ def _check_source(source: Source, store: Store) -> None:
         again = threads.map(lambda task: _decode(copy, task, _fetch(copy, store, task)), tasks)
         expect(same(rows, list(again)), "A pickled copy, in threads, decoded other values.")
     expect(same(np.concatenate([part["id"] for part in rows]), ids), "`id` is not the tasks' ids.")
-    if not hooks.task_is_batch:
+    if not source.task_is_batch:
         for part in rows:
             expect({*map(len, part.values())} == {len(part["id"])}, "Each id needs one row.")
         _check_hooks(source, store, tasks, rows)
@@ -117,17 +119,17 @@ def _check_source(source: Source, store: Store) -> None:
 
 
 def _check_hooks(source: Source, store: Store, tasks: list[Task], rows: list[Rows]) -> None:
-    hooks, first = Hooks.of(source), tasks[0]
-    if hooks.divisible:
+    first = tasks[0]
+    if source.divisible:
         singles = [Task(sample, sample + 1) for sample in range(*first)]
         parts = [_decode(source, task, _fetch(source, store, task)) for task in singles]
         expect(same(join(parts), rows[0]), "It is `divisible`, but parts decode to other values.")
-    if hooks.together is not None:
+    if source.decodes_together:
         data = [_fetch(source, store, task) for task in tasks[:3]]
-        together = hooks.together.decode_all(tasks[:3], data, _scope(*tasks[:3]))
+        together = source.decode_all(tasks[:3], data, _scope(*tasks[:3]))
         expect(together is None or same(together, join(rows[:3])), "`decode_all` is not `decode`.")
-    if hooks.cacheable is not None:
-        halves, read = hooks.cacheable.keeper(), _fetch(source, store, first)
+    if halves := keeper_of(source):
+        read = _fetch(source, store, first)
         kept, _ = halves.keep(first, read, _scope(first))
         for part in read:
             part[:] = bytes(len(part))  # as a loader would reuse it

@@ -23,8 +23,8 @@ class Identity:
         """Return digests of what a user's map-style Dataset holds now. Other data has none."""
         from dlexp.training.own_data import describe_dataset  # it imports torch
 
-        hooks = self._input.work.hooks
-        return describe_dataset(hooks.wraps.dataset) if hooks.wraps and not hooks.iterable else {}
+        source = self._input.source
+        return {} if source.dataset is None or source.iterable else describe_dataset(source.dataset)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -56,7 +56,7 @@ class Identity:
     def files(self) -> dict[str, str]:
         """A digest of pieces of the files, under a key that says which pieces were read."""
         rank_input = self._input
-        if rank_input.work.hooks.opaque or rank_input.experiment.dataset.is_graph:
+        if rank_input.work.source.opaque or rank_input.experiment.dataset.is_graph:
             return {}  # a graph's listing is its whole content
         content = sample_content(rank_input.source, rank_input.blocks, rank_input.store)
         return {f"files:{content.places}": content.digest}

@@ -126,8 +126,7 @@ class Batches:
     @property
     def classes(self) -> list[str] | None:
         """The name of each class by its label, or None if the data names none."""
-        labelled = self._opened.input.labelled
-        return labelled.class_names() if labelled else None
+        return self._opened.input.source.class_names()
 
     @property
     def class_to_idx(self) -> dict[str, int] | None:

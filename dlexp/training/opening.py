@@ -132,10 +132,8 @@ class OpenInput:
     @property
     def has_other_length(self) -> bool:
         """Whether the trainer has added samples to its Dataset, or taken some away."""
-        hooks = self.input.work.hooks
-        if hooks.opaque is None or hooks.wraps is None or hooks.iterable:
-            return False
-        return len(hooks.wraps.dataset) != hooks.opaque.length
+        opaque = self.input.source.opaque
+        return opaque is not None and not opaque.iterable and len(opaque.dataset) != opaque.length
 
     def say(self, text: str, topic: str | None = None) -> None:
         """Warn once for each topic. Without one, the text is the topic."""

@@ -58,7 +58,7 @@ def why_no_state(opened: OpenInput) -> str | None:
     """Return why a pass of these batches cannot be taken up in its middle, if it cannot."""
     rank_input = opened.input
     planner = rank_input.planner
-    if rank_input.work.hooks.iterable:
+    if rank_input.work.source.iterable:
         return "an iterable dataset has no position to go back to. Use a map-style one"
     if opened.experiment.form in ("encoded", "external"):
         return "this loader reads and draws for itself. Use loader=pipeline or loader=torch"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlexp
-from dlexp.contracts import Ranges
+from dlexp.contracts import Ranges, Source
 from dlexp.input.dealing import shard, share_size
 from dlexp.input.plan import Plan
 from dlexp.samplers.shuffle import Shuffle
@@ -58,7 +58,7 @@ def test_misuse_is_named(numbered):
 def test_a_length_is_that_of_the_plan(rows, world, batch_size, drop_last, tail):
     order = Ranges(np.array([0]), np.array([rows]))
     for rank in range(world):
-        plan = Plan(shard(order, rank, world, tail), None, batch_size, drop_last)
+        plan = Plan(shard(order, rank, world, tail), Source(), batch_size, drop_last)
         assert share_size(rows, rank, world, tail) == plan.rows + plan.dropped
 
 

@@ -1,6 +1,6 @@
 """Give each field's raw values from the container to its kind."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -14,13 +14,13 @@ from dlexp.contracts import (
     Batch,
     Bytes,
     Context,
-    Piece,
+    Fetch,
     PlainScope,
     Ranges,
     Read,
     Rows,
     Scope,
-    Shuffling,
+    Source,
     Task,
 )
 from dlexp.errors import IncompatibleOptions, SampleError, UsageError, describe
@@ -30,7 +30,6 @@ from dlexp.fields.own import OwnDecode
 from dlexp.formats.base import Values
 from dlexp.formats.choosing import open_container
 from dlexp.index import Array, Index
-from dlexp.seeding import batch_seed, drawing
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -40,9 +39,7 @@ _WINDOW_BYTES = 160e6
 _OWN_TASK_ROWS = 8
 
 
-class RecordSource:
-    stream_parts = 1
-
+class RecordSource(Source):
     def __init__(self, index: Index, options: "Records", context: Context) -> None:
         self._made_from = index, options, context
         self._objects = given.current()
@@ -141,13 +138,15 @@ class RecordSource:
             rows |= kind.column(values[kind.name], ids, scope)
         return rows
 
-    def stream_in(self, task: Task, scope: Scope, fetch: Callable[[Read], Bytes]) -> Iterator[Rows]:
+    def stream_rows(
+        self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
+    ) -> Iterator[Rows]:
         """A part with a bad sample is taken again one by one, so that only that one is lost."""
-        for part, lines in self._container.stream(task, fetch):
+        for own, lines in self._container.stream(task, fetch):
             try:
-                yield self._of_lines(part.start, lines, scope)
+                yield self._of_lines(own.start, lines, scope)
             except SampleError:
-                for sample, line in enumerate(lines, part.start):
+                for sample, line in enumerate(lines, own.start):
                     try:
                         yield self._of_lines(sample, [line], scope)
                     except SampleError as error:
@@ -156,11 +155,6 @@ class RecordSource:
     def _of_lines(self, first: int, lines: list[bytes], scope: Scope) -> Rows:
         own = PlainScope(scope.epoch, scope.tally, len(lines))
         return self.decode(Task(first, first + len(lines)), [b"".join(lines)], own)
-
-    def stream(
-        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
-    ) -> Iterator[Rows]:
-        return self.stream_in(task, PlainScope(0, Tally()), fetch)
 
 
 def _remade(objects: Any, *arguments: Any) -> RecordSource:
@@ -171,18 +165,7 @@ def _remade(objects: Any, *arguments: Any) -> RecordSource:
 class _Collating(StackedRows):
     def __init__(self, kinds: list[Kind], own: OwnDecode | None, has_collate_fn: bool) -> None:
         self._kinds, self._own = kinds, own
-        self._may_draw = has_collate_fn or any(kind.is_the_users for kind in kinds)
-
-    def batches(
-        self, pieces: Iterable[Piece], batch_size: int, shuffling: Shuffling, tally: Tally
-    ) -> Iterator[Batch]:
-        def finish(batch: Batch) -> Batch:
-            if not self._may_draw:
-                return self.finish(batch, tally)
-            with drawing(batch_seed(shuffling.seed, shuffling.epoch, batch["id"].tolist())):
-                return self.finish(batch, tally)
-
-        return map(finish, StackedRows().batches(pieces, batch_size, shuffling, tally))
+        self.may_draw = has_collate_fn or any(kind.is_the_users for kind in kinds)
 
     def finish(self, batch: Batch, tally: Tally) -> Batch:
         if self._own:

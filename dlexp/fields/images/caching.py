@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dlexp.contracts import Bytes, PlainScope, Rows, Scope, Task
+from dlexp.contracts import Bytes, Keeper, PlainScope, Rows, Scope, Task
 from dlexp.errors import IncompatibleOptions
 from dlexp.fields.images.source import ImageSource
 from dlexp.imaging.sources import Source
@@ -17,7 +17,7 @@ Kept = tuple[Any, int]
 """A sample's pixels and label. The pixels are the whole picture, the recipe's crop, or `Fixed`."""
 
 
-class KeptImages:
+class KeptImages(Keeper):
     per_sample = True
 
     def __init__(self, source: ImageSource) -> None:

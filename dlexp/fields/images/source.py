@@ -51,7 +51,7 @@ class ImageSource(PerFile):
     max_file_bytes: float = math.inf
 
     @property
-    def own_code(self) -> bool:
+    def own_code(self) -> bool:  # type: ignore[override]
         return self.transform is not None and self.transform.own_code
 
     def follow_changes(self) -> None:
@@ -59,13 +59,13 @@ class ImageSource(PerFile):
             self.transform.follow_changes()
 
     @property
-    def gil_share(self) -> float | None:
+    def gil_share(self) -> float | None:  # type: ignore[override]
         if self.own_code:
             return None
         return self.decoder.gil_share + (_PLANNING_SHARE if self.transform else 0)
 
     @property
-    def batching(self) -> Batching:
+    def batching(self) -> Batching:  # type: ignore[override]
         from dlexp.fields.images.views import GatherViews
 
         return GatherViews()

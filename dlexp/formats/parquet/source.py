@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,7 +11,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dlexp.contracts import COLUMN, Bytes, EncodedTable, Ranges, Read, Rows, Scope, Streamed, Task
+from dlexp.contracts import (
+    COLUMN,
+    Bytes,
+    EncodedTable,
+    Fetch,
+    Keeper,
+    Ranges,
+    Read,
+    Rows,
+    Scope,
+    Source,
+    Streamed,
+    Task,
+)
 from dlexp.errors import SampleError
 from dlexp.formats.parquet.files import Fetched, OnDemand
 from dlexp.formats.parquet.footer import parse
@@ -30,7 +43,7 @@ class _Footer(NamedTuple):
     """Of the chosen columns."""
 
 
-class ParquetSource:
+class ParquetSource(Source, Keeper):
     def __init__(self, index: Index) -> None:
         facts = json.loads(index.arrays["facts"].tobytes())
         schema = pa.ipc.read_schema(pa.py_buffer(index.arrays["schema"]))
@@ -121,8 +134,8 @@ class ParquetSource:
                 raise ValueError("its strings decode to more than dataset.max_group_mb")
             self._checked.add(group)
 
-    def stream(
-        self, task: Task, part: int, parts: int, fetch: Callable[[Read], Bytes]
+    def stream_rows(
+        self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
     ) -> Iterator[Rows]:
         """One of `parts` shares of the columns. All parts cut the rows at the same places."""
         group = self._group(task)

@@ -6,7 +6,18 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dlexp.batching import StackedRows
-from dlexp.contracts import Batch, Bytes, IdBatchTask, Ranges, Read, Rows, Scattered, Scope, Task
+from dlexp.contracts import (
+    Batch,
+    Bytes,
+    IdBatchTask,
+    Ranges,
+    Read,
+    Rows,
+    Scattered,
+    Scope,
+    Source,
+    Task,
+)
 from dlexp.index import Index
 from dlexp.tally import Tally
 
@@ -21,7 +32,7 @@ class _CountTokens(StackedRows):
         return batch
 
 
-class TokenSource:
+class TokenSource(Source):
     divisible = True
     reads_singly = True
     batching = _CountTokens()

@@ -53,7 +53,7 @@ class Pipeline(Loader):
 
     def threads(self, work: Work) -> int:
         """Return how many decode. More than there are CPUs only slow code that never waits."""
-        if work.hooks.code is not None and work.hooks.code.gil_share is not None:
+        if work.source.gil_share is not None:
             return min(self.workers, usable_cpus())
         return self.workers
 
@@ -61,11 +61,11 @@ class Pipeline(Loader):
         """Return how many worker processes the threads are shared out among. 0 keeps them here."""
         if self.processes != "auto":
             return self.processes
-        if not self.workers or work.hooks.opaque is not None:
+        if not self.workers or work.source.opaque is not None:
             return 0
         if work.own_code:  # it may hold the GIL throughout, and each process has its own generators
             return self.workers
-        share = work.hooks.code.gil_share if work.hooks.code else None
+        share = work.source.gil_share
         if share is None:
             return self.workers if work.by_value else 0
         gil_load = self.threads(work) * share
@@ -119,15 +119,15 @@ class Pipeline(Loader):
             yield TrialChange("loader.decoded_cache", "none", warning)
 
     def open(self, work: Work) -> Feed:
-        if self.decoded_cache != "none" and work.hooks.task_is_batch:
+        if self.decoded_cache != "none" and work.source.task_is_batch:
             raise IncompatibleOptions(
                 "loader.decoded_cache cannot tell what is random in this dataset."
             )
-        if self.decoded_cache != "none" and work.hooks.reads_singly:
+        if self.decoded_cache != "none" and work.source.reads_singly:
             raise IncompatibleOptions(
                 "This dataset decodes nothing for loader.decoded_cache to keep."
             )
-        if work.hooks.opaque is not None:
+        if work.source.opaque is not None:
             if self._processes(work):
                 raise IncompatibleOptions(
                     "Your dataset gets a process for each worker. Leave out loader.processes."

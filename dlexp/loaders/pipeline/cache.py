@@ -4,26 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dlexp.contracts import (
-    Bytes,
-    CacheableDecode,
-    FinishesTogether,
-    Hooks,
-    KeptPerSample,
-    Rows,
-    Scope,
-    Source,
-    Task,
-    offered,
-)
-from dlexp.contracts.hooks import KeptByVersion
+from dlexp.contracts import Bytes, Keeper, Rows, Scope, Source, Task, keeper_of
 from dlexp.loaders.pipeline.cache_entries import Entries
 
 SERVED = "from_the_decoded_cache"
 
 
 @dataclass(frozen=True)
-class _KeepsBytes:
+class _KeepsBytes(Keeper):
     """For a source that does not say what is deterministic."""
 
     source: Source
@@ -42,16 +30,13 @@ class DecodedCache:
     """
 
     def __init__(self, source: Source, entries: Entries) -> None:
-        cacheable = Hooks.of(source).cacheable
-        self._keeper: CacheableDecode = cacheable.keeper() if cacheable else _KeepsBytes(source)
-        grouping = offered(self._keeper, KeptPerSample)
-        self._versioned = offered(self._keeper, KeptByVersion)
+        keeper = keeper_of(source)
+        self._keeper = keeper or _KeepsBytes(source)
         self._version: object = None
-        self._per_sample = grouping is not None and grouping.per_sample
-        self._together = offered(self._keeper, FinishesTogether) if self._per_sample else None
+        self._per_sample = self._keeper.per_sample
         self.entries = entries
         """By sample where that can be: a shuffled epoch cuts its tasks at other places."""
-        self.details = {"decoded_cache": "decoded" if cacheable else "bytes"}
+        self.details = {"decoded_cache": "decoded" if keeper else "bytes"}
 
     @property
     def full(self) -> bool:
@@ -59,7 +44,7 @@ class DecodedCache:
 
     def drop_if_outdated(self) -> None:
         """Empty the cache if the trainer has changed what made its entries. Call before a pass."""
-        version = self._versioned.version() if self._versioned else None
+        version = self._keeper.version()
         if version != self._version:
             self.entries.clear()
             self._version = version
@@ -80,14 +65,14 @@ class DecodedCache:
 
     def serve_all(self, tasks: Sequence[Task], scope: Scope) -> Rows | None:
         """Return the rows of several tasks, or None if they must be taken one by one."""
-        if self._together is None:
+        if not self._per_sample:
             return None
         try:
             kept = [self.entries[sample] for start, stop in tasks for sample in range(start, stop)]
         except KeyError:
             return None
         scope.tally.counts[SERVED] += len(kept)
-        return self._together.finish_all(tasks, kept, scope)
+        return self._keeper.finish_all(tasks, kept, scope)
 
     def serve(self, task: Task, scope: Scope) -> Rows:
         scope.tally.counts[SERVED] += task.stop - task.start

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dlexp.batching.columns import is_dense, join
+from dlexp.columns import is_dense, join
 from dlexp.contracts import Piece, Rows, Streamed, Task
 from dlexp.index import Array
 from dlexp.loaders.batcher import deferred

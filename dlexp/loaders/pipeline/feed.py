@@ -55,7 +55,7 @@ class PipelineFeed(Feed):
             self._cache = DecodedCache(work.source, entries)
             self.details = {**self.details, **self._cache.details}
         self._read_many = None
-        if work.hooks.together and not (self._cache or work.delay_s):
+        if work.source.decodes_together and not (self._cache or work.delay_s):
             with suppress(Exception):  # the kernels do not compile here, which the dataset says
                 self._read_many = many_reader(work)
 
@@ -92,7 +92,7 @@ class PipelineFeed(Feed):
 
         try:
             runs = group(tasks, self.batch_size)
-            cutting = self.work.grouped and not self.work.divisible
+            cutting = self.work.grouped and not self.work.source.divisible
             # Handing out work takes the trainer's thread 0.1 ms, which small batches would feel.
             small = (self.work.source.sample_bytes or POOLED_FROM) * self.batch_size < POOLED_FROM
             if self.workers and self.prefetch and (cutting or small or self.work.window):

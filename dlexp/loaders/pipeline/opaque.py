@@ -69,13 +69,13 @@ class OpaqueFeed(Feed):
     arranges = True
 
     def __init__(self, work: Work, workers: int, batch_size: int, prefetch: int) -> None:
-        assert work.hooks.opaque is not None
-        work.hooks.opaque.refuse_iterable("pipeline")
+        assert work.source.opaque is not None
+        work.source.opaque.refuse_iterable("pipeline")
         self._work = work
         self._count = workers
         self._batch_size = batch_size
         self._prefetch = prefetch
-        self._threads = work.hooks.opaque.thread_safe
+        self._threads = work.source.opaque.thread_safe
         self._workers: list[WorkerProcess] = []
         self.times_out = workers > 0
         kind = "threads" if self._threads else "processes"

@@ -204,9 +204,9 @@ class ProcessFeed(Feed):
         def interrupt() -> None:
             self._interrupted = True
 
-        cutting = work.window or (work.grouped and not work.divisible)
+        cutting = work.window or (work.grouped and not work.source.divisible)
         # Cutting such records may run the user's collate_fn, which a thread would run mid-step.
-        collates = work.own_code and work.hooks.streams is not None
+        collates = work.own_code and work.source.streams
         if not (cutting and options.prefetch) or collates:
             return cut(self._pieces(epoch, tasks, tally), tally)
         own = Tally()

@@ -34,7 +34,7 @@ class ReadAhead:
 
     def __init__(self, work: Work, options: "Pipeline") -> None:
         self._source, self._options = work.source, options
-        self._task_is_batch = work.hooks.task_is_batch
+        self._task_is_batch = work.source.task_is_batch
         self.most = options.prefetch
         """As many as would keep all threads busy."""
         self.decoded = options.prefetch

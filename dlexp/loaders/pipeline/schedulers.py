@@ -86,7 +86,7 @@ class Scheduler:
     def _group_size(self, chunk: Chunk) -> int:
         """In tasks. Each decoder still gets a share of the chunk."""
         tasks, decoders = len(chunk.tasks), self._decoders.most
-        if self._work.hooks.together is None or self._work.own_code or not decoders:
+        if not self._work.source.decodes_together or self._work.own_code or not decoders:
             return 1
         return max(min(_TOGETHER * tasks // chunk.offsets[-1], tasks // (2 * decoders)), 1)
 

@@ -96,8 +96,8 @@ class Stages:
         self, tally: Tally, chunk: Chunk, positions: range, data: list[Fetched]
     ) -> bool:
         """Try to do the tasks in one call, and return whether that gave the rows."""
-        source = self.work.hooks.together
-        if len(positions) < 2 or source is None or None in data:
+        source = self.work.source
+        if len(positions) < 2 or not source.decodes_together or None in data:
             return False
         epoch = epoch_of(chunk.tasks[0], self._epoch)
         scope, counts = ChunkScope(chunk, positions, epoch, tally), tally.counts.copy()

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dlexp.batching.columns import join
+from dlexp.columns import join
 from dlexp.contracts import Batch, Piece, Redrawn, Rows, Streamed, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
@@ -88,8 +88,8 @@ class TaskFeed(RayFeed):
     arranges = True
 
     def __init__(self, options: "Ray", work: Work) -> None:
-        if work.hooks.opaque is not None:
-            work.hooks.opaque.refuse_iterable("ray")
+        if work.source.opaque is not None:
+            work.source.opaque.refuse_iterable("ray")
         self._pool = BufferPool(work.allocate, spare=64)
         super().__init__(options, work)
 

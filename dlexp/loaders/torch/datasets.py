@@ -29,9 +29,8 @@ def start_worker(number: int) -> None:
     follow_the_trainer(info.dataset.work.scratch)
     info.dataset.work.pulse.join()
     own_globals()
-    wraps = info.dataset.work.hooks.wraps
-    if wraps is not None and wraps.dataset is not None:
-        object.__setattr__(info, "dataset", wraps.dataset)
+    if (dataset := info.dataset.work.source.dataset) is not None:
+        object.__setattr__(info, "dataset", dataset)
 
 
 class TaskDataset(Dataset[Outcome]):
@@ -39,7 +38,7 @@ class TaskDataset(Dataset[Outcome]):
         self.work = work
 
     def __getitem__(self, order: Order) -> Outcome:
-        return run(self.work, order.epoch, order.tasks, batching_of(self.work.hooks).for_transfer)
+        return run(self.work, order.epoch, order.tasks, batching_of(self.work.source).for_transfer)
 
 
 class StreamDataset(IterableDataset[Outcome]):
@@ -56,8 +55,8 @@ class StreamDataset(IterableDataset[Outcome]):
             yield from self._outcomes()
 
     def _outcomes(self) -> Iterator[Outcome]:
-        assert self.work.hooks.opaque is not None
-        batches = self.work.hooks.opaque.stream(*self._batching)
+        assert self.work.source.opaque is not None
+        batches = self.work.source.opaque.iterate(*self._batching)
         try:
             while True:
                 with sampled(self.work.profile, "workers", profile := Tally()):

@@ -72,7 +72,7 @@ class TorchFeed(Feed):
         self._sent: bytes | None = None
         """A digest of the user's objects as the workers got them, if they were spawned."""
         self._stream = None
-        opaque = work.hooks.opaque
+        opaque = work.source.opaque
         if opaque is not None and opaque.iterable:
             self._stream = StreamDataset(work, options.batch_size, options.drop_last)
             self._limited = work.samples < work.source.blocks().rows
