@@ -104,10 +104,8 @@ class Progress:
         restored, start = self.restored, self.upcoming()
         if restored is None or start == restored:
             return None
-        # A trainer that had one batch left has taken it, although that looked like a peek.
-        end = Position(restored.epoch, ended=True)
-        is_finished = any(cursor.position == end for cursor in self._cursors)
-        if start.epoch < restored.epoch or (restored.legs and not is_finished):
+        # A pass that took one batch may have been a trainer's, which had only that batch left.
+        if start.epoch < restored.epoch or (restored.legs and not self._cursors):
             return restored
         return None
 
