@@ -14,8 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 setup: .venv/.installed
 	@echo "To use dlexp from your shell: source .venv/bin/activate"
 
-# Real servers, in place of the emulators: MinIO, etcd and Alluxio 2.9.
-services: .services/alluxio
+# Real servers, in place of the emulators: MinIO, etcd and Alluxio 2.9. Also an older transformers.
+services: .services/alluxio .services/old-transformers
 
 # A second environment, for sampler=pyg and sampler=quiver: .peers/bin/python -m dlexp
 peers: .peers/.installed
@@ -73,6 +73,10 @@ $(BIN)/python: | $(UV)
 
 .services/alluxio: scripts/install_services.sh scripts/alluxio/pom.xml
 	bash scripts/install_services.sh .services
+
+# The last release whose Trainer resumes without `get_resumed_dataloader`.
+.services/old-transformers: | $(UV) $(BIN)/python
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --target $@ transformers==5.24.1
 
 .peers/.installed: scripts/install_peers.sh pyproject.toml | $(UV)
 	UV=$(abspath $(UV)) bash scripts/install_peers.sh .peers

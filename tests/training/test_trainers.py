@@ -16,6 +16,7 @@ from tests.support import (
     LOOPBACK,
     OFFLINE,
     REPO,
+    needs,
     noise,
     numbered_path,
     write_numbered,
@@ -67,8 +68,14 @@ def run_script(*words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers", "checkpoint"])
-def test_a_killed_job_resumes_to_the_same_weights(trainer):
+@pytest.mark.parametrize(
+    "trainer", ["lightning", "accelerate", "transformers", "old-transformers", "checkpoint"]
+)
+def test_a_killed_job_resumes_to_the_same_weights(trainer, monkeypatch):
+    if trainer == "old-transformers":
+        needs((REPO / ".services" / trainer).exists(), "an older transformers")
+        monkeypatch.setenv("PYTHONPATH", str(REPO / ".services" / trainer), prepend=os.pathsep)
+        trainer = "transformers"
     images = write_numbered(Path("images"), 38)
     for sample in range(38):  # so that each crop differs
         noise(24, 20, sample).save(numbered_path(images, sample))
