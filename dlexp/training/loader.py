@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from dlexp import given
@@ -66,15 +67,28 @@ def batches(
         transform: What an image dataset calls on each picture.
         collate_fn: What makes a batch of the samples of `dataset`.
     """
+    arguments = dict(locals())
     place = given_place(rank, world_size, mesh, group)
     if steps_per_epoch is not None and not (_is_whole(steps_per_epoch) and steps_per_epoch > 0):
         raise UsageError(f"steps_per_epoch is a whole number above 0, not {steps_per_epoch!r}.")
     objects = objects_of(dataset, transform, collate_fn)
     job = single(words_of(overrides, objects), config_dir, config_name, to_train=True).jobs[0]
     with given.offered(objects):
-        return Batches(
+        opened = Batches(
             lambda ranks: job.sharing(ranks).experiment, place, steps_per_epoch, check_content
         )
+    opened._open_copy = partial(batches, **arguments)
+    return opened
+
+
+def _copy_at(open_copy: Callable[[], "Batches"], epoch: int, state: Any) -> "Batches":
+    """Unpickle batches: open them anew, at the position that the original had."""
+    copy = open_copy()
+    if state is None:
+        copy.set_epoch(epoch)
+    else:
+        copy.load_state_dict(state)
+    return copy
 
 
 def _is_whole(number: object) -> bool:
@@ -86,6 +100,8 @@ class Batches:
 
     batch_sampler = None
     """Lightning expects this of whatever has a `sampler`."""
+    _open_copy: Callable[[], "Batches"]
+    """Repeats the call of `batches` that made this object."""
 
     def __init__(
         self,
@@ -366,6 +382,12 @@ class Batches:
             inherited.append(self)
             return
         self._opened.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let launchers that spawn their ranks, such as Lightning's `ddp_spawn`, pass these on."""
+        start = self._progress.upcoming()
+        state = self._states.encode(start, peeks=0) if start.steps else None
+        return _copy_at, (self._open_copy, start.epoch, state)
 
     def __enter__(self) -> Self:
         return self

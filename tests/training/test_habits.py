@@ -1,5 +1,6 @@
 """What training scripts do with a loader, beside one plain loop."""
 
+import pickle
 from itertools import islice
 from pathlib import Path
 
@@ -36,6 +37,18 @@ def test_a_peek_shows_the_batch_that_is_due_and_changes_no_state(epochs):
         assert peeked["id"].tolist() == epochs[0][2]
         assert (batches.epoch, batches.state_dict()) == (0, state)
         assert ids(batches) == epochs[0][2:]
+
+
+def test_a_pickled_copy_goes_on_where_the_original_would(epochs):
+    with opened() as batches:
+        list(batches)
+        with pickle.loads(pickle.dumps(batches)) as copy:
+            assert ids(copy) == epochs[1]
+        list(islice(batches, 2))
+        batches.load_state_dict(batches.state_dict())
+        with pickle.loads(pickle.dumps(batches)) as copy:
+            assert ids(copy) == epochs[1][2:]
+        assert ids(batches) == epochs[1][2:]
 
 
 def test_training_on_peeks_gets_new_batches_and_resumes(epochs):
