@@ -7,6 +7,7 @@ manifest: null # a file that keeps the listing, so that only the first start lis
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
 format: auto # folder, tar, parquet or jsonl
 fields: null # NAME: SOURCE or SOURCE:KIND; null: every field under its own name
+json_field: null # the key whose array holds the samples, in a file such as {"data": [...]}
 decode: null # your own function of a sample's raw fields: dataset.decode._target_=my.decode
 collate_fn: null # makes a batch of what that returns
 tokenizer: null # for the kind tokens: a tokenizer.json, or a name on the Hugging Face Hub

@@ -1,5 +1,6 @@
 """Which stored values a sample delivers, under which names, and of which kinds."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ class Field(NamedTuple):
 
 def kind_by_extension(source: str) -> str:
     """Anything unknown is bytes, pickles too: they are never loaded."""
-    return _BY_EXTENSION.get(source.removesuffix(".gz").rpartition(".")[2], "bytes")
+    plain = re.sub(r"\.(gz|zstd?|xz|bz2)$", "", source)
+    return _BY_EXTENSION.get(plain.rpartition(".")[2], "bytes")
 
 
 def parse_field(name: str, text: str) -> Field:

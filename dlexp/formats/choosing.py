@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "tar": re.compile(r"\.(tar(\.\w+)?|tgz)$", re.IGNORECASE),
     "parquet": re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE),
-    "jsonl": re.compile(r"\.((jsonl|ndjson)(\.\w+)?|json\.(gz|zst|zstd))$", re.IGNORECASE),
+    "jsonl": re.compile(r"\.((jsonl|ndjson)(\.\w+)?|json\.(gz|zstd?|xz|bz2))$", re.IGNORECASE),
 }
 _MODULES = {
     "tar": "dlexp.formats.tar.records",

@@ -1,6 +1,5 @@
 """What folders and tars share: a field is a file, and its name's ending says which."""
 
-import zlib
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlexp.contracts import Bytes
-from dlexp.errors import SampleError
+from dlexp.errors import SampleError, Unsupported
 from dlexp.fields.naming import Field, choose, kind_by_extension
+from dlexp.formats import compression
 from dlexp.formats.base import Container, Values
 from dlexp.index import Array
 
@@ -77,22 +77,22 @@ class Members(Container):
                     raise self.lacks(sample, field)
                 if not self.is_read(size):
                     raise self._too_large(sample, field)
-                if self.facts["endings"][ending].lower().endswith(".gz"):
-                    data = self._gunzipped(data, sample, field)
+                if compression.ENDING.search(self.facts["endings"][ending]):
+                    data = self._decompressed(data, sample, field)
                 values[field.name].append(data)
         return values
 
     def _too_large(self, sample: int, field: Field) -> SampleError:
-        return SampleError(f"{field.name} of {self.place(sample)} is over dataset.max_file_mb.")
+        return Unsupported(
+            f"{field.name} of {self.place(sample)} is over dataset.max_file_mb. Raise that limit."
+        )
 
-    def _gunzipped(self, data: Bytes, sample: int, field: Field) -> bytes:
-        unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
+    def _decompressed(self, data: Bytes, sample: int, field: Field) -> bytes:
         try:
-            plain = unpacker.decompress(data, int(self.facts["largest"]) + 1)
-        except zlib.error:
-            plain = b""
-        if len(plain) > self.facts["largest"]:
-            raise self._too_large(sample, field)
-        if not unpacker.eof or unpacker.unused_data:
-            raise SampleError(f"{field.name} of {self.place(sample)} is not one whole gzip stream.")
-        return plain
+            return compression.decompressed(data, self.facts["largest"])
+        except compression.TooLarge:
+            raise self._too_large(sample, field) from None
+        except compression.Damaged as error:
+            raise SampleError(
+                f"Cannot read {field.name} of {self.place(sample)}: {error}."
+            ) from None

@@ -29,6 +29,7 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "loader.processes": 0,
         "loader.persistent_workers": True,
         "dataset.stale_manifest": "fail",
+        "dataset.json_field": None,
     },
 }
 """One table for each release, oldest first.

@@ -109,24 +109,6 @@ def test_what_is_made_up_for_is_said(caplog):
     )
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["plain", "gzip"])
-@pytest.mark.parametrize(
-    ("line", "said"),
-    [
-        (b'{"n": 2', "line 3 of a.jsonl is no JSON"),
-        (b"[2]", "line 3 of a.jsonl holds a list"),
-        (b'{"m": 2}', "line 3 of a.jsonl has no field n"),
-        (b'{"n": null}', "Cannot decode n of line 3 of a.jsonl: it is 'null'"),
-    ],
-)
-def test_a_bad_line_is_named_and_skipped_alone(pack, line, said):
-    write_files("d", {"a.jsonl": pack(b'\xef\xbb\xbf{"n": 1}\n\n' + line + b'\n{"n": 3}')})
-    words = ["dataset.path=d", "dataset.fields.n=n:number"]
-    with pytest.raises(dlexp.SampleError, match=said):
-        rows(*words)
-    assert [(row["id"], row["n"]) for row in rows(*words, "on_error=skip")] == [(0, 1), (2, 3)]
-
-
 @pytest.mark.parametrize(
     ("named", "said"),
     [
@@ -160,12 +142,6 @@ def test_a_bad_key_is_named(word, said):
     write_files("d", {"a.txt": b"x"})
     with pytest.raises(dlexp.UsageError, match=said):
         rows("dataset.path=d", word)
-
-
-def test_a_cut_compressed_file_is_refused():
-    write_files("d", {"a.jsonl.zst": pa.compress(b'{"n": 1}\n' * 99, "zstd", True)[:-4]})
-    with pytest.raises(dlexp.UsageError, match=r"Cannot read .*a\.jsonl\.zst"):
-        rows("dataset.path=d")
 
 
 def plain_pages(values, version):

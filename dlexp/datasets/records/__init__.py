@@ -18,6 +18,7 @@ from dlexp.index import Index
 class Records(ImageOptions):
     format: Literal["auto", "folder", "tar", "parquet", "jsonl"] = "auto"
     fields: Annotated[dict[str, str], Field(min_length=1)] | None = None
+    json_field: Annotated[str, Field(min_length=1)] | None = None
     tokenizer: Annotated[str, Field(min_length=1)] | None = None
     seq_len: Annotated[int, Field(ge=1)] = 2048
     pad_id: int = 0
@@ -57,7 +58,9 @@ class Records(ImageOptions):
         return super().own_code or own_kind
 
     def index_options(self) -> str:
-        return self.model_dump_json(include={"format", "fields", "max_file_mb", "max_group_mb"})
+        return self.model_dump_json(
+            include={"format", "fields", "json_field", "max_file_mb", "max_group_mb"}
+        )
 
     def index(self, store: Store) -> Index:
         from dlexp.formats.choosing import index_records

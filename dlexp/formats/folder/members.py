@@ -19,7 +19,7 @@ from dlexp.tally import Tally
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-_LAST_ENDING = re.compile(r"\.([^./]+(\.gz)?)$", re.IGNORECASE)
+_LAST_ENDING = re.compile(r"\.([^./]+(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
 
 
 def _endings(keys: list[str]) -> Iterator[str]:

@@ -1,0 +1,215 @@
+"""Index JSON files: find every record, and settle the fields from all of them."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dlexp.contracts import Store
+from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles, UsageError
+from dlexp.formats.base import Listed
+from dlexp.formats.compression import Damaged, TooLarge
+from dlexp.formats.jsonl.container import usual_window
+from dlexp.formats.jsonl.parsing import parse
+from dlexp.formats.jsonl.scanning import WINDOW_BYTES, Reading, Scan, Text, scan_file
+from dlexp.formats.jsonl.splitting import OtherForm
+from dlexp.formats.jsonl.types import FieldTypes
+from dlexp.index import Array, pack_keys, pack_versions
+
+if TYPE_CHECKING:
+    from dlexp.datasets.records import Records
+
+_FILES_AT_ONCE = 8
+_RUN_BYTES, _LONGEST_RUN = 1 << 15, 256
+_FEW_BLANK_LINES, _FEW_BLANK_BYTES = 100_000, 1 << 24
+_NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson|jsonlines)(\.\w+)?$", re.IGNORECASE)
+_STREAMED = (
+    "JSON that is compressed, or is not UTF-8, is read from each file's start, by a thread of the "
+    "trainer's process. It is shuffled by file, and within sampler.window."
+)
+
+
+def list_jsonl(store: Store, sizes: dict[str, int], options: "Records") -> Listed:
+    """Read the files through, and return their fields and the place of every record.
+
+    Args:
+        store: The store that holds the files, as in `list_jsonl(store, {"a.jsonl": 912}, options)`.
+        sizes: Each file's key and size, in the order of the samples.
+        options: The dataset, for `fields`, `json_field` and `max_file_mb`.
+    """
+    versions, where = store.versions(list(sizes)), store.where()
+    files = _scan_all(store, sizes, options)
+    notes = _leave_out_descriptions(store, files)
+    if options.fields is None:
+        _refuse_table_in_one_object(store, files)
+    types = FieldTypes(options.fields)
+    for scan in files.values():
+        types.update(scan.types)
+    fields = types.fields(where)
+    if not options.decode:
+        types.refuse_unusable(fields, where)
+    if faulty := [key for key, scan in files.items() if scan.bad]:
+        notes.append(
+            f"{sum(files[key].bad for key in faulty):,} record(s) are bad, and are errors when "
+            f"they are due. First, in {store.where(faulty[0])}: {files[faulty[0]].first_bad}."
+        )
+
+    scans = list(files.values())
+    streams = not all(scan.is_seekable for scan in scans)
+    firsts = np.cumsum([0, *(scan.count for scan in scans)])
+    arrays = {"firsts": firsts, "size": np.array([sizes[key] for key in files])}
+    arrays["blanks"] = _blank_lines(scans)
+    if streams:
+        notes.append(_STREAMED)
+    else:
+        arrays |= _places(scans)
+
+    # A stored training state holds a digest of these facts. So those that only unusual data needs
+    # are absent for all other data.
+    mean = sum(scan.size for scan in scans) / firsts[-1]
+    facts: dict[str, Any] = {
+        "streams": streams,
+        "longest": _reading(options).longest,
+        "all": options.fields is None,
+        "run": int(np.clip(_RUN_BYTES // mean, 1, _LONGEST_RUN)),
+        "floats": types.with_fractions(fields),
+    }
+    if dtypes := types.common_dtypes(fields):
+        facts["dtypes"] = dtypes
+    if any(scan.layout != "lines" for scan in scans):
+        facts |= {"layouts": [scan.layout for scan in scans], "json_field": options.json_field}
+    if (window := _fitting_window(scans)) < usual_window(facts["run"]):
+        facts["window"] = window
+    return Listed(fields, arrays | pack_versions(versions) | pack_keys(files), notes, facts)
+
+
+def read_records(store: Store, key: str, size: int, options: "Records") -> Iterator[dict[str, Any]]:
+    """Yield the records of one JSON file as dicts. Raise `UsageError` if any of them is bad.
+
+    Args:
+        store: The store that holds the file, as in `read_records(store, "metadata.jsonl", 912,
+            options)`.
+        key: The file's key.
+        size: The file's size in bytes.
+        options: The dataset, for `max_file_mb`.
+    """
+    reading = Reading(_reading(options).longest)
+    scan = _scan(store, key, size, reading, None)
+    if isinstance(scan, SampleError):
+        raise UsageError(str(scan))
+    if scan.bad:
+        raise UsageError(f"In {store.where(key)}, {scan.first_bad}.")
+    blocks = Text(store.read, key, size).records(scan.layout, reading)
+    return chain.from_iterable(parse(records, scan.layout)[0] for records in blocks)
+
+
+def _reading(options: "Records") -> Reading:
+    return Reading(int((options.max_file_mb or 1e6) * 1e6), options.json_field)
+
+
+def _scan(
+    store: Store, key: str, size: int, reading: Reading, chosen: dict[str, str] | None
+) -> Scan | SampleError:
+    """Return a file's scan, or why it cannot be read. That is `Unsupported` if it may be intact."""
+    where = store.where(key)
+    try:
+        scan = scan_file(store, key, size, reading, chosen)
+    except SampleError as error:
+        return error
+    except (Damaged, OSError) as error:
+        return SampleError(f"Cannot read {where}: {str(error).rstrip('.')}.")
+    except OtherForm as error:
+        return Unsupported(f"{where} {error}")
+    except TooLarge:
+        return Unsupported(
+            f"{where} has a line or record that is over dataset.max_file_mb="
+            f"{reading.longest / 1e6:g}. Raise that limit. If the file is one object that holds "
+            "the samples in an array, name the array's key in dataset.json_field instead."
+        )
+    if scan.count and scan.bad == scan.count:
+        return Unsupported(f"{where} has no JSON object: {scan.first_bad}.")
+    return scan
+
+
+def _scan_all(store: Store, sizes: dict[str, int], options: "Records") -> dict[str, Scan]:
+    """Return the scans of the files that have records."""
+    reading = _reading(options)
+    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+        found = pool.map(lambda key: _scan(store, key, sizes[key], reading, options.fields), sizes)
+        results = dict(zip(sizes, found, strict=True))
+    files = {key: scan for key, scan in results.items() if isinstance(scan, Scan) and scan.count}
+    if faults := {key: error for key, error in results.items() if isinstance(error, SampleError)}:
+        may_be_intact = any(isinstance(error, Unsupported) for error in faults.values())
+        refusal = UnsupportedFiles if may_be_intact else BadFiles
+        error = refusal({key: str(error) for key, error in faults.items()})
+        # If no file is left, skipping these is no remedy.
+        raise error if files else UsageError(str(error))
+    if not files:
+        raise UsageError(f"No samples in {store.where()}: its JSON files have no records.")
+    return files
+
+
+def _is_lone_object(store: Store, key: str, scan: Scan) -> bool:
+    """Return whether a file is one JSON object, and its name does not call that a line."""
+    return scan.count == 1 and not scan.is_array and not _NAMED_AS_LINES.search(store.where(key))
+
+
+def _leave_out_descriptions(store: Store, files: dict[str, Scan]) -> list[str]:
+    """Remove files such as dataset_info.json: one object, unlike the records of the other files."""
+    lone = {key: scan for key, scan in files.items() if _is_lone_object(store, key, scan)}
+    usual = {name for key, scan in files.items() if key not in lone for name in scan.types.keys}
+    unlike = [key for key, scan in lone.items() if usual and usual.isdisjoint(scan.types.keys)]
+    for key in unlike:
+        del files[key]
+    if not unlike:
+        return []
+    return [
+        f"{len(unlike):,} file(s) hold one JSON object that shares no key with the samples, and "
+        f"are left out, such as {unlike[0]}."
+    ]
+
+
+def _refuse_table_in_one_object(store: Store, files: dict[str, Scan]) -> None:
+    """Refuse files such as SQuAD's or COCO's, which would each be one enormous sample."""
+    if not all(_is_lone_object(store, key, scan) for key, scan in files.items()):
+        return
+    for key, scan in files.items():
+        if scan.table_advice:
+            raise UsageError(
+                f"{store.where(key)} is a single JSON object, which would be a single sample. "
+                f"{scan.table_advice} If it is one sample, name its fields in dataset.fields."
+            )
+
+
+def _blank_lines(scans: list[Scan]) -> Array:
+    """Return a row for each blank line: its file's number, and how many records lie before it.
+
+    If blank lines far outnumber the records, a row stands for a run of them, and a third column
+    holds the run's length.
+    """
+    runs = np.concatenate(
+        [
+            np.insert(np.frombuffer(scan.blank_runs, np.int64).reshape(-1, 2), 0, number, 1)
+            for number, scan in enumerate(scans)
+        ]
+    )
+    if runs[:, 2].sum() > 2 * sum(scan.count for scan in scans) + _FEW_BLANK_LINES:
+        return runs
+    return np.repeat(runs[:, :2], runs[:, 2], 0)
+
+
+def _places(scans: list[Scan]) -> dict[str, Array]:
+    """Return each record's offset, and its length unless it can be read up to the next record."""
+    places = {"offset": np.concatenate([np.frombuffer(s.offsets, np.int64) for s in scans])}
+    if any(s.layout != "lines" or s.size - s.record_bytes > _FEW_BLANK_BYTES for s in scans):
+        places["length"] = np.concatenate([np.frombuffer(s.lengths, np.int64) for s in scans])
+    return places
+
+
+def _fitting_window(scans: list[Scan]) -> int:
+    """Return how many records fit in a window's bytes, within a file and on average."""
+    mean = sum(scan.record_bytes for scan in scans) / sum(scan.count for scan in scans)
+    return max(min(int(WINDOW_BYTES / mean), *(scan.window for scan in scans)), 1)
