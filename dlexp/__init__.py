@@ -1,6 +1,13 @@
-"""`run` and `sweep` measure data loading. `batches` feeds a training loop, and `watch` times one.
+"""dlexp measures data loading for machine learning, and provides a loader for training.
 
-`compile` speeds up a transform or a Dataset that you already have.
+- `run` measures one configuration, and `sweep` compares several. `load` opens a stored result.
+- `explain` finds the bottleneck, `tune` searches for faster settings, and `size` estimates the
+  hardware that a workload needs.
+- `batches` feeds a training loop, and `watch` times the loader that a loop already has.
+- `compile` speeds up an existing transform or Dataset.
+
+Example:
+    result = dlexp.run(["dataset.path=/data/val", "loader=pipeline"])
 """
 
 from importlib import import_module
@@ -33,7 +40,8 @@ __all__ = [
     "watch",
 ]
 
-# Imported on first use: every measuring process imports this package, and needs none of them.
+# The module that defines each public name. The modules are imported on first use, because every
+# measuring process imports this package and needs none of them.
 _HOMES = {
     "run": "api",
     "explain": "api",
@@ -50,6 +58,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on first use, without disturbing the caller's random generators."""
     if name not in _HOMES:
         raise AttributeError(f"module 'dlexp' has no attribute '{name}'")
     with keeping_random():

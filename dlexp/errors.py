@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user, and is shown without a traceback."""
+"""Errors whose message is written for the user, and is shown without a traceback."""
 
 import errno
 import os
@@ -13,19 +13,19 @@ _ELSEWHERE = "Free some space, or set hydra.run.dir (hydra.sweep.dir for a sweep
 
 
 class DlexpError(Exception):
-    """A run cannot go on. The message names the cause and, where there is one, the remedy."""
+    """The base class of dlexp's errors. Its message names the cause and, if known, the remedy."""
 
 
 class UsageError(DlexpError):
-    """The command or its config is wrong. Exit status 2."""
+    """The command line or the config is wrong. The command exits with status 2."""
 
 
 class IncompatibleOptions(UsageError):
-    """Options that are each valid do not go together. A sweep skips such a job."""
+    """Options that are each valid cannot be combined. A sweep skips such a job."""
 
 
 class SampleError(DlexpError):
-    """One sample is missing or unreadable. The only kind that `on_error=skip` passes over."""
+    """One sample is missing or unreadable. `on_error=skip` skips only this kind of error."""
 
 
 class Unsupported(SampleError):
@@ -36,12 +36,12 @@ class Unsupported(SampleError):
 
 
 class BadFiles(UsageError, SampleError):
-    """Files that cannot be indexed. Under `on_error=skip`, the data is listed without them."""
+    """Some files cannot be indexed. With `on_error=skip`, the dataset is listed without them."""
 
     def __init__(self, reasons: dict[str, str]) -> None:
         super().__init__(reasons)
         self.reasons = reasons
-        """A sentence for each key."""
+        """Maps the key of each bad file to a sentence that says what is wrong with it."""
 
     def __str__(self) -> str:
         first, *others = self.reasons.values()
@@ -53,10 +53,11 @@ class UnsupportedFiles(BadFiles, Unsupported):
 
 
 class StallError(DlexpError):
-    """Nothing arrived within `stall_timeout_s`."""
+    """Nothing made progress within `stall_timeout_s`, or start-up exceeded `startup_timeout_s`."""
 
     @classmethod
     def after(cls, seconds: float, waiting_for: str) -> "StallError":
+        """Return the error for `seconds` without progress. `waiting_for` names what was awaited."""
         return cls(
             f"No progress for {seconds:.3g} s while waiting for {waiting_for}. "
             "If it is only slow, raise stall_timeout_s."
@@ -64,6 +65,7 @@ class StallError(DlexpError):
 
     @classmethod
     def starting(cls, seconds: float, waiting_for: str) -> "StallError":
+        """Return the error for a start-up that still awaited `waiting_for` after `seconds`."""
         return cls(
             f"Start-up was still waiting for {waiting_for} after {seconds:.3g} s. "
             "If it is only slow, raise startup_timeout_s."
@@ -71,27 +73,43 @@ class StallError(DlexpError):
 
 
 class Overdue(BaseException):
-    """Interrupts a call that has waited too long. No `except Exception` may take it for a fault."""
+    """The watchdog raises this inside a blocked call, to interrupt it after a timeout.
+
+    It derives from `BaseException`, so that no `except Exception` mistakes it for a failed read.
+    """
 
     waiting_for = ""
-    """Set on the way out by whoever knows."""
+    """What the call was blocked on.
+
+    Code that knows sets this as the exception passes through it.
+    """
 
 
 class CannotWrite(DlexpError):
-    """A disk is full, or a folder is read-only."""
+    """A file cannot be written, for example because the disk is full or the folder read-only."""
 
 
 @contextmanager
 def writing(place: object, remedy: str = _ELSEWHERE) -> Iterator[None]:
-    """Turn the system's refusal to write into a sentence with the remedy."""
+    """Turn an `OSError` in the block into `CannotWrite`, with a message that names the remedy.
+
+    Args:
+        place: The file or folder that is being written, as the message should show it.
+        remedy: A sentence that tells the user what to do. The default suits result files.
+
+    Example:
+        with writing(path):
+            path.write_text(text)
+    """
     try:
         yield
     except OSError as error:
-        cause = error.strerror or "the disk seems to be full"  # NumPy's gives only byte counts
+        cause = error.strerror or "the disk seems to be full"  # NumPy's error has no `strerror`
         raise CannotWrite(f"Cannot write {place}: {cause}. {remedy}") from None
 
 
 def is_full_disk(error: BaseException) -> bool:
+    """Return whether the error comes from a full disk, a quota or a limit on file size."""
     return isinstance(error, OSError) and error.errno in _NO_ROOM
 
 
@@ -99,16 +117,29 @@ _KINDS = {"impossible": IncompatibleOptions, "usage": UsageError, "run": DlexpEr
 
 
 def kind_of(error: BaseException) -> str:
-    """What of its class must survive the way to another process or node."""
+    """Return a label for the error's class, to send with its message to another process or node.
+
+    The receiver passes both to `of_kind`. The label preserves the exit status, and whether a sweep
+    skips the job.
+    """
     return next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "run")
 
 
 def of_kind(kind: str, message: str) -> DlexpError:
+    """Rebuild an error from the label that `kind_of` gave it, and from its message."""
     return _KINDS[kind](message)
 
 
 def require(extra: str, *modules: str) -> None:
-    """Refuse an option whose extra is not installed, without importing anything."""
+    """Raise `UsageError` unless an optional dependency is installed. Nothing is imported.
+
+    Args:
+        extra: The name of dlexp's pip extra that installs the modules.
+        modules: The top-level modules that must be importable.
+
+    Example:
+        require("s3", "boto3", "obstore")
+    """
     if absent := next((name for name in modules if find_spec(name) is None), None):
         raise UsageError(
             f"{absent} is not installed. In a checkout, run `make setup`. Elsewhere, "
@@ -117,7 +148,13 @@ def require(extra: str, *modules: str) -> None:
 
 
 def require_c_compiler(what: str) -> None:
-    """Triton builds a launcher for each kernel, when that first runs."""
+    """Raise `UsageError` unless there is a C compiler with Python's headers, which Triton needs.
+
+    Triton compiles a launcher for each kernel when that kernel first runs.
+
+    Args:
+        what: The feature that uses Triton. It starts the error message.
+    """
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not (compiler and os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))):
         raise UsageError(
@@ -127,6 +164,12 @@ def require_c_compiler(what: str) -> None:
 
 
 def require_quiver(option: str, instead: str) -> None:
+    """Raise `UsageError` unless torch-quiver is installed.
+
+    Args:
+        option: The setting that needs Quiver, such as "sampler=quiver".
+        instead: A setting that works without it, which the message suggests.
+    """
     if find_spec("quiver") is None:
         raise UsageError(
             f"{option} needs torch-quiver. `make peers` builds it for the CPU; for a GPU it needs "
@@ -135,7 +178,11 @@ def require_quiver(option: str, instead: str) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """Our errors speak for themselves; any other needs its type to make sense."""
+    """Return the message to show for an error.
+
+    A `DlexpError` gives its own text. A full disk or a missing module gets a remedy, and any other
+    error is prefixed with its type.
+    """
     if isinstance(error, DlexpError):
         return str(error)
     if is_full_disk(error):

@@ -1,4 +1,4 @@
-"""Make a value once for all the threads that ask for it, and keep the latest few."""
+"""A thread-safe LRU cache that computes each value once, however many threads ask for it."""
 
 import threading
 from collections import OrderedDict
@@ -10,7 +10,17 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """It pickles as an empty one."""
+    """Keeps the most recently used values, up to a total size.
+
+    The two latest values are kept even if they exceed that size. A pickled copy starts empty.
+
+    Args:
+        capacity: The total size of the values to keep, in the unit of `get`'s `size`.
+
+    Example:
+        pages = LruCache(64 << 20)
+        page = pages.get((key, offset), read_page, size=length)
+    """
 
     def __init__(self, room: float) -> None:
         self._room = room
@@ -21,7 +31,14 @@ class Recent(Generic[T]):
         return Recent, (self._room,)
 
     def get(self, key: Hashable, make: Callable[[], T], size: float = 1) -> T:
-        """Return the key's value. If `make` fails, all who wait for it get its error."""
+        """Return the key's value, and compute it if it is not in the cache.
+
+        Args:
+            key: Identifies the value.
+            make: Computes the value. Other threads that ask for the key meanwhile wait for it. If
+                it fails, they all get its error, and nothing is cached.
+            size: How much of the cache's capacity the value takes.
+        """
         with self._lock:
             if is_new := key not in self._values:
                 self._values[key] = Future(), size

@@ -1,4 +1,7 @@
-"""Why one request failed, in terms that are the same for every client."""
+"""Exceptions that say why one request failed, in the same terms for every client library.
+
+`RemoteStore` retries a `Transient` fault, and turns the final fault into an error for the user.
+"""
 
 import errno
 import socket
@@ -7,45 +10,58 @@ from collections.abc import Iterator
 
 
 class Fault(Exception):
-    """Asking again would not help. The text is the cause; the caller knows the store and key."""
+    """A request failed. It is not retried, unless the fault is a `Transient`.
+
+    The message gives only the cause, because `RemoteStore` adds the key and the server.
+
+    Example:
+        raise Fault("the reply is not JSON")
+    """
 
     attempts = 1
 
 
 class Missing(Fault):
-    """The key is gone, or of another length than when it was listed."""
+    """The key is gone, or its length differs from the listed one. Its samples count as bad."""
 
 
 class NoBucket(Fault):
+    """The bucket does not exist."""
     pass
 
 
 class Denied(Fault):
-    """The credentials are wrong, or do not allow this."""
+    """The credentials are wrong, or do not permit the request."""
 
 
 class Transient(Fault):
-    """Worth another try."""
+    """The request failed for a reason that may pass, so it is retried."""
 
 
 class Unreachable(Transient):
-    """No connection could be made."""
+    """No connection to the server could be made."""
 
 
 class Silent(Transient):
-    """The server took the request, and then sent nothing for too long."""
+    """The server accepted the request, and then sent nothing until the timeout."""
 
 
 class NoReply(Transient):
-    """The server closed the connection in place of a reply."""
+    """The server closed the connection without sending a reply."""
 
 
 class Short(Transient):
-    """A reply was complete, but held fewer bytes than were asked for."""
+    """The reply was complete, but held fewer bytes than were requested."""
 
 
 def from_status(status: int, code: str = "", message: str = "") -> Fault:
-    """The fault that an HTTP error stands for. `code` is S3's name for it."""
+    """Return the fault for an HTTP error reply.
+
+    Args:
+        status: The HTTP status code.
+        code: S3's error code, such as "NoSuchBucket", if the reply has one.
+        message: The server's own explanation, if any.
+    """
     cause = f"HTTP {status} {code}".strip() + (f": {message.rstrip('.')}" if message else "")
     if code == "NoSuchBucket":
         return NoBucket(cause)
@@ -55,7 +71,8 @@ def from_status(status: int, code: str = "", message: str = "") -> Fault:
         return Missing("it is shorter than when listed")
     if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
         return Transient(cause)
-    if status in (401, 403):  # never skipped: expired credentials would skip all that is left
+    # These are never `Missing`, or expired credentials would skip all the remaining samples.
+    if status in (401, 403):
         return Denied(f"{cause}. Check the credentials, and that they allow this")
     if status in (301, 307) or code == "AuthorizationHeaderMalformed":
         return Fault(f"{cause}. Check storage.region and storage.endpoint")
@@ -63,6 +80,7 @@ def from_status(status: int, code: str = "", message: str = "") -> Fault:
 
 
 def stored_gzipped() -> Fault:
+    """Return the fault for an object that the server decompresses as it sends it."""
     return Missing(
         "it is stored with Content-Encoding: gzip, so it arrives unpacked, and neither its size "
         "nor its ranges hold. Upload it without that encoding"
@@ -76,7 +94,7 @@ def bad_certificate(detail: str) -> Fault:
 
 
 def from_network(error: BaseException) -> Fault:
-    """The fault behind a client's error, found by looking through what it wraps."""
+    """Return the fault for a client library's exception, judged by its chain of causes."""
     causes = list(_causes(error))
     for cause in causes:
         if isinstance(cause, ssl.SSLCertVerificationError):
@@ -104,6 +122,7 @@ _NO_CONNECTION: dict[int | None, str] = {
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error and the errors that led to it, at most ten in all."""
     for _ in range(10):
         if error is None:
             return

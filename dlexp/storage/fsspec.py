@@ -1,4 +1,4 @@
-"""Any URL that fsspec can open."""
+"""`storage=fsspec` reads any URL that fsspec can open."""
 
 import os
 import posixpath
@@ -39,7 +39,7 @@ from dlexp.storage.remote import (
 from dlexp.storage.replies import observable, observable_s3_session, observed, version_in
 from dlexp.tally import Tally
 
-# What the file systems call the fields of `info` that change with a file, the surest first.
+# The fields of fsspec's `info` that change when a file does, from most to least reliable.
 _STAMPS = (
     "ETag",
     "etag",
@@ -57,6 +57,7 @@ _AT_ONCE = 16
 
 
 class Fsspec(Remote):
+    """The config keys of `storage=fsspec`. `options` are passed to the fsspec file system."""
     options: dict[str, Any] | None = None
 
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "FsspecFolder":
@@ -76,7 +77,11 @@ class Fsspec(Remote):
 
 
 class _Files:
-    """One process's file systems. Asynchronous ones are thread-safe, and the others may not be."""
+    """The fsspec file system objects of one process.
+
+    An asynchronous file system is thread-safe, so all threads share one. Others may not be, so a
+    thread borrows one from a pool.
+    """
 
     def __init__(self, url: str, options: dict[str, Any], patience: RetryPolicy) -> None:
         self._open = partial(_open, url, options, patience)
@@ -85,6 +90,7 @@ class _Files:
 
     @contextmanager
     def one(self) -> Iterator[Any]:
+        """Lend a file system to this thread, and turn its errors into `Fault`s."""
         with _faults():
             if self._shared.async_impl:
                 yield self._shared
@@ -94,9 +100,9 @@ class _Files:
 
 
 def _with_defaults(url: str, options: dict[str, Any], patience: RetryPolicy) -> dict[str, Any]:
-    """Return the options, with what lets dlexp see the replies and bound their silences.
+    """Add the options that let dlexp see reply headers and time out a silent server.
 
-    aiohttp's own limit is five minutes for a whole request, which would end a long download.
+    aiohttp's default timeout is five minutes for a whole request, which would end a long download.
     """
     if scheme(url) in _S3:
         session = {"http_session_cls": observable_s3_session()}
@@ -112,6 +118,7 @@ def _with_defaults(url: str, options: dict[str, Any], patience: RetryPolicy) -> 
 
 
 def _open(url: str, options: dict[str, Any], patience: RetryPolicy) -> tuple[Any, str]:
+    """Return a new file system for the URL, and the folder's path in it as a key prefix."""
     quiet_gcsfs()
     from fsspec.asyn import sync
     from fsspec.core import url_to_fs
@@ -133,6 +140,7 @@ def _open(url: str, options: dict[str, Any], patience: RetryPolicy) -> tuple[Any
 
 @contextmanager
 def _faults() -> Iterator[None]:
+    """Turn the exceptions that fsspec raises in the block into `Fault`s."""
     quiet_gcsfs()
     try:
         yield
@@ -148,11 +156,13 @@ def _faults() -> Iterator[None]:
 
 
 def _version_of(entry: dict[str, Any]) -> str | None:
+    """Return a file's version from its `info` entry, or None if no field shows a change."""
     stamps = [entry[name] for name in _STAMPS if entry.get(name)]
     return f"{entry['size']} {stamps[0]}" if stamps else None
 
 
 class FsspecFolder(RemoteStore):
+    """The store for a folder that an fsspec URL names."""
     def __init__(self, url: str, options: dict[str, Any], patience: RetryPolicy) -> None:
         super().__init__(redact(url), "", patience)
         self._protocol = scheme(url) or ""
@@ -181,11 +191,11 @@ class FsspecFolder(RemoteStore):
                 download = partial(files._cat_file, path, **bounds(read))
                 data, tally.version = observed(files, download, version_in)
                 return data
-            # The base class opens the file, which then reads 5 MiB ahead.
+            # fsspec's default `cat_file` opens the file with a cache that reads 5 MiB ahead.
             opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
             exact = {"cache_type": "none"} if opens else {}
             content: bytes = files.cat_file(path, **bounds(read), **exact)
-            if self._protocol in _WITHOUT_SERVER:  # a server would get a second request per read
+            if self._protocol in _WITHOUT_SERVER:  # on a server this would double the requests
                 tally.version = _version_of(files.info(path))
         return content
 
@@ -200,7 +210,7 @@ class FsspecFolder(RemoteStore):
     def own_size(self) -> int | None:
         with self._files().one() as files:
             entry = files.info(joined(self._files().root, ""))
-        is_an_index = entry.get("mimetype") == "text/html"  # over HTTP, everything is a file
+        is_an_index = entry.get("mimetype") == "text/html"  # HTTP reports a folder as a file too
         return entry["size"] if entry["type"] == "file" and not is_an_index else None
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
@@ -226,7 +236,7 @@ class FsspecFolder(RemoteStore):
     def list_some(
         self, ignore: Callable[[str], bool], may_enter: Callable[[str], bool]
     ) -> Iterator[tuple[str, int]]:
-        """Folder by folder: `find` passes over one that it cannot list, and says nothing."""
+        """List one folder at a time, because fsspec's `find` silently skips unreadable folders."""
         folders = [""]
         while folders:
             folder = folders.pop()
@@ -243,7 +253,7 @@ class FsspecFolder(RemoteStore):
         return [key for key, entry in entries.items() if entry["type"] == "directory"]
 
     def _entries(self, folder: str) -> dict[str, dict[str, Any]]:
-        """Return fsspec's entry for each file and folder in the folder, by its key."""
+        """Return fsspec's `info` entry for each file and subfolder of the folder, by key."""
         root = self._files().root
         with self._files().one() as files:
             files.invalidate_cache()
@@ -257,7 +267,7 @@ class FsspecFolder(RemoteStore):
             for entry in listed:
                 key = entry["name"].lstrip("/").removeprefix(root.lstrip("/")).rstrip("/")
                 if f"{entry['name'].rstrip('/')}/".lstrip("/") == (root + folder).lstrip("/"):
-                    continue  # the folder's own marker
+                    continue  # this entry stands for the folder itself
                 if entry["type"] not in ("file", "directory") or (
                     entry["type"] == "file" and entry.get("size") is None
                 ):
@@ -273,7 +283,7 @@ class FsspecFolder(RemoteStore):
         def put() -> None:
             path = self._files().root + key
             with self._files().one() as files:
-                if files.async_impl:  # object stores, where a write is whole or absent
+                if files.async_impl:  # these are object stores, whose writes are atomic
                     files.pipe_file(path, data)
                     return
                 folder = posixpath.dirname(path)

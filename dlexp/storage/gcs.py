@@ -1,4 +1,4 @@
-"""Google Cloud Storage, through gcsfs."""
+"""`storage=gcs` reads Google Cloud Storage through gcsfs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -36,6 +36,7 @@ from dlexp.tally import Tally
 
 
 class Gcs(Remote, Served):
+    """The config keys of `storage=gcs`, which docs/storage.md describes."""
     local_servers: ClassVar[tuple[str, ...]] = ("gcs_emulator",)
     secret_keys: ClassVar[tuple[str, ...]] = ("token",)
 
@@ -52,29 +53,31 @@ class Gcs(Remote, Served):
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "GcsFolder":
         bucket, prefix = bucket_path(self.root, path, "gcs", self.endpoint is not None)
         address = Address.parse(self.endpoint) if self.endpoint else None
-        # The user's Google credentials must not travel unencrypted unless that is asked for.
+        # The user's Google credentials are sent over plain HTTP only if `storage.token` is set.
         unencrypted = address is not None and address.scheme == "http"
         options = {
             "endpoint_url": address.url if address else None,
             "token": self.token or ("anon" if unencrypted else None),
-            # As `project`, gcsfs would pass over all credentials of another project.
+            # The project to bill goes here. Given as `project`, it would make gcsfs reject
+            # credentials that belong to another project.
             "requester_pays": self.requester_pays and (self.project or True),
         }
         return GcsFolder(bucket, prefix, options, self.patience(stall_timeout_s))
 
 
 def quiet_gcsfs() -> None:
-    """Its telemetry asks the cloud's metadata address about the machine, even when anonymous.
+    """Turn off gcsfs's telemetry, which queries the cloud's metadata server even when anonymous.
 
-    It looks at the variable on every request, so call this before each.
+    gcsfs reads the environment variable on every request, so call this before each one.
     """
     process_state.default_variable("GCSFS_NO_TELEMETRY", "1")
 
 
 def _new_client(options: dict[str, Any], patience: RetryPolicy) -> Any:
+    """Return a gcsfs client that has dlexp's timeouts and does not retry on its own."""
     quiet_gcsfs()
     import aiohttp
-    from gcsfs.core import GCSFileSystem  # the package's own export is an experimental gRPC client
+    from gcsfs.core import GCSFileSystem  # `gcsfs.GCSFileSystem` is an experimental gRPC client
 
     class SingleAttempt(GCSFileSystem):  # type: ignore[misc]
         _request = GCSFileSystem._request.__wrapped__
@@ -92,6 +95,7 @@ def _new_client(options: dict[str, Any], patience: RetryPolicy) -> Any:
 
 @contextmanager
 def _faults() -> Iterator[None]:
+    """Turn the exceptions that gcsfs raises in the block into `Fault`s."""
     quiet_gcsfs()
     from gcsfs.retry import HttpError
     from requests.exceptions import ProxyError
@@ -103,7 +107,8 @@ def _faults() -> Iterator[None]:
     except FileNotFoundError:
         raise from_status(404) from None
     except HttpError as error:
-        if error.code == 401 and "Invalid Credentials" in str(error.message):  # a token's renewal
+        # GCS can give this reply while a token is being renewed, so it is worth a retry.
+        if error.code == 401 and "Invalid Credentials" in str(error.message):
             raise Transient("HTTP 401: Invalid Credentials. Check storage.token") from None
         raise from_status(int(error.code or 500), message=str(error.message)[:200]) from None
     except ProxyError:
@@ -120,6 +125,7 @@ def _version(item: Any) -> str:
 
 
 class GcsFolder(RemoteStore):
+    """The store for the objects of a GCS bucket that start with a prefix."""
     def __init__(
         self, bucket: str, prefix: str, options: dict[str, Any], patience: RetryPolicy
     ) -> None:
@@ -186,7 +192,10 @@ class GcsFolder(RemoteStore):
             yield from page.get("items", ())
 
     def _pages(self, prefix: str, delimiter: str | None = None) -> Iterator[Any]:
-        """Page by page: gcsfs's own `find` holds the whole listing, and starts over on a fault."""
+        """Yield the pages of a listing, retrying each page on its own.
+
+        gcsfs's `find` would hold the whole listing in memory, and start over after a failure.
+        """
         token = None
         while True:
             page = self.ask(f"list {self.url}", partial(self._page, prefix, token, delimiter))
@@ -211,7 +220,8 @@ class GcsFolder(RemoteStore):
                 if not data:
                     client.pipe_file(self._path(key), data)
                     return
-                # Not gcsfs's multipart upload, from which the emulator drops a last "\r".
+                # gcsfs's multipart upload is avoided, because the emulator drops a final "\r" from
+                # it.
                 url = f"{client._location}/upload/storage/v1/b/{self._bucket}/o"
                 client.call("POST", url, uploadType="media", name=self._prefix + key, data=data)
 

@@ -1,4 +1,4 @@
-"""Plain HTTP over kept connections, for the APIs that have no usable client."""
+"""A small HTTP client with keep-alive connections, for the APIs that have no usable library."""
 
 import json
 import select
@@ -17,7 +17,17 @@ from dlexp.storage.replies import LONG_BODY, piece_size
 
 
 class Http:
-    """For the threads of one process. Every failure is a `Fault`."""
+    """An HTTP client that the threads of one process share. Every failure raises a `Fault`.
+
+    The client does not retry.
+
+    Args:
+        patience: Supplies the timeouts for connecting and for a silent server.
+        verify: Whether to verify TLS certificates, or the path of a CA bundle.
+
+    Example:
+        info = Http(patience).json(Address.parse("master:19999"), "/api/v1/master/info")
+    """
 
     def __init__(self, patience: RetryPolicy, verify: bool | str = True) -> None:
         self._patience = patience
@@ -38,12 +48,13 @@ class Http:
         return HTTPSConnection(server.host, server.port or 443, timeout=timeout, context=self._tls)
 
     def _open(self, connection: HTTPConnection) -> None:
+        """Connect, unless the connection is still open from an earlier request."""
         if connection.sock is not None:
             poll = select.poll()
             poll.register(connection.sock, select.POLLIN)
             if not poll.poll(0):
                 return
-            connection.close()  # the server hung up on it while it was idle
+            connection.close()  # the server closed it while it was idle
         try:
             connection.connect()
         except TimeoutError:
@@ -60,7 +71,17 @@ class Http:
         method: str = "GET",
         body: bytes | None = None,
     ) -> Iterator[HTTPResponse]:
-        """The connection is kept if the block reads the whole reply."""
+        """Send a request, and yield the reply whatever its status.
+
+        The connection is reused only if the caller reads the whole body.
+
+        Args:
+            server: The server's address, whose path is put before `target`.
+            target: The request's path and query, already quoted.
+            headers: Extra request headers.
+            method: The HTTP method.
+            body: The request's body, if any.
+        """
         if server not in self._pools:
             self._pools.setdefault(server, ObjectPool(partial(self._new, server)))
         with self._pools[server].one() as connection:
@@ -88,7 +109,7 @@ class Http:
         body: Any = None,
         headers: Mapping[str, str] | None = None,
     ) -> Any:
-        """GET, or POST if there is a body."""
+        """Send a GET, or a POST of `body` as JSON, and return the parsed JSON reply."""
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         with self.request(server, target, headers, method, data) as reply:
             text = reply.read()
@@ -103,7 +124,7 @@ class Http:
 
 
 def fill(reply: HTTPResponse, view: memoryview) -> memoryview:
-    """Read until `view` is full or the body ends."""
+    """Read the body into `view` until that is full or the body ends. Return the filled part."""
     done, piece = 0, piece_size(len(view))
     while done < len(view) and (count := reply.readinto(view[done : done + piece])):
         done += count
@@ -115,7 +136,7 @@ def fill(reply: HTTPResponse, view: memoryview) -> memoryview:
 
 
 def read_all(reply: HTTPResponse) -> bytes | memoryview:
-    """Return the whole body. A long one is read in pieces, each of which counts as progress."""
+    """Return the whole body. A long body is read in pieces, with a heartbeat after each."""
     if reply.length is None or reply.length <= LONG_BODY:
         return reply.read()
     return fill(reply, memoryview(bytearray(reply.length)))

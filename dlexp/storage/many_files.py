@@ -1,7 +1,7 @@
-"""Read several whole files in one call without the GIL.
+"""Read several whole local files in one compiled call that does not hold the GIL.
 
-From Python, each file's `open`, `read` and `close` would hand the GIL to another thread, which
-costs more than a small file takes to read and decode.
+In Python, each file's `open`, `read` and `close` would hand the GIL to another thread. Those
+hand-overs cost more than reading and decoding a small file.
 """
 
 import ctypes
@@ -20,17 +20,18 @@ from dlexp.index import Array
 from dlexp.native import call_c, compiled
 
 _OPEN, _READ, _CLOSE, _CLOCK, _FSTAT, _FLAGS, _MONOTONIC, _MTIME = range(8)
-_STAT_WORDS = 64  # room for any system's `struct stat`, in words of 8 bytes
+_STAT_WORDS = 64  # enough 8-byte words for `struct stat` on any system
 
 
 @compiled
 def _read_all(
     libc: Array, names: Array, sizes: Array, starts: Array, memory: Array, done: Array
 ) -> tuple[Array, Array]:
-    """Read the files up to the first that is unusual.
+    """Read the files into `memory`, and stop at the first that fails or has an unexpected size.
 
-    Return when each read began and the last ended, in seconds, and each file's modification time
-    after its read, in nanoseconds.
+    `done[0]` counts the files that were read. The first result has the time at which each read
+    began and the last one ended, in seconds. The second has each file's modification time after its
+    read, in nanoseconds.
     """
     info, modified = np.zeros(_STAT_WORDS, np.int64), np.zeros(len(sizes), np.int64)
     name, target = np.int64(names.ctypes.data), np.int64(memory.ctypes.data)
@@ -41,7 +42,8 @@ def _read_all(
         fd = np.int64(np.int32(call_c(libc[_OPEN], (name + at, libc[_FLAGS]))))
         if fd < 0:
             break
-        count = call_c(libc[_READ], (fd, target + starts[n], sizes[n] + 1))  # it may have grown
+        # Asking for one extra byte reveals a file that has grown.
+        count = call_c(libc[_READ], (fd, target + starts[n], sizes[n] + 1))
         if libc[_MTIME]:
             info[:] = 0
             call_c(libc[_FSTAT], (fd, np.int64(info.ctypes.data)))
@@ -59,10 +61,10 @@ def _read_all(
 
 
 def _find_mtime(libc: ctypes.CDLL) -> int:
-    """Return the word of `struct stat` at which the modification time starts, or 0 if unknown.
+    """Return the 8-byte word of `struct stat` at which the modification time starts, or 0.
 
-    The layout differs between systems, so it is found by trying `fstat` on a file of known time.
-    glibc before 2.33 does not export that function.
+    The layout differs between systems, so this calls `fstat` on a file with a known time and
+    searches the result. 0 means unknown, as with glibc before 2.33, which does not export `fstat`.
     """
     if not hasattr(libc, "fstat"):
         return 0
@@ -75,7 +77,7 @@ def _find_mtime(libc: ctypes.CDLL) -> int:
 
 
 class ManyFiles:
-    """The `ReadManyVersioned` of a folder."""
+    """Reads a group of files of one local folder. It is what `Folder.many_reader` returns."""
 
     def __init__(self, folder: str) -> None:
         self._prefix = f"{folder}/"
@@ -86,11 +88,17 @@ class ManyFiles:
         fstat = ctypes.cast(libc.fstat, ctypes.c_void_p).value if self._mtime_word else 0
         flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
         self._libc = np.array([*addresses, fstat, flags, time.CLOCK_MONOTONIC, self._mtime_word])
-        self([], lambda size: np.empty(size, np.uint8), np.zeros(1, np.int64))  # compiles
+        # compile the kernel now
+        self([], lambda size: np.empty(size, np.uint8), np.zeros(1, np.int64))
 
     def __call__(
         self, reads: Sequence[Read], memory: Allocate, done: Array
     ) -> tuple[list[tuple[memoryview, float]], list[str]]:
+        """Read the files, and return the bytes and seconds of each, and their versions.
+
+        The results end before the first file that fails, and are empty unless every read is for a
+        whole, non-empty file. The caller reads the rest with `Store.read`, which explains failures.
+        """
         names = os.fsencode("".join([f"{self._prefix}{read.key}\0" for read in reads]))
         sizes = [read.length for read in reads if type(read) is WholeFile and read.length > 0]
         if not len(reads) == len(sizes) == names.count(0):
@@ -109,7 +117,7 @@ class ManyFiles:
         return found, versions[: len(found)]
 
     def _mtimes(self, reads: Sequence[Read]) -> list[int]:
-        """Return the files' modification times from Python, up to the first file that is gone."""
+        """Return the files' modification times from `os.stat`, up to the first missing file."""
         mtimes = []
         with suppress(OSError):
             for read in reads:

@@ -1,4 +1,4 @@
-"""Read many ranges of local files in one call without the GIL."""
+"""Read many equally long ranges of local files in one compiled call without the GIL."""
 
 import ctypes
 import os
@@ -18,7 +18,10 @@ _OPEN, _PREAD, _CLOSE, _CLOCK, _FLAGS, _MONOTONIC = range(6)
 def _read_all(
     libc: Array, names: Array, starts: Array, files: Array, offsets: Array, memory: Array
 ) -> Array:
-    """Return each read's seconds, or none of them if any was unusual. Each file is opened once."""
+    """Read range `n` into row `n` of `memory`, opening each file once.
+
+    Return the seconds that each read took, or an empty array if any read failed or was short.
+    """
     length, target = memory.shape[1], np.int64(memory.ctypes.data)
     seconds, clock = np.zeros(len(files)), np.zeros(4, np.int64)
     fd, opened, at = np.int64(-1), -1, np.int64(clock.ctypes.data)
@@ -42,6 +45,7 @@ def _read_all(
 
 @cache
 def _libc() -> Array:
+    """Return the C function addresses and the constants that `_read_all` needs."""
     libc, names = ctypes.CDLL(None), ("open", "pread", "close", "clock_gettime")
     addresses = [ctypes.cast(libc[name], ctypes.c_void_p).value for name in names]
     flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
@@ -49,7 +53,10 @@ def _libc() -> Array:
 
 
 def read_ranges(paths: list[str], reads: Scattered, memory: Array) -> Array | None:
-    """See `Store.read_scattered`. `paths` are those of the reads' keys."""
+    """Fill `memory` with the ranges. Return each read's seconds, or None if any read failed.
+
+    This implements `Store.read_scattered`. `paths` has the local path of each of `reads.keys`.
+    """
     names = [os.fsencode(path) + b"\0" for path in paths]
     starts, text = np.cumsum([0, *map(len, names)]), np.frombuffer(b"".join(names), np.uint8)
     rows = memory.reshape(len(reads), reads.length)

@@ -1,4 +1,4 @@
-"""Make sense of the paths and addresses that users type."""
+"""Parse the paths, URLs and server addresses that users give, and work with keys."""
 
 import os
 import re
@@ -13,11 +13,13 @@ _READ_BY = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "file": "posix"}
 
 
 def scheme(path: str) -> str | None:
+    """Return the URL's scheme in lower case, such as "s3", or None if `path` is not a URL."""
     found = re.match(r"([A-Za-z][\w+.:-]*)://", path)
     return found[1].lower() if found else None
 
 
 def wrong_url(url: str, storage: str) -> UsageError:
+    """Return the error for a URL that `storage` cannot read. It names the storage that can."""
     if scheme(url) == "alluxio":
         inside = "/" + url.partition("://")[2].partition("/")[2]
         fix = f"Use storage=alluxio with its address, and dataset.path={inside}."
@@ -27,7 +29,7 @@ def wrong_url(url: str, storage: str) -> UsageError:
 
 
 def names(path: str) -> list[str]:
-    """The components of a remote path."""
+    """Split a remote path into its components. Empty ones and "." are dropped, and ".." refused."""
     found = [name for name in path.split("/") if name not in ("", ".")]
     if ".." in found:
         raise UsageError(f"{path} holds '..', which means nothing on this storage.")
@@ -35,6 +37,7 @@ def names(path: str) -> list[str]:
 
 
 def not_remote(path: str, wanted: str) -> UsageError:
+    """Return the error for a local path given to a remote storage, which `wanted` another kind."""
     return UsageError(
         f"dataset.path={path} is not {wanted}. To copy a folder of this machine into a local "
         "server, set storage.local=true and give no address."
@@ -42,7 +45,14 @@ def not_remote(path: str, wanted: str) -> UsageError:
 
 
 def bucket_path(root: str | None, path: str, storage: str, addressed: bool) -> tuple[str, str]:
-    """The bucket, and the prefix of a folder in it: empty, or ending in a slash."""
+    """Split `dataset.path` into a bucket and a key prefix, which is empty or ends in a slash.
+
+    Args:
+        root: `storage.root`, where a path without a scheme starts.
+        path: `dataset.path`.
+        storage: The storage's name, "s3" or "gcs". A URL of another storage is refused.
+        addressed: Whether `storage.endpoint` is set, which allows a plain `BUCKET/FOLDER`.
+    """
     whole = path if scheme(path) or root is None else f"{root}/{path}"
     if kind := scheme(whole):
         if _READ_BY.get(kind) != storage:
@@ -61,6 +71,7 @@ def bucket_path(root: str | None, path: str, storage: str, addressed: bool) -> t
 
 
 class Address(NamedTuple):
+    """The address of an HTTP server, with the login that its URL contained, if any."""
     scheme: str
     host: str
     port: int | None = None
@@ -70,13 +81,18 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, port: int | None = None) -> "Address":
-        """`[http[s]://][USER:PASSWORD@]HOST[:PORT][/PATH]`. A password may hold `/` and `@`."""
+        """Parse `[http[s]://][USER:PASSWORD@]HOST[:PORT][/PATH]`, or raise `ValueError`.
+
+        Args:
+            text: The address. Its password may contain `/` and `@`.
+            port: The port to use if a plain HTTP address names none.
+        """
         kind = scheme(text)
         login, _, rest = (text.partition("://")[2] if kind else text).rpartition("@")
         url = urlsplit(f"//{rest}")
         if kind not in (None, "http", "https") or not url.hostname or re.search(r"[\s?#]", rest):
             raise ValueError("it should look like http://HOST:PORT")
-        # Not `hostname`, which lowers the case: Alluxio hashes a worker's name as it is written.
+        # `url.hostname` is lower-cased, but Alluxio hashes a worker's name as it is written.
         host = re.sub(r":\d*$", "", url.netloc).strip("[]")
         user, _, password = map(unquote, login.partition(":"))
         return cls(
@@ -90,7 +106,7 @@ class Address(NamedTuple):
 
     @property
     def url(self) -> str:
-        """Without the login."""
+        """The address as a URL without the login, which is safe to show."""
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}{f':{self.port}' if self.port else ''}{self.path}"
 
@@ -107,5 +123,5 @@ def _url(text: str) -> str:
 
 
 Host = Annotated[str, AfterValidator(_host)]
-"""An address whose scheme is http if it is left out."""
+"""The type of a config key that holds a server's address. The scheme defaults to http."""
 Url = Annotated[str, AfterValidator(_url)]

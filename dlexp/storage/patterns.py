@@ -1,4 +1,4 @@
-"""Globs and brace ranges in `dataset.path`, for every storage and dataset."""
+"""Expand globs and brace ranges in `dataset.path`, for every storage and dataset."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -15,11 +15,20 @@ _MOST_NAMES, _MOST_GLOBS = 1_000_000, 10_000
 
 
 def split(path: str, exists: Callable[[str], bool]) -> tuple[str, "Pattern | None"]:
-    """Cut a path into a folder and a pattern. What exists as typed is never part of the pattern."""
-    if "::" in path:  # fsspec's chained URLs
+    """Split a path into the folder to list and the pattern that selects keys in it, if any.
+
+    Args:
+        path: `dataset.path`.
+        exists: Says whether a path exists. A component that exists as typed is taken literally,
+            even if it contains `*`, `?`, brackets or braces.
+
+    Example:
+        folder, pattern = split("/data/train-{000..099}.tar", os.path.exists)
+    """
+    if "::" in path:  # a chained fsspec URL is never a pattern
         return path, None
     parts = path.rstrip("/").split("/")
-    first = 3 if "://" in path else 0  # past a URL's host or bucket
+    first = 3 if "://" in path else 0  # skip a URL's scheme, and its host or bucket
     for at in range(first, len(parts)):
         special = _GLOB.search(parts[at]) or _BRACES.search(parts[at])
         if special and not exists("/".join(parts[: at + 1])):
@@ -29,20 +38,26 @@ def split(path: str, exists: Callable[[str], bool]) -> tuple[str, "Pattern | Non
 
 
 def _with_folders(key: str) -> Iterator[str]:
-    """`a`, `a/b` and `a/b/c` for the last of them."""
+    """Yield the key's parent folders and then the key: `a`, `a/b` and `a/b/c` for `a/b/c`."""
     return accumulate(key.split("/"), lambda folder, name: f"{folder}/{name}")
 
 
 def count_names(text: str) -> int:
-    """How many names the braces expand to. braceexpand builds inner lists before its first name."""
-    finished, current = [0], [1]  # of each open brace: its earlier alternatives, and this one
+    """Return how many names the braces in `text` expand to, without expanding them.
+
+    Taking only the first names from braceexpand would not bound the work, because it builds the
+    lists of nested braces before it yields anything.
+    """
+    # For each open brace, these count the names of its finished alternatives and of the current
+    # one.
+    finished, current = [0], [1]
     for token in _BRACE_TOKEN.findall(text):
         if token == "{":
             finished.append(0)
             current.append(1)
         elif token not in ",}":
             current[-1] *= _range_length(token)
-        elif len(current) == 1:  # outside all braces
+        elif len(current) == 1:  # a comma or a closing brace outside all braces is literal
             continue
         elif token == ",":
             finished[-1] += current[-1]
@@ -57,17 +72,22 @@ def _range_length(token: str) -> int:
     if numbers := re.fullmatch(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}", token):
         first, last, step = map(int, numbers.groups("1"))
         return abs(last - first) // max(step, 1) + 1
-    return len(list(braceexpand(token, escape=False)))  # letters, or no range at all
+    return len(list(braceexpand(token, escape=False)))  # a range of letters, or no valid range
 
 
 def _any_of(globs: Iterable[str]) -> re.Pattern[str]:
+    """Return a regular expression that matches any of the globs."""
     from fsspec.utils import glob_translate
 
     return re.compile("|".join(map(glob_translate, globs)) or "(?!)")
 
 
 class Pattern:
-    """Chooses keys as a shell chooses paths. A folder that matches brings all that it holds."""
+    """Selects keys as a shell selects paths. A matching folder selects everything inside it.
+
+    Args:
+        text: A glob relative to the listed folder. It may contain braces, as in `{a,b}/*.tar`.
+    """
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -89,12 +109,12 @@ class Pattern:
         return any(part in self._names or self._globs.match(part) for part in _with_folders(key))
 
     def may_enter(self, folder: str) -> bool:
-        """Whether anything in the folder can match."""
+        """Return whether anything in the folder can match, so that listing must enter it."""
         on_the_way = folder in self._name_folders or self._glob_folders.match(folder)
         return bool(on_the_way) or self.matches(folder)
 
     def absent(self, keys: Iterable[str]) -> list[str]:
-        """The names that its braces spell out, and that are neither a key nor a key's folder."""
+        """Return the literal names in the pattern that match none of the keys or their folders."""
         if not self._names:
             return []
         there = {part for key in keys for part in _with_folders(key)}

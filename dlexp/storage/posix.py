@@ -1,4 +1,4 @@
-"""Files on a local disk or any mounted file system."""
+"""`storage=posix` reads files on a local disk or on any mounted file system."""
 
 import errno
 import os
@@ -31,7 +31,8 @@ from dlexp.runtime import heartbeat
 from dlexp.storage.paths import scheme, wrong_url
 from dlexp.tally import Tally
 
-# Faults of one file. Others, such as EIO or a lost mount, say nothing about the sample.
+# These errors concern one file, so they make a bad sample. Others, such as EIO or a lost mount, say
+# nothing about the sample and fail the run.
 _FILE_FAULTS = {
     errno.ENOENT,
     errno.EACCES,
@@ -41,10 +42,11 @@ _FILE_FAULTS = {
     errno.ENAMETOOLONG,
 }
 _PIECE = 1 << 24
-"""A longer read is made in pieces of this many bytes, each of which counts as progress."""
+"""A longer read is split into pieces of this many bytes, with a heartbeat after each."""
 
 
 class Posix(Storage):
+    """The config keys of `storage=posix`. It has only those that every storage has."""
     offers: ClassVar[tuple[Access, ...]] = ("store", "link", "file")
 
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "Folder":
@@ -57,6 +59,7 @@ class Posix(Storage):
 
 @dataclass(frozen=True)
 class Folder(Store):
+    """The store for a local folder, whose absolute path is `path`."""
     path: str
 
     def where(self, key: str = "") -> str:
@@ -95,6 +98,7 @@ class Folder(Store):
         may_enter: Callable[[str], bool],
         above: frozenset[tuple[int, int]],
     ) -> Iterator[tuple[str, int]]:
+        """Yield the files below `prefix`. `above` has its ancestors' inodes, to detect loops."""
         folder = self.where(prefix.rstrip("/"))
         info = os.stat(folder)
         identity = (info.st_dev, info.st_ino)
@@ -108,7 +112,8 @@ class Folder(Store):
             except OSError:
                 if not entry.is_symlink():
                     raise
-                yield prefix + entry.name, 0  # a broken link keeps its id, and fails when read
+                # A broken link is listed, so that it keeps its id. Reading it fails.
+                yield prefix + entry.name, 0
                 continue
             if stat.S_ISDIR(info.st_mode):
                 if may_enter(key := prefix + entry.name):
@@ -120,14 +125,15 @@ class Folder(Store):
         return self._read(read, into, tally)
 
     def many_reader(self) -> ReadManyVersioned | None:
-        if type(self) is not Folder:  # a subclass may read in its own way
+        if type(self) is not Folder:  # a subclass may override how files are read
             return None
         from dlexp.storage.many_files import ManyFiles
 
         return ManyFiles(self.path)
 
     def read_scattered(self, reads: Scattered, memory: Array) -> Array | None:
-        if type(self) is not Folder or why_no_kernels():  # a subclass may read in its own way
+        # a subclass may override how files are read
+        if type(self) is not Folder or why_no_kernels():
             return None
         from dlexp.storage.many_ranges import read_ranges
 
@@ -143,16 +149,18 @@ class Folder(Store):
         tally: Tally | None,
         memory: Allocate | None = None,
     ) -> Bytes:
+        """Read a range or, if `memory` is given, the whole file at its current size."""
         path, length = self.where(read.key), read.length
         try:
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a list may name a pipe
+            # O_NONBLOCK keeps `open` from hanging if `dataset.list` names a FIFO.
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
                 if memory:
                     if not stat.S_ISREG((info := os.fstat(fd)).st_mode):
                         raise SampleError(f"Cannot read {path}: it is not a file.")
                     length, into = info.st_size, memory(info.st_size).data
                 data = _fill(fd, read.offset, length, into, type(read) is WholeFile)
-                if tally:  # after the read, so that a write during it shows
+                if tally:  # checked after the read, so that a concurrent write shows
                     tally.version = _version(os.fstat(fd))
             finally:
                 os.close(fd)
@@ -176,7 +184,7 @@ class Folder(Store):
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         found = {}
         for key in heartbeat.beating(keys):
-            with suppress(OSError):  # reading it says what is wrong
+            with suppress(OSError):  # reading the file will report the cause
                 found[key] = _version(os.stat(self.where(key)))
         return found
 
@@ -199,10 +207,13 @@ def _version(info: os.stat_result) -> str:
 
 
 def _fill(fd: int, offset: int, length: int, into: memoryview | None, ends: bool) -> Bytes | None:
-    """The range, or None if the file goes on where it `ends`.
+    """Read a range of the file. The result is short if the file ends before the range does.
 
-    One call may return less than is there: Linux stops at 2 GB, and FUSE wherever it likes. Asking
-    for one byte too many finds a file that has grown, with no system call of its own.
+    If `ends` is set, the range should end where the file does, and None means that the file is
+    longer. Asking for one extra byte finds that out with no further system call.
+
+    The loop is needed because one call may return less than is there: Linux stops at 2 GB, and FUSE
+    at any length.
     """
     done, beyond = 0, 1 if ends else 0
     if into is None and length > _PIECE:

@@ -1,6 +1,6 @@
-"""Take a file's version from an HTTP reply, and report the progress of a long body.
+"""Take a file's version from an HTTP reply, and send heartbeats while a long body arrives.
 
-The version comes with the bytes, so a file that was replaced shows without a further request.
+The version arrives with the bytes, so a replaced file is noticed without a further request.
 """
 
 import math
@@ -19,41 +19,44 @@ from dlexp.runtime.memory import page_aligned
 from dlexp.storage.remote import single_attempt
 
 LONG_BODY = 1 << 18
-"""A body of more bytes than this may be read in pieces, each of which counts as progress."""
+"""A body of more bytes than this may be read in pieces, with a heartbeat after each."""
 _POLL_S = 0.25
 
 _replies: ContextVar[list[Any] | None] = ContextVar("replies", default=None)
-"""The headers of the successful GETs that the current `observed` call has made."""
+"""The reply headers of the successful GETs that the current `observed` call has made."""
 
 
 def version_in(headers: Any) -> str | None:
-    """Return the size of the whole file and its ETag or time, spelled as a listing spells them."""
+    """Return a file's version from reply headers: its size, and its ETag or modification time.
+
+    The format is that of a listing's versions. Return None if the reply has neither header.
+    """
     tag = headers.get("etag") or headers.get("last-modified")
     return f"{whole_size(headers)} {tag}" if tag else None
 
 
 def gcs_version_in(headers: Any) -> str | None:
-    """Return the size and CRC of a GCS object, or its generation if the reply has no CRC."""
+    """Return a GCS object's version from reply headers: its size, and its CRC or generation."""
     crc = re.search(r"crc32c=([^,\s]+)", ",".join(headers.getall("x-goog-hash", ())))
     tag = crc[1] if crc else headers.get("x-goog-generation")
     return f"{whole_size(headers)} {tag}" if tag else None
 
 
 def whole_size(headers: Any) -> str:
-    """Return the size of the file that a reply holds all or a range of."""
+    """Return the size of the whole file, even if the reply holds only a range of it."""
     return str(headers.get("content-range", "").partition("/")[2] or headers.get("content-length"))
 
 
 def piece_size(length: int) -> int:
-    """Return how many bytes of a long body to take at a time."""
+    """Return how many bytes at a time to read of a body of `length` bytes."""
     return min(max(length // 32, 1 << 16), 1 << 22)
 
 
 class BodyReader:
-    """Reads a client's bodies at once or, if they may take long, in pieces that count as progress.
+    """Reads HTTP bodies, in pieces with heartbeats if they might be mistaken for a stall.
 
-    Pieces cost one more copy. So a body is read at once if, at the speed of the latest long one,
-    it would take less than a hundredth of `stall_timeout_s`. Threads may share a reader.
+    Reading in pieces costs one more copy. So a body is read at once if, at the speed of the latest
+    long body, it would take less than 1% of `stall_timeout_s`. Threads may share a reader.
     """
 
     def __init__(self, stall_timeout_s: float) -> None:
@@ -67,7 +70,14 @@ class BodyReader:
         at_once: Callable[[], Bytes],
         in_pieces: Callable[[int], Iterable[Any]],
     ) -> Bytes:
-        """Return a body of `length` bytes. `in_pieces` takes the size of a piece."""
+        """Return one body.
+
+        Args:
+            length: The body's length in bytes.
+            into: A buffer that may be used for the result, or None.
+            at_once: Reads the whole body.
+            in_pieces: Takes a size in bytes, and yields the body in pieces of about that size.
+        """
         if length <= LONG_BODY:
             return at_once()
         start = time.monotonic()
@@ -80,18 +90,19 @@ class BodyReader:
 
 
 def _gather(pieces: Iterable[Any], length: int, into: memoryview | None) -> Bytes:
-    """Join the pieces of a body of `length` bytes, in `into` if they fit there."""
+    """Join the pieces of a body of `length` bytes, in `into` if that is large enough."""
     view = into if into is not None and len(into) >= length else page_aligned(length).data
     memory, done = np.frombuffer(view, np.uint8), 0
     for piece in pieces:
-        memory[done : done + len(piece)] = np.frombuffer(piece, np.uint8)  # NumPy frees the GIL
+        # NumPy releases the GIL while it copies.
+        memory[done : done + len(piece)] = np.frombuffer(piece, np.uint8)
         done += len(piece)
         heartbeat.beat()
     return view[:done]
 
 
 def observable(session: Any) -> Any:
-    """Make an aiohttp session's replies visible to `observed`, whoever made the session."""
+    """Patch an existing aiohttp session so that `observed` sees the headers of its replies."""
     session._response_class = _observed_response()
     return session
 
@@ -103,13 +114,18 @@ def observed(
 
     fsspec's `cat_file` drops the reply's headers, so they are collected from its aiohttp session.
     If the download took several requests whose versions differ, the result matches no listing.
+
+    Args:
+        files: The file system, whose session must be `observable`.
+        download: Starts the download.
+        version: Extracts the version from a reply's headers.
     """
     from fsspec.asyn import sync
 
     replies: list[Any] = []
 
     async def collecting() -> bytes:
-        _replies.set(replies)  # each call runs as a task, which has a context of its own
+        _replies.set(replies)  # each call runs as an asyncio task, which has its own context
         return await download()
 
     data = sync(files.loop, collecting)
@@ -118,6 +134,7 @@ def observed(
 
 @cache
 def _observed_response() -> type:
+    """Return an aiohttp response class that records its headers for `observed`."""
     import asyncio
 
     from aiohttp import ClientResponse
@@ -133,7 +150,10 @@ def _observed_response() -> type:
             return self
 
     def _poll(body: Any, seen: int) -> None:
-        """Beat while the body grows. It holds only the stream, whose bytes have been taken."""
+        """Send a heartbeat whenever more of the body has arrived, until it is complete.
+
+        The timer refers only to the stream, and so does not keep the downloaded bytes alive.
+        """
         if body.is_eof() or body.exception():
             return
         if body.total_bytes != seen:
@@ -145,7 +165,7 @@ def _observed_response() -> type:
 
 @cache
 def observable_s3_session() -> type:
-    """Return aiobotocore's session class, changed to be `observable` and never to retry unseen."""
+    """Return a subclass of aiobotocore's session that is `observable` and does not retry."""
     from aiobotocore.httpsession import AIOHTTPSession
 
     class ObservableSession(AIOHTTPSession):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""What a loader counts while it works."""
+"""`Tally` collects the times and counts of a loader's work, which become a result's figures."""
 
 import ctypes
 import math
@@ -16,24 +16,30 @@ import numpy as np
 from dlexp.tally import live
 
 SLOW_S = 0.25
-"""Work that takes longer is remembered, since it may explain a stall."""
+"""A read or stage that takes more seconds than this is recorded, since it may explain a stall."""
 _MOST_SLOW = 200
-_STEPS = 50  # of the latency histogram for each factor of e, so each is 2% wide
-_HEAVY_S = 0.0005  # of CPU in one lap; after less, handing the GIL over costs more than it saves
+_STEPS = 50  # histogram bins for each factor of e in latency, so each bin is 2% wide
+# After a lap with less CPU time than this, releasing the GIL to read the clock costs more than it
+# saves.
+_HEAVY_S = 0.0005
 _clock_gettime, _Timespec = ctypes.CDLL(None).clock_gettime, ctypes.c_long * 2
 
 
 def _thread_time_without_the_gil() -> float:
-    """Asking for it makes Linux see that a thread's turn is over, and preempt it there and then.
+    """Return this thread's CPU time in seconds, with the GIL released during the system call.
 
-    With the GIL in its hands, that would stop every other thread too.
+    Reading this clock makes Linux notice that the thread's time slice is over, and preempt it at
+    once. If the thread held the GIL at that moment, every other thread would stop too.
     """
     _clock_gettime(CLOCK_THREAD_CPUTIME_ID, now := _Timespec())
     return float(now[0] + now[1] / 1e9)
 
 
 def _scheduling() -> tuple[int, float] | None:
-    """How often this thread has gone to sleep, and how long it has queued for a CPU. Linux only."""
+    """Return this thread's voluntary context switches, and its seconds in the CPU run queue.
+
+    Return None where /proc does not report them, which is everywhere but on Linux.
+    """
     try:
         fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
     except OSError:
@@ -46,21 +52,26 @@ def _scheduling() -> tuple[int, float] | None:
 
 
 class Seen(NamedTuple):
-    """How many samples a notice holds for, and the one with the lowest id."""
+    """The number of samples that a notice applies to, and the lowest id among them with its name.
+    """
 
     samples: int
     first_id: int
     first: str
 
     def sentence(self, text: str, so_far: bool = False) -> str:
-        """Return the notice for the user. Set `so_far` if the pass has more samples to come."""
+        """Return the notice for the user. Set `so_far` if the epoch has more samples to come."""
         if so_far:
             return f"So far, {self.samples:,} {text} One is {self.first}."
         return f"{self.samples:,} {text} The first is {self.first}."
 
 
 class Slow(NamedTuple):
-    """A read or a stage that took long, by a clock that a machine's processes share."""
+    """A read or a stage that took longer than `SLOW_S`.
+
+    The times come from `perf_counter`, which all processes of a machine share. Only a read has a
+    `key`.
+    """
 
     start: float
     stop: float
@@ -69,6 +80,7 @@ class Slow(NamedTuple):
 
 
 def add_seen(notices: dict[str, Seen], text: str, more: Seen) -> None:
+    """Merge `more` into the count that `notices` holds for the notice `text`."""
     if known := notices.get(text):
         more = Seen(known.samples + more.samples, *min(known[1:], more[1:]))
     notices[text] = more
@@ -76,51 +88,72 @@ def add_seen(notices: dict[str, Seen], text: str, more: Seen) -> None:
 
 @dataclass(slots=True)
 class Tally:
-    """Counters of one thread or one batch. They are not locked: merge them with `add`."""
+    """The times and counters of one thread or one batch.
+
+    A tally has no lock. Each thread fills its own, and `add` merges them. `seconds` and
+    `cpu_seconds` hold the time of each stage, such as "read" or "decode". `counts` holds named
+    events, which a dataset or store may add to.
+
+    Example:
+        tally.start()
+        image = decode(data)
+        tally.lap("decode")
+        tally.counts["converted_to_rgb"] += 1
+    """
 
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     cpu_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     blocked_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """Of the stages that run a user's code."""
+    """For each stage that runs a user's code, how long that code was blocked, as on I/O."""
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     decoded_on: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    """Samples by node, where a loader spreads its work over a cluster."""
+    """The number of samples that each node decoded, if the loader spreads work over a cluster."""
     bytes_read: int = 0
     requests: int = 0
     retries: int = 0
     server: str = ""
-    """Who answered the latest read."""
+    """The server that answered the latest read."""
     version: str | None = None
     """The version of the file that the latest read came from, if the store's reply told it."""
     server_bytes: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     latencies: defaultdict[tuple[str, int], int] = field(default_factory=lambda: defaultdict(int))
-    """How many reads each server answered in each step of the histogram."""
+    """The latency histogram: the number of reads for each pair of a server and a bin."""
     skipped: list[tuple[int, str]] = field(default_factory=list)
-    """Each skipped id, with the reason."""
+    """The id of each skipped sample, with the reason."""
     stacks: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
-    """With `profile=true`, the seconds spent in each."""
+    """The seconds that the profiler saw in each call stack. It is empty unless `profile=true`."""
     amounts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    """A graph's `edges`, `nodes`, `gather_bytes` and `cache_hits`; `tokens`, `audio_us`, `frames`,
-    and the `padding` among `padded` values."""
+    """The totals of data in units other than samples.
+
+    Graphs count `edges`, `nodes`, `gather_bytes` and `cache_hits`. Other datasets count `tokens`,
+    `audio_us` or `frames`, and how many of the `padded` values are `padding`.
+    """
     spans: defaultdict[str, list[tuple[float, float]]] = field(
         default_factory=lambda: defaultdict(list)
     )
-    """When a stage was active, by a clock that a machine's processes share."""
+    """The start and stop of each lap that set `keep_span`, by stage, in `perf_counter` time."""
     began: float = 0.0
     _wall: float = 0.0
     _cpu: float = 0.0
     _last_cpu_s: dict[str, float] = field(default_factory=dict)
     notices: dict[str, Seen] = field(default_factory=dict)
-    """What `notice` was told."""
+    """The samples that each notice applies to, by the notice's text."""
     slow: list[Slow] = field(default_factory=list)
 
     def start(self) -> None:
-        """Start the stopwatch."""
+        """Start timing the first lap."""
         self._wall, self._cpu = perf_counter(), thread_time()
         self.began = self._wall
 
     def lap(self, stage: str, keep_span: bool = False) -> float:
-        """Charge the time since `start` or the last lap to `stage`. Return its part off the CPU."""
+        """Add the wall and CPU time since `start` or the last lap to a stage, and start a new lap.
+
+        Return the seconds of the lap in which this thread was not on a CPU.
+
+        Args:
+            stage: The name of the stage, such as "decode".
+            keep_span: Whether to also record the lap's start and stop, for `active_s`.
+        """
         wall = perf_counter()
         heavy = self._last_cpu_s.get(stage, math.inf) > _HEAVY_S
         cpu = _thread_time_without_the_gil() if heavy else thread_time()
@@ -139,9 +172,10 @@ class Tally:
 
     @contextmanager
     def own_code(self, stage: str) -> Iterator[None]:
-        """Charge a user's code to `stage`, and find how long it was blocked.
+        """Time a block of the user's code as `stage`, and add up how long it was blocked.
 
-        On a busy machine, code that only computes is off the CPU for much of its time too.
+        On a busy machine, code that only computes also spends much of its time off the CPU. So time
+        in the run queue is subtracted, and code that never slept counts as not blocked.
         """
         before = _scheduling()
         self.start()
@@ -152,17 +186,24 @@ class Tally:
         self.blocked_seconds[stage] += max(blocked, 0)
 
     def notice(self, text: str, sample: int, name: str, count: int = 1) -> None:
-        """Warn of a sample that is delivered. `text` follows a count: "file(s) have ..."."""
+        """Record a warning about a sample that is still delivered.
+
+        Args:
+            text: The warning, worded to follow a count, as in "file(s) have no label.".
+            sample: The sample's id.
+            name: The sample's name for the user, such as its path.
+            count: The number of samples that the warning is for, if this one stands for several.
+        """
         add_seen(self.notices, text, Seen(count, sample, name))
 
     def take_remarks(self) -> "Tally":
-        """Move the notices and skipped samples into a new tally, to be sent with their batch."""
+        """Move the notices and skipped samples into a new tally, which travels with their batch."""
         remarks = Tally(skipped=self.skipped, notices=self.notices)
         self.skipped, self.notices = [], {}
         return remarks
 
     def active_s(self, stage: str) -> float | None:
-        """How long at least one thread was in the stage."""
+        """Return the seconds in which at least one thread was in the stage, or None if unknown."""
         total, reached = 0.0, -math.inf
         for start, stop in sorted(self.spans.get(stage, ())):
             total, reached = total + max(stop - max(start, reached), 0), max(reached, stop)
@@ -174,7 +215,15 @@ class Tally:
             self.slow = sorted(self.slow, key=lambda one: one.start - one.stop)[:_MOST_SLOW]
 
     def count_read(self, size: int, seconds: float, key: str = "", start: float = 0) -> None:
-        """Count one read. With its `start`, it also goes into the trace and can explain a stall."""
+        """Count one read from `server`.
+
+        Args:
+            size: The bytes read.
+            seconds: The read's latency.
+            key: The file, for the trace and for explaining a stall.
+            start: When the read began, by `perf_counter`. Without it, the read is not traced and
+                cannot explain a stall.
+        """
         live.count_reads(1, size, seconds)
         if start and seconds > SLOW_S:
             self._add_slow([Slow(start, start + seconds, "read", key)])
@@ -185,7 +234,7 @@ class Tally:
         self.latencies[self.server, round(math.log(max(seconds, 1e-7)) * _STEPS)] += 1
 
     def count_reads(self, size: int, seconds: np.ndarray[Any, Any]) -> None:
-        """Count many reads of one size."""
+        """Count many reads of `size` bytes each, whose latencies are in `seconds`."""
         live.count_reads(len(seconds), size * len(seconds), float(seconds.sum()))
         self.bytes_read += size * len(seconds)
         self.server_bytes[self.server] += size * len(seconds)
@@ -194,11 +243,12 @@ class Tally:
             self.latencies[self.server, step] += count
 
     def histogram(self, server: str) -> dict[str, int]:
-        """A server's reads, by their latency in seconds."""
+        """Return the number of a server's reads in each bin, keyed by its latency in seconds."""
         steps = sorted((step, n) for (name, step), n in self.latencies.items() if name == server)
         return {f"{math.exp(step / _STEPS):.4g}": count for step, count in steps}
 
     def add(self, other: "Tally") -> None:
+        """Add another tally's times and counters to this one."""
         for stage, seconds in other.seconds.items():
             self.seconds[stage] += seconds
         for stage, seconds in other.cpu_seconds.items():

@@ -1,7 +1,7 @@
-"""What a rank's processes show of their work while it goes on, for the timeline and the trace.
+"""Publish counters and trace events while a rank runs, for the timeline and the trace.
 
-Each process maps files of its own in its rank's folder. So the supervisor reads them unasked,
-writing costs no system call, and a worker that is killed has lost nothing.
+Each process memory-maps files of its own in its rank's folder. The supervisor can therefore read
+them at any time, a write costs no system call, and a killed worker loses nothing.
 """
 
 import mmap
@@ -22,6 +22,7 @@ _BLOCK = 1 << 20
 
 
 class Event(NamedTuple):
+    """One span in the trace. Its times come from `perf_counter`, and `thread` is the OS's id."""
     start: float
     stop: float
     thread: int
@@ -31,7 +32,11 @@ class Event(NamedTuple):
 
 
 def _mapped(suffix: str, size: int) -> mmap.mmap | None:
-    """Return a new file's memory. It is written first: a mapping would crash on a full disk."""
+    """Create and map a file in the rank's folder. Return None outside a run, or on an error.
+
+    The file is filled with zeros first, because writing to a sparse mapping on a full disk would
+    crash the process.
+    """
     with suppress(KeyError, OSError):
         name = f"{os.getpid()}-{time.time_ns()}{suffix}"
         with Path(os.environ[FOLDER_VARIABLE], name).open("w+b") as file:
@@ -43,12 +48,16 @@ def _mapped(suffix: str, size: int) -> mmap.mmap | None:
 
 @cache
 def counters() -> MutableSequence[int]:
-    """Return this process's totals. Outside a run nobody reads them."""
+    """Return this process's live totals, indexed by `IN_FLIGHT`, `READS` and the other constants.
+
+    Outside a measured run, they are in private memory that nobody reads.
+    """
     memory = _mapped(".counters", 8 * COUNTERS) or bytearray(8 * COUNTERS)
     return cast(MutableSequence[int], memoryview(memory).cast("q"))
 
 
 def count_reads(reads: int, size: int, seconds: float) -> None:
+    """Add a number of reads, their total bytes and their total latency to the live totals."""
     totals = counters()
     totals[READS] += reads
     totals[BYTES] += size
@@ -62,12 +71,12 @@ def name_gpu(uuid: str) -> None:
 
 
 def gpus_named_in(folder: Path) -> list[str]:
-    """Return the UUIDs that a rank has passed to `name_gpu`."""
+    """Return the UUIDs that the rank with this folder has passed to `name_gpu`."""
     return [file.stem for file in folder.glob("*.gpu")]
 
 
 class Tracer:
-    """Keeps this process's first `most` events."""
+    """Records the first `most` trace events of this process in memory-mapped files."""
 
     def __init__(self, most: int) -> None:
         self._left, self._lock = most, threading.Lock()
@@ -75,7 +84,14 @@ class Tracer:
         self._at = _BLOCK
 
     def __call__(self, name: str, start: float, stop: float, detail: str = "") -> None:
-        """Record a span of this thread. Times are `perf_counter`'s, which processes share."""
+        """Record a span of the calling thread.
+
+        Args:
+            name: The stage. The first 16 bytes are kept.
+            start: When it began, by `perf_counter`, which all processes of a machine share.
+            stop: When it ended.
+            detail: Further text, such as a file's key. The last 64 bytes are kept.
+        """
         thread = threading.current_thread()
         texts = name.encode(), thread.name.encode(), detail.encode(errors="replace")[-64:]
         with self._lock:
@@ -88,11 +104,13 @@ class Tracer:
 
 @cache
 def tracer() -> Tracer | None:
+    """Return this process's tracer, or None if the run is not being traced."""
     most = int(os.environ.get(TRACE_VARIABLE, 0))
     return Tracer(most) if most else None
 
 
 def events_in(file: Path) -> Iterator[Event]:
+    """Yield the events that a `Tracer` wrote to the file."""
     for start, stop, thread, *texts in _EVENT.iter_unpack(file.read_bytes()):
         if stop:
             yield Event(

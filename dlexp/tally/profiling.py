@@ -1,4 +1,4 @@
-"""Sample the stacks of every thread and process that loads, and join them in one profile."""
+"""Sample the call stacks of all loading threads and processes, and merge them in one profile."""
 
 import os
 import sys
@@ -19,6 +19,7 @@ _thread = threading.local()
 
 
 def _stop_inherited() -> None:
+    """Stop the profiler that a forked child inherited from its parent's thread."""
     if profiler := vars(_thread).pop("profiler", None):
         profiler.stop()
 
@@ -28,7 +29,13 @@ os.register_at_fork(after_in_child=_stop_inherited)
 
 @contextmanager
 def sampled(enabled: bool, role: str, tally: Tally) -> Iterator[None]:
-    """Add this thread's stacks to the tally, unless an outer block already does."""
+    """Profile the calling thread during the block, unless an enclosing block already does.
+
+    Args:
+        enabled: Whether to profile at all.
+        role: The label of this thread's stacks in the profile.
+        tally: Receives the seconds of each stack.
+    """
     if not enabled or hasattr(_thread, "profiler"):
         yield
         return
@@ -41,14 +48,18 @@ def sampled(enabled: bool, role: str, tally: Tally) -> Iterator[None]:
     finally:
         del _thread.profiler
         session = profiler.stop()
-        # All but contextlib's frame and ours are how the thread came to be, which says nothing.
+        # Drop the frames above the caller, which only show how the thread was started.
         outer = len(session.start_call_stack) - 3
         for stack, seconds in session.frame_records:
             tally.stacks[(f"{role}\0<thread>\0{0}", *stack[outer:])] += seconds
 
 
 def costliest(stacks: Iterable[tuple[Sequence[str], float]]) -> dict[str, float]:
-    """The five functions under the user's dataset or transform with most time of their own."""
+    """Return the five functions of the user's dataset or transform with the most self time.
+
+    Each is mapped to its share of the time in the user's code. `stacks` has pairs of a pyinstrument
+    call stack and its seconds.
+    """
     times: Counter[str] = Counter()
     for stack, seconds in stacks:
         frames = [frame.partition("\1")[0].split("\0") for frame in stack]
@@ -63,6 +74,7 @@ def costliest(stacks: Iterable[tuple[Sequence[str], float]]) -> dict[str, float]
 
 
 def write(stacks: Iterable[tuple[Sequence[str], float]], folder: Path, title: str) -> Path:
+    """Write the stacks to profile.html in the folder, under `title`, and return that path."""
     from pyinstrument.renderers import HTMLRenderer
     from pyinstrument.session import Session
 

@@ -1,4 +1,4 @@
-"""Alluxio, through the 3xx page API, the S3 API or a FUSE mount."""
+"""The Alluxio options, which read through the 3xx page API, the S3 API or a FUSE mount."""
 
 import os
 from functools import partial
@@ -23,7 +23,8 @@ _PROXY_PATH, _PROXY_PORT, _WORKER_S3_PORT, _MASTER_PORT = "/api/v1/s3", 39999, 2
 
 
 class _Namespace(Served):
-    # Not `access_key`: it is a user's name, which paths hold too.
+    """The base of all Alluxio options. It maps `dataset.path` into Alluxio's namespace."""
+    # `access_key` is not masked, because Alluxio takes it as a user name, which paths contain too.
     secret_keys: ClassVar[tuple[str, ...]] = ("secret_key", "etcd_password")
 
     ufs_root: str | None = None
@@ -33,7 +34,10 @@ class _Namespace(Served):
         require("alluxio", "boto3", "mmh3")
 
     def folder(self, path: str) -> str:
-        """The path in Alluxio's namespace."""
+        """Return the absolute path in Alluxio's namespace that `dataset.path` stands for.
+
+        `path` is a namespace path, or an under-store URL below `storage.ufs_root`.
+        """
         if not self.addresses():
             if scheme(path) or not os.path.isdir(os.path.expanduser(path)):
                 keys = [key for key in self.address_keys if key in type(self).model_fields]
@@ -59,6 +63,7 @@ class _Namespace(Served):
 
 
 class _Counted(_Namespace):
+    """The base of the options that can measure cache hit rates through an Alluxio 2.9 master."""
     master: Host | None = None
 
     def counters(self) -> Counters | None:
@@ -66,7 +71,7 @@ class _Counted(_Namespace):
 
 
 class _Workers(Remote, _Namespace):
-    """How to find the workers of Alluxio 3xx."""
+    """The base of the options that talk to Alluxio 3xx workers, given as hosts or found in etcd."""
 
     hosts: list[Host] | None = None
     etcd: Host | None = None
@@ -92,6 +97,7 @@ class _Workers(Remote, _Namespace):
             )
 
     def cluster(self, hosts: list[str], port: int) -> Cluster:
+        """Return the settings for finding the workers. `port` applies to hosts that name none."""
         properties = Properties.read(self.properties)
         etcd = Address.parse(self.etcd, 2379) if self.etcd else None
         if etcd:
@@ -103,6 +109,7 @@ class _Workers(Remote, _Namespace):
 
 
 class AlluxioPages(_Workers):
+    """`storage=alluxio_pages` reads cached pages directly from Alluxio 3xx workers."""
     local_servers: ClassVar[tuple[str, ...]] = ("page_emulator",)
     address_keys: ClassVar[tuple[str, ...]] = ("hosts", "etcd", "endpoint")
 
@@ -134,6 +141,7 @@ class AlluxioPages(_Workers):
 
 
 class AlluxioS3(_Workers, _Counted):
+    """`storage=alluxio_s3` reads through the S3 API of the 2.9 proxy or of the 3xx workers."""
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio", "moto")
     address_keys: ClassVar[tuple[str, ...]] = ("endpoint", "hosts", "etcd", "master")
 
@@ -142,7 +150,7 @@ class AlluxioS3(_Workers, _Counted):
     secret_key: str | None = None
 
     def _at_workers(self) -> bool:
-        """Whether this is 3xx, whose workers serve S3 themselves."""
+        """Return whether the address points at Alluxio 3xx workers, rather than at a 2.9 proxy."""
         if self.hosts or self.etcd:
             return True
         if not self.endpoint or (address := Address.parse(self.endpoint)).path == _PROXY_PATH:
@@ -178,7 +186,7 @@ class AlluxioS3(_Workers, _Counted):
                 "Alluxio's S3 API cannot read its root. Give a folder, such as /bench."
             )
         given = Address.parse(self.endpoint) if self.endpoint else Address("http", "")
-        # Alluxio takes the access key as a user name. The user's AWS keys are not meant for it.
+        # Alluxio takes the access key as a user name. The user's AWS keys must not be sent to it.
         account = partial(
             Account,
             self.patience(stall_timeout_s),
@@ -197,6 +205,7 @@ class AlluxioS3(_Workers, _Counted):
 
 
 class AlluxioFuse(_Counted):
+    """`storage=alluxio_fuse` reads files through an Alluxio FUSE mount."""
     offers: ClassVar[tuple[Access, ...]] = ("store", "link", "file")
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio_fuse",)
     address_keys: ClassVar[tuple[str, ...]] = ("mount", "master")
@@ -211,19 +220,21 @@ class AlluxioFuse(_Counted):
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> Store:
         folder = self.folder(path)
         mount = os.path.abspath(os.path.expanduser(self.mount or ""))
-        if not f"{folder}/".startswith(f"{mount}/"):  # else it is already a path of this machine
+        # otherwise it already includes the mount point
+        if not f"{folder}/".startswith(f"{mount}/"):
             folder = mount + folder.rstrip("/")
         return FuseFolder(folder, mount, self.counters())
 
 
 class Alluxio(AlluxioPages, AlluxioS3, AlluxioFuse):
-    """One of the three, by the address that is given."""
+    """`storage=alluxio` picks the page API, the S3 API or FUSE by which address key is set."""
 
-    offers: ClassVar[tuple[Access, ...]] = ("store",)  # more only with storage.mount
+    offers: ClassVar[tuple[Access, ...]] = ("store",)  # links and files need storage.mount
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio", "page_emulator")
     address_keys: ClassVar[tuple[str, ...]] = ("endpoint", "hosts", "etcd", "mount", "master")
 
     def _chosen(self) -> _Namespace:
+        """Return the option for the one API whose address is set, with this option's values."""
         ways: dict[type[_Namespace], object] = {
             AlluxioPages: self.hosts or self.etcd,
             AlluxioS3: self.endpoint,

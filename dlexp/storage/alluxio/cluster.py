@@ -1,4 +1,4 @@
-"""Find the workers of Alluxio 3xx: in a list of hosts, or in etcd through its JSON gateway."""
+"""Find the workers of Alluxio 3xx, from a list of hosts or through etcd's JSON gateway."""
 
 import json
 from base64 import b64decode, b64encode
@@ -14,11 +14,16 @@ from dlexp.storage.remote import RemoteStore
 
 @dataclass(frozen=True)
 class Cluster:
+    """The settings for finding a cluster's workers: a fixed list of `hosts`, or else `etcd`."""
     hosts: tuple[Address, ...]
     etcd: Address | None = field(repr=False)
     properties: Properties
 
     def ring(self, store: RemoteStore, http: Http) -> Ring:
+        """Return the workers' consistent hash ring.
+
+        Requests to etcd use the store's retry policy.
+        """
         if (etcd := self.etcd) is None:
             workers = [Worker.static(address) for address in self.hosts]
         else:
@@ -28,8 +33,9 @@ class Cluster:
         return Ring(workers, self.properties.points)
 
     def _live(self, etcd: Address, http: Http) -> list[Worker]:
+        """Return the workers that are currently registered in etcd."""
         prefix = f"/ServiceDiscovery/{self.properties.cluster_name}"
-        # "0" follows "/", so this is every key under the prefix.
+        # "0" follows "/" in ASCII, so this range covers every key under the prefix.
         span = {"key": _base64(f"{prefix}/"), "range_end": _base64(f"{prefix}0")}
         try:
             headers = {}
@@ -52,6 +58,7 @@ class Cluster:
         return workers
 
     def _worker(self, value: bytes) -> Worker:
+        """Parse one worker's registration, which etcd holds as JSON."""
         entry = json.loads(value)
         identity, place = entry["Identity"], entry["WorkerNetAddress"]
         port = place.get("HttpServerPort") or self.properties.http_port

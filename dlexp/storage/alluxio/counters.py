@@ -1,4 +1,4 @@
-"""Where the workers of Alluxio 2.9 got the bytes that they served."""
+"""Read the metrics of Alluxio 2.9's workers, from which dlexp computes the cache hit rate."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,14 @@ _PATIENCE = RetryPolicy(retries=5, timeout_s=15, stall_timeout_s=30)
 
 @dataclass(frozen=True)
 class Counters:
+    """Reads the byte counters of all workers. `master` is the web address that lists them."""
     master: Address
 
     def read(self) -> dict[str, CacheBytes]:
-        """From each worker itself, since the master's sums lag."""
+        """Return, by worker URL, the bytes served so far from the cache and from the under-store.
+
+        Each worker is asked directly, because the master's totals lag behind.
+        """
         http = Http(_PATIENCE)
 
         def workers() -> list[Address]:
@@ -34,7 +38,7 @@ class Counters:
                 _PATIENCE, "count hits", worker.url, lambda: http.json(worker, "/metrics/json/")
             )["counters"]
 
-            def total(name: str) -> int:  # a counter is absent until first used
+            def total(name: str) -> int:  # a counter is absent until it is first used
                 return sum(c["count"] for key, c in counters.items() if f"{key}.".startswith(name))
 
             return CacheBytes(total("Worker.BytesReadCache."), total("Worker.BytesReadPerUfs."))

@@ -1,4 +1,4 @@
-"""A folder under an Alluxio FUSE mount."""
+"""The store for a folder under an Alluxio FUSE mount."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from dlexp.storage.posix import Folder
 
 @dataclass(frozen=True)
 class FuseFolder(Folder):
+    """A local `Folder` that also checks that its mount is alive, and reports cache counters."""
     mount: str
     counters: Counters | None
 
@@ -22,7 +23,11 @@ class FuseFolder(Folder):
         return {"storage": "alluxio_fuse"}
 
     def _check_mount(self) -> None:
-        """Without the mount, the folder beneath it would be measured under Alluxio's name."""
+        """Raise `UsageError` unless `storage.mount` is a FUSE mount that responds.
+
+        If Alluxio were not mounted, dlexp would measure the local folder beneath the mount point,
+        and report the figures as Alluxio's.
+        """
         kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
         kind = kinds.get(os.path.realpath(self.mount))
         if kind is None:
@@ -46,7 +51,7 @@ class FuseFolder(Folder):
         return super().list_some(ignore, may_enter)
 
     def _failure(self, path: str, error: OSError) -> DlexpError:
-        self._check_mount()  # without it, every file would seem to be missing
+        self._check_mount()  # if the mount is gone, every file would seem to be missing
         return super()._failure(path, error)
 
     def cache_counters(self) -> dict[str, CacheBytes]:

@@ -1,7 +1,8 @@
-"""A folder read through the page API of Alluxio 3xx.
+"""The store that reads a folder through the page API of Alluxio 3xx.
 
-The API has no error replies: an uncached page, a missing path and a broken connection all look
-alike. So a failure is first retried, and then explained by asking the worker other questions.
+The API has no error replies: a worker just closes the connection. An uncached page, a missing path
+and a network failure therefore look alike. A failed read is first retried, and
+`PageFolder.diagnose` then finds the cause with further requests.
 """
 
 import re
@@ -27,6 +28,7 @@ _PROBES = 3
 
 
 def _query(path: str) -> str:
+    """Return the `path=` query parameter, or raise `Fault` if the API cannot express the path."""
     if found := _UNSENDABLE.search(path):
         raise Fault(f"the page API cannot be asked for a folder with {found[0]!r} in its name")
     return "path=" + path.replace("?", "%3F").replace(":", "%3A").replace("/", "%2F")
@@ -37,6 +39,16 @@ def _version(entry: Any) -> str:
 
 
 class PageFolder(RemoteStore):
+    """Reads each range page by page, from the worker that the hash ring assigns to the file.
+
+    Args:
+        folder: The folder's path in Alluxio's namespace.
+        cluster: The settings for finding the workers.
+        page_bytes: The workers' page size. It is verified before any page but the first is read.
+        load: Whether `prepare` has Alluxio load the folder into its cache.
+        verify: Whether to verify TLS certificates, or the path of a CA bundle.
+        patience: The limits on retries and timeouts.
+    """
     always_cached: ClassVar[bool] = True
 
     def __init__(
@@ -65,20 +77,21 @@ class PageFolder(RemoteStore):
         return self._cluster.ring(self, self._http())
 
     def _json(self, what: str, route: str, path: str, more: str = "") -> Any:
+        """Call a metadata route on the first worker, with retries. `what` names it in errors."""
         worker = self._ring().workers[0].address
         return self.ask(
             what, lambda: self._http().json(worker, f"/v1/{route}?{_query(path)}{more}"), worker.url
         )
 
     def _info(self, worker: Address, path: str) -> Any:
-        """The path's entry, or None if a few tries get none."""
+        """Return the worker's metadata for the path, or None if a few attempts get no reply."""
         for _ in range(_PROBES):
             with suppress(NoReply):
                 return self._http().json(worker, f"/v1/info?{_query(path)}")[0]
         return None
 
     def _find_uri(self) -> str:
-        """The folder in the under-store. File ids and the ring go by it."""
+        """Return the folder's under-store URI, from which file ids and ring positions derive."""
         uri: str = self._json(f"find {self.url}", "info", self.url)[0]["mUfsPath"]
         return uri.rstrip("/")
 
@@ -111,7 +124,7 @@ class PageFolder(RemoteStore):
         return [entry["mName"] for entry in entries if entry["mType"] == "directory"]
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        """Ask about one file by itself, and about several by listing their folders."""
+        """Return the files' versions. One file is queried directly, and several by folder."""
         paths = {self.where(key): key for key in keys}
         if len(keys) == 1 and not _UNSENDABLE.search(path := self.where(keys[0])):
             worker = self._ring().holder(joined(f"{self._uri()}/", keys[0]))
@@ -141,7 +154,10 @@ class PageFolder(RemoteStore):
         return int(entry["mLength"]) if entry and entry["mType"] == "file" else None
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
-        """The end of a file looks like a miss, so its length takes a request of its own."""
+        """Read a file that was not listed, after one more request for its length.
+
+        Reading until the end would not work, because the end of a file looks like a cache miss.
+        """
         worker, path = self._ring().holder(f"{self._uri()}/{key}"), self.where(key)
         folder, _, name = path.rpartition("/")
 
@@ -163,13 +179,14 @@ class PageFolder(RemoteStore):
         return self.read(Read(key, 0, size), memory(size).data, tally)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        """Part of one page."""
+        """Request a range that lies within one page."""
         assert into is not None
         uri = joined(f"{self._uri()}/", read.key)
         worker = self._ring().holder(uri)
         tally.server = worker.url
         page, offset = divmod(read.offset, self._page_bytes)
-        if page and not self._page_size_checked:  # with a wrong size, it would be the wrong bytes
+        # With a wrong page size, any page but the first would give the wrong bytes.
+        if page and not self._page_size_checked:
             tally.requests += 1
             if (size := self._first_page_size(worker, uri)) != self._page_bytes:
                 raise (Short if size < self._page_bytes else Fault)(self._other_page_size(size))
@@ -195,6 +212,10 @@ class PageFolder(RemoteStore):
         )
 
     def diagnose(self, read: Read, fault: Fault) -> Fault:
+        """Find out whether a failed read means a dead worker, a changed file or a cache miss.
+
+        A wrong `storage.page_size` is reported as such too.
+        """
         if not isinstance(fault, NoReply | Short):
             return fault
         uri = joined(f"{self._uri()}/", read.key)
@@ -229,7 +250,11 @@ class PageFolder(RemoteStore):
         return Fault(f"a cache miss. The worker is up, but lacks the page: {remedy}")
 
     def prepare(self, progress: Callable[[int], None]) -> bool:
-        """Pages never read through, so have the workers load the folder."""
+        """Have the workers load the folder, and wait until they finish. Return whether they did.
+
+        The page API never fetches a missing page from the under-store, so data must be loaded
+        first.
+        """
         if not self._load:
             return False
         job = partial(self._json, f"load {self.url}", "load", self._uri())
@@ -241,7 +266,8 @@ class PageFolder(RemoteStore):
                 if self._http().json(worker, f"{target}submit").get("success"):
                     return
                 failure: Fault = Fault("Alluxio refused the job")
-            except NoReply as fault:  # also its answer if that load is already running
+            except NoReply as fault:
+                # the worker also gives no reply if the load is already running
                 failure = fault
             state = self._http().json(worker, f"{target}progress").get("jobState")
             if state not in ("RUNNING", "VERIFYING"):
@@ -259,9 +285,9 @@ class PageFolder(RemoteStore):
                 raise StallError.after(still_s, f"Alluxio to load more of {self.url}")
             processed = dict(counts).get("Processed", "")
             progress(int(processed) if processed.isdigit() else 0)
-            pause = min(1, 0.01 + (now - start) / 100)  # so the time is right to 1%
+            pause = min(1, 0.01 + (now - start) / 100)  # keeps the measured load time within 1%
             time.sleep(pause)
-            still_s += pause  # and not the clock, which runs on while a job is suspended
+            still_s += pause  # the wall clock would also count time in which this job is suspended
         if report.get("jobState") != "SUCCEEDED":
             said = " ".join(str(report.get("message", "")).split())[:300]
             raise DlexpError(f"Alluxio's load of {self.url} is {report.get('jobState')}. {said}")

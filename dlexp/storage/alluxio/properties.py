@@ -1,4 +1,4 @@
-"""The Alluxio properties that a client has to know. The workers do not report them."""
+"""Parse the Alluxio properties that a client must be told, because no worker reports them."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -9,7 +9,7 @@ from dlexp.errors import UsageError
 
 
 def size_in_bytes(value: object) -> int:
-    """As Alluxio reads a size: 1MB is 2**20 bytes."""
+    """Parse a size as Alluxio does, in binary units: "1MB" is 2**20 bytes."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]?)(?:i?b)?", str(value).strip().lower())
     size = int(float(found[1]) * 1024 ** " kmg".index(found[2] or " ")) if found else 0
     if size < 1:
@@ -36,6 +36,7 @@ _KNOWN: dict[str, tuple[str, Callable[[object], Any]]] = {
 
 @dataclass(frozen=True)
 class Properties:
+    """The client's Alluxio properties. `points` is the number of virtual nodes per worker."""
     page_bytes: int = 2**20
     points: int = 5
     http_port: int = 28080
@@ -46,6 +47,7 @@ class Properties:
 
     @classmethod
     def read(cls, given: Mapping[str, Any] | None, page_size: object = None) -> "Properties":
+        """Parse `storage.properties` and `storage.page_size`. Unknown properties are refused."""
         settings = [(f"properties.{name}", name, value) for name, value in _dotted(given or {})]
         if page_size is not None:
             settings.append(("page_size", "alluxio.worker.page.store.page.size", page_size))
@@ -65,7 +67,10 @@ class Properties:
 
 
 def _dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Hydra turns a dotted key into nested maps, and a YAML file may not."""
+    """Flatten nested maps into pairs of a dotted name and a value, leaving out nulls.
+
+    A dotted key arrives as nested maps from Hydra's command line, but may be flat in a YAML file.
+    """
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from _dotted(value, f"{prefix}{key}.")

@@ -1,4 +1,4 @@
-"""Alluxio's two S3 APIs. In both, the first folder of the namespace is the bucket."""
+"""The stores for Alluxio's two S3 APIs. In both, a top-level folder acts as the bucket."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ from dlexp.tally import Tally
 
 
 class ProxyBucket(Bucket):
-    """The proxy of 2.9, which ordinary clients can read."""
+    """A folder behind the S3 proxy of Alluxio 2.9, which ordinary S3 clients can read."""
 
     def __init__(
         self, folder: str, account: Account, client: str, counters: Counters | None
@@ -38,12 +38,12 @@ class ProxyBucket(Bucket):
         return {"storage": "alluxio_s3", "client": self.client}
 
     def check_region(self) -> None:
-        """Alluxio has none."""
+        """Skip the check, because Alluxio has no regions."""
 
     def page(self, following: dict[str, str]) -> Any:
         try:
             return super().page(following)
-        except NoBucket:  # only a folder that is not there
+        except NoBucket:  # the bucket is just a folder, and a missing folder counts as empty
             if "ContinuationToken" in following:
                 raise
             return {"IsTruncated": False}
@@ -52,7 +52,7 @@ class ProxyBucket(Bucket):
         try:
             self.put_object(key, data)
         except NoBucket:
-            with suppress(Fault):  # another thread may have been quicker
+            with suppress(Fault):  # another thread may have created it first
                 self.call("create_bucket")
             self.put_object(key, data)
 
@@ -64,12 +64,16 @@ class ProxyBucket(Bucket):
 
 
 class WorkerBucket(ProxyBucket):
-    """The workers of 3xx. They redirect to a file's holder, and decode its key twice."""
+    """A folder behind the S3 API of Alluxio 3xx workers, read with dlexp's own HTTP client.
+
+    Ordinary clients do not work here, because a worker redirects each request to the worker that
+    caches the file, and URL-decodes keys twice.
+    """
 
     def __init__(
         self, folder: str, cluster: Cluster, like: Address, ufs_root: str | None, account: Account
     ) -> None:
-        """`like` has the scheme and port of the S3 API, which etcd does not tell."""
+        """Take the S3 API's scheme and port from `like`, because etcd does not list them."""
         super().__init__(folder, account, "dlexp", None)
         self.server = (cluster.hosts[0] if cluster.hosts else like).url if not cluster.etcd else ""
         self._cluster = cluster
@@ -116,6 +120,7 @@ class WorkerBucket(ProxyBucket):
         tally: Tally,
         body: bytes | None = None,
     ) -> Iterator[HTTPResponse]:
+        """Send a signed request to the key's worker, follow its redirects, and yield the reply."""
         target = f"/{self.bucket}/{quote(quote(key))}"
         worker = self._ring().holder(f"{self._ufs_root}/{self.bucket}/{key}")
         for _ in range(3):
@@ -147,7 +152,9 @@ class WorkerBucket(ProxyBucket):
             view = memoryview(bytearray(read.length)) if into is None else into[: read.length]
             if read.offset and reply.status != 206 and "Content-Range" not in reply.headers:
                 raise Fault("it ignored the range")
-            return fill(reply, view)  # one version gives the whole file's Content-Length
+            # Read only the range, because one Alluxio version sends the whole file's
+            # Content-Length.
+            return fill(reply, view)
 
     def own_size(self) -> int | None:
         if not self.prefix:
@@ -156,7 +163,8 @@ class WorkerBucket(ProxyBucket):
             return int(reply.headers.get("Content-Length", 0))
 
     def _own_entry(self) -> Any:
-        """Ask with dlexp's own client, since boto3 does not follow the workers' redirects."""
+        """Send the HEAD request with dlexp's client, because boto3 does not follow the redirects.
+        """
         with (
             suppress(Missing),
             self._request("HEAD", joined(self.prefix, ""), {}, Tally()) as reply,

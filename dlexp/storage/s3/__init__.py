@@ -1,4 +1,4 @@
-"""Amazon S3, or any server that speaks its API."""
+"""`storage=s3` reads Amazon S3, or any server with the same API."""
 
 import os
 from dataclasses import replace
@@ -22,11 +22,13 @@ Verify = Annotated[bool | str, AfterValidator(_bundle)]
 
 
 def check_bundle(verify: bool | str) -> None:
+    """Raise `UsageError` if `storage.verify` names a CA bundle that does not exist."""
     if isinstance(verify, str) and not os.path.isfile(verify):
         raise UsageError(f"storage.verify takes true, false or a CA bundle: {verify} is no file.")
 
 
 class S3(Remote, Served):
+    """The config keys of `storage=s3`, which docs/storage.md describes."""
     offers: ClassVar[tuple[Access, ...]] = ("store", "link")
     local_servers: ClassVar[tuple[str, ...]] = ("minio", "moto")
     secret_keys: ClassVar[tuple[str, ...]] = ("access_key", "secret_key")
@@ -55,6 +57,7 @@ class S3(Remote, Served):
             raise UsageError("storage.access_key and storage.secret_key go together.")
 
     def account(self, stall_timeout_s: float) -> Account:
+        """Return the connection settings, with any login moved out of the endpoint's URL."""
         address = Address.parse(self.endpoint) if self.endpoint else None
         return Account(
             self.patience(stall_timeout_s),

@@ -1,4 +1,4 @@
-"""Endpoint, region and credentials. botocore finds them for every client, so that all agree."""
+"""Resolve S3's endpoint, region and credentials with botocore, so that all clients agree."""
 
 import os
 import re
@@ -16,6 +16,7 @@ _USUAL_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
 @dataclass(frozen=True)
 class Account:
+    """The user's settings for connecting to S3. Whatever is None, botocore resolves."""
     patience: RetryPolicy
     endpoint: str | None
     access_key: str | None = field(repr=False)
@@ -26,31 +27,33 @@ class Account:
     anonymous: bool = False
     requester_pays: bool = False
     express: bool = False
-    """For a directory bucket, whose requests are signed with a session's keys."""
+    """Whether the bucket is an S3 Express directory bucket, which needs session credentials."""
 
     @property
     def payer(self) -> dict[str, str]:
+        """The extra argument that each boto3 call needs for a requester-pays bucket."""
         return {"RequestPayer": "requester"} if self.requester_pays else {}
 
     def client_config(self) -> dict[str, Any]:
+        """Return the arguments of botocore's `Config`, with dlexp's timeouts and no retries."""
         return {
             "retries": {"total_max_attempts": 1},
             "connect_timeout": self.patience.connect_s,
             "read_timeout": self.patience.timeout_s,
             "max_pool_connections": CONNECTIONS,
-            # Many S3-compatible servers store the checksum's framing as part of the object.
+            # Many S3-compatible servers would store a checksum's framing as part of the object.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
         }
 
     @property
     def boto_verify(self) -> bool | str | None:
-        """None lets AWS_CA_BUNDLE apply."""
+        """The `verify` argument for boto3. It is None by default, so that AWS_CA_BUNDLE applies."""
         return None if self.verify is True else self.verify
 
 
 class Session:
-    """One process's botocore session and client."""
+    """The botocore session and S3 client that one process uses for an `Account`."""
 
     def __init__(self, account: Account) -> None:
         import boto3
@@ -58,7 +61,7 @@ class Session:
 
         self.account = account
         self.core = botocore.session.get_session()
-        # Parsing each key's date takes most of a listing's time, and nothing here needs dates.
+        # Dates stay strings, because parsing them would take most of a listing's time.
         self.core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
         with boto_faults():
             self._boto = boto3.Session(
@@ -76,7 +79,8 @@ class Session:
         account, options = self.account, self.account.client_config()
         if account.anonymous:
             options["signature_version"] = botocore.UNSIGNED
-        elif not account.express:  # links would get version 2, which most regions refuse
+        elif not account.express:
+            # By default, presigned links get signature version 2, which most regions refuse.
             options["signature_version"] = "s3v4"
         with boto_faults():
             return self._boto.client(
@@ -88,23 +92,27 @@ class Session:
             )
 
     def regional(self, bucket: str) -> Any:
-        """Return a client in the bucket's region, for whoever cannot follow a redirect."""
+        """Return a client in the bucket's own region, for uses that cannot follow a redirect."""
         if bucket not in self._regional:
             self._regional[bucket] = self._new_client(self.region(bucket))
         return self._regional[bucket]
 
     def obstore_endpoint(self, bucket: str) -> tuple[str, bool] | None:
-        """Return the URL, and whether it names the bucket. None for the one that obstore knows."""
+        """Return the endpoint URL for obstore, and whether its host name includes the bucket.
+
+        Return None for AWS's standard endpoint, which obstore finds by itself.
+        """
         url: str = self.regional(bucket).meta.endpoint_url
         if self.account.endpoint is None and _USUAL_ENDPOINT.fullmatch(url):
             return None
-        if url.startswith("https://s3-fips."):  # it takes no bucket in the path
+        # FIPS endpoints take the bucket in the host name only
+        if url.startswith("https://s3-fips."):
             return url.replace("://", f"://{bucket}."), True
         return url, False
 
     @property
     def custom_endpoint(self) -> str | None:
-        """Also one that the environment or a profile sets. None for AWS's own."""
+        """The endpoint that the config, the environment or a profile sets, or None for AWS's."""
         url: str = self.client.meta.endpoint_url
         own = self.account.endpoint is None and url.endswith(
             (".amazonaws.com", ".amazonaws.com.cn")
@@ -112,7 +120,7 @@ class Session:
         return None if own else url
 
     def bucket_region(self, bucket: str) -> str | None:
-        """Where the server says that the bucket is. It tells even those who may not read it."""
+        """Ask the server for the bucket's region. S3 answers even if access is denied."""
         from botocore.exceptions import ClientError
 
         with boto_faults():
@@ -126,6 +134,7 @@ class Session:
         return region
 
     def region(self, bucket: str) -> str:
+        """Return `storage.region`, or else the bucket's region, or else the default region."""
         default = self.client.meta.region_name
         found = self.account.region or self.bucket_region(bucket) or default
         return "us-east-1" if found in (None, "aws-global") else str(found)
@@ -133,8 +142,10 @@ class Session:
 
 @contextmanager
 def boto_faults() -> Iterator[None]:
+    """Turn the exceptions that boto3 raises in the block into `Fault`s."""
     try:
-        with ignoring("Unverified HTTPS request", "urllib3"):  # storage.verify=false asked for it
+        # urllib3 gives this warning only if the user has set storage.verify=false.
+        with ignoring("Unverified HTTPS request", "urllib3"):
             yield
     except Fault:
         raise
@@ -143,6 +154,7 @@ def boto_faults() -> Iterator[None]:
 
 
 def boto_fault(error: BaseException) -> Fault:
+    """Return the `Fault` for an exception of boto3 or botocore."""
     from botocore import exceptions as boto
     from botocore.parsers import ResponseParserError
 

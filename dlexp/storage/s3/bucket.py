@@ -1,4 +1,4 @@
-"""A folder of a bucket. boto3 lists and writes it, and the chosen client reads it."""
+"""The store for a folder in an S3 bucket."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -17,6 +17,15 @@ _LINK_S = 24 * 3600
 
 
 class Bucket(RemoteStore):
+    """Lists and writes a folder with boto3, and reads it with the client that the user chose.
+
+    Args:
+        url: The folder, as messages show it.
+        bucket: The bucket's name.
+        prefix: The folder's key prefix, which is empty or ends in a slash.
+        account: The connection settings.
+        client: The library that reads: "obstore", "s3fs" or "boto3".
+    """
     def __init__(self, url: str, bucket: str, prefix: str, account: Account, client: str) -> None:
         super().__init__(url, account.endpoint or "", account.patience)
         self.bucket = bucket
@@ -52,7 +61,7 @@ class Bucket(RemoteStore):
 
     def link(self, key: str) -> str | None:
         if self.account.requester_pays or self.account.express:
-            return None  # such a link needs a header, or lasts only minutes
+            return None  # a presigned link would need an extra header, or last only minutes
         client = self.ask(f"open {self.url}", partial(self._session().regional, self.bucket))
         place = {"Bucket": self.bucket, "Key": joined(self.prefix, key)}
         sign = partial(client.generate_presigned_url, "get_object", place, _LINK_S)
@@ -60,6 +69,7 @@ class Bucket(RemoteStore):
             return str(sign())
 
     def call(self, operation: str, **arguments: Any) -> Any:
+        """Call the named boto3 operation on this bucket once. A failure raises a `Fault`."""
         with boto_faults():
             return getattr(self._session().client, operation)(
                 Bucket=self.bucket, **arguments, **self.account.payer
@@ -72,12 +82,12 @@ class Bucket(RemoteStore):
                 yield versioned(key, entry["Size"], _version(entry["Size"], entry))
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        """Take the versions from a listing, which needs one request for a thousand keys."""
+        """Return the keys' versions from a listing, which takes one request per 1,000 keys."""
         if "" in keys:
             own = self.ask(f"look for {self.url}", self._own_entry)
             return {"": _version(own["ContentLength"], own)} if own else {}
         asked, found = set(keys), {}
-        # A directory bucket lists only whole folders.
+        # A directory bucket can list only whole folders, and not any prefix.
         start = keys[0] if len(keys) == 1 and not self.account.express else ""
         for key, entry in self._entries(start) if asked else ():
             if key in asked:
@@ -87,6 +97,7 @@ class Bucket(RemoteStore):
         return found
 
     def _own_entry(self) -> Any:
+        """Return the HEAD reply for the store's own path, or None if no object has that name."""
         try:
             return self.call("head_object", Key=joined(self.prefix, ""))
         except Missing:
@@ -98,13 +109,13 @@ class Bucket(RemoteStore):
             keys = [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
             keys += [
                 entry["Key"] for entry in page.get("Contents", ())
-            ]  # some ignore the delimiter
+            ]  # some servers ignore the delimiter
             inside = [key[len(self.prefix) :] for key in keys if key.startswith(self.prefix)]
             names |= {key.partition("/")[0] for key in inside if "/" in key}
         return sorted(names)
 
     def _entries(self, start: str = "") -> Iterator[tuple[str, Any]]:
-        """Yield at least the keys that begin with `start`, each with its entry."""
+        """Yield the keys that begin with `start`, and maybe others, with their listing entries."""
         for page in self._pages(Prefix=self.prefix + start):
             for entry in page.get("Contents", ()):
                 if entry["Key"].startswith(self.prefix):  # some servers ignore the prefix
@@ -120,6 +131,7 @@ class Bucket(RemoteStore):
             following = options | {"ContinuationToken": page["NextContinuationToken"]}
 
     def page(self, following: dict[str, str]) -> Any:
+        """Request one page of the listing. `following` has extra arguments, such as the token."""
         page = self.call("list_objects_v2", **{"Prefix": self.prefix} | following)
         if "IsTruncated" not in page:
             raise Fault("its reply is not S3's listing. Check storage.endpoint")
@@ -129,7 +141,10 @@ class Bucket(RemoteStore):
         return page
 
     def check_region(self) -> None:
-        """boto3 would put up with a wrong region, and the other clients would not."""
+        """Raise `UsageError` if `storage.region` is set and the bucket is in another region.
+
+        boto3 would follow the redirect while listing, but the other clients would fail to read.
+        """
         if self.account.region:
             found = self.ask(f"list {self.url}", lambda: self._session().bucket_region(self.bucket))
             if found and found != self.account.region != "auto":
@@ -142,6 +157,7 @@ class Bucket(RemoteStore):
         self.ask(f"write {self.where(key)}", partial(self.put, self.prefix + key, data))
 
     def put(self, key: str, data: bytes) -> None:
+        """Upload an object in one attempt. Unlike in `write`, `key` includes the prefix."""
         self.call("put_object", Key=key, Body=data)
 
 

@@ -1,4 +1,4 @@
-"""The three S3 clients, each reduced to one ranged GET."""
+"""Adapt boto3, s3fs and obstore to one `Reader` function, which makes a single GET."""
 
 import re
 from collections.abc import Callable
@@ -16,8 +16,11 @@ from dlexp.storage.replies import BodyReader, observable_s3_session, observed, v
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
 Reader = Callable[[str, Read, memoryview | None], tuple[Bytes, str | None]]
-"""Takes a whole key, a read for its range, and memory that it may use. Returns the bytes, and the
-version that came with them."""
+"""Makes one GET, and returns the bytes and the version that came with them.
+
+Its arguments are the key with its prefix, the `Read` that gives the range, and a buffer that it may
+fill.
+"""
 
 
 def boto3_reader(session: Session, bucket: str) -> Reader:
@@ -49,10 +52,10 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
         client_kwargs={"region_name": session.region(bucket), "verify": account.boto_verify},
         config_kwargs={**account.client_config(), "http_session_cls": observable_s3_session()},
         skip_instance_cache=True,
-        max_concurrency=1,  # or a whole read starts with a HEAD
+        max_concurrency=1,  # otherwise, reading a whole file starts with a HEAD request
         **({"profile": account.profile} if account.profile else {}),
     )
-    files.retries = 1  # attempts
+    files.retries = 1  # s3fs counts attempts here, so 1 means no retry
     with boto_faults():
         files.connect()
 
@@ -79,7 +82,7 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
         "allow_invalid_certificates": account.verify is False,
         "connect_timeout": timedelta(seconds=account.patience.connect_s),
         "read_timeout": timedelta(seconds=account.patience.timeout_s),
-        "timeout": timedelta(days=1),  # for a whole request, which may be for gigabytes
+        "timeout": timedelta(days=1),  # this limits a whole request, which may be for gigabytes
     }
     bundle = account.boto_verify
     if bundle := session.core.get_config_variable("ca_bundle") if bundle is None else bundle:
@@ -88,7 +91,7 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
     config |= {"request_payer": account.requester_pays, "s3_express": account.express}
     if own := session.obstore_endpoint(bucket):
         endpoint, names_the_bucket = own
-        # Under both names, or AWS_ENDPOINT_URL_S3 in the environment would win.
+        # Both names are set, because AWS_ENDPOINT_URL_S3 in the environment would win otherwise.
         config |= {"endpoint": endpoint, "aws_endpoint_url_s3": endpoint}
         config["virtual_hosted_style_request"] = names_the_bucket
     store = S3Store(
@@ -118,11 +121,12 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
     return get
 
 
-# obstore refuses these, or for a leading slash reads another key.
+# obstore refuses keys that match this. Given a leading slash, it would read a different key.
 _UNPARSED = re.compile(r"^/|//|(^|/)\.\.?(/|$)|[\x00-\x1f\x7f]")
 
 
 def _credentials(session: Session) -> Callable[[], Any]:
+    """Return a credential provider for obstore that takes botocore's current credentials."""
     from botocore.exceptions import NoCredentialsError
 
     with boto_faults():
@@ -130,7 +134,8 @@ def _credentials(session: Session) -> Callable[[], Any]:
             raise NoCredentialsError
 
     def provide() -> Any:
-        now = source.get_frozen_credentials()  # renewed if they have under ten minutes left
+        # botocore renews credentials that have less than ten minutes left.
+        now = source.get_frozen_credentials()
         return {
             "access_key_id": now.access_key,
             "secret_access_key": now.secret_key,
@@ -142,7 +147,11 @@ def _credentials(session: Session) -> Callable[[], Any]:
 
 
 def _obstore_fault(error: Exception) -> Fault:
-    """obstore has few error types. The rest is in its text, after the key's own words."""
+    """Return the `Fault` for an obstore error, judged by its text since obstore has few types.
+
+    Only the debug part of the text decides, because the summary quotes the key, which could contain
+    any words.
+    """
     text = str(error)
     summary, _, debug = text.partition("Debug source:")
     if status := re.search(r"^\s*status: (\d{3}),$", debug, re.MULTILINE):
