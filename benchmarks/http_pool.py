@@ -12,7 +12,7 @@ import urllib3
 from dlexp.demo.servers import Servers, real
 from dlexp.storage.http import Http, fill
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import RetryPolicy
+from dlexp.storage.retries import RetryPolicy
 
 SIZE, REQUESTS, ROUNDS = 110_000, 1000, 7
 

@@ -8,7 +8,7 @@ from dlexp.errors import StallError
 from dlexp.processes import supervisor
 from dlexp.runtime import heartbeat
 from dlexp.runtime.watchdog import Wait, Watchdog
-from dlexp.storage import remote
+from dlexp.storage import retries
 from dlexp.storage.faults import Silent
 
 
@@ -69,7 +69,7 @@ def test_the_supervisor_leaves_out_a_suspension(monkeypatch):
 def test_a_socket_that_timed_out_in_a_suspension_is_tried_again(
     monkeypatch, first_attempt_s, attempts
 ):
-    monkeypatch.setattr(remote, "time", clock := Clock())
+    monkeypatch.setattr(retries, "time", clock := Clock())
     durations = [first_attempt_s, 30, 30]
 
     def request():
@@ -77,5 +77,5 @@ def test_a_socket_that_timed_out_in_a_suspension_is_tried_again(
         raise Silent("it stopped answering")
 
     with pytest.raises(StallError):
-        remote.ask(remote.RetryPolicy(8, 30, 30), "read", "", request)
+        retries.call_with_retries(retries.RetryPolicy(8, 30, 30), "read", "", request)
     assert len(durations) == 3 - attempts

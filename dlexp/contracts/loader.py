@@ -24,8 +24,8 @@ from dlexp.contracts.storage import Access, Store
 from dlexp.contracts.versions import Versions
 from dlexp.runtime.by_value import ByValue
 from dlexp.runtime.host import auto_workers
+from dlexp.runtime.lru import LruCache
 from dlexp.runtime.patience import Pulse
-from dlexp.runtime.recent import Recent
 from dlexp.runtime.secrets import redact
 from dlexp.tally import Tally
 
@@ -101,9 +101,9 @@ class Work:
         return set()
 
     @cached_property
-    def shared(self) -> Recent[Bytes]:
+    def shared(self) -> LruCache[Bytes]:
         """This process's latest `SharedRead`s."""
-        return Recent(_SHARED_BYTES)
+        return LruCache(_SHARED_BYTES)
 
     @cached_property
     def read_seconds(self) -> deque[float]:

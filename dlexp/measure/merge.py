@@ -13,7 +13,7 @@ from dlexp.measure import reads
 from dlexp.results.record import Record
 from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, ServerReads
 from dlexp.results.statistics import histogram_percentiles, percentiles
-from dlexp.tally import Seen, add_seen
+from dlexp.tally.notices import NoticeCount, add_notice
 
 N = TypeVar("N", int, float)
 SKIPS_NAMED = 100
@@ -107,10 +107,10 @@ def _servers(epochs: Sequence[Epoch]) -> list[ServerReads]:
 
 
 def _notices(epochs: Sequence[Epoch]) -> dict[str, Notice]:
-    total: dict[str, Seen] = {}
+    total: dict[str, NoticeCount] = {}
     for epoch in epochs:
         for text, notice in epoch.notices.items():
-            add_seen(total, text, notice.seen)
+            add_notice(total, text, notice.seen)
     return {text: Notice(**seen._asdict()) for text, seen in total.items()}
 
 

@@ -5,7 +5,7 @@ from statistics import median
 
 from dlexp.results.schema import Result, Stall
 from dlexp.results.timeline import Series, Timeline
-from dlexp.tally import SLOW_S, Slow
+from dlexp.tally.slow import SLOW_S, SlowSpan
 
 STALL_S = 2 * SLOW_S
 _RARE, _MOST_STALLS = 4, 20
@@ -20,7 +20,7 @@ _STAGES = {
 
 
 def find_stalls(
-    waits: Sequence[float], asked: dict[int, float], slow: Sequence[Slow] = (), began: float = 0
+    waits: Sequence[float], asked: dict[int, float], slow: Sequence[SlowSpan] = (), began: float = 0
 ) -> list[Stall]:
     """Return the waits far above a pass's usual ones. `asked` has the times of the long ones.
 
@@ -40,7 +40,7 @@ def find_stalls(
     return sorted(found, key=lambda stall: -stall.seconds)[:_MOST_STALLS]
 
 
-def _cause(slow: Sequence[Slow], start: float, stop: float) -> str | None:
+def _cause(slow: Sequence[SlowSpan], start: float, stop: float) -> str | None:
     """Name the work that covers most of the wait. One read says more than its whole stage."""
     covering = [s for s in slow if min(s.stop, stop) - max(s.start, start) > (stop - start) / 2]
     if not covering:

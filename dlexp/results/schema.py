@@ -14,7 +14,7 @@ from dlexp.results.script import ScriptLoader
 from dlexp.results.sizing import Sizing
 from dlexp.results.timeline import Timeline
 from dlexp.runtime.secrets import redact
-from dlexp.tally import Seen
+from dlexp.tally.notices import NoticeCount
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -85,8 +85,8 @@ class Notice(Record):
     first: str
 
     @property
-    def seen(self) -> Seen:
-        return Seen(self.samples, self.first_id, self.first)
+    def seen(self) -> NoticeCount:
+        return NoticeCount(self.samples, self.first_id, self.first)
 
 
 class ServerReads(Record):

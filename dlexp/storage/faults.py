@@ -27,7 +27,6 @@ class Missing(Fault):
 
 class NoBucket(Fault):
     """The bucket does not exist."""
-    pass
 
 
 class Denied(Fault):

@@ -13,6 +13,7 @@ from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, versioned
 from dlexp.errors import UsageError, describe
 from dlexp.runtime import forking, heartbeat
 from dlexp.runtime.secrets import redact
+from dlexp.storage.clients import CONNECTIONS, ObjectPool, PerProcess, raise_connection_limit
 from dlexp.storage.faults import (
     Fault,
     Missing,
@@ -23,20 +24,10 @@ from dlexp.storage.faults import (
     stored_gzipped,
 )
 from dlexp.storage.gcs import quiet_gcsfs
-from dlexp.storage.paths import names, scheme
-from dlexp.storage.remote import (
-    CONNECTIONS,
-    ObjectPool,
-    PerProcess,
-    Remote,
-    RemoteStore,
-    RetryPolicy,
-    bounds,
-    joined,
-    wanted,
-    widened,
-)
+from dlexp.storage.paths import components, is_listed_file, join_key, scheme
+from dlexp.storage.remote import Remote, RemoteStore, fsspec_range
 from dlexp.storage.replies import observable, observable_s3_session, observed, version_in
+from dlexp.storage.retries import RetryPolicy
 from dlexp.tally import Tally
 
 # The fields of fsspec's `info` that change when a file does, from most to least reliable.
@@ -58,13 +49,14 @@ _AT_ONCE = 16
 
 class Fsspec(Remote):
     """The config keys of `storage=fsspec`. `options` are passed to the fsspec file system."""
+
     options: dict[str, Any] | None = None
 
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "FsspecFolder":
         url = path
         if self.root and not scheme(path):
             inner, chained, outer = self.root.partition("::")
-            url = posixpath.join(inner, *names(path)) + chained + outer
+            url = posixpath.join(inner, *components(path)) + chained + outer
         if not scheme(url):
             url = f"file://{os.path.abspath(os.path.expanduser(url))}"
         options = dict(self.options or {})
@@ -76,7 +68,7 @@ class Fsspec(Remote):
         return FsspecFolder(url, options, self.patience(stall_timeout_s))
 
 
-class _Files:
+class _FileSystems:
     """The fsspec file system objects of one process.
 
     An asynchronous file system is thread-safe, so all threads share one. Others may not be, so a
@@ -89,13 +81,13 @@ class _Files:
         self._spares = ObjectPool(lambda: self._open()[0])
 
     @contextmanager
-    def one(self) -> Iterator[Any]:
+    def borrow(self) -> Iterator[Any]:
         """Lend a file system to this thread, and turn its errors into `Fault`s."""
         with _faults():
             if self._shared.async_impl:
                 yield self._shared
             else:
-                with self._spares.one() as files:
+                with self._spares.borrow() as files:
                     yield files
 
 
@@ -132,9 +124,9 @@ def _open(url: str, options: dict[str, Any], patience: RetryPolicy) -> tuple[Any
         except (ImportError, ValueError, TypeError, FileNotFoundError) as error:
             raise UsageError(f"fsspec cannot open {redact(url)}: {describe(error)}") from None
         if scheme(url) in _HTTP:
-            observable(widened(sync(files.loop, files.set_session)))
+            observable(raise_connection_limit(sync(files.loop, files.set_session)))
         elif scheme(url) in _GCS:
-            observable(widened(sync(files.loop, files._set_session)))
+            observable(raise_connection_limit(sync(files.loop, files._set_session)))
     return files, f"{root.rstrip('/')}/" if root else ""
 
 
@@ -163,59 +155,60 @@ def _version_of(entry: dict[str, Any]) -> str | None:
 
 class FsspecFolder(RemoteStore):
     """The store for a folder that an fsspec URL names."""
+
     def __init__(self, url: str, options: dict[str, Any], patience: RetryPolicy) -> None:
         super().__init__(redact(url), "", patience)
         self._protocol = scheme(url) or ""
         self._local = url.removeprefix("file://") if self._protocol == "file" else None
-        self._files = PerProcess(partial(_Files, url, options, patience))
+        self._files = PerProcess(partial(_FileSystems, url, options, patience))
 
     @property
     def details(self) -> dict[str, str]:
         return {"storage": "fsspec", "client": self._protocol}
 
     def local_path(self, key: str) -> str | None:
-        return self._local and joined(f"{self._local}/", key)
+        return self._local and join_key(f"{self._local}/", key)
 
     def preload(self) -> None:
         import fsspec  # noqa: F401
 
     def connect(self) -> None:
-        self.ask(f"open {self.url}", self._files)
+        self.call_with_retries(f"open {self.url}", self._files)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         from fsspec import AbstractFileSystem
 
-        path = joined(self._files().root, read.key)
-        with self._files().one() as files:
+        path = join_key(self._files().root, read.key)
+        with self._files().borrow() as files:
             if self._protocol in (*_S3, *_GCS, *_HTTP):
-                download = partial(files._cat_file, path, **bounds(read))
+                download = partial(files._cat_file, path, **fsspec_range(read))
                 data, tally.version = observed(files, download, version_in)
                 return data
             # fsspec's default `cat_file` opens the file with a cache that reads 5 MiB ahead.
             opens = not files.async_impl and type(files).cat_file is AbstractFileSystem.cat_file
             exact = {"cache_type": "none"} if opens else {}
-            content: bytes = files.cat_file(path, **bounds(read), **exact)
+            content: bytes = files.cat_file(path, **fsspec_range(read), **exact)
             if self._protocol in _WITHOUT_SERVER:  # on a server this would double the requests
                 tally.version = _version_of(files.info(path))
         return content
 
     def diagnose(self, read: Read, fault: Fault) -> Fault:
         if not isinstance(fault, Silent | Unreachable):
-            with suppress(Fault), self._files().one() as files:
-                entry = files.info(joined(self._files().root, read.key))
+            with suppress(Fault), self._files().borrow() as files:
+                entry = files.info(join_key(self._files().root, read.key))
                 if entry.get("contentEncoding") == "gzip":
                     return stored_gzipped()
         return fault
 
     def own_size(self) -> int | None:
-        with self._files().one() as files:
-            entry = files.info(joined(self._files().root, ""))
+        with self._files().borrow() as files:
+            entry = files.info(join_key(self._files().root, ""))
         is_an_index = entry.get("mimetype") == "text/html"  # HTTP reports a folder as a file too
         return entry["size"] if entry["type"] == "file" and not is_an_index else None
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         def version(key: str) -> str | None:
-            return self.ask(f"look at {self.where(key)}", partial(self._version, key))
+            return self.call_with_retries(f"look at {self.where(key)}", partial(self._version, key))
 
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             found = list(pool.map(version, keys)) if len(keys) > 1 else list(map(version, keys))
@@ -223,9 +216,9 @@ class FsspecFolder(RemoteStore):
 
     def _version(self, key: str) -> str | None:
         try:
-            with self._files().one() as files:
+            with self._files().borrow() as files:
                 files.invalidate_cache()
-                entry = files.info(joined(self._files().root, key))
+                entry = files.info(join_key(self._files().root, key))
         except Missing:
             return None
         return _version_of(entry)
@@ -240,22 +233,24 @@ class FsspecFolder(RemoteStore):
         folders = [""]
         while folders:
             folder = folders.pop()
-            entries = self.ask(f"list {self.where(folder)}", partial(self._entries, folder))
+            entries = self.call_with_retries(
+                f"list {self.where(folder)}", partial(self._entries, folder)
+            )
             for key, entry in entries.items():
-                if wanted(key, ignore):
+                if is_listed_file(key, ignore):
                     if entry["type"] == "file":
                         yield versioned(key, int(entry["size"]), _version_of(entry))
                     elif may_enter(key):
                         folders.append(f"{key}/")
 
     def folders(self) -> Sequence[str]:
-        entries = self.ask(f"list {self.url}", partial(self._entries, ""))
+        entries = self.call_with_retries(f"list {self.url}", partial(self._entries, ""))
         return [key for key, entry in entries.items() if entry["type"] == "directory"]
 
     def _entries(self, folder: str) -> dict[str, dict[str, Any]]:
         """Return fsspec's `info` entry for each file and subfolder of the folder, by key."""
         root = self._files().root
-        with self._files().one() as files:
+        with self._files().borrow() as files:
             files.invalidate_cache()
             try:
                 listed = files.ls(root + folder, detail=True)
@@ -282,7 +277,7 @@ class FsspecFolder(RemoteStore):
     def write(self, key: str, data: bytes) -> None:
         def put() -> None:
             path = self._files().root + key
-            with self._files().one() as files:
+            with self._files().borrow() as files:
                 if files.async_impl:  # these are object stores, whose writes are atomic
                     files.pipe_file(path, data)
                     return
@@ -292,4 +287,4 @@ class FsspecFolder(RemoteStore):
                 files.pipe_file(partial_path, data)
                 files.mv(partial_path, path)
 
-        self.ask(f"write {self.where(key)}", put)
+        self.call_with_retries(f"write {self.where(key)}", put)

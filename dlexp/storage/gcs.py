@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served, versioned
 from dlexp.errors import UsageError, require
 from dlexp.runtime import forking, process_state
+from dlexp.storage.clients import PerProcess, disable_retries, raise_connection_limit
 from dlexp.storage.faults import (
     Fault,
     Missing,
@@ -19,24 +20,16 @@ from dlexp.storage.faults import (
     from_status,
     stored_gzipped,
 )
-from dlexp.storage.paths import Address, bucket_path
-from dlexp.storage.remote import (
-    PerProcess,
-    Remote,
-    RemoteStore,
-    RetryPolicy,
-    bounds,
-    joined,
-    single_attempt,
-    wanted,
-    widened,
-)
+from dlexp.storage.paths import Address, bucket_path, is_listed_file, join_key
+from dlexp.storage.remote import Remote, RemoteStore, fsspec_range
 from dlexp.storage.replies import gcs_version_in, observable, observed
+from dlexp.storage.retries import RetryPolicy
 from dlexp.tally import Tally
 
 
 class Gcs(Remote, Served):
     """The config keys of `storage=gcs`, which docs/storage.md describes."""
+
     local_servers: ClassVar[tuple[str, ...]] = ("gcs_emulator",)
     secret_keys: ClassVar[tuple[str, ...]] = ("token",)
 
@@ -83,7 +76,7 @@ def _new_client(options: dict[str, Any], patience: RetryPolicy) -> Any:
         _request = GCSFileSystem._request.__wrapped__
 
         async def _set_session(self) -> Any:
-            return observable(widened(single_attempt(await super()._set_session())))
+            return observable(raise_connection_limit(disable_retries(await super()._set_session())))
 
     forking.claim("gcsfs")
     timeout = aiohttp.ClientTimeout(sock_connect=patience.connect_s, sock_read=patience.timeout_s)
@@ -126,6 +119,7 @@ def _version(item: Any) -> str:
 
 class GcsFolder(RemoteStore):
     """The store for the objects of a GCS bucket that start with a prefix."""
+
     def __init__(
         self, bucket: str, prefix: str, options: dict[str, Any], patience: RetryPolicy
     ) -> None:
@@ -144,20 +138,20 @@ class GcsFolder(RemoteStore):
         forking.load("gcsfs")
 
     def connect(self) -> None:
-        self.ask(f"open {self.url}", self._client)
+        self.call_with_retries(f"open {self.url}", self._client)
 
     def _path(self, key: str) -> str:
-        return f"{self._bucket}/{joined(self._prefix, key)}"
+        return f"{self._bucket}/{join_key(self._prefix, key)}"
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         client = self._client()
-        download = partial(client._cat_file, self._path(read.key), **bounds(read))
+        download = partial(client._cat_file, self._path(read.key), **fsspec_range(read))
         with _faults():
             data, tally.version = observed(client, download, gcs_version_in)
         return data
 
     def _object(self, key: str) -> Any:
-        client, name = self._client(), joined(self._prefix, key)
+        client, name = self._client(), join_key(self._prefix, key)
         with _faults():
             return client.call("GET", "b/{}/o/{}", self._bucket, name, json_out=True)
 
@@ -179,11 +173,11 @@ class GcsFolder(RemoteStore):
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         for item in self._items(self._prefix):
-            if wanted(key := item["name"].removeprefix(self._prefix), ignore):
+            if is_listed_file(key := item["name"].removeprefix(self._prefix), ignore):
                 yield versioned(key, int(item["size"]), _version(item))
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        names = {joined(self._prefix, key): key for key in keys}
+        names = {join_key(self._prefix, key): key for key in keys}
         items = self._items(next(iter(names)) if len(names) == 1 else self._prefix)
         return {names[item["name"]]: _version(item) for item in items if item["name"] in names}
 
@@ -198,7 +192,9 @@ class GcsFolder(RemoteStore):
         """
         token = None
         while True:
-            page = self.ask(f"list {self.url}", partial(self._page, prefix, token, delimiter))
+            page = self.call_with_retries(
+                f"list {self.url}", partial(self._page, prefix, token, delimiter)
+            )
             yield page
             if not (token := page.get("nextPageToken")):
                 return
@@ -225,4 +221,4 @@ class GcsFolder(RemoteStore):
                 url = f"{client._location}/upload/storage/v1/b/{self._bucket}/o"
                 client.call("POST", url, uploadType="media", name=self._prefix + key, data=data)
 
-        self.ask(f"write {self.where(key)}", put)
+        self.call_with_retries(f"write {self.where(key)}", put)

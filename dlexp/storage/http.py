@@ -10,10 +10,11 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import Any
 
 from dlexp.runtime import heartbeat
+from dlexp.storage.clients import ObjectPool
 from dlexp.storage.faults import Fault, NoReply, Transient, Unreachable, from_network, from_status
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import ObjectPool, RetryPolicy
 from dlexp.storage.replies import LONG_BODY, piece_size
+from dlexp.storage.retries import RetryPolicy
 
 
 class Http:
@@ -84,7 +85,7 @@ class Http:
         """
         if server not in self._pools:
             self._pools.setdefault(server, ObjectPool(partial(self._new, server)))
-        with self._pools[server].one() as connection:
+        with self._pools[server].borrow() as connection:
             reply = None
             try:
                 self._open(connection)

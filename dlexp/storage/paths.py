@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Annotated, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -28,7 +29,7 @@ def wrong_url(url: str, storage: str) -> UsageError:
     return UsageError(f"{url} is a URL that storage={storage} does not read. {fix}")
 
 
-def names(path: str) -> list[str]:
+def components(path: str) -> list[str]:
     """Split a remote path into its components. Empty ones and "." are dropped, and ".." refused."""
     found = [name for name in path.split("/") if name not in ("", ".")]
     if ".." in found:
@@ -61,7 +62,7 @@ def bucket_path(root: str | None, path: str, storage: str, addressed: bool) -> t
     elif root is None and (not addressed or os.path.exists(os.path.expanduser(path))):
         example = next(kind for kind, reader in _READ_BY.items() if reader == storage)
         raise not_remote(path, f"a URL such as {example}://BUCKET/FOLDER")
-    bucket, *folders = names(whole) or [""]
+    bucket, *folders = components(whole) or [""]
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
         raise UsageError(
             f"dataset.path={path} does not start with a bucket's name. An address goes in "
@@ -70,8 +71,22 @@ def bucket_path(root: str | None, path: str, storage: str, addressed: bool) -> t
     return bucket, "".join(f"{name}/" for name in folders)
 
 
+def join_key(folder: str, key: str) -> str:
+    """Return a key's full name under `folder`, a prefix that is empty or ends in a slash.
+
+    The empty key stands for the folder's own path.
+    """
+    return folder + key if key else folder.removesuffix("/")
+
+
+def is_listed_file(key: str, ignore: Callable[[str], bool]) -> bool:
+    """Return whether a listed key is a file that is not ignored. `dir/` only marks a folder."""
+    return bool(key) and not key.endswith("/") and not any(map(ignore, key.split("/")))
+
+
 class Address(NamedTuple):
     """The address of an HTTP server, with the login that its URL contained, if any."""
+
     scheme: str
     host: str
     port: int | None = None

@@ -47,6 +47,7 @@ _PIECE = 1 << 24
 
 class Posix(Storage):
     """The config keys of `storage=posix`. It has only those that every storage has."""
+
     offers: ClassVar[tuple[Access, ...]] = ("store", "link", "file")
 
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> "Folder":
@@ -60,6 +61,7 @@ class Posix(Storage):
 @dataclass(frozen=True)
 class Folder(Store):
     """The store for a local folder, whose absolute path is `path`."""
+
     path: str
 
     def where(self, key: str = "") -> str:

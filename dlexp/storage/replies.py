@@ -16,7 +16,7 @@ import numpy as np
 from dlexp.contracts import Bytes
 from dlexp.runtime import heartbeat
 from dlexp.runtime.memory import page_aligned
-from dlexp.storage.remote import single_attempt
+from dlexp.storage.clients import disable_retries
 
 LONG_BODY = 1 << 18
 """A body of more bytes than this may be read in pieces, with a heartbeat after each."""
@@ -170,6 +170,6 @@ def observable_s3_session() -> type:
 
     class ObservableSession(AIOHTTPSession):  # type: ignore[misc]
         async def _get_session(self, proxy_url: str | None) -> Any:
-            return observable(single_attempt(await super()._get_session(proxy_url)))
+            return observable(disable_retries(await super()._get_session(proxy_url)))
 
     return ObservableSession

@@ -1,89 +1,24 @@
 """`Tally` collects the times and counts of a loader's work, which become a result's figures."""
 
-import ctypes
 import math
-import os
-import resource
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from time import CLOCK_THREAD_CPUTIME_ID, perf_counter, thread_time
-from typing import Any, NamedTuple
+from time import perf_counter, thread_time
+from typing import Any
 
 import numpy as np
 
 from dlexp.tally import live
+from dlexp.tally.clocks import scheduler_statistics, thread_time_without_the_gil
+from dlexp.tally.notices import NoticeCount, add_notice
+from dlexp.tally.slow import SLOW_S, SlowSpan, keep_slowest
 
-SLOW_S = 0.25
-"""A read or stage that takes more seconds than this is recorded, since it may explain a stall."""
-_MOST_SLOW = 200
-_STEPS = 50  # histogram bins for each factor of e in latency, so each bin is 2% wide
+_BINS = 50  # histogram bins for each factor of e in latency, so each bin is 2% wide
 # After a lap with less CPU time than this, releasing the GIL to read the clock costs more than it
 # saves.
 _HEAVY_S = 0.0005
-_clock_gettime, _Timespec = ctypes.CDLL(None).clock_gettime, ctypes.c_long * 2
-
-
-def _thread_time_without_the_gil() -> float:
-    """Return this thread's CPU time in seconds, with the GIL released during the system call.
-
-    Reading this clock makes Linux notice that the thread's time slice is over, and preempt it at
-    once. If the thread held the GIL at that moment, every other thread would stop too.
-    """
-    _clock_gettime(CLOCK_THREAD_CPUTIME_ID, now := _Timespec())
-    return float(now[0] + now[1] / 1e9)
-
-
-def _scheduling() -> tuple[int, float] | None:
-    """Return this thread's voluntary context switches, and its seconds in the CPU run queue.
-
-    Return None where /proc does not report them, which is everywhere but on Linux.
-    """
-    try:
-        fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        queued_ns = int(os.read(fd, 100).split()[1])
-    finally:
-        os.close(fd)
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw, queued_ns / 1e9
-
-
-class Seen(NamedTuple):
-    """The number of samples that a notice applies to, and the lowest id among them with its name.
-    """
-
-    samples: int
-    first_id: int
-    first: str
-
-    def sentence(self, text: str, so_far: bool = False) -> str:
-        """Return the notice for the user. Set `so_far` if the epoch has more samples to come."""
-        if so_far:
-            return f"So far, {self.samples:,} {text} One is {self.first}."
-        return f"{self.samples:,} {text} The first is {self.first}."
-
-
-class Slow(NamedTuple):
-    """A read or a stage that took longer than `SLOW_S`.
-
-    The times come from `perf_counter`, which all processes of a machine share. Only a read has a
-    `key`.
-    """
-
-    start: float
-    stop: float
-    stage: str
-    key: str = ""
-
-
-def add_seen(notices: dict[str, Seen], text: str, more: Seen) -> None:
-    """Merge `more` into the count that `notices` holds for the notice `text`."""
-    if known := notices.get(text):
-        more = Seen(known.samples + more.samples, *min(known[1:], more[1:]))
-    notices[text] = more
 
 
 @dataclass(slots=True)
@@ -136,9 +71,9 @@ class Tally:
     _wall: float = 0.0
     _cpu: float = 0.0
     _last_cpu_s: dict[str, float] = field(default_factory=dict)
-    notices: dict[str, Seen] = field(default_factory=dict)
+    notices: dict[str, NoticeCount] = field(default_factory=dict)
     """The samples that each notice applies to, by the notice's text."""
-    slow: list[Slow] = field(default_factory=list)
+    slow: list[SlowSpan] = field(default_factory=list)
 
     def start(self) -> None:
         """Start timing the first lap."""
@@ -156,14 +91,14 @@ class Tally:
         """
         wall = perf_counter()
         heavy = self._last_cpu_s.get(stage, math.inf) > _HEAVY_S
-        cpu = _thread_time_without_the_gil() if heavy else thread_time()
+        cpu = thread_time_without_the_gil() if heavy else thread_time()
         self._last_cpu_s[stage] = cpu - self._cpu
         self.seconds[stage] += wall - self._wall
         self.cpu_seconds[stage] += cpu - self._cpu
         if keep_span:
             self.spans[stage].append((self._wall, wall))
         if wall - self._wall > SLOW_S:
-            self._add_slow([Slow(self._wall, wall, stage)])
+            self._add_slow([SlowSpan(self._wall, wall, stage)])
         if trace := live.tracer():
             trace(stage, self._wall, wall)
         waited = wall - self._wall - (cpu - self._cpu)
@@ -177,11 +112,11 @@ class Tally:
         On a busy machine, code that only computes also spends much of its time off the CPU. So time
         in the run queue is subtracted, and code that never slept counts as not blocked.
         """
-        before = _scheduling()
+        before = scheduler_statistics()
         self.start()
         yield
         blocked = self.lap(stage)
-        if before and (after := _scheduling()):
+        if before and (after := scheduler_statistics()):
             blocked = blocked - (after[1] - before[1]) if after[0] > before[0] else 0
         self.blocked_seconds[stage] += max(blocked, 0)
 
@@ -194,7 +129,7 @@ class Tally:
             name: The sample's name for the user, such as its path.
             count: The number of samples that the warning is for, if this one stands for several.
         """
-        add_seen(self.notices, text, Seen(count, sample, name))
+        add_notice(self.notices, text, NoticeCount(count, sample, name))
 
     def take_remarks(self) -> "Tally":
         """Move the notices and skipped samples into a new tally, which travels with their batch."""
@@ -209,10 +144,9 @@ class Tally:
             total, reached = total + max(stop - max(start, reached), 0), max(reached, stop)
         return total or None
 
-    def _add_slow(self, more: list[Slow]) -> None:
+    def _add_slow(self, more: list[SlowSpan]) -> None:
         self.slow += more
-        if len(self.slow) > 2 * _MOST_SLOW:
-            self.slow = sorted(self.slow, key=lambda one: one.start - one.stop)[:_MOST_SLOW]
+        self.slow = keep_slowest(self.slow)
 
     def count_read(self, size: int, seconds: float, key: str = "", start: float = 0) -> None:
         """Count one read from `server`.
@@ -226,26 +160,26 @@ class Tally:
         """
         live.count_reads(1, size, seconds)
         if start and seconds > SLOW_S:
-            self._add_slow([Slow(start, start + seconds, "read", key)])
+            self._add_slow([SlowSpan(start, start + seconds, "read", key)])
         if start and (trace := live.tracer()):
             trace("request", start, start + seconds, key)
         self.bytes_read += size
         self.server_bytes[self.server] += size
-        self.latencies[self.server, round(math.log(max(seconds, 1e-7)) * _STEPS)] += 1
+        self.latencies[self.server, round(math.log(max(seconds, 1e-7)) * _BINS)] += 1
 
     def count_reads(self, size: int, seconds: np.ndarray[Any, Any]) -> None:
         """Count many reads of `size` bytes each, whose latencies are in `seconds`."""
         live.count_reads(len(seconds), size * len(seconds), float(seconds.sum()))
         self.bytes_read += size * len(seconds)
         self.server_bytes[self.server] += size * len(seconds)
-        steps = Counter((np.log(seconds + 1e-7) * _STEPS).round().astype(int).tolist())
+        steps = Counter((np.log(seconds + 1e-7) * _BINS).round().astype(int).tolist())
         for step, count in steps.items():
             self.latencies[self.server, step] += count
 
     def histogram(self, server: str) -> dict[str, int]:
         """Return the number of a server's reads in each bin, keyed by its latency in seconds."""
         steps = sorted((step, n) for (name, step), n in self.latencies.items() if name == server)
-        return {f"{math.exp(step / _STEPS):.4g}": count for step, count in steps}
+        return {f"{math.exp(step / _BINS):.4g}": count for step, count in steps}
 
     def add(self, other: "Tally") -> None:
         """Add another tally's times and counters to this one."""
@@ -270,7 +204,7 @@ class Tally:
         for stage, spans in other.spans.items():
             self.spans[stage] += spans
         for text, seen in other.notices.items():
-            add_seen(self.notices, text, seen)
+            add_notice(self.notices, text, seen)
         self.bytes_read += other.bytes_read
         self.requests += other.requests
         self.retries += other.retries

@@ -23,6 +23,7 @@ _BLOCK = 1 << 20
 
 class Event(NamedTuple):
     """One span in the trace. Its times come from `perf_counter`, and `thread` is the OS's id."""
+
     start: float
     stop: float
     thread: int

@@ -14,7 +14,7 @@ from dlexp.demo.servers.daemon import free_ports, program, status
 from dlexp.storage.alluxio.ring import Ring, Worker, file_id, file_key
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import RetryPolicy
+from dlexp.storage.retries import RetryPolicy
 from dlexp.tally import Tally
 from tests.storage.conftest import hosts_of, two_workers
 from tests.support import QUICK, experiment, listed, needs, open_store

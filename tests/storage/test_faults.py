@@ -15,7 +15,7 @@ from dlexp.contracts import Read, WholeFile
 from dlexp.demo.servers.daemon import free_ports
 from dlexp.errors import StallError
 from dlexp.runtime import heartbeat
-from dlexp.storage.remote import PerProcess
+from dlexp.storage.clients import PerProcess
 from dlexp.tally import Tally
 from tests.storage.conftest import CLIENTS, two_workers
 from tests.storage.stand_ins import GzipBucket, Proxy, now_and_then

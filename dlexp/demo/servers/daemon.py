@@ -19,7 +19,7 @@ from dlexp.errors import DlexpError
 from dlexp.storage.faults import Fault
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import RetryPolicy
+from dlexp.storage.retries import RetryPolicy
 
 HOST = "127.0.0.1"
 _START_S = 180

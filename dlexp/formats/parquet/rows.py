@@ -24,7 +24,7 @@ from dlexp.formats.parquet.media import features_of
 from dlexp.formats.parquet.pages import find_pages, leaf_of, values_in
 from dlexp.formats.parquet.source import ParquetSource, numpy_type
 from dlexp.index import Array, Index, pack_classes
-from dlexp.runtime.recent import Recent
+from dlexp.runtime.lru import LruCache
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -141,8 +141,8 @@ class Table(Container):
         super().__init__(index, facts)
         self._groups, self._edges = ParquetSource(index), index.arrays["row_offsets"]
         self._pages = {column: index.arrays[name] for column, name in facts["paged"].items()}
-        self._unpacked: Recent[Rows] = Recent(_UNPACKED_BYTES)
-        self._split: Recent[tuple[Bytes, list[memoryview]]] = Recent(_SPLIT_BYTES)
+        self._unpacked: LruCache[Rows] = LruCache(_UNPACKED_BYTES)
+        self._split: LruCache[tuple[Bytes, list[memoryview]]] = LruCache(_SPLIT_BYTES)
         self.reads_groups = not self._pages
         self.details["read by"] = "page" if self._pages else "row group"
         self.window = int(np.clip(_WINDOW_BYTES // self._groups.sample_bytes, 256, 65_536))

@@ -14,7 +14,7 @@ from dlexp.storage.alluxio.fuse import FuseFolder
 from dlexp.storage.alluxio.pages import PageFolder
 from dlexp.storage.alluxio.properties import Properties
 from dlexp.storage.alluxio.s3 import ProxyBucket, WorkerBucket
-from dlexp.storage.paths import Address, Host, names, not_remote, scheme, wrong_url
+from dlexp.storage.paths import Address, Host, components, not_remote, scheme, wrong_url
 from dlexp.storage.remote import Remote
 from dlexp.storage.s3 import Verify, check_bundle
 from dlexp.storage.s3.account import Account
@@ -24,6 +24,7 @@ _PROXY_PATH, _PROXY_PORT, _WORKER_S3_PORT, _MASTER_PORT = "/api/v1/s3", 39999, 2
 
 class _Namespace(Served):
     """The base of all Alluxio options. It maps `dataset.path` into Alluxio's namespace."""
+
     # `access_key` is not masked, because Alluxio takes it as a user name, which paths contain too.
     secret_keys: ClassVar[tuple[str, ...]] = ("secret_key", "etcd_password")
 
@@ -59,11 +60,12 @@ class _Namespace(Served):
             if not f"{whole}/".startswith(root):
                 raise UsageError(f"{whole} is not under storage.ufs_root={self.ufs_root}.")
             whole = whole[len(root) :]
-        return "/" + "/".join(names(whole))
+        return "/" + "/".join(components(whole))
 
 
 class _Counted(_Namespace):
     """The base of the options that can measure cache hit rates through an Alluxio 2.9 master."""
+
     master: Host | None = None
 
     def counters(self) -> Counters | None:
@@ -110,6 +112,7 @@ class _Workers(Remote, _Namespace):
 
 class AlluxioPages(_Workers):
     """`storage=alluxio_pages` reads cached pages directly from Alluxio 3xx workers."""
+
     local_servers: ClassVar[tuple[str, ...]] = ("page_emulator",)
     address_keys: ClassVar[tuple[str, ...]] = ("hosts", "etcd", "endpoint")
 
@@ -142,6 +145,7 @@ class AlluxioPages(_Workers):
 
 class AlluxioS3(_Workers, _Counted):
     """`storage=alluxio_s3` reads through the S3 API of the 2.9 proxy or of the 3xx workers."""
+
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio", "moto")
     address_keys: ClassVar[tuple[str, ...]] = ("endpoint", "hosts", "etcd", "master")
 
@@ -206,6 +210,7 @@ class AlluxioS3(_Workers, _Counted):
 
 class AlluxioFuse(_Counted):
     """`storage=alluxio_fuse` reads files through an Alluxio FUSE mount."""
+
     offers: ClassVar[tuple[Access, ...]] = ("store", "link", "file")
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio_fuse",)
     address_keys: ClassVar[tuple[str, ...]] = ("mount", "master")

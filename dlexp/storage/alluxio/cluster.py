@@ -15,6 +15,7 @@ from dlexp.storage.remote import RemoteStore
 @dataclass(frozen=True)
 class Cluster:
     """The settings for finding a cluster's workers: a fixed list of `hosts`, or else `etcd`."""
+
     hosts: tuple[Address, ...]
     etcd: Address | None = field(repr=False)
     properties: Properties
@@ -27,7 +28,7 @@ class Cluster:
         if (etcd := self.etcd) is None:
             workers = [Worker.static(address) for address in self.hosts]
         else:
-            workers = store.ask(
+            workers = store.call_with_retries(
                 "find the workers in etcd", lambda: self._live(etcd, http), etcd.url
             )
         return Ring(workers, self.properties.points)

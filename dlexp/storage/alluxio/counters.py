@@ -7,7 +7,7 @@ from dlexp.errors import DlexpError
 from dlexp.storage.faults import Fault
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
-from dlexp.storage.remote import RetryPolicy, ask
+from dlexp.storage.retries import RetryPolicy, call_with_retries
 
 _PATIENCE = RetryPolicy(retries=5, timeout_s=15, stall_timeout_s=30)
 
@@ -15,6 +15,7 @@ _PATIENCE = RetryPolicy(retries=5, timeout_s=15, stall_timeout_s=30)
 @dataclass(frozen=True)
 class Counters:
     """Reads the byte counters of all workers. `master` is the web address that lists them."""
+
     master: Address
 
     def read(self) -> dict[str, CacheBytes]:
@@ -34,7 +35,7 @@ class Counters:
                 raise Fault("it is not the web port of an Alluxio 2.9 master") from None
 
         def served(worker: Address) -> CacheBytes:
-            counters = ask(
+            counters = call_with_retries(
                 _PATIENCE, "count hits", worker.url, lambda: http.json(worker, "/metrics/json/")
             )["counters"]
 
@@ -43,7 +44,9 @@ class Counters:
 
             return CacheBytes(total("Worker.BytesReadCache."), total("Worker.BytesReadPerUfs."))
 
-        found = ask(_PATIENCE, "ask storage.master for its workers", self.master.url, workers)
+        found = call_with_retries(
+            _PATIENCE, "ask storage.master for its workers", self.master.url, workers
+        )
         if not found:
             raise DlexpError(f"The master at {self.master.url} has no live worker.")
         return {worker.url: served(worker) for worker in found}

@@ -15,6 +15,7 @@ from dlexp.storage.posix import Folder
 @dataclass(frozen=True)
 class FuseFolder(Folder):
     """A local `Folder` that also checks that its mount is alive, and reports cache counters."""
+
     mount: str
     counters: Counters | None
 

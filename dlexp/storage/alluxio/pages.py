@@ -17,10 +17,12 @@ from dlexp.errors import DlexpError, SampleError, StallError, UsageError
 from dlexp.runtime import heartbeat
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.ring import Ring, file_id
+from dlexp.storage.clients import PerProcess
 from dlexp.storage.faults import Fault, Missing, NoReply, Short, Transient
 from dlexp.storage.http import Http, fill
-from dlexp.storage.paths import Address
-from dlexp.storage.remote import PerProcess, RemoteStore, RetryPolicy, joined
+from dlexp.storage.paths import Address, join_key
+from dlexp.storage.remote import RemoteStore
+from dlexp.storage.retries import RetryPolicy
 from dlexp.tally import Tally
 
 _UNSENDABLE = re.compile(r"[^!-~]|[&=#]|%(2F|3A|3F)")
@@ -49,6 +51,7 @@ class PageFolder(RemoteStore):
         verify: Whether to verify TLS certificates, or the path of a CA bundle.
         patience: The limits on retries and timeouts.
     """
+
     always_cached: ClassVar[bool] = True
 
     def __init__(
@@ -79,7 +82,7 @@ class PageFolder(RemoteStore):
     def _json(self, what: str, route: str, path: str, more: str = "") -> Any:
         """Call a metadata route on the first worker, with retries. `what` names it in errors."""
         worker = self._ring().workers[0].address
-        return self.ask(
+        return self.call_with_retries(
             what, lambda: self._http().json(worker, f"/v1/{route}?{_query(path)}{more}"), worker.url
         )
 
@@ -104,7 +107,7 @@ class PageFolder(RemoteStore):
         def absent() -> bool:
             return not self._info(worker, self.url) and bool(self._info(worker, "/"))
 
-        folders = [] if self.ask(f"list {self.url}", absent, worker.url) else [""]
+        folders = [] if self.call_with_retries(f"list {self.url}", absent, worker.url) else [""]
         while folders:
             folder = folders.pop()
             path = self.where(folder.rstrip("/"))
@@ -127,8 +130,10 @@ class PageFolder(RemoteStore):
         """Return the files' versions. One file is queried directly, and several by folder."""
         paths = {self.where(key): key for key in keys}
         if len(keys) == 1 and not _UNSENDABLE.search(path := self.where(keys[0])):
-            worker = self._ring().holder(joined(f"{self._uri()}/", keys[0]))
-            entry = self.ask(f"look at {path}", partial(self._info, worker, path), worker.url)
+            worker = self._ring().holder(join_key(f"{self._uri()}/", keys[0]))
+            entry = self.call_with_retries(
+                f"look at {path}", partial(self._info, worker, path), worker.url
+            )
             return {keys[0]: _version(entry)} if entry else {}
         found = {}
         for folder in {path.rpartition("/")[0] for path in paths}:
@@ -172,7 +177,7 @@ class PageFolder(RemoteStore):
             others = self._http().json(worker, f"/v1/files?{_query(folder)}")
             return next((other for other in others if other["mName"] == name), None)
 
-        found = self.ask(f"read {path}", entry, worker.url)
+        found = self.call_with_retries(f"read {path}", entry, worker.url)
         if not found or found["mType"] != "file":
             raise SampleError(f"Cannot read {path} at {worker.url}: there is no such file.")
         size = int(found["mLength"])
@@ -181,7 +186,7 @@ class PageFolder(RemoteStore):
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         """Request a range that lies within one page."""
         assert into is not None
-        uri = joined(f"{self._uri()}/", read.key)
+        uri = join_key(f"{self._uri()}/", read.key)
         worker = self._ring().holder(uri)
         tally.server = worker.url
         page, offset = divmod(read.offset, self._page_bytes)
@@ -218,7 +223,7 @@ class PageFolder(RemoteStore):
         """
         if not isinstance(fault, NoReply | Short):
             return fault
-        uri = joined(f"{self._uri()}/", read.key)
+        uri = join_key(f"{self._uri()}/", read.key)
         worker, path = self._ring().holder(uri), self.where(read.key)
         try:
             if not self._info(worker, self.url):
@@ -273,7 +278,7 @@ class PageFolder(RemoteStore):
             if state not in ("RUNNING", "VERIFYING"):
                 raise failure
 
-        self.ask(f"load {self.url}", submit)
+        self.call_with_retries(f"load {self.url}", submit)
         start, still_s = time.monotonic(), 0.0
         seen: list[tuple[str, str]] = []
         while (report := job("&opType=progress")).get("jobState") in ("RUNNING", "VERIFYING"):

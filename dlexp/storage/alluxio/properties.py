@@ -37,6 +37,7 @@ _KNOWN: dict[str, tuple[str, Callable[[object], Any]]] = {
 @dataclass(frozen=True)
 class Properties:
     """The client's Alluxio properties. `points` is the number of virtual nodes per worker."""
+
     page_bytes: int = 2**20
     points: int = 5
     http_port: int = 28080

@@ -12,6 +12,7 @@ from dlexp.storage.paths import Address
 
 class Worker(NamedTuple):
     """One Alluxio worker: its address, and the identity that places it on the hash ring."""
+
     address: Address
     identifier: bytes
     version: int = 1
@@ -45,6 +46,7 @@ def file_id(uri: str) -> str:
 
 class Ring:
     """A consistent hash ring of the workers, with `points` virtual nodes for each."""
+
     def __init__(self, workers: Sequence[Worker], points: int) -> None:
         self.workers = workers
         self._owners = {point: worker for worker in workers for point in worker.points(points)}

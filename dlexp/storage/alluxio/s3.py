@@ -13,10 +13,11 @@ from dlexp.contracts import UNKNOWN_LENGTH, Bytes, CacheBytes, Read
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.counters import Counters
 from dlexp.storage.alluxio.ring import Ring
+from dlexp.storage.clients import PerProcess
 from dlexp.storage.faults import Fault, Missing, NoBucket, from_status
 from dlexp.storage.http import Http, fill, read_all
-from dlexp.storage.paths import Address
-from dlexp.storage.remote import PerProcess, joined, range_header
+from dlexp.storage.paths import Address, join_key
+from dlexp.storage.remote import range_header
 from dlexp.storage.replies import version_in
 from dlexp.storage.s3.account import Account, Session
 from dlexp.storage.s3.bucket import Bucket
@@ -144,7 +145,7 @@ class WorkerBucket(ProxyBucket):
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
         with self._request(
-            "GET", joined(self.prefix, read.key), range_header(read), tally
+            "GET", join_key(self.prefix, read.key), range_header(read), tally
         ) as reply:
             tally.version = version_in(reply.headers)
             if read.length == UNKNOWN_LENGTH:
@@ -159,15 +160,14 @@ class WorkerBucket(ProxyBucket):
     def own_size(self) -> int | None:
         if not self.prefix:
             return None
-        with self._request("HEAD", joined(self.prefix, ""), {}, Tally()) as reply:
+        with self._request("HEAD", join_key(self.prefix, ""), {}, Tally()) as reply:
             return int(reply.headers.get("Content-Length", 0))
 
     def _own_entry(self) -> Any:
-        """Send the HEAD request with dlexp's client, because boto3 does not follow the redirects.
-        """
+        """Send the HEAD request with dlexp's client, because boto3 ignores the redirects."""
         with (
             suppress(Missing),
-            self._request("HEAD", joined(self.prefix, ""), {}, Tally()) as reply,
+            self._request("HEAD", join_key(self.prefix, ""), {}, Tally()) as reply,
         ):
             names = {
                 "ContentLength": "Content-Length",

@@ -29,6 +29,7 @@ def check_bundle(verify: bool | str) -> None:
 
 class S3(Remote, Served):
     """The config keys of `storage=s3`, which docs/storage.md describes."""
+
     offers: ClassVar[tuple[Access, ...]] = ("store", "link")
     local_servers: ClassVar[tuple[str, ...]] = ("minio", "moto")
     secret_keys: ClassVar[tuple[str, ...]] = ("access_key", "secret_key")

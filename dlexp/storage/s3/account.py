@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dlexp.runtime.process_state import ignoring
+from dlexp.storage.clients import CONNECTIONS
 from dlexp.storage.faults import Fault, Transient, from_network, from_status
-from dlexp.storage.remote import CONNECTIONS, RetryPolicy
+from dlexp.storage.retries import RetryPolicy
 
 _USUAL_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
@@ -17,6 +18,7 @@ _USUAL_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 @dataclass(frozen=True)
 class Account:
     """The user's settings for connecting to S3. Whatever is None, botocore resolves."""
+
     patience: RetryPolicy
     endpoint: str | None
     access_key: str | None = field(repr=False)

@@ -7,8 +7,10 @@ from typing import Any
 from dlexp.contracts import Bytes, Read, versioned
 from dlexp.errors import UsageError
 from dlexp.runtime import forking
+from dlexp.storage.clients import PerProcess
 from dlexp.storage.faults import Fault, Missing
-from dlexp.storage.remote import PerProcess, RemoteStore, joined, wanted
+from dlexp.storage.paths import is_listed_file, join_key
+from dlexp.storage.remote import RemoteStore
 from dlexp.storage.s3.account import Account, Session, boto_faults
 from dlexp.storage.s3.readers import READERS, Reader
 from dlexp.tally import Tally
@@ -26,6 +28,7 @@ class Bucket(RemoteStore):
         account: The connection settings.
         client: The library that reads: "obstore", "s3fs" or "boto3".
     """
+
     def __init__(self, url: str, bucket: str, prefix: str, account: Account, client: str) -> None:
         super().__init__(url, account.endpoint or "", account.patience)
         self.bucket = bucket
@@ -49,21 +52,23 @@ class Bucket(RemoteStore):
             forking.load(self.client)
 
     def connect(self) -> None:
-        self.ask(f"open {self.url}", self._reader)
+        self.call_with_retries(f"open {self.url}", self._reader)
 
     def get(self, read: Read, into: memoryview | None, tally: Tally) -> Bytes:
-        data, tally.version = self._reader()(joined(self.prefix, read.key), read, into)
+        data, tally.version = self._reader()(join_key(self.prefix, read.key), read, into)
         return data
 
     def own_size(self) -> int | None:
-        key = joined(self.prefix, "")
+        key = join_key(self.prefix, "")
         return int(self.call("head_object", Key=key)["ContentLength"]) if key else None
 
     def link(self, key: str) -> str | None:
         if self.account.requester_pays or self.account.express:
             return None  # a presigned link would need an extra header, or last only minutes
-        client = self.ask(f"open {self.url}", partial(self._session().regional, self.bucket))
-        place = {"Bucket": self.bucket, "Key": joined(self.prefix, key)}
+        client = self.call_with_retries(
+            f"open {self.url}", partial(self._session().regional, self.bucket)
+        )
+        place = {"Bucket": self.bucket, "Key": join_key(self.prefix, key)}
         sign = partial(client.generate_presigned_url, "get_object", place, _LINK_S)
         with boto_faults():
             return str(sign())
@@ -78,13 +83,13 @@ class Bucket(RemoteStore):
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         self.check_region()
         for key, entry in self._entries():
-            if wanted(key, ignore):
+            if is_listed_file(key, ignore):
                 yield versioned(key, entry["Size"], _version(entry["Size"], entry))
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         """Return the keys' versions from a listing, which takes one request per 1,000 keys."""
         if "" in keys:
-            own = self.ask(f"look for {self.url}", self._own_entry)
+            own = self.call_with_retries(f"look for {self.url}", self._own_entry)
             return {"": _version(own["ContentLength"], own)} if own else {}
         asked, found = set(keys), {}
         # A directory bucket can list only whole folders, and not any prefix.
@@ -99,7 +104,7 @@ class Bucket(RemoteStore):
     def _own_entry(self) -> Any:
         """Return the HEAD reply for the store's own path, or None if no object has that name."""
         try:
-            return self.call("head_object", Key=joined(self.prefix, ""))
+            return self.call("head_object", Key=join_key(self.prefix, ""))
         except Missing:
             return None
 
@@ -124,7 +129,7 @@ class Bucket(RemoteStore):
     def _pages(self, **options: str) -> Iterator[Any]:
         following = options
         while True:
-            page = self.ask(f"list {self.url}", partial(self.page, following))
+            page = self.call_with_retries(f"list {self.url}", partial(self.page, following))
             yield page
             if not page["IsTruncated"]:
                 return
@@ -146,7 +151,9 @@ class Bucket(RemoteStore):
         boto3 would follow the redirect while listing, but the other clients would fail to read.
         """
         if self.account.region:
-            found = self.ask(f"list {self.url}", lambda: self._session().bucket_region(self.bucket))
+            found = self.call_with_retries(
+                f"list {self.url}", lambda: self._session().bucket_region(self.bucket)
+            )
             if found and found != self.account.region != "auto":
                 raise UsageError(
                     f"{self.url} is in the region {found}, not in "
@@ -154,7 +161,9 @@ class Bucket(RemoteStore):
                 )
 
     def write(self, key: str, data: bytes) -> None:
-        self.ask(f"write {self.where(key)}", partial(self.put, self.prefix + key, data))
+        self.call_with_retries(
+            f"write {self.where(key)}", partial(self.put, self.prefix + key, data)
+        )
 
     def put(self, key: str, data: bytes) -> None:
         """Upload an object in one attempt. Unlike in `write`, `key` includes the prefix."""

@@ -11,7 +11,7 @@ from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Read
 from dlexp.runtime import forking
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
-from dlexp.storage.remote import bounds, range_header
+from dlexp.storage.remote import fsspec_range, range_header
 from dlexp.storage.replies import BodyReader, observable_s3_session, observed, version_in
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
@@ -62,7 +62,7 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
     def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
         if "?versionId=" in key:
             raise Fault("s3fs takes part of this name for a version. Use storage.client=boto3")
-        download = partial(files._cat_file, f"{bucket}/{key}", **bounds(read))
+        download = partial(files._cat_file, f"{bucket}/{key}", **fsspec_range(read))
         try:
             return observed(files, download, version_in)
         except Exception as error:

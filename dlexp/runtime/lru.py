@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LruCache(Generic[T]):
     """Keeps the most recently used values, up to a total size.
 
     The two latest values are kept even if they exceed that size. A pickled copy starts empty.
@@ -22,13 +22,13 @@ class Recent(Generic[T]):
         page = pages.get((key, offset), read_page, size=length)
     """
 
-    def __init__(self, room: float) -> None:
-        self._room = room
+    def __init__(self, capacity: float) -> None:
+        self._capacity = capacity
         self._lock = threading.Lock()
         self._values: OrderedDict[Hashable, tuple[Future[T], float]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._room,)
+        return LruCache, (self._capacity,)
 
     def get(self, key: Hashable, make: Callable[[], T], size: float = 1) -> T:
         """Return the key's value, and compute it if it is not in the cache.
@@ -44,7 +44,7 @@ class Recent(Generic[T]):
                 self._values[key] = Future(), size
             self._values.move_to_end(key)
             value = self._values[key][0]
-            while is_new and len(self._values) > 2 and self._held() > self._room:
+            while is_new and len(self._values) > 2 and self._held() > self._capacity:
                 self._values.popitem(last=False)
         if is_new:
             try:

@@ -1,0 +1,24 @@
+"""Count the samples that each notice applies to. A notice warns about a delivered sample."""
+
+from typing import NamedTuple
+
+
+class NoticeCount(NamedTuple):
+    """How many samples a notice applies to, and the id and name of the one with the lowest id."""
+
+    samples: int
+    first_id: int
+    first: str
+
+    def sentence(self, text: str, so_far: bool = False) -> str:
+        """Return the notice for the user. Set `so_far` if the epoch has more samples to come."""
+        if so_far:
+            return f"So far, {self.samples:,} {text} One is {self.first}."
+        return f"{self.samples:,} {text} The first is {self.first}."
+
+
+def add_notice(notices: dict[str, NoticeCount], text: str, more: NoticeCount) -> None:
+    """Merge `more` into the count that `notices` holds for the notice `text`."""
+    if known := notices.get(text):
+        more = NoticeCount(known.samples + more.samples, *min(known[1:], more[1:]))
+    notices[text] = more
