@@ -1,1 +1,1 @@
-"""`dlexp check`: try what this machine, its devices, the storage and MLflow can do."""
+"""`dlexp check` tests this machine's limits, its devices, the storage and MLflow."""

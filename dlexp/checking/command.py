@@ -1,4 +1,4 @@
-"""Run the checks, and print each finding as it comes."""
+"""Run the checks of `dlexp check`, and print each finding as it arrives."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ _STYLES = {"passed": "", "FAILED": "red", "not tried": "yellow"}
 
 
 def check(command: Command, screen: Screen) -> int:
-    """Return the exit status: 1 if any check failed."""
+    """Run all checks for the command's one job. Return the exit status, 1 if any check failed."""
     job, outcomes = only_job(command, "check"), Counter[str]()
     with process_state.held(), deferred_signals() as interrupt, forkserver.kept():
         checks = _Checks(command, job, interrupt)
@@ -38,7 +38,7 @@ def check(command: Command, screen: Screen) -> int:
 
 
 def _attempt(link: Link, target: str, *arguments: Any) -> Any:
-    """Run a check in the child, which alone imports torch."""
+    """Run the check that `target` names. This is called in a child, so only that imports torch."""
     link.awaiting("the check")
     try:
         return resolve_name(target)(link, *arguments)
@@ -47,11 +47,14 @@ def _attempt(link: Link, target: str, *arguments: Any) -> Any:
 
 
 def what_is_there(link: Link, device: Device) -> tuple[str, int]:
+    """Return the kind of device that the option opens, such as "cuda", and how many there are."""
     count = device.count()
     return device.open(Place()).details["device"], count
 
 
 class _Checks:
+    """Runs each check in a child process of its own, for at most `stall_timeout_s`."""
+
     def __init__(self, command: Command, job: Job, interrupt: Callable[[], None]) -> None:
         self._command, self._job = command, job
         limit = self._job.experiment.stall_timeout_s
@@ -68,6 +71,7 @@ class _Checks:
         return self._supervisor.call_each(_attempt, [Call((target, *arguments))], ["torch"])[0]
 
     def _run(self, name: str, target: str, *arguments: Any) -> list[Finding]:
+        """Run one check, and turn what it returns or raises into findings."""
         try:
             found = self._call(target, *arguments)
         except DlexpError as error:
@@ -77,7 +81,7 @@ class _Checks:
         return found if isinstance(found, list) else [Finding("passed", name, found)]
 
     def _device(self) -> tuple[list[str], Job]:
-        """Return the overrides of the user's device, or else of the best that there is."""
+        """Return the overrides and the job for the user's device, or else for the best one."""
         words = [word for word in self._command.words if word.lstrip("+").startswith("device")]
         if not words:
             chosen = self._job.options["device"]
@@ -108,7 +112,7 @@ class _Checks:
             yield Finding("not tried", "device", f"No GPU or TPU is in use, so none of: {paths}.")
             return
         self.tried_a_gpu, module = kind in ("cuda", "mps"), "dlexp.checking.devices"
-        tried = count if kind == "cuda" else 1  # a TPU's chips open only together
+        tried = count if kind == "cuda" else 1  # a TPU's chips can only be opened together
         for number in range(tried):
             yield from self._run(
                 f"copies to {kind}:{number}", f"{module}:copies", device, number, tried

@@ -1,4 +1,9 @@
-"""Compare each way to a device with the CPU's values. Each check has a process of its own."""
+"""Check that each path to a device gives the same values as the CPU.
+
+Each public function is one check, and runs in a process of its own. It returns a sentence if it
+passes, and raises otherwise. An argument `device` that is a list holds the overrides that select
+the device, and `options` are passed to `dlexp.batches`.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -35,14 +40,14 @@ def _same(ours: torch.Tensor, theirs: torch.Tensor, what: str, within: float = 0
 
 
 def copies(link: object, device: Device, number: int, count: int) -> str:
-    """Copy values of each usual type to one device and back, and time large copies."""
+    """Copy each common dtype to one of `count` devices and back, and time large copies."""
     port, random = device.open(Place(number, count, number, count)), np.random.default_rng(0)
     for dtype in (torch.uint8, torch.int64, torch.float16, torch.float32):
         sent = torch.from_numpy(random.integers(0, 255, (64, 4099))).to(dtype)
         for batch in port.feed(iter([{"id": torch.arange(64), "x": sent.clone()}]), Tally()):
             _same(batch["x"], sent, f"A copy of {dtype} on {port.name}")
     large = {"id": torch.arange(1), "x": torch.from_numpy(port.allocate(_COPY_BYTES)).zero_()}
-    for _ in range(2):  # the first round allocates
+    for _ in range(2):  # the first round allocates memory, so only the second counts
         began = time.perf_counter()
         for _ in port.feed(iter([large] * _COPIES), Tally()):
             pass
@@ -52,7 +57,7 @@ def copies(link: object, device: Device, number: int, count: int) -> str:
 
 
 def _link(port: Port) -> str:
-    """Call it right after a copy: an idle link slows down."""
+    """Describe the GPU's PCIe link. Call this right after a copy, as an idle link slows down."""
     try:
         gpu: Any = torch.cuda.get_device_properties(port.name)
         bus = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
@@ -66,7 +71,11 @@ def _link(port: Port) -> str:
 
 
 def _tensors(words: Sequence[str], options: dict[str, Any]) -> Iterator[torch.Tensor]:
-    """Yield an epoch's tensors, all kept until its end: a buffer that is reused too soon shows."""
+    """Return all tensors of an epoch.
+
+    The batches are kept until the epoch ends, so a buffer that was reused too soon has wrong
+    values.
+    """
     found: list[Any] = []
     with closing(dlexp.batches(list(words), **options)) as batches:
         kept: list[Batch] = list(batches)
@@ -78,22 +87,26 @@ def _tensors(words: Sequence[str], options: dict[str, Any]) -> Iterator[torch.Te
 def _compare(
     common: list[str], there: list[str], options: dict[str, Any], what: str, within: float = 0
 ) -> None:
+    """Raise unless an epoch with the overrides `there` equals the CPU's, to `within`."""
     expected = _tensors([*common, "device=cpu"], options)
     for ours, theirs in zip(_tensors([*common, *there], options), expected, strict=True):
         _same(ours, theirs, what, within)
 
 
 def pinned_reuse(link: object, device: list[str], options: dict[str, Any]) -> str:
+    """Check that reusing pinned buffers corrupts no batch of `loader=pipeline`."""
     _compare(_PIPELINE, device, options, "A batch from a reused buffer")
     return "Batches from reused buffers equal the CPU's."
 
 
 def normalising(link: object, device: list[str], options: dict[str, Any]) -> str:
+    """Check that `dataset.normalise=device` gives the CPU's images."""
     _compare(_PIPELINE, [*device, "dataset.normalise=device"], options, "A normalised image", 1e-4)
     return "Images that the device normalises equal the CPU's."
 
 
 def graph_kernels(link: object, device: list[str], options: dict[str, Any]) -> str:
+    """Check the GPU's graph sampling and feature cache, and time gathering from the host."""
     if find_spec("triton") is None:
         raise NotTried("Triton is not installed.")
     from dlexp.datasets.graph.hot_cold import HotCold
@@ -105,7 +118,7 @@ def graph_kernels(link: object, device: list[str], options: dict[str, Any]) -> s
     gather, ids = HotCold(table, np.arange(1), "cuda"), torch.randperm(len(table), device="cuda")
     torch.cuda.synchronize()
     began = time.perf_counter()
-    gather(ids, page_aligned)  # it waits for its count of hits
+    gather(ids, page_aligned)  # this synchronises, because it reads back its hit count
     rate = table.nbytes / (time.perf_counter() - began) / 1e9
     return (
         f"Subgraphs and features equal the CPU's. Gathering from the host runs at {rate:.1f} GB/s."
@@ -113,6 +126,7 @@ def graph_kernels(link: object, device: list[str], options: dict[str, Any]) -> s
 
 
 def dali_decoder(link: object, device: list[str], options: dict[str, Any]) -> str:
+    """Check that DALI's GPU decoder gives nearly the images of its CPU decoder."""
     if not (find_spec("nvidia") and find_spec("nvidia.dali")):
         raise NotTried("DALI is not installed. Run: pip install 'dlexp[dali]'")
     words = [*_IMAGES, "loader=dali", "dataset.dtype=uint8"]

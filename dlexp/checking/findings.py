@@ -1,4 +1,4 @@
-"""The outcome of one check."""
+"""The types in which a check reports its outcome."""
 
 from typing import Literal, NamedTuple
 
@@ -6,11 +6,13 @@ from dlexp.errors import DlexpError
 
 
 class Finding(NamedTuple):
+    """One line of the output of `dlexp check`."""
+
     outcome: Literal["passed", "FAILED", "not tried"]
     name: str
     text: str
-    """What was seen. Unless it passed, also what to do."""
+    """What the check saw and, unless it passed, what the user should do."""
 
 
 class NotTried(DlexpError):
-    """What a check needs is not here."""
+    """A check raises this if something that it needs, such as a library, is absent."""

@@ -1,4 +1,4 @@
-"""Whether the limits on CPUs, memory, shared memory and files leave room for the config."""
+"""Check that the limits on CPUs, memory, shared memory and files leave room for the config."""
 
 import os
 import resource
@@ -12,7 +12,7 @@ from dlexp.runtime.host import usable_cpus, usable_memory
 
 _SAMPLE_BYTES = 3 * 224 * 224 * 4
 _RANK_BYTES = 0.8e9
-"""What a rank takes before its first batch, which is mostly torch."""
+"""The memory that a rank takes before its first batch, most of it for torch."""
 _SCRATCH_BYTES = 0.5e9
 
 
@@ -21,7 +21,14 @@ def _judged(name: str, enough: bool, seen: str, remedy: str) -> Finding:
 
 
 def limits(loader: Loader, ranks: int) -> Iterator[Finding]:
-    """The needs are those of a DataLoader with batches of ImageNet's size, for each rank."""
+    """Yield a finding for each limit of this machine.
+
+    The needs are estimated for a DataLoader in each rank, with samples of ImageNet's size.
+
+    Args:
+        loader: The loader's settings, with its number of workers resolved.
+        ranks: The number of ranks on this machine.
+    """
     cpus, memory, batches = usable_cpus(), usable_memory(), loader.workers * loader.prefetch
     yield _judged(
         "CPUs",

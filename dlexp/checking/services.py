@@ -1,4 +1,4 @@
-"""Try the storage and MLflow. Nothing is written to either."""
+"""Check access to the storage and to MLflow, without writing to either."""
 
 import itertools
 import os
@@ -19,7 +19,7 @@ _MAY_READ = "dlexp must be allowed to read it (S3: s3:GetObject; GCS: storage.ob
 
 
 def storage(link: Progress, experiment: Experiment) -> list[Finding]:
-    """List the first keys, and read ranges of a few. It runs in a process of its own."""
+    """List the dataset's first keys and read ranges of a few. Return a finding for each step."""
     began = time.perf_counter()
     try:
         store, _ = select(experiment, partial(exists, link))
@@ -47,12 +47,16 @@ def storage(link: Progress, experiment: Experiment) -> list[Finding]:
 
 
 def _failed(name: str, error: DlexpError, permission: str) -> Finding:
+    """Return a failed finding, which names the needed `permission` if access was refused."""
     is_refusal = any(sign in str(error) for sign in ("HTTP 401", "HTTP 403", "Permission denied"))
     return Finding("FAILED", name, f"{error} {permission}" if is_refusal else str(error))
 
 
 def _ranges(store: Store, key: str, size: int) -> float:
-    """Read the file's end, and a part of that again. Return the seconds of the second read."""
+    """Read the file's end twice, in overlapping ranges, and raise if the bytes disagree.
+
+    Return the seconds that the second read took.
+    """
     length = min(size, _BYTES)
     whole = bytes(store.read(Read(key, size - length, length)))
     began = time.perf_counter()
@@ -63,6 +67,7 @@ def _ranges(store: Store, key: str, size: int) -> float:
 
 
 def mlflow(link: Progress, tracking: Tracking) -> str:
+    """Check that MLflow's server answers, or that its database can be written."""
     if not tracking.enabled:
         raise NotTried("tracking.enabled is false.")
     if find_spec("mlflow") is None:

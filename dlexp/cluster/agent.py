@@ -1,4 +1,7 @@
-"""Use the key-value store of torchrun's agent. This imports torch, so it runs in a child."""
+"""Exchange node 0's port through the key-value store of torchrun's agent.
+
+This needs torch, which the supervisor never imports, so it runs in a child process.
+"""
 
 import os
 import time
@@ -11,14 +14,21 @@ _TICK_S = 0.05
 
 
 def through_agent(link: object, key: str, port: int | None, timeout_s: float) -> int:
-    """Publish a port in the store of torchrun's agent, or with None, wait for it there."""
+    """Publish node 0's port, or wait until it is published, and return it.
+
+    Args:
+        link: The child's link to its supervisor, which is not used.
+        key: The key in the agent's store.
+        port: The port to publish on node 0, and None on the other nodes.
+        timeout_s: How long to wait.
+    """
     import torch.distributed as dist
 
     address, theirs = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(address, theirs, timeout=timedelta(seconds=timeout_s))
     if port is not None:
         store.set(key, str(port))
-    clock = AwakeClock()  # the store's own timeout would count a suspension
+    clock = AwakeClock()  # the store's own timeout would count time spent suspended
     while not store.check([key]):
         time.sleep(_TICK_S)
         if clock.read(longest_step_s=0.5) > timeout_s:

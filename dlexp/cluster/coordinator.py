@@ -1,19 +1,19 @@
 """The protocol between the supervisors of one command. Only a node's main thread uses it.
 
-Node 0 leads, and each other node talks only to it. Work goes in numbered turns, one for each
+Node 0 leads, and every other node talks only to it. Work proceeds in numbered turns, one for each
 trial. Every message is a JSON object with a `kind`:
 
-| Kind | From | Meaning |
-|---|---|---|
-| order | node 0 | Opens a turn: which job and repeat to run. |
-| value | any | A node's part of a `gather`, or node 0's answer to it. |
-| file | node 0 | A piece of a file of the index. One without a name is the last. |
-| failed | any | The turn is over. Node 0 passes this on to all. |
-| result | node 0 | A finished job's result, between turns. |
-| done | node 0 | There are no more orders. |
-| pulse, bye | any | The connection is alive; it is about to close. |
+    order    From node 0. Opens a turn, and says which job and repeat to run.
+    value    A node's contribution to a `gather`, or node 0's answer to it.
+    file     From node 0. A piece of an index file. A message without a name ends the copy.
+    failed   The turn has failed. Node 0 forwards this to all nodes.
+    result   From node 0, between turns. A finished job's result.
+    done     From node 0. There are no more orders.
+    pulse    A keep-alive.
+    bye      The connection is about to close.
 
-Messages of a turn that has failed may still arrive. Their number gives them away.
+Messages of a failed turn may still arrive later. They are recognised by their turn number, and
+dropped.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,26 +33,26 @@ _PIECE = 1 << 24
 
 @dataclass
 class Coordinator:
-    """One node's end of the protocol. On a single node it has no peers, and sends nothing."""
+    """One node's end of the protocol. In a run on one node it has no peers, and sends nothing."""
 
     check_interrupt: Callable[[], None]
     node: int = 0
     launched: int = 1
-    """How many processes the launcher started on this node."""
+    """The number of processes that the launcher started on this node."""
     peers: Sequence[NodeConnection] = ()
-    """For node 0 the other nodes, and for those node 0."""
+    """On node 0, the connections to the other nodes. On those, the connection to node 0."""
     spares: Sequence[NodeConnection] = ()
-    """Processes that only wait for the results."""
+    """On node 0, the connections to the launcher's extra processes, which only get results."""
     address: str | None = None
-    """Of node 0, if there are several nodes."""
+    """Node 0's address, or None if there is only one node."""
     own_address: str = "127.0.0.1"
     bindings: Sequence[list[int]] = ()
-    """The CPUs of each process that the launcher started on this node."""
+    """The CPU affinity of each process that the launcher started on this node."""
     _turn: int = field(default=0, init=False)
     _early: dict[NodeConnection, Message] = field(default_factory=dict, init=False)
 
     def check(self) -> None:
-        """Raise if this turn cannot go on."""
+        """Raise if the user has interrupted, or if another node has failed this turn or is gone."""
         self.check_interrupt()
         for peer in self.peers:
             if failure := peer.failures.get(self._turn):
@@ -62,11 +62,15 @@ class Coordinator:
 
     @contextmanager
     def turn(self, order: Message) -> Iterator[None]:
-        """Run one trial in this block. A failure on any node then raises on all of them."""
+        """Run one trial inside this block. A failure on any node then raises on all of them.
+
+        `order` describes the trial. Node 0 sends it, and the other nodes pass the one they
+        received.
+        """
         self._turn = order["turn"] if self.node else self._turn + 1
         try:
             if self.node == 0:
-                self.check()  # nobody is given work once a node is gone
+                self.check()  # start no work once a node is gone
                 self._send({"kind": "order", **order})
             yield
         except Exception as error:
@@ -80,17 +84,18 @@ class Coordinator:
             peer.send(message | {"turn": self._turn}, data)
 
     def _receive(self, peer: NodeConnection, watch: Callable[[], None]) -> Message:
+        """Wait for the peer's next message of this turn, calling `watch` meanwhile."""
         while True:
             try:
                 message = self._early.pop(peer, None) or peer.inbox.get(timeout=_TICK_S)
             except Empty:
-                if peer.inbox.empty():  # a peer's last words come before its goodbye
+                if peer.inbox.empty():  # deliver a peer's last messages before reporting it gone
                     self.check()
                 watch()
             else:
                 if message["turn"] == self._turn:
                     return message
-                if message["turn"] > self._turn:  # ours has failed, and node 0 has moved on
+                if message["turn"] > self._turn:  # this turn has failed, and node 0 has moved on
                     self._early[peer] = message
                     self.check()
 
@@ -100,9 +105,15 @@ class Coordinator:
         decide: Callable[[list[Any]], Any] = list,
         watch: Callable[[], None] = lambda: None,
     ) -> Any:
-        """Block until every node has called this, and return `decide` of all their values.
+        """Wait until every node has called this, and return the same answer on all of them.
 
-        Only node 0 calls `decide`. `watch` is called while waiting, and may raise.
+        Args:
+            value: This node's contribution, which must be JSON-serialisable.
+            decide: Computes the answer from all values, in node order. Only node 0 calls it.
+            watch: Is called repeatedly while waiting, and may raise to end the wait.
+
+        Example:
+            everyone_has_it = all(coordinator.gather(key in cache))
         """
         if self.node:
             self._send({"kind": "value", "value": value})
@@ -112,7 +123,7 @@ class Coordinator:
         return answer
 
     def share(self, folder: Path) -> None:
-        """Copy the files of node 0's folder into the new folders that the others name."""
+        """Copy the files in node 0's `folder` to the other nodes, where `folder` is created."""
         if self.node == 0:
             for path in folder.iterdir() if self.peers else ():
                 with path.open("rb") as file:
@@ -127,12 +138,12 @@ class Coordinator:
                 file.write(message["data"])
 
     def announce(self, message: Message) -> None:
-        """Send a message from node 0 to every process, between turns."""
+        """Send a message from node 0 to every other process. Call this only between turns."""
         for peer in (*self.peers, *self.spares):
             peer.send(message)
 
     def instructions(self) -> Iterator[Message]:
-        """Yield node 0's orders and announcements, until it has no more. For the other nodes."""
+        """On a node other than 0, yield node 0's orders and results until it is done."""
         (leader,) = self.peers
         while True:
             self.check_interrupt()

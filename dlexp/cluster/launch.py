@@ -1,4 +1,4 @@
-"""What the launcher says about this process, in torch.distributed's or Slurm's variables."""
+"""Find this process's place in a launch, from torch.distributed's or Slurm's variables."""
 
 import os
 import re
@@ -12,7 +12,7 @@ _NEEDED = "Several nodes need MASTER_ADDR, MASTER_PORT, WORLD_SIZE and RANK."
 
 
 def _has_terminal() -> bool:
-    """Whether a terminal is this process's input or controls it, as it does under `nohup`."""
+    """Return whether this process has a controlling terminal, or a terminal as its input."""
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
@@ -21,46 +21,57 @@ def _has_terminal() -> bool:
 
 
 def _started_by_hand(env: Mapping[str, str]) -> bool:
-    """Whether this process was started in an interactive shell of an allocation.
+    """Return whether this process was started from an interactive shell in a Slurm allocation.
 
-    Slurm never unsets SLURM_PTY_PORT, so the tasks of an `srun` that is typed in such a shell have
-    it too. They have no terminal, or else are the very process that `srun --pty` started.
+    Such a shell sets SLURM_PTY_PORT, but the tasks of an `srun` that is typed there inherit it too.
+    Those tasks either have no terminal, or are the very process that `srun --pty` started.
     """
     is_the_task = env.get("SLURM_TASK_PID") == str(os.getpid())
     return "SLURM_PTY_PORT" in env and not is_the_task and _has_terminal()
 
 
 def _from_slurm(env: Mapping[str, str]) -> dict[str, str]:
-    """Translate what srun tells each task into torch.distributed's variables."""
+    """Translate srun's variables into torch.distributed's. Return {} if they do not apply."""
     tasks, nodes = env.get("SLURM_STEP_NUM_TASKS"), env.get("SLURM_STEP_NODELIST")
     if not (tasks and nodes) or env.get("WORLD_SIZE", "").strip() or _started_by_hand(env):
         return {}
     step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
-    first_node = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).partition(",")[0]  # gpu[03-05,07],big
+    # The first node of "gpu[03-05,07],big" is "gpu03".
+    first_node = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).partition(",")[0]
     return {
         "WORLD_SIZE": tasks,
         "RANK": env.get("SLURM_PROCID", ""),
         "LOCAL_RANK": env.get("SLURM_LOCALID", ""),
         "LOCAL_WORLD_SIZE": tasks if env.get("SLURM_STEP_NUM_NODES") == "1" else "1",
         "MASTER_ADDR": env.get("MASTER_ADDR") or first_node,
-        # Below the ports that Linux hands out by itself.
+        # The default port lies below Linux's range of ephemeral ports.
         "MASTER_PORT": env.get("MASTER_PORT") or str(20000 + zlib.crc32(step.encode()) % 12000),
     }
 
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place among all those that a launcher, such as torchrun or srun, started.
+
+    `rank` and `world` count the launcher's processes, and not dlexp's ranks. `address` and `port`
+    are node 0's. `agent_has_port` means that torchrun's agent already listens on that port.
+    """
+
     rank: int = 0
     world: int = 1
     address: str = ""
     port: int = 0
     spare: bool = False
-    """Of a launcher's processes on a node, the first supervises all ranks. The rest are spare."""
+    """Whether this process only waits for results.
+
+    If a launcher starts several processes on a node, the first supervises all of that node's ranks.
+    """
     one_machine: bool = True
     agent_has_port: bool = False
 
     @classmethod
     def find(cls, env: Mapping[str, str] = os.environ) -> "Launch":
+        """Read the launch from the environment `env`. Without a launcher, `world` is 1."""
         env = {**env, **_from_slurm(env)}
 
         def number(name: str, least: int, most: int, default: int | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Find the other nodes, and check that all were given the same work."""
+"""Connect the nodes of a run, and check that all were given the same work."""
 
 import itertools
 import os
@@ -24,7 +24,7 @@ from dlexp.runtime.secrets import redact
 
 _TICK_S = 0.2
 _HELLO_S = 5
-_LEAST_JOIN_S = 20  # however short a stall may be, the others need time to start
+_LEAST_JOIN_S = 20  # the other nodes need time to start, however short stall_timeout_s is
 _commands = itertools.count()
 
 
@@ -32,10 +32,16 @@ _commands = itertools.count()
 def joined(
     launch: Launch, work: dict[str, Any], timeout_s: float, check: Callable[[], None]
 ) -> Iterator[Coordinator]:
-    """Connect to the other nodes, yield the coordinator, and say goodbye afterwards.
+    """Connect to the other nodes, yield this node's `Coordinator`, and disconnect afterwards.
 
     Each process sends node 0 a hello with its rank and `work`. Once all have, node 0 answers each
     with its node number, or with an error if their `work` differs.
+
+    Args:
+        launch: This process's place in the launch.
+        work: A JSON description of the command without secrets, which must be equal on all nodes.
+        timeout_s: How long a node may take to join (at least 20 s), or stay silent afterwards.
+        check: Is called while waiting, and raises if the user has interrupted.
     """
     if launch.world == 1:
         yield Coordinator(check)
@@ -63,7 +69,10 @@ def joined(
 
 
 def interface_of(address: str) -> str | None:
-    """Gloo would go by the host's name, which often resolves to a loopback address."""
+    """Return the name of the network interface that has this IP address, or None.
+
+    Gloo must be told it, because it would use the host's name, which often resolves to loopback.
+    """
     plain = address.removeprefix("::ffff:").partition("%")[0]
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address.partition("%")[0] == plain for entry in entries):
@@ -72,7 +81,7 @@ def interface_of(address: str) -> str | None:
 
 
 def difference(ours: Any, theirs: Any, key: str = "") -> tuple[str, Any, Any] | None:
-    """The first key whose values differ."""
+    """Return the first dotted key at which two nested dicts differ and both values, or None."""
     if not (isinstance(ours, dict) and isinstance(theirs, dict)):
         return None if ours == theirs else (key, ours, theirs)
     for name in ours | theirs:
@@ -82,6 +91,8 @@ def difference(ours: Any, theirs: Any, key: str = "") -> tuple[str, Any, Any] | 
 
 
 class _Rendezvous:
+    """One process's side of the handshake. Node 0 calls `lead`, and the others `follow`."""
+
     def __init__(
         self,
         launch: Launch,
@@ -100,11 +111,15 @@ class _Rendezvous:
         self._address = "127.0.0.1" if launch.one_machine else launch.address
 
     def _has_time(self, longest_step_s: float = 1.5 * _TICK_S) -> bool:
-        """Whether the others may still join. Call it after each step of a wait."""
+        """Return whether time is left for the others to join. Call it after each short wait."""
         return self._clock.read(longest_step_s) < self._patience
 
     def _port(self, ours: int | None) -> int:
-        """Under torchrun MASTER_PORT is taken, by a store in which ours can be published."""
+        """Return the port on which node 0 listens. Node 0 passes it as `ours`, and others None.
+
+        It is normally MASTER_PORT. Under torchrun the agent's store holds that port, so node 0
+        picks a free one and publishes it in that store.
+        """
         if not self._launch.agent_has_port:
             return self._launch.port
         key = f"dlexp/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_commands)}"
@@ -127,18 +142,20 @@ class _Rendezvous:
             ) from None
 
     def _accept_all(self) -> list[tuple[transport.Message, socket.socket]]:
+        """Return the other processes' hellos and sockets by rank, once all joined or time is up."""
         found: list[tuple[transport.Message, socket.socket]] = []
         with self._listen() as listener:
             self._port(listener.getsockname()[1])
             listener.settimeout(_TICK_S)
             while len(found) < self._launch.world - 1 and self._has_time():
                 self._check()
-                with suppress(OSError):  # none yet, or a stranger such as a health check
+                with suppress(OSError):  # no connection yet, or one from a health check or the like
                     connection = self._sockets.enter_context(listener.accept()[0])
                     found.append((transport.read(connection, _HELLO_S), connection))
         return sorted(found, key=lambda pair: pair[0]["rank"])
 
     def _objection(self, hellos: list[transport.Message]) -> DlexpError | None:
+        """Return the reason why these processes cannot run together, or None if they can."""
         for hello in hellos:
             if found := difference(self._hello["work"], hello["work"]):
                 return UsageError(
@@ -162,6 +179,7 @@ class _Rendezvous:
         return None
 
     def lead(self) -> Coordinator:
+        """On node 0, wait for all processes, number their nodes, and welcome or refuse them."""
         found = self._accept_all()
         if error := self._objection([hello for hello, _ in found]):
             for _, connection in found:
@@ -177,7 +195,7 @@ class _Rendezvous:
         spares: list[transport.NodeConnection] = []
         own = "127.0.0.1"
         for node, (hello, connection) in zip(nodes[1:], found, strict=True):
-            with suppress(OSError):  # its peer will say that it was lost
+            with suppress(OSError):  # the NodeConnection below will report the loss
                 welcome = {"node": node, "launched": nodes.count(node), "host": platform.node()}
                 transport.write(connection, welcome | {"bindings": bindings[node]}, _HELLO_S)
             peer = transport.NodeConnection(
@@ -189,6 +207,7 @@ class _Rendezvous:
         return Coordinator(self._check, 0, nodes.count(0), peers, spares, address, own, bindings[0])
 
     def follow(self) -> Coordinator:
+        """Connect to node 0, retrying until it listens, and wait for its welcome."""
         place = (self._address, self._port(None))
         while True:
             self._check()
@@ -196,7 +215,7 @@ class _Rendezvous:
                 connection = self._sockets.enter_context(socket.create_connection(place, _HELLO_S))
                 welcome = self._greet(connection)
                 break
-            except OSError as error:  # not there yet, or not yet in the cluster's DNS
+            except OSError as error:  # node 0 is not listening yet, or not yet in DNS
                 if not self._has_time(_HELLO_S):
                     raise DlexpError(
                         f"Node 0 did not answer at {place[0]}:{place[1]} within {self._patience:g} "
@@ -225,7 +244,7 @@ class _Rendezvous:
     def _greet(self, connection: socket.socket) -> transport.Message:
         transport.write(connection, self._hello, _HELLO_S)
         began = self._clock.read(_HELLO_S)
-        # Node 0 answers when all are there, or when its own patience ends.
+        # Node 0 answers when all processes have joined, or when its own timeout ends.
         connection.settimeout(_TICK_S)
         while self._clock.read(1.5 * _TICK_S) < began + self._patience + _HELLO_S:
             self._check()

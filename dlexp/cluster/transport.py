@@ -1,4 +1,4 @@
-"""One connection between supervisors. It carries JSON and raw bytes, and nothing is unpickled."""
+"""A TCP connection between two supervisors. It carries JSON and raw bytes, never pickles."""
 
 import json
 import socket
@@ -21,19 +21,19 @@ _TICK_S = 0.2
 
 
 def _unless_silent(call: Callable[[Any], T], argument: Any, silence_s: float) -> T:
-    """Repeat a socket's call until it succeeds. Time spent suspended is no silence."""
+    """Repeat a socket call that times out, for up to `silence_s` not counting suspensions."""
     clock = AwakeClock()
     while True:
         try:
             return call(argument)
         except TimeoutError as error:
-            # With an errno it is the kernel that has given the connection up.
+            # A timeout with an errno means that the kernel has given up on the connection.
             if error.errno or clock.read(1.5 * _TICK_S) >= silence_s:
                 raise
 
 
 def write(connection: socket.socket, message: Message, silence_s: float, data: bytes = b"") -> None:
-    """Send a message. Raise `TimeoutError` if the other side takes nothing for `silence_s`."""
+    """Send a message and `data`. Raise `TimeoutError` if nothing is accepted for `silence_s`."""
     connection.settimeout(_TICK_S)
     text = json.dumps(message).encode()
     rest = memoryview(_HEADER.pack(_MAGIC, len(text), len(data)) + text + data)
@@ -42,7 +42,7 @@ def write(connection: socket.socket, message: Message, silence_s: float, data: b
 
 
 def read(connection: socket.socket, silence_s: float) -> Message:
-    """Return the next message, with its bytes under "data".
+    """Return the next message, with its raw bytes under the key "data".
 
     Raise `TimeoutError` if nothing arrives for `silence_s`.
     """
@@ -67,20 +67,20 @@ def read(connection: socket.socket, silence_s: float) -> Message:
 class NodeConnection:
     """The connection to another node's supervisor.
 
-    A listener thread alone reads the socket: it sorts messages into `inbox`, `orders` and
-    `failures`, and sets `gone`. A second thread sends a pulse every second, so that a cut link
-    shows as silence. Any thread may `send`.
+    One listener thread reads the socket. It sorts messages into `inbox`, `orders` and `failures`,
+    and sets `gone`. A second thread sends a keep-alive at least once a second, so that silence
+    means a broken link. Any thread may call `send`.
     """
 
     def __init__(self, connection: socket.socket, name: str, timeout_s: float) -> None:
         self.name = name
         self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.orders: SimpleQueue[Message] = SimpleQueue()
-        """What belongs to no turn, or opens one."""
+        """The messages that open a turn, or that come between turns."""
         self.failures: dict[int, Message] = {}
-        """By turn. They do not queue, since they must be seen while ranks run."""
+        """The `failed` messages by turn. They bypass the queues, to be seen while ranks run."""
         self.gone: str | None = None
-        """Why nothing more will come."""
+        """Once the connection has ended, a sentence that says why."""
         self._connection = connection
         self._timeout_s = timeout_s
         self._sending = threading.Lock()
@@ -91,12 +91,12 @@ class NodeConnection:
         threading.Thread(target=self._pulse, daemon=True).start()
 
     def send(self, message: Message, data: bytes = b"") -> None:
-        """Send a message. A failure is not raised: the listener then sets `gone`."""
+        """Send a message. A failure is not raised here, but makes the listener set `gone`."""
         with self._sending:
             try:
                 write(self._connection, message, self._timeout_s, data)
             except OSError:
-                self._shut(socket.SHUT_WR)  # half a message may have gone
+                self._shut(socket.SHUT_WR)  # half a message may have been sent
 
     def _listen(self) -> None:
         try:
@@ -130,6 +130,7 @@ class NodeConnection:
         self.send({"kind": "bye", "reason": reason})
 
     def close(self) -> None:
-        self._listener.join(_LINGER_S)  # closing over unread pulses would discard what we sent
+        # Closing with unread keep-alives would reset the connection, and discard what was sent.
+        self._listener.join(_LINGER_S)
         self._shut(socket.SHUT_RDWR)
         self._connection.close()

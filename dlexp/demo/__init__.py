@@ -1,1 +1,1 @@
-"""Synthetic data and local servers, for trying dlexp without any of your own."""
+"""Synthetic data and local servers, for trying dlexp without data or a storage of your own."""

@@ -1,4 +1,4 @@
-"""Copy a local folder into a local server."""
+"""Copy a local folder into a local server, for `storage.local=true`."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,17 @@ def _hidden(name: str) -> bool:
 def copy(
     origin: Store, backing: Store, front: Store, room: int, progress: Callable[[int, int], None]
 ) -> None:
-    """Write to `backing` what it lacks, and check that `front` then shows the same files."""
+    """Copy the files that the server lacks, and check that it then lists them all.
+
+    Hidden files are left out.
+
+    Args:
+        origin: The user's folder.
+        backing: The store to write to, such as the bucket under a local Alluxio.
+        front: The store that the run will read, which shows what `backing` holds.
+        room: The bytes that the server has free. A larger copy is refused.
+        progress: Is called with the number of files done and the total.
+    """
     files = dict(origin.list(_hidden))
     if not files:
         raise UsageError(f"{origin.where()} is empty or does not exist. Check dataset.path.")

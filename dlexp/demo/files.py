@@ -1,4 +1,4 @@
-"""Files of random bytes."""
+"""Generate files of random bytes, as synthetic data for `dataset=files`."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ class SyntheticFiles(Synthetic):
     count: Annotated[int, Field(ge=1)] = 2000
     size_kb: Annotated[float, Field(gt=0, le=2e6)] = 110
     sigma: Annotated[float, Field(ge=0, le=2)] = 0.5
-    """Sizes are log-normal with this shape, around a mean of `size_kb`."""
+    """The sigma of the log-normal distribution of file sizes, whose mean is `size_kb`."""
     seed: Annotated[int, Field(ge=0)] = 0
 
     def keys(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Write synthetic data, and only ever into a place that is empty or holds the same data."""
+"""Write synthetic data, but only into a folder that is empty or already holds the same data."""
 
 import hashlib
 import json
@@ -13,24 +13,32 @@ from dlexp.runtime.host import cache_dir, usable_cpus
 
 T = TypeVar("T")
 MARKER = ".dlexp-synthetic.json"
-_FORMAT = 1  # raise it when a generator's output changes, so that kept data is made anew
+# Increase this when a generator's output changes, so that cached data is generated again.
+_FORMAT = 1
 _WRITES_AT_ONCE = 256
 
 
 def _identity(synthetic: Synthetic) -> bytes:
+    """Return the marker file's content. It leaves out `count`, so that a folder can be extended."""
     options = synthetic.model_dump(exclude={"count"})
     identity = {"format": _FORMAT, "kind": type(synthetic).__name__, **options}
     return json.dumps(identity, sort_keys=True).encode()
 
 
 def kept_folder(synthetic: Synthetic) -> Path:
-    """Where this data lives when the user names no path."""
+    """Return the folder in dlexp's cache that holds this data when the user gives no path."""
     digest = hashlib.sha256(_identity(synthetic)).hexdigest()[:8]
     return cache_dir().absolute() / f"{type(synthetic).__name__}-{synthetic.count}-{digest}"
 
 
 def generate(synthetic: Synthetic, store: Store, progress: Callable[[int, int], None]) -> int:
-    """Write the missing files, and return how many. Nothing is replaced or deleted."""
+    """Write the files that are missing, and return their number. No file is replaced or deleted.
+
+    Args:
+        synthetic: Defines the files' names and contents.
+        store: The folder to write to. It is refused if it holds any other files.
+        progress: Is called with the number of files done and the total.
+    """
     keys, identity = synthetic.keys(), _identity(synthetic)
     found = dict(store.list(lambda name: name.startswith(".dlexp-partial-") or name == ".DS_Store"))
     marker = found.pop(MARKER, None)
@@ -54,7 +62,9 @@ def generate(synthetic: Synthetic, store: Store, progress: Callable[[int, int], 
 def write_all(
     write: Callable[[T], None], items: Sequence[T], progress: Callable[[int, int], None]
 ) -> None:
-    with ThreadPoolExecutor(max(usable_cpus(), 8)) as pool:  # a remote write mostly waits
+    """Call `write` on every item in a thread pool, reporting the items done and the total."""
+    # a remote write mostly waits for the server
+    with ThreadPoolExecutor(max(usable_cpus(), 8)) as pool:
         for done in range(0, len(items), _WRITES_AT_ONCE):
             progress(done, len(items))
             list(pool.map(write, items[done : done + _WRITES_AT_ONCE]))

@@ -1,4 +1,7 @@
-"""A graph as skewed as Reddit and ogbn-products: about 30% of its nodes have 75% of its edges."""
+"""Generate a graph with the degree skew of Reddit and ogbn-products.
+
+About 30% of its nodes have 75% of its edges.
+"""
 
 import io
 from typing import Annotated
@@ -14,7 +17,7 @@ Count = Annotated[int, Field(ge=1, lt=2**31)]
 class SyntheticGraph(Synthetic):
     count: Annotated[int, Field(ge=1, le=1)] = 1
     scale: Annotated[float, Field(gt=0, le=10)] = 1
-    """Of the nodes, edges and seeds. Degrees stay."""
+    """A factor for the numbers of nodes, edges and seeds. The mean degree does not change."""
     nodes: Count = 200_000
     edges: Count = 5_000_000
     seeds: Count = 50_000
@@ -26,7 +29,7 @@ class SyntheticGraph(Synthetic):
         return ["graph.npz"]
 
     def content(self, position: int) -> bytes:
-        """Nodes get Lomax(3) degrees, and the ends of their edges are paired at random."""
+        """Return the .npz file. Degrees follow Lomax(3), and edge ends are paired at random."""
         rng = np.random.default_rng(self.seed)
         nodes, edges, seeds = (
             max(round(n * self.scale), 1) for n in (self.nodes, self.edges, self.seeds)

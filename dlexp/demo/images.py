@@ -1,8 +1,11 @@
-"""JPEGs with the sizes, encodings and decoding cost of ImageNet's.
+"""Generate JPEGs with the sizes, encodings and decoding cost of ImageNet's.
 
-The targets come from 1,000 real files: 110 kB on average (p5 16, median 107, p95 212) at 4.6 bits
-a pixel; 70% have a long side of exactly 500, 7% a short side under 224, and 1% are over 1,000
-wide; 67% have quality 96; 76% are 4:4:4, 20% 4:2:0 and 2% grey.
+The targets come from 1,000 real files:
+
+- A file has 110 kB on average (p5 16, median 107, p95 212), at 4.6 bits per pixel.
+- 70% have a long side of exactly 500, 7% a short side under 224, and 1% are over 1,000 wide.
+- 67% have quality 96.
+- 76% use 4:4:4 chroma sampling, 20% use 4:2:0, and 2% are grey.
 """
 
 import threading
@@ -47,6 +50,7 @@ class SyntheticImages(Synthetic):
 
 
 def _size(rng: np.random.Generator) -> tuple[int, int]:
+    """Draw an image's width and height from ImageNet's distribution."""
     kind = rng.random()
     if kind < 0.70:
         long = 500
@@ -62,7 +66,10 @@ def _size(rng: np.random.Generator) -> tuple[int, int]:
 
 @cache
 def _textures(seed: int) -> tuple[Array, Array]:
-    """Broad shapes and fine grain, each repeated 2 x 2. Images mix random windows of the two."""
+    """Return a texture of broad shapes and one of fine grain, each tiled 2 x 2.
+
+    Each image is the sum of a random crop of each.
+    """
     rng = np.random.default_rng(seed)
     frequency = np.hypot(np.fft.fftfreq(_TILE)[:, None], np.fft.rfftfreq(_TILE))
 
@@ -75,12 +82,14 @@ def _textures(seed: int) -> tuple[Array, Array]:
 
     broad = 1 / (frequency + 0.004) ** 2.2
     shapes = 122 + 38 * coloured(broad, 0.5)
-    busy = np.exp(0.6 * noise(broad).clip(-2, 1.5))[..., None]  # sky here, leaves there
+    # Some regions are smooth, like sky, and others are detailed, like leaves.
+    busy = np.exp(0.6 * noise(broad).clip(-2, 1.5))[..., None]
     grain = (48 * busy * coloured(1 / (frequency + 0.03) ** 1.1, 0.25)).clip(-500, 500)
     return np.tile(shapes.astype(np.int16), (2, 2, 1)), np.tile(grain.astype(np.int16), (2, 2, 1))
 
 
 def _window(texture: Array, width: int, height: int, rng: np.random.Generator) -> Any:
+    """Return a crop of the texture at a random position, wrapping around if it is too large."""
     x, y = rng.integers(_TILE, size=2)
     if max(width, height) <= _TILE:
         return texture[y : y + height, x : x + width]

@@ -1,4 +1,4 @@
-"""Synthetic captions, Hugging Face images, text, speech, video and tokens."""
+"""Generate captioned images, Hugging Face image tables, text, speech, video and tokens."""
 
 import io
 import json
@@ -18,11 +18,14 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class _Files(Synthetic):
+    """The base of synthetic data that has `count` files with several samples in each."""
+
     samples: Count
-    """In each file."""
+    """The number of samples in each file."""
     seed: Annotated[int, Field(ge=0)] = 0
 
     def numbers(self, position: int) -> range:
+        """Return the numbers of the samples in the file at this position."""
         return range(position * self.samples, (position + 1) * self.samples)
 
     def rng(self, number: int) -> np.random.Generator:
@@ -30,6 +33,8 @@ class _Files(Synthetic):
 
 
 class _Shards(_Files):
+    """The base of synthetic tar shards. `members` returns one sample's files, by extension."""
+
     def keys(self) -> list[str]:
         return [f"shard-{number:06d}.tar" for number in range(self.count)]
 
@@ -47,13 +52,18 @@ class _Shards(_Files):
 
 
 class SyntheticCaptions(_Shards):
+    """Tar shards in which each sample is a JPEG and a short caption."""
+
     def members(self, number: int) -> dict[str, bytes]:
         caption = sentence(rng := self.rng(number), int(rng.integers(4, 24)))
         return {"jpg": SyntheticImages(seed=self.seed).content(number), "txt": caption.encode()}
 
 
 class SyntheticSpeech(_Shards):
-    """Clips of 4 to 16 s at 16 kHz, which FLAC packs to about 60%, as it does LibriSpeech."""
+    """Tar shards of 16 kHz FLAC clips of 4 to 16 s, each with a transcript.
+
+    FLAC compresses the clips to about 60%, as it does LibriSpeech.
+    """
 
     def members(self, number: int) -> dict[str, bytes]:
         require("audio", "soundfile")
@@ -70,7 +80,7 @@ class SyntheticSpeech(_Shards):
 
 
 class SyntheticVideos(_Shards):
-    """H.264 of a camera that pans over a picture."""
+    """Tar shards of H.264 videos, in each of which the camera pans over a picture."""
 
     frames: Count = 64
     width: Annotated[int, Field(ge=16, le=1920, multiple_of=2)] = 480
@@ -97,7 +107,10 @@ class SyntheticVideos(_Shards):
 
 
 class SyntheticHfImages(_Files):
-    """As Hugging Face's writer stores them: uncompressed, about 8 to a page, with a page index."""
+    """Parquet files of labelled images, laid out as Hugging Face's writer does it.
+
+    The pages are uncompressed and hold about 8 images each, and there is a page index.
+    """
 
     classes: Count = 20
 
@@ -123,7 +136,7 @@ class SyntheticHfImages(_Files):
 
 
 class SyntheticText(_Files):
-    """Documents of about 3 kB, like those of the web."""
+    """JSON Lines files of text documents of about 3 kB, like those of a web corpus."""
 
     def keys(self) -> list[str]:
         return [f"part-{number:05d}.jsonl" for number in range(self.count)]
@@ -137,10 +150,10 @@ class SyntheticText(_Files):
 
 
 class SyntheticTokens(Synthetic):
-    """llm.c's files of random GPT-2 tokens."""
+    """Files of random GPT-2 tokens, in the format of llm.c."""
 
     tokens: Annotated[int, Field(ge=1, lt=2**31)] = 50_000_000
-    """In each file."""
+    """The number of tokens in each file."""
     seed: Annotated[int, Field(ge=0)] = 0
 
     def keys(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Synthetic images in tar shards."""
+"""Generate tar shards of labelled synthetic images, for `dataset=shards`."""
 
 from typing import Annotated
 

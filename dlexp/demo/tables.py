@@ -1,4 +1,4 @@
-"""Parquet files of random float32 columns."""
+"""Generate Parquet files of random float32 columns, for `dataset=parquet`."""
 
 from typing import Annotated
 
@@ -11,7 +11,7 @@ from dlexp.contracts import Synthetic
 class SyntheticTable(Synthetic):
     count: Annotated[int, Field(ge=1)] = 10
     rows: Annotated[int, Field(ge=1)] = 262_144
-    """In each file."""
+    """The number of rows in each file."""
     group_rows: Annotated[int, Field(ge=1)] = 65_536
     columns: Annotated[int, Field(ge=1)] = 32
     seed: Annotated[int, Field(ge=0)] = 0

@@ -1,4 +1,4 @@
-"""Volumes with the shapes and types of preprocessed BraTS scans."""
+"""Generate volumes and label masks with the shapes and types of preprocessed BraTS scans."""
 
 import io
 from typing import Annotated
@@ -12,7 +12,7 @@ from dlexp.contracts import Synthetic
 class SyntheticVolumes(Synthetic):
     count: Annotated[int, Field(ge=1)] = 16
     side: Annotated[int, Field(ge=1, le=1024)] = 155
-    """Each side is within a sixth of this."""
+    """The mean length of a volume's sides. Each side differs from it by at most a sixth."""
     channels: Annotated[int, Field(ge=1)] = 4
     seed: Annotated[int, Field(ge=0)] = 0
 

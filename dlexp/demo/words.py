@@ -1,4 +1,7 @@
-"""Made-up text that never repeats itself. Tokenizers cache words, and so would be flattered."""
+"""Generate text from a large made-up vocabulary.
+
+Tokenizers cache words, so text that repeats a few would make them look faster than they are.
+"""
 
 from functools import cache
 
@@ -10,7 +13,10 @@ _WORDS = 200_000
 
 @cache
 def _vocabulary() -> tuple[list[str], np.ndarray]:
-    """Return words, the frequent ones shortest, and their cumulative chances by Zipf's law."""
+    """Return the words, and their cumulative probabilities by Zipf's law.
+
+    Frequent words come first, and are the shortest.
+    """
     rng = np.random.default_rng(0)
     lengths = (1.5 + 0.55 * np.log(np.arange(1, _WORDS + 1)) + rng.random(_WORDS) * 2).astype(int)
     chances = 0.86 ** np.arange(len(_LETTERS))
@@ -23,7 +29,7 @@ def _vocabulary() -> tuple[list[str], np.ndarray]:
 
 
 def sentence(rng: np.random.Generator, count: int) -> str:
-    """Return that many words, with a comma or a full stop now and then."""
+    """Return `count` random words, with a comma or a full stop now and then."""
     words, chances = _vocabulary()
     marks = rng.choice(["", ",", "."], count, p=[0.88, 0.06, 0.06]).tolist()
     picks = chances.searchsorted(rng.random(count)).tolist()

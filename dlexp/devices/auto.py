@@ -1,4 +1,4 @@
-"""The best device that this machine has."""
+"""`device=auto` picks the first of CUDA, MPS, a TPU and the CPU that this machine has."""
 
 from contextlib import suppress
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""Batches stay in host memory."""
+"""`device=cpu` leaves batches in host memory."""
 
 from collections.abc import Iterator
 
@@ -12,6 +12,8 @@ class Cpu(Device):
 
 
 class HostPort(Port):
+    """The port of `device=cpu`, which copies nothing."""
+
     def __init__(self) -> None:
         self.name = "cpu"
         self.details = {"device": "cpu"}
@@ -19,11 +21,13 @@ class HostPort(Port):
     def feed(
         self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
     ) -> Iterator[Batch]:
-        tally.seconds["transfer"] = 0.0  # known to be nothing, which is not the same as unknown
+        # report a transfer time of zero, rather than an unknown one
+        tally.seconds["transfer"] = 0.0
         return batches if finish is None else _finished(batches, tally, finish)
 
 
 def _finished(batches: Iterator[Batch], tally: Tally, finish: Finish) -> Iterator[Batch]:
+    """Apply the dataset's on-device step to each batch, and time it as `transfer`."""
     for batch in batches:
         tally.start()
         batch = finish(batch, tally)

@@ -1,4 +1,4 @@
-"""The GPU of an Apple machine."""
+"""`device=mps` uses the GPU of an Apple machine."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +25,8 @@ class Mps(Device):
 
 
 class MpsPort(Port):
+    """Copies each batch to the Apple GPU when it is asked for, without prefetching."""
+
     def __init__(self) -> None:
         self.name = "mps"
         self.details = {"device": "mps"}

@@ -1,4 +1,4 @@
-"""What the devices that copy ahead of the step share."""
+"""The base class of the devices that copy batches ahead of the training step."""
 
 from collections.abc import Iterable
 from typing import Annotated, ClassVar
@@ -9,6 +9,8 @@ from dlexp.contracts import Bottleneck, Device, Measured
 
 
 class Prefetching(Device):
+    """A device that keeps up to `prefetch` batches copied ahead. 0 turns prefetching off."""
+
     several: ClassVar[bool] = True
 
     prefetch: Annotated[int, Field(ge=0, le=64)] = 2

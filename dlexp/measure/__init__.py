@@ -1,1 +1,4 @@
-"""What runs in a rank while it is measured. It knows the contracts, and no part by name."""
+"""The code that runs in a rank's process during a measured trial.
+
+It uses datasets, loaders and the other options only through their contracts.
+"""

@@ -1,4 +1,4 @@
-"""The CPU time of a whole process tree, and of the CPUs that it may run on."""
+"""Measure the CPU time of this process tree, and the load on the CPUs that it may run on."""
 
 import os
 import resource
@@ -13,17 +13,21 @@ from dlexp.processes.groups import family
 
 
 class CpuTimes(NamedTuple):
-    """Seconds so far: of our tree, and of the CPUs that we may run on."""
+    """A snapshot of CPU seconds so far.
+
+    `ours` is the time of this process and all its descendants. `busy` and `idle` are summed over
+    the CPUs that this process may run on, whoever used them.
+    """
 
     ours: float
     busy: float
     idle: float
     each: dict[int, float]
-    """Of each live descendant."""
+    """The CPU seconds of each running descendant, by process id."""
     reaped: float
-    """Of those that have ended."""
+    """The CPU seconds of the descendants that have ended and been waited for."""
     stolen: float = 0
-    """The part of `busy` in which the hypervisor ran other machines."""
+    """The part of `busy` in which the hypervisor ran other virtual machines."""
 
     @classmethod
     def now(cls) -> "CpuTimes":
@@ -46,6 +50,10 @@ class CpuTimes(NamedTuple):
         )
 
     def since(self, before: "CpuTimes") -> float | None:
-        """Unknown if a process ended whose parent did not collect its time, as Ray's does not."""
+        """Return the CPU seconds that the process tree has used since the earlier snapshot.
+
+        Return None if a process ended and its parent did not collect its time, as happens under
+        Ray.
+        """
         gone = sum(seconds for pid, seconds in before.each.items() if pid not in self.each)
         return self.ours - before.ours if self.reaped - before.reaped >= gone - 0.05 else None

@@ -1,4 +1,4 @@
-"""The ranks' torch.distributed process group, and the barrier after a step."""
+"""Set up the ranks' torch.distributed process group, and the barrier after a step."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from dlexp.contracts import Place
 
 
 class GroupAddress(NamedTuple):
-    """Where ranks find each other: at a file on one node, and else at the first node."""
+    """Where the ranks meet: at node 0's `address`, or through `file` if there is only one node."""
 
     file: str
     address: str | None
@@ -20,7 +20,10 @@ class GroupAddress(NamedTuple):
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """Gloo prints a line for each rank of each group, and has no option against that."""
+    """Discard standard output in the block.
+
+    Gloo prints a line for each rank of each group, and has no option to turn that off.
+    """
     sys.stdout.flush()
     kept = os.dup(1)
     with open(os.devnull, "w") as nowhere:
@@ -33,10 +36,18 @@ def _silenced() -> Iterator[None]:
 
 
 def join(place: Place, where: GroupAddress, backend: str, from_first: Callable[[Any], Any]) -> None:
-    """`from_first` gives every rank the value that rank 0 passed to it."""
+    """Initialise torch.distributed's default process group for this rank.
+
+    Args:
+        place: The rank and the number of ranks.
+        where: Where the ranks meet.
+        backend: The torch.distributed backend.
+        from_first: A broadcast, which gives every rank the value that rank 0 passed to it.
+    """
     import torch.distributed as dist
 
-    # Supervisors notice a failure first, and know more of its cause.
+    # This timeout is long, so that the supervisors, which know more about a failure, report it
+    # first.
     timeout = timedelta(seconds=2 * where.timeout_s + 60)
     store: dist.Store
     if where.address is None:
@@ -54,19 +65,23 @@ def join(place: Place, where: GroupAddress, backend: str, from_first: Callable[[
 
 
 class Barrier:
-    """Ranks may have different numbers of batches, so each says whether it still has any."""
+    """A barrier between steps that works even if the ranks have different numbers of batches.
+
+    Each rank says whether it still has batches, and a rank that has finished calls `drain`.
+    """
 
     def __init__(self) -> None:
         import torch
 
         self._busy = torch.zeros(1, dtype=torch.int32)
         self._all_reduce = torch.distributed.all_reduce
-        # A group of its own, so that it cannot be paired with a collective of the user's step.
+        # The barrier has its own group, so that it cannot be matched with a collective of the
+        # user's step.
         with _silenced():
             self._group = torch.distributed.new_group(backend="gloo")
 
     def __call__(self, busy: bool = True) -> bool:
-        """Wait for all ranks, and return whether any is busy."""
+        """Wait for all ranks, and return whether any of them still has batches."""
         self._all_reduce(self._busy.fill_(busy), group=self._group)
         return bool(self._busy)
 

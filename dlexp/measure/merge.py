@@ -1,4 +1,4 @@
-"""Join what each rank measured into one epoch, and audit it across ranks."""
+"""Merge what each rank measured into one epoch, and audit the samples across ranks."""
 
 import base64
 import zlib
@@ -20,21 +20,22 @@ SKIPS_NAMED = 100
 
 
 class RankReport(Record):
-    """One rank's report. It travels between nodes as JSON."""
+    """What one rank reports after an epoch. It travels between nodes as JSON."""
 
     epoch: Epoch
     fault: str | None
-    """Of the audit against its own plan."""
+    """What the rank's audit against its own plan found wrong, if anything."""
     seen: str = ""
-    """The ids that arrived or were skipped, packed, if there are several ranks."""
+    """The ids that arrived or were skipped, as `pack` encodes them. Empty for a single rank."""
     left_out: int = 0
-    """Rows of its shard that `drop_last` or `duration_s` cut."""
+    """The number of rows of the rank's share that `drop_last` or `duration_s` cut off."""
     cpus_busy_s: float
     cpus_idle_s: float
     cpus_stolen_s: float = 0
 
 
 def pack(ranges: Ranges) -> str:
+    """Encode ranges of ids as compressed text, for a `RankReport`."""
     return base64.b64encode(zlib.compress(np.stack(ranges).astype("<i8").tobytes(), 1)).decode()
 
 
@@ -43,7 +44,7 @@ def _unpack(text: str) -> Any:
 
 
 def distinct(parts: Sequence[Any]) -> int:
-    """How many ids lie in at least one of the ranges."""
+    """Return how many ids lie in at least one range. Each part has a row of starts and of stops."""
     starts, stops = np.concatenate(parts, axis=1)
     order = starts.argsort()
     starts, reached = starts[order], np.maximum.accumulate(stops[order])
@@ -51,14 +52,17 @@ def distinct(parts: Sequence[Any]) -> int:
 
 
 def _sum(values: Iterable[N | None]) -> N | None:
-    """Unknown if any term is."""
+    """Return the sum, or None if any term is None."""
     terms = list(values)
     known = [term for term in terms if term is not None]
     return sum(known) if len(known) == len(terms) else None
 
 
 def _by_name(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """A rank that had no samples knows nothing of some stages, which takes nothing from the sum."""
+    """Sum the tables by key. A key's total is None only if it is None in every table.
+
+    A rank that had no samples reports None for some stages, which must not hide the others' times.
+    """
     total: dict[str, Any] = {}
     for table in tables:
         for name, value in table.items():
@@ -67,7 +71,10 @@ def _by_name(tables: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _audit(shares: Sequence[RankReport], rows: int | None, tail: str) -> tuple[Audit, str | None]:
-    """Each rank was held to its own plan. The plans together are held to the dataset here."""
+    """Check that the ranks together covered the dataset once. Return the counts and any fault.
+
+    Each rank has already checked what it received against its own plan.
+    """
     audits, world = [share.epoch.audit for share in shares], len(shares)
     if world == 1:
         return audits[0], shares[0].fault
@@ -115,7 +122,7 @@ def _notices(epochs: Sequence[Epoch]) -> dict[str, Notice]:
 
 
 def _graph(epochs: Sequence[Epoch]) -> GraphWork | None:
-    """All ranks' work, in the time of the slowest."""
+    """Merge the graph figures: the amounts are summed, and the times are the slowest rank's."""
     if not (parts := [epoch.graph.model_dump() for epoch in epochs if epoch.graph]):
         return None
     whole = {}
@@ -126,7 +133,11 @@ def _graph(epochs: Sequence[Epoch]) -> GraphWork | None:
 
 
 def _others_share(shares: Sequence[RankReport]) -> float | None:
-    """Of the worst node: what its CPUs did while its slowest rank ran, less its ranks' part."""
+    """Return the share of CPU time that other programs took, on the node where it is highest.
+
+    That is the CPUs' busy time while the node's slowest rank ran, less the time of the node's
+    ranks.
+    """
     found = []
     for node in {share.epoch.ranks[0].node for share in shares}:
         there = [share for share in shares if share.epoch.ranks[0].node == node]
@@ -139,13 +150,19 @@ def _others_share(shares: Sequence[RankReport]) -> float | None:
 
 
 def _stolen_share(shares: Sequence[RankReport]) -> float | None:
-    """Of the rank whose CPUs lost most."""
+    """Return the highest share of CPU time that a hypervisor took from any rank's CPUs."""
     spans = [(s.cpus_stolen_s, s.cpus_busy_s + s.cpus_idle_s) for s in shares]
     return max((stolen / total for stolen, total in spans if total > 0), default=None)
 
 
 def merge(shares: Sequence[RankReport], rows: int | None, tail: str) -> tuple[Epoch, str | None]:
-    """The epoch, and what its audit found wrong. `rows` is the dataset's size, if all is due."""
+    """Return the ranks' merged epoch, and what its audit found wrong, if anything.
+
+    Args:
+        shares: Every rank's report, in the order of the ranks.
+        rows: The dataset's size if each sample must arrive exactly once, or else None.
+        tail: `sampler.tail`, which says whether an uneven remainder is padded or dropped.
+    """
     epochs = [share.epoch for share in shares]
     first, working = epochs[0], [epoch for epoch in epochs if epoch.samples] or epochs
     ranks = [rank for epoch in epochs for rank in epoch.ranks]

@@ -1,4 +1,4 @@
-"""Measure and evict this machine's page cache, for the dataset's files only and without root."""
+"""Measure how much of a dataset is in the page cache, and evict it, without needing root."""
 
 import ctypes
 import mmap
@@ -25,18 +25,26 @@ _PROBED_BLOCKS, _LONG_BLOCK = 1000, 4096
 
 @dataclass(frozen=True)
 class Residency:
-    """Before an epoch: (position in the plan, bytes, share cached) of a sample of its reads."""
+    """How much of an epoch's data was in the page cache before the epoch began.
+
+    `probes` is a sample of the epoch's reads. Each entry has the read's row in the plan, its bytes,
+    and the share of them that was cached.
+    """
 
     probes: list[tuple[int, int, float]]
 
     def share(self, rows: int | None = None) -> float | None:
-        """Among the plan's first `rows`, which are all that an epoch that ended early has read."""
+        """Return the cached share of the probed bytes, or None if there are none.
+
+        Pass `rows` for an epoch that ended early, to count only the rows that it reached.
+        """
         probes = [p for p in self.probes if rows is None or p[0] < rows]
         total = sum(size for _, size, _ in probes)
         return sum(size * cached for _, size, cached in probes) / total if total else None
 
 
 def state(share: float | None) -> CacheState:
+    """Classify a cached share as "cold", "mixed" or "warm", and None as "unknown"."""
     if share is None:
         return "unknown"
     return "cold" if share <= COLD else "warm" if share >= WARM else "mixed"
@@ -49,11 +57,18 @@ def _reads(source: Source, start: int, stop: int) -> Iterator[Read]:
 
 
 def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
+    """Probe the page cache for up to 1,000 evenly spaced blocks of an epoch's plan.
+
+    Args:
+        store: The dataset's store. The result is empty unless it has local files on Linux.
+        source: The open dataset, which names each block's reads.
+        ranges: The blocks of sample ids, in the epoch's order.
+    """
     lengths = ranges.stops - ranges.starts
     before = lengths.cumsum() - lengths
     if lengths.max() > _LONG_BLOCK and (
         isinstance(source, LazyTasks) or source.divisible
-    ):  # single samples stand for them
+    ):  # probe single samples in place of long blocks
         before = np.linspace(0, ranges.rows - 1, _PROBED_BLOCKS, dtype=np.int64)
         ranges, lengths = Lookup(ranges).at(Ranges(before, before + 1)), np.ones_like(before)
     probes = []
@@ -68,7 +83,7 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
                 if read.length:
                     probes.append((int(before[block]), read.length, _cached_share(path, read)))
             except (FileNotFoundError, PermissionError):
-                continue  # the epoch reports such a file
+                continue  # the epoch itself will report this file
             except OSError:
                 return Residency([])
     return Residency(probes)
@@ -77,9 +92,15 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
 def evict(
     store: Store, source: Source, ranges: Ranges, keys: Iterable[str] | None = None
 ) -> Residency:
-    """Evict the files that `ranges` read, and refuse to go on unless that is seen to work.
+    """Evict the dataset's files from the page cache. Raise `UsageError` unless that is verified.
 
     A remote store has no files in this machine's page cache, so there is nothing to evict.
+
+    Args:
+        store: The dataset's store.
+        source: The open dataset, which names each block's reads.
+        ranges: The blocks of sample ids that the epoch will read.
+        keys: The files to evict. By default they are all that `ranges` read.
     """
     if store.local_path("") is None:
         return Residency([])
@@ -87,7 +108,7 @@ def evict(
         blocks = zip(ranges.starts.tolist(), ranges.stops.tolist(), strict=True)
         keys = keys or {read.key for start, stop in blocks for read in _reads(source, start, stop)}
         paths = [path for key in keys if (path := store.local_path(key))]
-        for flush in (False, True):  # pages of new files stay until they are written out
+        for flush in (False, True):  # dirty pages of new files stay until they are flushed
             for path in paths:
                 with suppress(OSError), _opened(path) as fd:
                     if flush:
@@ -118,8 +139,10 @@ def _opened(path: str) -> Iterator[int]:
 
 
 def _cached_share(path: str, read: Read) -> float:
+    """Return the share of the read's range that is in the page cache."""
     with _opened(path) as fd:
-        # Linux tells others that every page of a file is cached, whatever the truth.
+        # Unless a process owns the file or may write it, `mincore` claims that every page is
+        # cached.
         may_look = os.fstat(fd).st_uid == os.geteuid() or os.access(path, os.W_OK)
         return _mincore(fd, read) if may_look else _try_one_page(fd, read)
 
@@ -151,15 +174,15 @@ def _mincore(fd: int, read: Read) -> float:
 
 
 def _try_one_page(fd: int, read: Read) -> float:
-    """Touch a random page, and see whether this thread had to wait for it to be fetched.
+    """Touch one random page of the range. Return 1 if it was cached, and 0 on a major fault.
 
-    That works on every file system that has a page cache. A miss fetches only that page.
+    This works on every file system that has a page cache. A miss fetches only that page.
     """
     offset = read.offset + random.SystemRandom().randrange(read.length)
     if offset >= os.fstat(fd).st_size:
-        raise FileNotFoundError  # it has shrunk
+        raise FileNotFoundError  # the file has shrunk, so treat it as missing
     with mmap.mmap(fd, 1, prot=mmap.PROT_READ, offset=offset - offset % mmap.PAGESIZE) as page:
-        page.madvise(mmap.MADV_RANDOM)  # no read-ahead
+        page.madvise(mmap.MADV_RANDOM)  # turn read-ahead off
         before = _major_faults()
         page.read_byte()
         return float(_major_faults() == before)

@@ -1,4 +1,4 @@
-"""What an epoch's reads say about the store."""
+"""Summarise an epoch's reads: the latency of each server, and a caching store's hit rate."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,11 +7,13 @@ from dlexp.results.schema import CacheServer, ServerReads
 from dlexp.results.statistics import histogram_percentiles
 from dlexp.tally import Tally
 
-# A store's counters cover all its clients. They are taken for ours if within this factor of them.
+# A store's counters cover all of its clients. They are attributed to this run only if their total
+# is within this factor of the bytes that the run read.
 _OURS_WITHIN = 1.5
 
 
 def server(name: str, size: int, histogram: dict[str, int]) -> ServerReads:
+    """Return one server's figures, from the bytes that it served and its latency histogram."""
     return ServerReads(
         name=name,
         reads=sum(histogram.values()),
@@ -28,7 +30,10 @@ def servers(tally: Tally) -> list[ServerReads]:
 def cache_servers(
     before: Mapping[str, CacheBytes], after: Mapping[str, CacheBytes]
 ) -> list[CacheServer]:
-    """The difference. A server whose counters fell was restarted, and counts from zero."""
+    """Return what each cache server served between two readings of its counters.
+
+    A server whose counters fell has been restarted, so it is counted from zero.
+    """
     found = []
     for name, now in sorted(after.items()):
         then = before.get(name, CacheBytes(0, 0))
@@ -40,6 +45,7 @@ def cache_servers(
 
 
 def hit_rate(caches: Sequence[CacheServer], bytes_read: int) -> float | None:
+    """Return the share of bytes served from cache, or None if the counters do not fit this run."""
     cached = sum(server.cached_bytes for server in caches)
     total = cached + sum(server.fetched_bytes for server in caches)
     ours = bytes_read / _OURS_WITHIN < total < bytes_read * _OURS_WITHIN

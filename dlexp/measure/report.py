@@ -1,4 +1,4 @@
-"""What a rank reports after an epoch: its audit and its raw figures."""
+"""Build what a rank reports after an epoch: its audit and its raw figures."""
 
 import platform
 
@@ -21,9 +21,9 @@ _STAGES = ("read", "decode", "transfer", "step")
 def audit_epoch(
     rank_input: RankInput, plan: Plan, arrived: IdCounter, tally: Tally, world: int
 ) -> tuple[Audit, str | None, str]:
-    """Check what arrived as closely as the loader allows.
+    """Check the samples that arrived against the plan, as closely as the loader allows.
 
-    Return the counts, what is wrong if anything is, and with several ranks the packed ids.
+    Return the counts, a description of any fault, and the packed ids if there are several ranks.
     """
     seen = ""
     in_order = rank_input.feed.ordered and not plan.interleaved
@@ -37,7 +37,7 @@ def audit_epoch(
         seen = pack(arrived.seen()) if world > 1 else ""
         counts, fault = arrived.audit(due)
         counts.repeated = len(plan.irregulars.repeated)
-    else:  # an iterable's length may be one rank's, or that of all
+    else:  # an iterable dataset's length may be that of one rank, or of all
         countable = rank_input.audit == "count" and not plan.was_cut and world == 1
         counts, fault = arrived.audit_count(plan.rows if countable else None)
     return counts, fault, seen
@@ -46,12 +46,15 @@ def audit_epoch(
 def _audit_own_shares(
     rank_input: RankInput, plan: Plan, arrived: IdCounter, world: int
 ) -> tuple[Audit, str | None, str]:
-    """No rank has a plan. None may get an id twice, and `merge` finds what all of them missed."""
+    """Audit a loader that shards the data itself, so that dlexp has no plan to compare with.
+
+    No id may arrive twice on this rank. `merge` later finds the ids that reached no rank.
+    """
     due = seen = arrived.seen()
     if arrived.unnamed or plan.was_cut or not arrived.rows:
         return *arrived.audit_count(None), ""
     loader = rank_input.experiment.loader
-    if loader.drop_last:  # each of its workers may drop a batch
+    if loader.drop_last:  # each of the loader's workers may drop a short batch
         plan.dropped = (loader.batch_size - 1) * max(loader.workers, 1)
     elif world == 1:
         whole = span(0, int(seen.stops.max(initial=0)))
@@ -71,7 +74,7 @@ def rank_epoch(
     audit: Audit,
     cached: float | None,
 ) -> Epoch:
-    """Return one rank's raw figures. `merge` derives the rest."""
+    """Return an `Epoch` with one rank's raw figures. `merge` derives the rest from all ranks."""
     size = tally.bytes_read if rank_input.experiment.form == "tasks" else None
     servers = reads.servers(tally)
     rank = Rank(

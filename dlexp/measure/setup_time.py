@@ -1,4 +1,4 @@
-"""Tell a user's dataset's set-up from its steady rate, in a trial too short to dilute it."""
+"""Separate the set-up time of a user's Dataset from its steady rate, in a short trial."""
 
 import math
 from collections.abc import Generator
@@ -13,20 +13,25 @@ _STAGE = "dataset"
 
 
 class SetupTime:
-    """Of one epoch. Each worker's first batch may include opening files or loading a model.
+    """Estimates the set-up time within one epoch.
 
-    The batches after those show the steady rate, and set-up is what the epoch took beyond it.
+    Each worker's first batch may include opening files or loading a model, which would dominate a
+    short trial. The later batches show the steady rate, and the set-up time is what the epoch took
+    beyond that rate.
     """
 
     def __init__(self, workers: int) -> None:
         self._first = max(workers, 1)
         self.seconds: float | None = None
-        """Unknown unless each worker made a second batch."""
+        """The set-up time. It is None unless there were at least two batches for each worker."""
 
     def watch(
         self, batches: Generator[Batch, None, None], plan: Plan, tally: Tally
     ) -> Generator[Batch, None, None]:
-        """Pass the batches on. The plan's time runs only from the end of the first ones."""
+        """Yield the batches, and afterwards move the set-up time to its own stage in the tally.
+
+        The plan's time limit is restarted from the end of the workers' first batches.
+        """
         began = settled = perf_counter()
         allowed_s, plan.deadline = plan.deadline - began, math.inf
         tables = (tally.seconds, tally.cpu_seconds, tally.blocked_seconds)

@@ -1,4 +1,4 @@
-"""A trial of the store alone, with a fixed number of reads at once and no loader."""
+"""Measure the store alone, with a fixed number of concurrent reads and no loader."""
 
 import math
 import threading
@@ -23,11 +23,11 @@ _REPORT_S = 0.1
 
 
 class StoreProbe(ProbeInput):
-    """Each of `probe.readers` threads makes one of the dataset's reads after another.
+    """Makes the dataset's reads in `probe.readers` threads, each with one read at a time.
 
-    A loader's read-ahead would queue reads, and the time in that queue would pass for the store's
-    latency. Here the number of reads in flight is exactly the one that was asked for. The batches
-    hold only the ids of the tasks that were begun, so bytes and reads are the trial's figures.
+    A loader's read-ahead would queue reads, and the time in that queue would look like the store's
+    latency. Here the number of reads in flight is exactly the requested one. The batches hold only
+    the ids of the tasks that were started, so the figures to use are those of bytes and reads.
     """
 
     def __init__(self, *arguments: Any) -> None:
@@ -68,7 +68,7 @@ class StoreProbe(ProbeInput):
         plan.cut_short(rows)
 
     def _reads(self, plan: Plan, begun: list[Array]) -> Iterator[Read]:
-        """Yield the plan's reads until its deadline, and note each task's ids in `begun`."""
+        """Yield the plan's reads until its deadline, and append each task's ids to `begun`."""
         for task in plan:
             begun.append(task.ids if isinstance(task, IdBatchTask) else np.arange(*task))
             for read in self.source.reads(task):
@@ -78,7 +78,7 @@ class StoreProbe(ProbeInput):
                         return
 
     def _pieces(self, read: Read) -> Iterator[Read]:
-        """Yield the read in pieces of bounded size, each shortened to `probe.read_share`."""
+        """Yield the read in pieces of bounded size, each shortened to `probe.read_share` of it."""
         share = self._probe.read_share
         if read.length == UNKNOWN_LENGTH or (read.length <= _LONGEST_READ and share == 1):
             yield read

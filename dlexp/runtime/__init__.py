@@ -1,1 +1,1 @@
-"""What any process of dlexp needs: waiting, locking, temporary folders and process-wide state."""
+"""Services that any dlexp process may need: timeouts, locks, memory and process-wide state."""

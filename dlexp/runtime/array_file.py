@@ -1,6 +1,6 @@
-"""Named arrays in one file, which processes map in place of reading it.
+"""Store named arrays in one file, which processes memory-map instead of reading.
 
-The file is one line of JSON, and then each array's bytes, aligned to 64.
+The file has one line of JSON, followed by each array's bytes, aligned to 64 bytes.
 """
 
 import json
@@ -22,7 +22,13 @@ def _aligned(size: int) -> int:
 
 
 def write(file: IO[bytes], about: Any, arrays: Mapping[str, Any]) -> None:
-    """Write the arrays, and with them `about`, which is plain data."""
+    """Write the arrays with a checksum.
+
+    Args:
+        file: A file that is open for writing bytes.
+        about: Any JSON-serialisable metadata, which `mapped` returns.
+        arrays: The NumPy arrays, by name.
+    """
     flat = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     layout = {name: [array.dtype.str, arrays[name].shape] for name, array in flat.items()}
     header = {"dlexp_arrays": 1, "about": about, "layout": layout, "crc": _crc(about, flat)}
@@ -32,14 +38,21 @@ def write(file: IO[bytes], about: Any, arrays: Mapping[str, Any]) -> None:
 
 
 def is_one(path: Path) -> bool:
-    """Return whether the file starts as one that `write` made."""
+    """Return whether the file starts with the header that `write` gives it."""
     with suppress(OSError), path.open("rb") as file:
         return file.read(len(_MAGIC)) == _MAGIC
     return False
 
 
 def mapped(path: Path, verify: bool = False) -> tuple[Any, dict[str, Any]]:
-    """Return `about` and the arrays. Raise `ValueError` if it is no such file, or is damaged."""
+    """Return the file's metadata, and its arrays as read-only views of a memory map.
+
+    Raise `ValueError` if the file is of another kind, or is damaged.
+
+    Args:
+        path: A file that `write` made.
+        verify: Whether to compare the checksum, which reads the whole file.
+    """
     with path.open("rb") as file:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise ValueError("it is some other kind of file")

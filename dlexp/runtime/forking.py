@@ -1,4 +1,7 @@
-"""Some clients run threads of their own, and hang in a child that is forked after they started."""
+"""Track the client libraries that make `fork` unsafe.
+
+Some clients run threads of their own, and hang in a child that is forked after they started.
+"""
 
 import os
 import sys
@@ -7,15 +10,18 @@ from importlib import import_module
 from dlexp.errors import DlexpError
 
 _HANG_AFTER_A_FORK = {"obstore": "storage.client=boto3", "ray": "loader=pipeline"}
-"""Even a new client of these does, so each has the setting to use in its place."""
+"""Libraries in which even a new client hangs after a fork, each with a setting that avoids it."""
 
 _started: dict[str, int] = {}
-"""Each such client that has run, and in which process."""
+"""The id of the process that first started each client library."""
 _loaded: set[str] = set()
 
 
 def load(client: str) -> None:
-    """Import a client without starting it. If the program imported it, it may have started it."""
+    """Import a client library without starting it.
+
+    If the user's program has already imported it, it counts as started, since it may have been.
+    """
     if client in sys.modules and client not in _loaded:
         _started.setdefault(client, os.getpid())
     _loaded.add(client)
@@ -23,7 +29,7 @@ def load(client: str) -> None:
 
 
 def claim(client: str) -> None:
-    """Note that this process starts the client."""
+    """Record that this process starts the client library. Raise if a fork would make it hang."""
     if _started.setdefault(client, os.getpid()) != os.getpid() and client in _HANG_AFTER_A_FORK:
         raise DlexpError(
             f"{client} would hang here: this process was forked from one that had used it. "
@@ -32,5 +38,5 @@ def claim(client: str) -> None:
 
 
 def hazard() -> str | None:
-    """The client that makes it unsafe to fork this process, if there is one."""
+    """Return the name of a client library that makes forking this process unsafe, or None."""
     return next(iter(_started), None)

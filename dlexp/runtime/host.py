@@ -1,4 +1,4 @@
-"""Facts about this machine."""
+"""Find this process's share of the machine's CPUs and memory, and other facts about the host."""
 
 import math
 import os
@@ -14,29 +14,35 @@ CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """The CPUs that this process may use, given its affinity and its container's quota."""
+    """Return how many CPUs this process may use, given its affinity and its container's quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     count = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, math.ceil(min([count, *_cgroup_quotas()])))
 
 
 def auto_workers(ranks: int = 1, cpus: int | None = None) -> int:
-    """What `loader.workers=auto` gives each of the ranks that share the CPUs."""
+    """Return the value of `loader.workers=auto`: the CPUs per rank, from 1 to 16.
+
+    Args:
+        ranks: The number of ranks that share the CPUs.
+        cpus: The number of CPUs. By default it is `usable_cpus()`.
+    """
     return max(1, min((cpus or usable_cpus()) // ranks, 16))
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """Yield the folders of this process's groups and their ancestors, each of which can limit."""
+    """Yield the folders of this process's cgroups and their ancestors. Each may set a limit."""
     with suppress(OSError):
         for line in OWN_CGROUPS.read_text().splitlines():
             _, names, path = line.split(":", 2)
-            if not names or controller in names.split(","):  # version 2 has no names
+            if not names or controller in names.split(","):  # cgroup v2 names no controllers
                 own = Path(path.lstrip("/"))
                 top = CGROUP_ROOT / controller if names else CGROUP_ROOT
                 yield from (top / group for group in (own, *own.parents))
 
 
 def _cgroup_quotas() -> list[float]:
+    """Return each CPU quota that applies to this process, as a number of CPUs."""
     quotas = []
     for group in _cgroups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -52,7 +58,7 @@ class Memory(NamedTuple):
 
 
 def usable_memory() -> Memory:
-    """Return the bytes that this process may use, given the limit of its container or Slurm job."""
+    """Return the total and available bytes, given the limit of a container or a Slurm job."""
     import psutil
 
     machine = psutil.virtual_memory()
@@ -69,13 +75,16 @@ def usable_memory() -> Memory:
                 )
                 taken = sum(
                     int(used.get(key, 0)) for key in held.split()
-                )  # the page cache gives way
+                )  # the page cache does not count, since it can be reclaimed
                 total, available = min(total, limit), min(available, max(limit - taken, 0))
     return Memory(total, available)
 
 
 def timer_slack_s() -> float:
-    """How late a sleep usually ends when nothing else wants the GIL: two in three are no later."""
+    """Measure how late `sleep` usually returns when no other thread wants the GIL.
+
+    The result is a delay in seconds that two of three sleeps do not exceed.
+    """
     late = []
     for _ in range(24):
         start = perf_counter()
@@ -85,5 +94,5 @@ def timer_slack_s() -> float:
 
 
 def cache_dir() -> Path:
-    """Where synthetic data is kept."""
+    """Return dlexp's cache folder, for synthetic data and graphs. DLEXP_CACHE_DIR overrides it."""
     return Path(os.environ.get("DLEXP_CACHE_DIR") or platformdirs.user_cache_dir("dlexp"))

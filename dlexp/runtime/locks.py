@@ -1,7 +1,7 @@
-"""A lock between processes whose waiters can tell a slow holder from one that stands still.
+"""A lock between processes, whose waiters can tell a slow holder from a stalled one.
 
-The holder counts its progress in a file beside the lock. A waiter goes on for as long as that
-file changes, and fails once it has stayed the same for the time limit.
+The holder writes a progress counter to a file beside the lock. A waiter keeps waiting as long as
+that file changes, and fails once it has not changed for the time limit.
 """
 
 import logging
@@ -72,13 +72,16 @@ def held(path: Path, what: str) -> Iterator[None]:
 
 
 def _acquire(lock: BaseFileLock, report: Path, what: str) -> None:
-    """Wait in short slices and count those, so that a suspension of this process costs nothing."""
+    """Wait for the lock, or raise `StallError` if its holder makes no progress.
+
+    The wait is counted in short slices and not by the clock, so that suspended time is left out.
+    """
     limit_s, seen, still_s = _limit_s.get(), "", 0.0
     for slices in count(1):
         with suppress(Timeout):
             lock.acquire(timeout=_SLICE_S)
             return
-        heartbeat.beat()  # this wait has its own limit, and a better message than a watchdog's
+        heartbeat.beat()  # hold the watchdog off: this wait has its own limit and message
         still_s += _SLICE_S
         with suppress(OSError):
             if (latest := report.read_text()) and latest != seen:
@@ -100,8 +103,8 @@ def _report(report: Path, stop: threading.Event) -> None:
     while True:
         if (beats := heartbeat.count()) != written:
             written = beats
-            # The file is closed each time, since that is when NFS shows it to other machines. It
-            # is never truncated, so that a waiter never finds it empty.
+            # The file is closed each time, because only then does NFS show the change to other
+            # machines. It is never truncated, so that a waiter never finds it empty.
             with suppress(OSError), open(os.open(report, _KEEPING, 0o666), "w") as file:
                 file.write(f"{holder}\n{beats}")
         if stop.wait(_SLICE_S):

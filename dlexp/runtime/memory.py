@@ -1,4 +1,4 @@
-"""Memory that is reused: fresh pages cost more than filling them does."""
+"""Allocate and reuse buffers. Faulting in fresh pages costs more than filling them does."""
 
 import math
 import mmap
@@ -15,24 +15,36 @@ from dlexp.index import Array
 
 
 def page_aligned(size: int) -> Array:
-    """AMD CPUs copy from the page cache three times as slowly to an address just past a page
-    boundary, which is where malloc puts a large block."""
+    """Allocate `size` uninitialised bytes that start at a page boundary.
+
+    malloc puts a large block just past a page boundary, and AMD CPUs copy from the page cache to
+    such an address three times as slowly.
+    """
     memory = np.empty(size + mmap.PAGESIZE, np.uint8)
     return memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
 
 
 def typed(allocate: Callable[[int], Array], shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return an uninitialised array of this shape and dtype, in memory from `allocate`."""
     return np.ndarray(shape, dtype, allocate(math.prod(shape) * np.dtype(dtype).itemsize))
 
 
 def shared_tensor(array: Array) -> Any:
-    """A tensor over an index's read-only memory. Never hand it to a user."""
+    """Return a tensor that shares an index's read-only array.
+
+    torch cannot mark a tensor read-only, so never write to it, and never hand it to a user.
+    """
     with warnings.catch_warnings(action="ignore"):
         return import_module("torch").from_numpy(array)
 
 
 def carving(allocate: Callable[[int], Array], block: int) -> Callable[[int], Array]:
-    """Hands out `block` bytes at a time in pieces that each start a page. For one thread."""
+    """Return an allocator that cuts page-aligned pieces from larger blocks. It is not thread-safe.
+
+    Args:
+        allocate: Supplies the blocks.
+        block: The size of a block in bytes. A larger request gets a block of its own size.
+    """
     rest: Array = np.empty(0, np.uint8)
 
     def take(size: int) -> Array:
@@ -45,9 +57,18 @@ def carving(allocate: Callable[[int], Array], block: int) -> Callable[[int], Arr
 
 
 class BufferPool:
-    """Lends memory, and takes it back when the last array or tensor over it is gone.
+    """Lends buffers, and takes each back when the last array or tensor that views it is freed.
 
-    It has no lock, since a finalizer can run in any thread at any moment. Deques are atomic.
+    The pool has no lock, because a finalizer can run in any thread at any moment. It relies on
+    deque operations being atomic.
+
+    Args:
+        allocate: Supplies a new buffer when none is free.
+        spare: The most free buffers to keep of each size.
+
+    Example:
+        pool = BufferPool(page_aligned, spare=2)
+        buffer = pool.take(1 << 20)
     """
 
     def __init__(self, allocate: Callable[[int], Array], spare: int) -> None:
@@ -56,7 +77,8 @@ class BufferPool:
         self._free: dict[int, deque[Array]] = {}
 
     def take(self, size: int) -> Array:
-        # Sizes are rounded up to a power of two, so that files or batches that differ can share.
+        """Return a buffer of `size` bytes, with arbitrary content."""
+        # Sizes are rounded up to a power of two, so that requests of similar sizes share buffers.
         # Pages that are never touched cost nothing.
         order = max(size - 1, 0).bit_length()
         free = self._free.setdefault(order, deque(maxlen=self._spare))
@@ -64,7 +86,8 @@ class BufferPool:
             memory = free.pop()
         except IndexError:
             memory = self._allocate(1 << order)
-        # Through a memoryview, so that views of `lent` keep `lent` alive and not just `memory`.
+        # The array is made from a memoryview, so that its views keep `lent` alive, and not just
+        # `memory`.
         lent = np.frombuffer(memory.data, np.uint8, size)
         weakref.finalize(lent, free.append, memory).atexit = False
         return lent

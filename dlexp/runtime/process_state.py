@@ -1,8 +1,8 @@
-"""Change a setting of the whole process only for as long as dlexp needs it.
+"""Change process-wide settings, and restore them when dlexp no longer needs them.
 
-dlexp runs inside its users' programs. `dlexp.batches` and each command hold the process from
-opening to closing, and the changes made meanwhile are undone when the last holder lets go. In
-dlexp's own child processes nobody holds it, and they stay.
+dlexp runs inside its users' programs. `dlexp.batches` and each command stay inside `held` from
+opening to closing, and the changes made meanwhile are undone when the last of them leaves it.
+dlexp's own child processes never enter `held`, so changes there are permanent.
 """
 
 import logging
@@ -22,7 +22,7 @@ _undo: list[Callable[[], object]] = []
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.RLock()  # the thread that held it may not have come along
+    _lock = threading.RLock()  # a thread that held the old lock does not exist in the child
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -30,6 +30,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @contextmanager
 def held() -> Iterator[None]:
+    """Keep this module's changes in force for the block. The last block to end undoes them."""
     global _holders
     with _lock:
         _holders += 1
@@ -43,14 +44,17 @@ def held() -> Iterator[None]:
 
 
 def undo_later(undo: Callable[[], object]) -> None:
-    """Call `undo` when the last holder lets go, which may be in any thread."""
+    """Call `undo` when the last `held` block ends, in whichever thread that happens.
+
+    Outside any such block, `undo` is never called.
+    """
     with _lock:
         if _holders:
             _undo.append(undo)
 
 
 def set_variable(name: str, value: str) -> None:
-    """Set an environment variable. If the program then sets it too, its value stays."""
+    """Set an environment variable until `held` ends. A later value from the program is kept."""
     before = os.environ.get(name)
     os.environ[name] = value
 
@@ -66,12 +70,13 @@ def set_variable(name: str, value: str) -> None:
 
 
 def default_variable(name: str, value: str) -> None:
+    """Set an environment variable as `set_variable` does, unless it is already set."""
     if name not in os.environ:
         set_variable(name, value)
 
 
 def quieten(logger_name: str, level: int) -> None:
-    """Raise a library's logging level."""
+    """Set the level of a library's logger until `held` ends."""
     logger = logging.getLogger(logger_name)
     if (before := logger.level) != level:
         logger.setLevel(level)
@@ -80,7 +85,10 @@ def quieten(logger_name: str, level: int) -> None:
 
 @contextmanager
 def keeping_random() -> Iterator[None]:
-    """Give Python's generator its state back: rich, MLflow and Ray draw from it as they load."""
+    """Restore the state of Python's `random` module after the block.
+
+    rich, MLflow and Ray draw from it when they are imported, which would change a seeded program.
+    """
     state = random.getstate()
     try:
         yield
@@ -90,12 +98,17 @@ def keeping_random() -> Iterator[None]:
 
 @contextmanager
 def ignoring(message: str, module: str = "") -> Iterator[None]:
-    """Ignore the warnings that match, in this block. Unlike `catch_warnings`, it is thread-safe."""
+    """Ignore matching warnings in the block. Unlike `catch_warnings`, this is thread-safe.
+
+    Args:
+        message: A regular expression for the start of the warning's text.
+        module: A regular expression for the start of the name of the module that warns.
+    """
     entry = ("ignore", re.compile(message, re.IGNORECASE), Warning, re.compile(module), 0)
     filters: Any = warnings.filters
     filters.insert(0, entry)
     try:
         yield
     finally:
-        with suppress(ValueError):  # the program has reset the filters
+        with suppress(ValueError):  # the program has reset the filters meanwhile
             filters.remove(entry)

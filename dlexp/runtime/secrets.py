@@ -1,8 +1,13 @@
 """Keep credentials out of everything that dlexp prints or stores.
 
-A secret is found in four ways: a part declares the key, the key's name suggests one and its value
-is text, its value is already known, or its value has the shape of a well-known kind of token.
-Only copies are masked, never what a run uses.
+A value counts as a secret in four cases:
+
+- An option declares its key secret.
+- Its key's name suggests a secret, and the value is text.
+- It has been seen as a secret before, in the config or the environment.
+- It has the shape of a well-known kind of token.
+
+Only copies are masked, never the values that a run uses.
 """
 
 import os
@@ -19,20 +24,21 @@ _SECRET_NAME = (
     r"|connection_?string|(?:api|access|account|private|customer)[_-]?key)(?:s|_?key|_?id)?"
 )
 _SECRET_KEY = re.compile(rf"(?:{_SECRET_NAME}|(?:^|\.)(?:key|sig|auth))$", re.IGNORECASE)
-# Unlike a count of tokens, these are secrets even when they are all digits.
+# Values of these keys are secrets even if they are all digits, unlike a count of tokens.
 _PASSWORD_KEY = re.compile(r"(?:password|passwd|passphrase|secret|secret_?key)$", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)")  # digits and a slash: a port
+# Digits and a slash after the colon are a port, and not a password.
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)(?!\d+/)\S+(?=@)")
 _ASSIGNMENT = re.compile(rf"({_SECRET_NAME}|[?&]sig)=([^\s&'\"]+)", re.IGNORECASE)
 _URL_TOKEN = re.compile(r"(https?://)[^/\s:@]{16,}(?=@)")
 _URL_KEY = re.compile(r"([?&](?:key|code|auth|jwt|hmac)=)[^\s&'\"]+", re.IGNORECASE)
-# A quoted value in JSON or in an object's repr: "api_key": "..." and token='...'.
+# This matches a quoted value in JSON or in a repr, as in "api_key": "..." or token='...'.
 _QUOTED = re.compile(
     rf"""({_SECRET_NAME})((?:\\?["']\s*:|\s*=)\s*b?\\?(["']))((?:(?!\\?\3).)+)""", re.IGNORECASE
 )
 _FLAG_VALUE = re.compile(rf"(?<![\w-])(--[\w-]*?{_SECRET_NAME})( +)([^\s'\"-]\S*)", re.IGNORECASE)
 _TOKEN_SHAPES = (
     r"hf_(?:[A-Za-z0-9]{30,}|(?=[a-z0-9]*[A-Z])[A-Za-z0-9]{16,})",  # Hugging Face
-    r"sk-(?:(?:proj|ant|svcacct|admin|or)-[\w-]{16,}|[A-Za-z0-9]{16,})",  # OpenAI and its likes
+    r"sk-(?:(?:proj|ant|svcacct|admin|or)-[\w-]{16,}|[A-Za-z0-9]{16,})",  # OpenAI and similar APIs
     r"[sr]k_(?:live|test)_\w{16,}",  # Stripe
     r"(?:AKIA|ASIA)[A-Z0-9]{12,}",  # AWS
     r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}",  # GitHub and GitLab
@@ -53,21 +59,23 @@ _SCALAR = r"(?:[-+]?(?:0|[1-9][\d_]*)(?:\.\d*)?(?:e[-+]?\d+)?|true|false|null|no
 _NO_TEXT = re.compile(
     rf"(?:range|choice)?[\[(]*{_SCALAR}(?:[\])]*, ?[\[(]*{_SCALAR})*[\])]*[.:;,]?", re.IGNORECASE
 )
-_SHORTEST = 6  # a shorter value is masked under its key only: elsewhere it is likely a coincidence
+# A shorter secret is masked only under its own key, because a match elsewhere is probably a
+# coincidence.
+_SHORTEST = 6
 _UNMISTAKABLE = 12  # from this length on, a value is masked even inside a longer word
 
 _declared: set[tuple[str, str]] = set()
-"""The name and value of each key that a part has declared secret."""
+"""The name and value of each key that an option has declared secret."""
 _known: dict[str, re.Pattern[str]] = {}
 
 
 def is_secret(key: str) -> bool:
-    """Whether the key's name suggests a secret."""
+    """Return whether the key's name suggests that its value is a secret."""
     return _SECRET_KEY.search(key) is not None
 
 
 def is_credential(word: str) -> bool:
-    """Whether KEY=VALUE is a storage's secret, which is text even if it is all digits."""
+    """Return whether an override sets a storage's secret, which is text even if all digits."""
     key, _, value = word.lstrip("+").partition("=")
     counts = re.search(r"(tokens|token_?id)$", key, re.IGNORECASE)
     plain = value in ("true", "false", "null", "anon") or value.startswith(("{", "["))
@@ -75,19 +83,24 @@ def is_credential(word: str) -> bool:
 
 
 def is_text(typed: str) -> bool:
-    """Whether a value as typed is more than numbers, booleans, null, or lists of them."""
+    """Return whether a typed value is anything but numbers, booleans, null or lists of those."""
     return _NO_TEXT.fullmatch(typed) is None
 
 
 def declare(name: str, value: Any) -> None:
-    """Mask this value under this name whatever its type, and wherever else it shows."""
+    """Mark a value as secret: under the key `name` whatever its type, and anywhere in text."""
     if value not in (None, "anon"):
         _declared.add((name, str(value)))
         remember(str(value))
 
 
 def learn(value: Any, key: str = "") -> None:
-    """Remember the secrets in a config value, so that they are masked wherever they show."""
+    """Remember the secrets in a config, so that they are masked wherever they appear.
+
+    Args:
+        value: A config value, which may be nested.
+        key: The key under which `value` stands, if any.
+    """
     if isinstance(value, dict):
         for name, item in value.items():
             learn(item, key if is_secret(key) else str(name))
@@ -106,7 +119,10 @@ def learn(value: Any, key: str = "") -> None:
 
 
 def learn_from_environment() -> None:
-    """Remember the likes of AWS_SECRET_ACCESS_KEY, but no path of a file of credentials."""
+    """Remember the secrets in environment variables such as AWS_SECRET_ACCESS_KEY.
+
+    A value that is the path of an existing file, such as a credentials file, is not a secret.
+    """
     for name, value in os.environ.items():
         is_long = len(value) >= _UNMISTAKABLE
         if is_secret(name) or (is_long and _SECRET_VARIABLE.search(name)):
@@ -119,7 +135,7 @@ def learn_from_environment() -> None:
 
 
 def learn_from_text(text: str) -> None:
-    """Remember the secrets that a piece of code, JSON or a URL names as such."""
+    """Remember the values that a piece of code, JSON or a URL assigns to secret-like names."""
     learn(text)
     named = [found.group(1, 4) for found in _QUOTED.finditer(text)]
     for name, value in [*named, *_ASSIGNMENT.findall(text)]:
@@ -128,11 +144,13 @@ def learn_from_text(text: str) -> None:
 
 
 def looks_random(text: str) -> bool:
-    """Return whether the text holds a long run of hex or base64, as keys without a prefix are."""
+    """Return whether the text has a long run of hex or base64, as a key with no prefix does."""
     return _without_random(text) != text
 
 
 def _without_random(text: str) -> str:
+    """Mask long runs of hex, UUIDs, and base64 that looks random."""
+
     def masked(found: re.Match[str]) -> str:
         # Paths and class names use the same characters, but they change case far less often.
         changes = len(re.findall(r"[a-z](?=[A-Z0-9])|[0-9](?=[A-Za-z])|[A-Z](?=[0-9])", found[0]))
@@ -143,15 +161,16 @@ def _without_random(text: str) -> str:
 
 
 def redact_foreign(text: str) -> str:
-    """Mask a text that a user's script made, such as an exception's, more strictly than `redact`.
+    """Mask text that comes from a user's script, such as an error, more strictly than `redact`.
 
-    Long hex and base64 are masked too. Elsewhere those are run ids and file names, which must stay.
+    Long runs of hex and base64 are masked too. In dlexp's own text those are run ids and file
+    names, which must stay readable.
     """
     return _without_random(redact(text))
 
 
 def remember(value: str) -> None:
-    """Mask this value wherever it shows from now on, unless it is too short to recognise."""
+    """Mask this value wherever it appears from now on, unless it is too short to recognise."""
     if len(value) >= _UNMISTAKABLE:
         _known[value] = re.compile(re.escape(value))
     elif len(value) >= _SHORTEST:
@@ -175,6 +194,7 @@ def _is_secret_value(key: str, value: Any) -> bool:
 
 
 def _is_secret_as_typed(key: str, typed: str) -> bool:
+    """Like `_is_secret_value`, for a value that is still the text that was typed."""
     if typed.lower() in ("true", "false"):
         return False
     if is_text(typed) or typed == "null":
@@ -208,7 +228,15 @@ def _masked_flag(found: re.Match[str]) -> str:
 
 
 def redact(value: Any, key: str = "") -> Any:
-    """A copy of text, or of nested lists and mappings, with its secrets masked."""
+    """Return a copy of a text, or of nested lists and dicts, with each secret replaced by `***`.
+
+    Args:
+        value: What is about to be printed or stored.
+        key: The config key under which `value` stands, if any. It may mark the value as secret.
+
+    Example:
+        redact({"password": "hunter22"})  # {"password": "***"}
+    """
     if _is_secret_value(key, value):
         return MASK
     if isinstance(value, dict):
@@ -217,7 +245,7 @@ def redact(value: Any, key: str = "") -> Any:
         return [redact(item, key) for item in value]
     if not isinstance(value, str) or key == "_target_":
         return value
-    if _ADDRESS_KEY.search(key):  # it may lack a scheme, and its password may hold anything
+    if _ADDRESS_KEY.search(key):  # an address may lack a scheme, and its password may hold anything
         value = _LOGIN.sub(rf"\1{MASK}:{MASK}", value)
     value = _URL_PASSWORD.sub(rf"\1{MASK}", value)
     value = _URL_KEY.sub(rf"\1{MASK}", _URL_TOKEN.sub(rf"\1{MASK}", value))
@@ -226,7 +254,7 @@ def redact(value: Any, key: str = "") -> Any:
 
 
 def redact_override(word: str) -> str:
-    """One KEY=VALUE. Unlike in running text, it is known where the value ends."""
+    """Mask one KEY=VALUE override. Unlike in running text, the whole value can be masked."""
     key, equals, value = word.partition("=")
     if not equals:
         return str(redact(word))

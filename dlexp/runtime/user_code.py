@@ -1,4 +1,4 @@
-"""Build and call the user's own code."""
+"""Instantiate and call the user's own code."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,13 @@ from dlexp.errors import UsageError, describe
 
 
 def build(config: dict[str, Any], key: str, advice: str) -> Any:
+    """Instantiate a Hydra config that names the user's code, or raise `UsageError`.
+
+    Args:
+        config: The `_target_` and its arguments.
+        key: The config key that holds `config`, for the error message.
+        advice: A sentence about what the target should be, which ends the error message.
+    """
     from hydra.utils import instantiate
 
     try:
@@ -19,5 +26,5 @@ def build(config: dict[str, Any], key: str, advice: str) -> Any:
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's code. A profile takes what lies under this frame to be theirs."""
+    """Call a user's function. The profiler attributes every frame below this one to the user."""
     return function(*arguments)

@@ -1,4 +1,4 @@
-"""What the adapters of other libraries' samplers share."""
+"""The base of the adapters for other libraries' graph samplers."""
 
 from abc import abstractmethod
 from typing import Any
@@ -9,8 +9,12 @@ import torch
 from dlexp.contracts import Adj, Allocate, Expander, Subgraph
 
 
-class Peer(Expander):
-    """Theirs take each seed once, so a repeated seed gets a copy of its first one's edges."""
+class PeerExpander(Expander):
+    """Adapts a library's sampler that cannot take the same seed node twice in a batch.
+
+    A subclass implements `distinct`, which samples for seeds without repeats. `expand` then gives
+    each repeated seed a copy of the edges of its first occurrence.
+    """
 
     @abstractmethod
     def distinct(self, seeds: torch.Tensor) -> Subgraph: ...
@@ -26,6 +30,7 @@ class Peer(Expander):
         repeats = [place for place in range(len(seeds)) if firsts[which[place]] != place]
 
         def widened(adj: Adj) -> Adj:
+            """Renumber a hop for the full list of seeds, and add the repeated seeds' edges."""
             edge_index, e_id = [moved[adj.edge_index]], [adj.e_id]
             for place in repeats:
                 own = adj.edge_index[1] == which[place]
@@ -39,8 +44,11 @@ class Peer(Expander):
 
 
 def resampled(n_id: torch.Tensor, hops: list[Any]) -> Subgraph:
-    """From `(edge_index, e_id, size)` of hops that each drew for every node so far."""
-    adjs = [  # Quiver's empty `e_id` is on the host, wherever its edges are
+    """Build a `Subgraph` from hops that each drew edges for every node reached so far.
+
+    Each of `hops` is a tuple `(edge_index, e_id, size)`, as PyG's older sampler returns it.
+    """
+    adjs = [  # Quiver's empty `e_id` is on the host even if its edges are on a GPU
         Adj(edges, e_id.to(edges), (int(size[0]), int(size[1]))) for edges, e_id, size in hops
     ]
     return Subgraph(n_id, adjs, sum(adj.edge_index.shape[1] for adj in adjs))

@@ -1,4 +1,4 @@
-"""The order of the index."""
+"""`sampler=sequential` delivers the samples in the order of their ids, in every epoch."""
 
 from typing import ClassVar
 

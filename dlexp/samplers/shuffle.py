@@ -1,4 +1,4 @@
-"""A new random order of the blocks in each epoch."""
+"""`sampler=shuffle` delivers the samples in a new random order in each epoch."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -9,6 +9,13 @@ from dlexp.seeding.permutation import Permutation
 
 
 class Shuffle(Sampler):
+    """Permutes the dataset's blocks, and then shuffles their rows within a window.
+
+    A block is a run of samples that are read together, such as a Parquet row group. `window` is the
+    number of rows in the shuffle buffer. With "auto", there is a buffer only if some block has more
+    than one row.
+    """
+
     permutes: ClassVar[bool] = True
 
     window: Annotated[int, Field(ge=0)] | Literal["auto"] = "auto"

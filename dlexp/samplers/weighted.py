@@ -1,4 +1,4 @@
-"""Draw samples with replacement, each as likely as its weight says."""
+"""`sampler=weighted` draws samples with replacement, in proportion to their weights."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,11 @@ from dlexp.index import Array
 
 
 class Weighted(Sampler):
-    """An epoch has as many draws as there are samples, as with `WeightedRandomSampler`."""
+    """Draws as many samples in an epoch as the dataset has, like `WeightedRandomSampler`.
+
+    `weights` is "balanced", which makes all classes equally likely, or the path of a file with one
+    weight for each id.
+    """
 
     repeats: ClassVar[bool] = True
 
@@ -41,7 +45,7 @@ class Weighted(Sampler):
             weights = _from_file(self.weights, samples.count)[ids]
         if not weights.any():
             raise UsageError(f"sampler.weights={self.weights} gives every sample a weight of 0.")
-        weights = weights / weights.max()  # so that their sum cannot overflow
+        weights = weights / weights.max()  # scaled first, so that their sum cannot overflow
         fitted = self.model_copy()
         fitted._ids, fitted._chances = ids, weights / weights.sum()
         return fitted
@@ -53,6 +57,7 @@ class Weighted(Sampler):
 
 
 def _balanced(labels: Array | None, ids: Array) -> Array:
+    """Return a weight for each of `ids`: one over the size of its class."""
     if labels is None or (labels[ids] == -1).all():
         raise UsageError(
             "sampler.weights=balanced needs each sample's class, and this dataset tells none. "
@@ -64,6 +69,7 @@ def _balanced(labels: Array | None, ids: Array) -> Array:
 
 
 def _from_file(name: str, count: int) -> Array:
+    """Read `count` finite, non-negative weights from a .npy file or a text file."""
     path, key = Path(name).expanduser(), f"sampler.weights={name}"
     try:
         if path.suffix == ".npy":

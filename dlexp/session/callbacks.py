@@ -1,4 +1,4 @@
-"""Call the user's `hydra.callbacks` where Hydra would. Only node 0 does, and never on the clock."""
+"""Call the user's `hydra.callbacks` at the points where Hydra itself would."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ from dlexp.results.schema import Result
 
 
 class HydraCallbacks:
+    """The callbacks of one command. They run only on node 0, and never in measured time."""
+
     def __init__(self, command: Command) -> None:
         self._command = command
         try:
@@ -24,6 +26,7 @@ class HydraCallbacks:
             raise UsageError(f"Cannot make hydra.callbacks: {error}") from None
 
     def _config(self, job: Job) -> DictConfig:
+        """Return the job's composed config, with the `hydra` keys that Hydra's launcher sets."""
         assert job.composed is not None
         config = copy.deepcopy(job.composed)
         with read_write(config.hydra), open_dict(config.hydra):
@@ -34,6 +37,7 @@ class HydraCallbacks:
 
     @contextmanager
     def around_the_command(self) -> Iterator[None]:
+        """Call the start callbacks of the run or sweep before the block, and the end ones after."""
         command, theirs = self._command, self._theirs
         if not theirs.callbacks or command.only is not None:
             yield
@@ -49,11 +53,12 @@ class HydraCallbacks:
             (theirs.on_multirun_end if command.sweep else theirs.on_run_end)(**given)
 
     def job_starts(self, job: Job, task: Callable[..., object]) -> None:
+        """Call `on_job_start`, unless the job is one of dlexp's own probes."""
         if self._theirs.callbacks and not job.experiment.probe:
             self._theirs.on_job_start(self._config(job), task_function=task)
 
     def job_ended(self, job: Job, result: Result) -> None:
-        """The job's return value is its result."""
+        """Call `on_job_end`. The job's return value is its `Result`, or the error if it failed."""
         if self._theirs.callbacks and not job.experiment.probe:
             config, is_ok = self._config(job), result.status == "ok"
             returned = JobReturn(

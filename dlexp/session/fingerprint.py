@@ -1,7 +1,7 @@
-"""Refuse to resume a sweep on other data, whose jobs could not be compared with its earlier ones.
+"""Refuse to resume a sweep on changed data, since its jobs could then not be compared.
 
-No file is read for this, since that would warm the caches that the jobs are to measure. So a copy
-that did not keep its files' times counts as other data.
+No file is read for this, because that would warm the caches that the jobs are to measure. A copy of
+the data that did not keep the files' modification times therefore counts as changed.
 """
 
 import hashlib
@@ -20,16 +20,19 @@ from dlexp.input.location import DataLocation
 from dlexp.results.schema import Fingerprint, Result
 
 _MOST_ASKED = 20_000
-"""For how many files the store is asked the version. The listing's own stamps cover the rest."""
+"""The most files whose versions the store is asked for. The listing's versions cover the rest."""
 _STAMPS = "versions_listed"
 
 
 def take(link: Progress, location: DataLocation, index: Index) -> Fingerprint | None:
-    """Return the fingerprint of the listed files, or None if the dataset has no files."""
+    """Return the fingerprint of the listed files, or None if the dataset has no files.
+
+    It runs in a child process, and `link` is that child's unused link to the supervisor.
+    """
     store, arrays = location.origin, index.arrays
     count = len(arrays["key_offsets"]) - 1 if "key_offsets" in arrays else 0
     key_at: Callable[[int], str]
-    if index.versions or not count:  # a graph, or a user's Dataset, keeps no names in its index
+    if index.versions or not count:  # a graph or a user's Dataset has no file names in its index
         entries = sorted(index.versions) or _all_files(store)
         keys = [entry if isinstance(entry, str) else entry[0] for entry in entries]
         count, names, key_at = len(keys), _digest(entries), keys.__getitem__
@@ -38,7 +41,8 @@ def take(link: Progress, location: DataLocation, index: Index) -> Fingerprint | 
         key_at = index.key
     if not count:
         return None
-    # A bucket tells versions in a listing, which can end early if the first keys are enough.
+    # A bucket reports versions in a listing, which can stop early if only the first keys are asked
+    # for.
     last = count if store.local_path("") is not None else min(count, _MOST_ASKED)
     chosen = np.linspace(0, last - 1, min(count, _MOST_ASKED)).round().astype(int).tolist()
     versions = sorted(store.versions([key_at(position) for position in chosen]).items())
@@ -47,7 +51,7 @@ def take(link: Progress, location: DataLocation, index: Index) -> Fingerprint | 
 
 
 def _all_files(store: Store) -> list[tuple[str, int]]:
-    """List a folder that the dataset reads in its own way, which may work where listing fails."""
+    """List the folder of a dataset that reads its own files, or return [] if listing fails."""
     try:
         return sorted(store.list(lambda name: name.startswith(".") or name == "__pycache__"))
     except (DlexpError, OSError):
@@ -63,7 +67,7 @@ def _digest(*parts: Any) -> str:
 
 
 def difference(then: Fingerprint, now: Fingerprint | None, with_times: bool = True) -> str | None:
-    """Return how the files have changed, or None if they have not."""
+    """Describe how the files have changed, or return None. `with_times` compares versions too."""
     if now is None or now.files != then.files:
         return f"it had {then.files:,} file(s), and has {now.files if now else 0:,} now"
     if now.names != then.names:
@@ -74,7 +78,7 @@ def difference(then: Fingerprint, now: Fingerprint | None, with_times: bool = Tr
 
 
 def refusal(earlier: Result, how: str) -> UsageError:
-    """Return the error for a sweep whose data differs from that of its `earlier` job."""
+    """Return the error for a sweep whose data has changed, as `how` says, since `earlier` ran."""
     place = f" in {earlier.data.location}" if earlier.data else ""
     return UsageError(
         f"The data{place} has changed since {earlier.name} ran: {how}. Jobs on different data "
@@ -83,7 +87,7 @@ def refusal(earlier: Result, how: str) -> UsageError:
 
 
 def check_after_a_trial(job: Job, result: Result, earlier: Sequence[tuple[Job, Result]]) -> None:
-    """Raise if the job found other data than an earlier job with the same dataset did.
+    """Raise `UsageError` if the job found other data than an `earlier` job on the same dataset.
 
     This covers what no listing can show beforehand: a user's own Dataset, a sweep that an earlier
     release stored without fingerprints, and jobs that a scheduler starts hours apart.
@@ -102,7 +106,7 @@ def check_after_a_trial(job: Job, result: Result, earlier: Sequence[tuple[Job, R
 
 
 def _data_keys(job: Job) -> list[Any]:
-    """Return the values on which the job's set of samples may depend."""
+    """Return the config values on which the job's set of samples may depend."""
     experiment, keys = job.experiment, ["dataset", "on_error"]
     if experiment.form == "opaque" or experiment.dataset.is_graph:
         keys += ["sampler", "seed", "ranks"]
@@ -112,7 +116,7 @@ def _data_keys(job: Job) -> list[Any]:
 
 
 def _all_bytes(job: Job, result: Result) -> int | None:
-    """Return the size of the data, if the first epoch read each sample once in one read."""
+    """Return the data's size if the first epoch read each sample in one read, or else None."""
     epoch, samples = result.epochs[0], result.data and result.data.samples
     reads = sum(server.reads for server in epoch.servers)
     is_whole = epoch.samples == reads == samples and not job.experiment.sampler.repeats

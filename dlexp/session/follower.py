@@ -1,4 +1,4 @@
-"""Every node but the first: run the trials that node 0 orders, and write nothing."""
+"""The main loop of every node but node 0. It runs the ordered trials, and writes no results."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +12,13 @@ from dlexp.session.node import NodeRunner, Setup, open_node
 
 
 def follow(command: Command, screen: Screen, brief: bool) -> list[Result]:
-    """The same results as node 0 has."""
+    """Run the trials that node 0 orders, and return the results that it sends back.
+
+    Args:
+        command: The command, which is the same on all nodes.
+        screen: Shows this node's own ranks.
+        brief: Whether the screen leaves out the details of each job.
+    """
     results: dict[int, Result] = {}
     screen.brief = brief
     with open_node(command, screen) as runner:
@@ -23,13 +29,14 @@ def follow(command: Command, screen: Screen, brief: bool) -> list[Result]:
                     results[message["number"]] = result
                     screen.node_done(result, runner.coordinator.node)
                 continue
-            # Node 0 hears of an error, and it comes back in the result.
+            # `turn` sends any error to node 0, which reports it in the job's result.
             with suppress(Exception), runner.coordinator.turn(message), screen.working():
-                _obey(runner, command, message)
+                _run_order(runner, command, message)
     return [results[number] for number in sorted(results)]
 
 
-def _obey(runner: NodeRunner, command: Command, order: Message) -> None:
+def _run_order(runner: NodeRunner, command: Command, order: Message) -> None:
+    """Rebuild the job that the order names, list its data, and run the repeat if it names one."""
     job = command.jobs[order["origin"]]
     if order["extra"]:
         job = command.variant(order["extra"], job.folder)

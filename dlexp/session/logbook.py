@@ -1,4 +1,4 @@
-"""A session's MLflow runs. A failure to log is a warning, since the result is on disk."""
+"""Log a command's results to MLflow."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +14,11 @@ from dlexp.results.tracking import Tracker
 
 
 class Logbook:
+    """Holds one command's MLflow clients, and remembers the runs that it has logged.
+
+    A failure to log is only a warning, because the result is also stored on disk.
+    """
+
     def __init__(self, screen: Screen, enabled: bool = True) -> None:
         self._screen, self._enabled = screen, enabled
         self._trackers: dict[Tracking, Tracker] = {}
@@ -21,18 +26,19 @@ class Logbook:
         self.ui_commands: list[str] = []
 
     def settle(self) -> None:
-        """Wait for MLflow's background work, which needs the environment that it began in."""
+        """Wait for MLflow's background setup, which needs the environment that it started in."""
         for tracker in self._trackers.values():
             tracker.settle()
 
     def tracker(self, job: Job) -> Tracker | None:
+        """Return the MLflow client for the job's settings, or None if tracking is off."""
         settings = job.experiment.tracking
         if self._enabled and settings.enabled and settings not in self._trackers:
             self._trackers[settings] = Tracker(settings.uri, settings.experiment, self._screen.warn)
         return self._trackers.get(settings)
 
     def log(self, job: Job, result: Result, once: bool) -> None:
-        """Log the result as a run. With `once`, not if an earlier session already has."""
+        """Log the result as an MLflow run. With `once`, skip it if it was logged before."""
 
         def log(tracker: Tracker) -> None:
             self._runs.append((job, tracker.log(result, once=once)))
@@ -40,11 +46,15 @@ class Logbook:
         self.track(job, log, None if result.unsaved else result.folder)
 
     def attach(self, files: list[Path], folder: str) -> None:
-        """Add the files to every run that was logged."""
+        """Add the files to every run logged so far. A warning names `folder` if that fails."""
         for job, run in self._runs:
             self.track(job, partial(Tracker.attach, run=run, files=files), folder)
 
     def track(self, job: Job, log: Callable[[Tracker], None], folder: str | None) -> None:
+        """Call `log` with the job's MLflow client.
+
+        If it fails, warn that `folder` has the result.
+        """
         settings = job.experiment.tracking
         if tracker := self.tracker(job):
             try:

@@ -1,4 +1,4 @@
-"""One node's part in a trial. Every node runs these same steps."""
+"""Run one node's part of a trial. Every node, node 0 included, takes these same steps."""
 
 import os
 import platform
@@ -43,26 +43,36 @@ from dlexp.tally import live
 
 @dataclass(frozen=True)
 class Listing:
+    """A dataset's index, the time that making it took, and the fingerprint of its files."""
+
     index: Index
     timings: Timings
     fingerprint: Fingerprint | None = None
 
 
 class Setup(NamedTuple):
+    """Everything that is settled about a job before its trials run."""
+
     job: Job
     topology: list[Node]
     location: DataLocation
     listing: Listing
 
 
-class Measured(NamedTuple):
+class TrialUsage(NamedTuple):
+    """What a trial yields beside its epochs: its peak memory and the profiler's call stacks."""
+
     peak_memory_bytes: int | None
-    """Of the node that needed most."""
+    """The peak memory of the node that used most, or None if any node could not tell."""
     stacks: list[Any]
 
 
 @contextmanager
 def open_node(command: Command, screen: Screen) -> Iterator["NodeRunner"]:
+    """Join the other nodes, and yield this node's runner for the command's jobs.
+
+    The scratch folder, the local servers and the fork server last until the block ends.
+    """
     launch = Launch.find()
     timeout = max(job.experiment.stall_timeout_s for job in command.jobs)
     work = {"dlexp's version": version("dlexp"), "the number of jobs": len(command.jobs)}
@@ -83,7 +93,10 @@ def open_node(command: Command, screen: Screen) -> Iterator["NodeRunner"]:
 
 
 def _take_the_nodes_cpus(coordinator: Coordinator) -> None:
-    """A launcher may bind each of its processes, and this one stands for all of its node's."""
+    """Widen this process's CPU affinity to that of all the launcher's processes on the node.
+
+    A launcher may pin each process to a few CPUs, but this one supervises the ranks of all of them.
+    """
     if cpus := {cpu for own in coordinator.bindings for cpu in own}:
         process_state.undo_later(partial(os.sched_setaffinity, 0, os.sched_getaffinity(0)))
         os.sched_setaffinity(0, cpus)
@@ -95,14 +108,18 @@ def _count(link: object, device: Device) -> int:
 
 @dataclass
 class NodeRunner:
-    """Lists the data and runs this node's ranks. Its trials share listings and local servers."""
+    """Lists the data and runs this node's ranks. Its trials share listings and local servers.
+
+    `topology`, `listing` and `measure` are collective, so all nodes must call them in the same
+    order.
+    """
 
     coordinator: Coordinator
     screen: Screen
     scratch: Path
     servers: Servers
     fingerprints: bool = False
-    """Whether to take a fingerprint of each listing, which a sweep needs to be resumed."""
+    """Whether to fingerprint each listing, so that a sweep can be checked when it is resumed."""
     _listings: dict[tuple[object, ...], Listing] = field(default_factory=dict)
     _devices: dict[tuple[object, ...], int] = field(default_factory=dict)
     _topology: list[Node] = field(default_factory=list)
@@ -118,6 +135,7 @@ class NodeRunner:
         )
 
     def topology(self, job: Job) -> list[Node]:
+        """Return every node's host name, and its numbers of ranks and CPUs for this job."""
         ours = Node(
             node=self.coordinator.node,
             host=platform.node(),
@@ -131,6 +149,7 @@ class NodeRunner:
         return nodes
 
     def _ranks(self, job: Job) -> int:
+        """Return how many ranks this node runs, resolving `ranks=auto`."""
         asked, device, launched = (
             job.experiment.ranks,
             job.experiment.device,
@@ -150,7 +169,10 @@ class NodeRunner:
         return self._devices[key]
 
     def listing(self, job: Job, location: DataLocation) -> Listing:
-        """Node 0 lists, and the others get a copy, so that an id means the same everywhere."""
+        """Return the job's listing, reusing that of an earlier job on the same data.
+
+        Node 0 lists and the others get a copy, so that an id means the same sample on every node.
+        """
         dataset, storage = job.experiment.dataset, job.experiment.storage
         place = (
             type(storage),
@@ -165,7 +187,8 @@ class NodeRunner:
         taken = None
         if self.coordinator.node == 0:
             timings = self._supervisor(job).call(make_ready, dataset, location, folder)
-            if self.fingerprints and dataset.path is not None:  # its config defines synthetic data
+            # Synthetic data needs no fingerprint, because the config defines it.
+            if self.fingerprints and dataset.path is not None:
                 taken = self._supervisor(job).call(fingerprint.take, location, Index.load(folder))
         elif location.backing or dataset.path is None:
             self._supervisor(job).call(place_copy, dataset, location)
@@ -174,6 +197,10 @@ class NodeRunner:
         return self._listings[key]
 
     def fit(self, job: Job, topology: list[Node]) -> tuple[Job, DataLocation]:
+        """Fit the job's settings to the node with the fewest CPUs per rank, and locate its data.
+
+        This starts a local server if the job's storage needs one.
+        """
         tightest = min(topology, key=lambda node: node.cpus / node.ranks)
         job = job.sharing(tightest.ranks, tightest.cpus)
         ask = partial(self._supervisor(job).call, exists)
@@ -185,10 +212,16 @@ class NodeRunner:
         repeat: int,
         record: Callable[[str, list[Any]], Any] = lambda topic, values: None,
         keep: Callable[[Timeline | None, list[Path]], None] = lambda timeline, folders: None,
-    ) -> Measured:
-        """On node 0, `record` gets what every rank sends at each barrier.
+    ) -> TrialUsage:
+        """Run one trial on this node's ranks.
 
-        `keep` gets this node's timeline and its ranks' `live` folders, also after a failure.
+        Args:
+            setup: The job, with its topology and its data.
+            repeat: The number of the repeat, from 0.
+            record: On node 0, is called at each barrier with its topic and every rank's value. The
+                ranks get its answer.
+            keep: Is called with this node's timeline and its ranks' folders of `live` files, even
+                after a failure.
         """
         job, topology, location, listing = setup
         coordinator, experiment = self.coordinator, job.experiment
@@ -234,4 +267,6 @@ class NodeRunner:
             shutil.rmtree(folder, ignore_errors=True)
         ours = [supervisor.peak_memory_bytes, [entry for stacks in profiles for entry in stacks]]
         peaks, stacks = zip(*coordinator.gather(ours), strict=True)
-        return Measured(None if None in peaks else max(peaks), [e for node in stacks for e in node])
+        return TrialUsage(
+            None if None in peaks else max(peaks), [e for node in stacks for e in node]
+        )

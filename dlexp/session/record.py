@@ -1,4 +1,4 @@
-"""Fill a job's result from what its ranks report."""
+"""Fill in a job's result from what its ranks report, and store it."""
 
 import time
 import traceback
@@ -29,20 +29,25 @@ _NEARLY = 0.7
 
 @dataclass
 class Recorder:
-    """Of one trial. The ranks wait while it works."""
+    """Adds the ranks' reports of one trial to the job's result.
+
+    It is called at the barriers after start-up and after each epoch, so the ranks wait while it
+    works. `elsewhere` is set if the loader's workers run on other machines.
+    """
 
     job: Job
     result: Result
     repeat: int
     screen: Screen
     settle: Callable[[], None]
-    """Waits for background work, which must not run beside a clock."""
+    """Waits for background work, such as MLflow's, that must not run during a measurement."""
     elsewhere: bool = False
     _rows: int = 0
     _iterable: bool = False
     _start: float = field(default_factory=time.perf_counter)
 
     def __call__(self, topic: str, values: list[Any]) -> str | None:
+        """Record one barrier's values. Return `ENOUGH` once a probe has been timed long enough."""
         experiment = self.job.experiment
         if topic == "ready":
             self._ready([Ready.model_validate(value) for value in values])
@@ -54,7 +59,7 @@ class Recorder:
         return None
 
     def keep(self, timeline: Timeline | None, folders: list[Path]) -> None:
-        """Take the timeline and write the trace. Both replace an earlier repeat's."""
+        """Keep the trial's timeline and write its trace, replacing those of an earlier repeat."""
         result, experiment = self.result, self.job.experiment
         result.timeline = timeline
         if len(result.topology) > 1:
@@ -72,6 +77,7 @@ class Recorder:
                 self.screen.warn(str(error))
 
     def _ready(self, ranks: list[Ready]) -> None:
+        """Record the start-up time and what the ranks run, and check that their datasets agree."""
         result, limit = self.result, self.job.experiment.dataset.limit
         result.trials.append(Trial(repeat=self.repeat, startup_s=time.perf_counter() - self._start))
         self.elsewhere, self._rows = ranks[0].elsewhere, ranks[0].samples
@@ -91,6 +97,7 @@ class Recorder:
         self.settle()
 
     def _epoch(self, shares: list[RankReport]) -> None:
+        """Merge the ranks' reports into an epoch. Raise if its audit fails or it has no samples."""
         experiment = self.job.experiment
         each_once = not (experiment.probe or experiment.sampler.repeats)
         epoch, fault = merge(shares, self._rows if each_once else None, experiment.sampler.tail)
@@ -104,7 +111,7 @@ class Recorder:
             if warning and warning not in self.result.warnings:
                 self.result.warnings.append(warning)
         if experiment.probe and not epoch.epoch:
-            return  # its few samples may all be bad ones
+            return  # a probe's first epoch is so short that all its samples may be bad
         if not epoch.samples and not epoch.skipped:
             raise DlexpError(f"Epoch {epoch.epoch} had no samples. Can the dataset be read again?")
         if not epoch.samples:
@@ -112,6 +119,7 @@ class Recorder:
 
 
 def blank_result(job: Job) -> Result:
+    """Return the job's result before any trial. Its status is "failed" until the job succeeds."""
     return Result(
         status="failed",
         name=job.name,
@@ -125,7 +133,10 @@ def blank_result(job: Job) -> Result:
 
 
 def save(result: Result, screen: Screen, with_page: bool) -> None:
-    """Write result.json. What was measured is still shown and returned if that fails."""
+    """Write result.json and, if `with_page` is set, the HTML report.
+
+    A failure to write is shown but not raised, so the figures are still printed and returned.
+    """
     if with_page and (result.epochs or result.loaders):
         try:
             result.report = report.write_page([result], Path(result.folder)).name
@@ -139,7 +150,10 @@ def save(result: Result, screen: Screen, with_page: bool) -> None:
 
 
 def record_failure(result: Result, error: BaseException, in_sweep: bool) -> None:
-    """The summary stays empty: figures of a run that failed must not be ranked or quoted."""
+    """Store the error in the result, and write traceback.txt if the error was unexpected.
+
+    The summary stays empty, because the figures of a failed run must not be ranked or quoted.
+    """
     if isinstance(error, KeyboardInterrupt):
         result.error, result.error_kind = str(error) or "Interrupted.", "interrupted"
         return
@@ -149,7 +163,7 @@ def record_failure(result: Result, error: BaseException, in_sweep: bool) -> None
         result.error_kind = "skipped"
     if isinstance(error, ChildError) or not isinstance(error, DlexpError):
         trace = getattr(error, "traceback", None) or "".join(traceback.format_exception(error))
-        with suppress(OSError):  # storing the result then says what is wrong with the disk
+        with suppress(OSError):  # saving the result will report what is wrong with the disk
             file = Path(result.folder, "traceback.txt")
             file.write_text(redact(trace), errors="backslashreplace")
             result.error += " (see traceback.txt beside the result)"

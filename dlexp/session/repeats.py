@@ -1,4 +1,4 @@
-"""Which jobs of a command run again."""
+"""Decide which jobs need another repeat under `repeats=auto`."""
 
 from collections.abc import Mapping
 
@@ -10,9 +10,10 @@ from dlexp.results.statistics import MOST_AUTO_REPEATS, rank_all, rates
 
 
 def undecided(results: Mapping[int, Result]) -> set[int]:
-    """The jobs that cannot yet be told from the one above or below them.
+    """Return the numbers of the jobs that cannot yet be told from a neighbour in the ranking.
 
-    A job that runs alone is undecided until its own rate is known to within 5%.
+    A job that runs alone is undecided until its own rate is known to within 5%. `results` maps each
+    job's number to its result so far.
     """
     if len(results) == 1:
         (result,) = results.values()
@@ -28,7 +29,10 @@ def undecided(results: Mapping[int, Result]) -> set[int]:
 
 
 def limit_reached(experiment: Experiment, result: Result, spent_s: float) -> str | None:
-    """What ends `repeats=auto` for a job that is still undecided, if anything does."""
+    """Name the limit that stops an undecided job from repeating, or return None if none does.
+
+    `spent_s` is the time to compare with `repeats_budget_s`.
+    """
     if len(result.trials) >= MOST_AUTO_REPEATS:
         return f"{MOST_AUTO_REPEATS} repeats"
     if spent_s >= experiment.repeats_budget_s:

@@ -1,4 +1,4 @@
-"""Take a sweep up where it stopped, with the values that it was started with."""
+"""Resume an unfinished sweep, with the config values that it was started with."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +16,18 @@ from dlexp.runtime.secrets import MASK, redact
 from dlexp.session.released import release_of, released_defaults
 
 CHECKPOINT = "checkpoint.json"
-"""A job's result after its last whole repeat, until it has finished."""
+"""The file that holds an unfinished job's result as of its last complete repeat."""
 
 
 def resumed(folder: Path, words: list[str], config_dir: str | None, config_name: str) -> Command:
-    """Return the command that resumes the sweep. Without `words`, the stored ones are used."""
+    """Return the command that resumes a sweep.
+
+    Args:
+        folder: The sweep's folder.
+        words: The overrides that the user typed. If there are none, the stored ones are used.
+        config_dir: The user's config folder, if any.
+        config_name: The name of the primary config.
+    """
     if not words:
         stored: dict[str, Any] = read_sweep(folder)
         words, config_dir = stored["overrides"], config_dir or stored.get("config_dir")
@@ -36,7 +43,7 @@ def resumed(folder: Path, words: list[str], config_dir: str | None, config_name:
 
 
 def earlier(job: Job) -> Result | None:
-    """Return the job's stored result if it succeeded, or else its finished repeats."""
+    """Return the job's stored result if it succeeded, or else its checkpoint, or else None."""
     for name in (FILE_NAME, CHECKPOINT):
         if (job.folder / name).exists():
             result = load(job.folder / name)
@@ -47,7 +54,7 @@ def earlier(job: Job) -> Result | None:
 
 
 class _Setting(NamedTuple):
-    """A key of one kind of part, at the value that it would get today."""
+    """A config key, the `_target_` of its group, and the `repr` of the value it would get today."""
 
     target: str
     key: str
@@ -55,7 +62,7 @@ class _Setting(NamedTuple):
 
 
 def as_stored(command: Command) -> tuple[list[Job], list[str]]:
-    """Return the jobs with the sweep's own values, and a sentence for each that is not today's.
+    """Return the jobs with the values that the sweep stored, and a note on each changed default.
 
     A job that has stored no config takes the values that the other jobs have stored.
     """
@@ -80,12 +87,12 @@ def as_stored(command: Command) -> tuple[list[Job], list[str]]:
 
 
 def _top_level(config: dict[str, Any]) -> int:
-    """Count the top-level keys. In a sweep that was resumed before, the oldest job has fewest."""
+    """Count the top-level keys. If a sweep spans releases, its oldest job has the fewest."""
     return sum("." not in key for key in config)
 
 
 def _stored_config(job: Job) -> dict[str, Any]:
-    """Return the job's stored config, flattened. It is empty if the job has stored none."""
+    """Return the job's stored config with dotted keys, or {} if the job has stored none."""
     for name in (FILE_NAME, CHECKPOINT):
         if (job.folder / name).exists():
             return dict(flatten(load(job.folder / name).config))
@@ -98,7 +105,7 @@ def _stored_config(job: Job) -> dict[str, Any]:
 
 
 def _settings(job: Job) -> list[_Setting]:
-    """Return the keys that must not change: all but `tracking` and `loader.workers=auto`."""
+    """Return the settings that must not change: all but `tracking` and `loader.workers=auto`."""
     config, found = dict(flatten(job.config)), []
     for key, value in config.items():
         shared_out = key == "loader.workers" and job.asked["loader"].get("workers") == "auto"
@@ -109,17 +116,19 @@ def _settings(job: Job) -> list[_Setting]:
 
 
 def _is_typed(job: Job, key: str) -> bool:
+    """Return whether the job's overrides set this key, or a nested map that contains it."""
     typed = (word.lstrip("+~").partition("=")[0] for word in job.overrides)
     return any(key == name or ("." in name and key.startswith(f"{name}.")) for name in typed)
 
 
 def _check_typed(job: Job, then: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Refuse a command that asks for another job than the stored one."""
+    """Raise `UsageError` if the command's overrides contradict the job's stored config."""
     now = dict(flatten(redact(job.config)))
     for _, key, _ in _settings(job):
         if key not in now or MASK in str(now[key]):
             continue
-        # A key that the sweep never had cannot be given now, to some of its jobs only.
+        # A key that the sweep never had cannot be set now, since only the remaining jobs would get
+        # it.
         before = then.get(key, defaults.get(key, now[key]) if then else now[key])
         asked = key.endswith("_target_") or _is_typed(job, key)
         if asked and before != now[key] and MASK not in str(before):

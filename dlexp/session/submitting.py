@@ -1,8 +1,8 @@
-"""Send each job of a sweep to an allocation of its own, through submitit.
+"""Submit each job of a sweep to an allocation of its own, through submitit.
 
-Hydra's launcher gives only the settings. Its own `launch` would store secrets, and give up on the
-whole sweep at the first job that is cancelled. Each allocation writes its job's folder, which must
-be on a shared file system. The process that submitted them ranks the jobs and logs them.
+Only the settings of Hydra's launcher are used. Its own `launch` would write secrets to disk, and
+give up on the whole sweep at the first cancelled job. Each allocation writes its job's folder,
+which must be on a shared file system. The submitting process then ranks and logs the jobs.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from dlexp.results.schema import FILE_NAME
 from dlexp.runtime import process_state
 
 SWEEP_VARIABLE = "DLEXP_SWEEP"
-"""The command, which may hold secrets and so goes into no file."""
+"""The environment variable that passes the command to the jobs. No file may hold its secrets."""
 _SHARED_KEYS = (
     *("timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"),
     *("name", "stderr_to_stdout"),
@@ -33,10 +33,12 @@ _FIRST_POLL_S, _LONGEST_POLL_S = 1.0, 15.0
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _OWN_PLACE = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-"""These say how to reach Slurm, and describe no allocation."""
+"""These variables say how to reach Slurm, and do not describe an allocation, so jobs keep them."""
 
 
 class _Span(NamedTuple):
+    """When a job ran, by the modification times of its files, and on which hosts."""
+
     start: float
     stop: float
     hosts: set[str]
@@ -45,7 +47,16 @@ class _Span(NamedTuple):
 def run_all(
     command: Command, jobs: Mapping[int, Job], screen: Screen, check: Callable[[], None]
 ) -> dict[int, str]:
-    """Return when all have ended, with a warning for each that shared a node."""
+    """Submit the jobs, and wait until all have ended.
+
+    Return a warning for each job that shared a node with another, by the job's number.
+
+    Args:
+        command: The sweep, whose `launcher` has submitit's settings.
+        jobs: The jobs to run, by their numbers in the sweep.
+        screen: Shows each allocation's id, and any job that left no result.
+        check: Is called while waiting. If it raises `KeyboardInterrupt`, the jobs are cancelled.
+    """
     import submitit
 
     settings = dict(command.launcher or {})
@@ -69,7 +80,7 @@ def run_all(
         executor.update_parameters(
             **{k if k in _SHARED_KEYS else f"{cluster}_{k}": v for k, v in settings.items()}
         )
-        # On this machine they take turns, or each would slow the others.
+        # Local jobs run one after another, because they would slow each other down.
         for numbers in [list(jobs)] if cluster == "slurm" else [[number] for number in jobs]:
             with _without_own_allocation():
                 allocations = executor.map_array(in_allocation, numbers) if numbers else []
@@ -88,7 +99,7 @@ def run_all(
         job, logs = jobs[number], [allocation.paths.stdout, allocation.paths.stderr]
         if not (job.folder / FILE_NAME).exists():
             screen.error(f"{job.name} has no result. See {allocation.paths.stderr}")
-        if marks := _marks(job):  # a job that was killed still has a last line in its log
+        if marks := _marks(job):  # even a killed job's logs show when it last ran
             times = [file.stat().st_mtime for file in (*marks, *logs) if file.exists()]
             spans[number] = _Span(min(times), max(times), {mark.stem for mark in marks})
     return _shared_nodes(spans, jobs)
@@ -97,8 +108,8 @@ def run_all(
 def _local_gpus(wanted: int | None) -> str | None:
     """Return CUDA_VISIBLE_DEVICES for a job on this machine, or None to leave it unset.
 
-    submitit would hide every GPU, or with `gpus_per_node` take the machine's first ones, even those
-    that the user has hidden.
+    submitit would hide every GPU or, with `gpus_per_node`, take the machine's first ones, even
+    those that the user has hidden.
     """
     visible = os.environ.get(_GPUS)
     if wanted is None:
@@ -109,10 +120,10 @@ def _local_gpus(wanted: int | None) -> str | None:
 
 @contextmanager
 def _without_own_allocation() -> Iterator[None]:
-    """Hide the variables that describe this process's place, which the jobs would inherit.
+    """Hide this process's rank and Slurm variables in the block, so that jobs do not inherit them.
 
     A sweep is often submitted from a shell inside an allocation. Slurm overwrites only some of that
-    allocation's variables in a new job, and the rest would give its tasks a wrong place or size.
+    allocation's variables in a new job, and the rest would give its tasks a wrong rank or size.
     """
     names = [name for name in _OWN_PLACE if name in os.environ]
     if "SLURM_JOB_ID" in os.environ:
@@ -126,7 +137,7 @@ def _without_own_allocation() -> Iterator[None]:
 
 
 def _marks(job: Job) -> list[Path]:
-    """Return the file that the job has left for each of its hosts, on starting there."""
+    """Return the marker files that the job wrote when it started, one for each of its hosts."""
     return list(job.folder.glob(".hydra/*.host"))
 
 
@@ -146,15 +157,19 @@ def _running(allocations: list[Any]) -> bool:
 
 
 def _queued(allocations: list[Any]) -> bool:
-    """submitit asks `sacct`, which a cluster without accounting cannot answer."""
+    """Return whether `squeue` still lists any job of the array.
+
+    submitit's own check uses `sacct`, which does not work on a cluster without accounting.
+    """
     array = allocations[0].job_id.partition("_")[0]
     said = subprocess.run(["squeue", "-h", "-o", "%i", "-j", array], capture_output=True, text=True)
-    if said.returncode:  # it has forgotten them, or else its controller is only busy
+    if said.returncode:  # Slurm has forgotten the jobs, or its controller is just busy
         return "Invalid job id" not in said.stderr
     return bool(said.stdout.strip())
 
 
 def _shared_nodes(spans: Mapping[int, _Span], jobs: Mapping[int, Job]) -> dict[int, str]:
+    """Return a warning for each job that ran on a host at the same time as another job."""
     warnings = {}
     for (one, ours), (other, theirs) in itertools.permutations(spans.items(), 2):
         overlap = ours.start < theirs.stop and theirs.start < ours.stop
@@ -167,7 +182,7 @@ def _shared_nodes(spans: Mapping[int, _Span], jobs: Mapping[int, Job]) -> dict[i
 
 
 def in_allocation(number: int) -> None:
-    """Be one task of a job."""
+    """Run the sweep's job with this number. submitit calls this in each task of its allocation."""
     sweep = json.loads(os.environ.pop(SWEEP_VARIABLE))
     os.chdir(sweep["cwd"])
     if "gpus" in sweep:
@@ -175,5 +190,5 @@ def in_allocation(number: int) -> None:
         if sweep["gpus"] is not None:
             os.environ[_GPUS] = sweep["gpus"]
     Path(sweep["folders"][number], ".hydra", f"{platform.node()}.host").touch()
-    with suppress(KeyboardInterrupt):  # it was cancelled, and its result says so
+    with suppress(KeyboardInterrupt):  # the job was cancelled, which its result records
         resolve_name("dlexp.dispatch:perform_one")(sweep, number)

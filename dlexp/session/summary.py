@@ -1,4 +1,4 @@
-"""Derive a finished job's summary, and ask its parts for their warnings and figures."""
+"""Compute a finished job's summary, and collect the warnings and figures of its options."""
 
 import math
 from collections import Counter
@@ -16,11 +16,15 @@ _BUSY = 0.7
 
 
 def cpus_of_a_rank(result: Result) -> int:
+    """Return the CPUs per rank on the node that has fewest, and at least 1."""
     return max(min(node.cpus // node.ranks for node in result.topology), 1)
 
 
 def busy_share(result: Result) -> float | None:
-    """How much the workers used of the CPUs that they could have had, beside other programs."""
+    """Return the share of the CPU time available to the workers that they used, if known.
+
+    What other programs used does not count as available, and a worker can use at most one CPU.
+    """
     if (cpu := result.summary.cpu_s_per_sample) is None:
         return None
     workers = max(result.config["loader"]["workers"], 1)
@@ -30,12 +34,12 @@ def busy_share(result: Result) -> float | None:
 
 
 def waits(result: Result) -> bool:
-    """Whether the workers are often idle, so that more of them than CPUs may help."""
+    """Return whether the workers are often idle, so that more workers than CPUs may help."""
     return (busy_share(result) or 0) < _BUSY
 
 
 def measured(job: Job, result: Result) -> Measured:
-    """Return what the job's parts are told of its result, which must have its summary."""
+    """Return the figures that an `Option`'s hooks are given. The result must have its summary."""
     used, counts = steady(result.epochs), Counter[str]()
     for epoch in used:
         counts.update(epoch.counts)
@@ -57,7 +61,7 @@ def measured(job: Job, result: Result) -> Measured:
 
 
 def _lighter_than_the_workload(job: Job, result: Result) -> bool:
-    """Return whether the data is synthetic, and far less than the step's workload would read."""
+    """Return whether the data is synthetic, with far smaller samples than the step's workload."""
     theirs, summary = job.experiment.step.usual_sample_bytes(), result.summary
     if not (theirs and result.data and result.data.synthetic and summary.bytes_per_s):
         return False
@@ -65,7 +69,7 @@ def _lighter_than_the_workload(job: Job, result: Result) -> bool:
 
 
 def conclude(job: Job, result: Result) -> None:
-    """Fill in the summary, warnings and notes of a job whose trials all succeeded."""
+    """Fill in the status, summary, warnings and notes of a job whose trials all succeeded."""
     experiment = job.experiment
     result.status = "ok"
     result.summary = summarise(result.epochs, result.trials, experiment.step.utilization_floor())
@@ -87,7 +91,7 @@ def conclude(job: Job, result: Result) -> None:
                 if not math.isfinite(value):
                     raise ValueError(f"{title} is {value}")
                 result.summary.figures[str(title)] = float(value)
-        except Exception as error:  # a user's part must not cost them the measurement
+        except Exception as error:  # a bug in a user's option must not cost them the measurement
             result.warnings.append(
                 f"The warnings or figures of {axis}={job.options[axis]} failed: {describe(error)}"
             )

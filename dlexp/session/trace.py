@@ -1,4 +1,4 @@
-"""Join the events of all processes into trace.json, in the format that Perfetto reads."""
+"""Merge the events of all processes into trace.json, in the format that Perfetto reads."""
 
 import heapq
 import json
@@ -12,16 +12,23 @@ from dlexp.tally import live
 
 FILE_NAME = "trace.json"
 EVENT_BYTES = 60
-"""The least that one takes in the file."""
+"""A lower bound on the bytes that one event takes in trace.json."""
 
 
 def _of_process(files: list[Path], rank: int) -> Iterator[tuple[float, int, int, live.Event]]:
+    """Return one process's events as `(stop, rank, process id, event)`, for merging by time."""
     process = int(files[0].name.partition("-")[0])
     return ((e.stop, rank, process, e) for file in files for e in live.events_in(file))
 
 
 def write_trace(folders: Sequence[Path], target: Path, most_bytes: float) -> str | None:
-    """Write the earliest events that fit. Return a note if later ones are left out."""
+    """Write the earliest events that fit. Return a note for the user if any were left out.
+
+    Args:
+        folders: The folder of each rank's `live` files, in the order of the ranks.
+        target: The file to write.
+        most_bytes: The limit on that file's size.
+    """
     files: dict[tuple[int, str], list[Path]] = {}
     for rank, folder in enumerate(folders):
         for file in sorted(folder.glob("*.events")):
@@ -44,6 +51,7 @@ def write_trace(folders: Sequence[Path], target: Path, most_bytes: float) -> str
 
 
 def _names(named: set[Any], rank: int, process: int, event: live.Event) -> Iterator[dict[str, Any]]:
+    """Yield the metadata events that name this process and thread, unless already `named`."""
     names = {None: f"rank {rank}, process {process}", event.thread: event.thread_name}
     for thread, name in names.items():
         if (process, thread) not in named:

@@ -25,11 +25,13 @@ from dlexp.runtime.secrets import MASK
 
 
 def _in_a_child(job: Job, screen: Screen, *call: Any) -> Any:
+    """Call a function with its arguments in a supervised child process, and return its value."""
     with deferred_signals() as check, screen.working():
         return Supervisor(screen.progress, check, env=job.env).call(*call)
 
 
 def _say_how(command: Command, words: list[str], screen: Screen) -> None:
+    """Print the command that measures the data that was just written."""
     flags = config_flags(command.config_dir, command.config_name)
     screen.say(f"Measure them with: {shlex.join(['python', '-m', 'dlexp', *flags, *words])}")
     if any(MASK in word for word in words):
@@ -37,6 +39,7 @@ def _say_how(command: Command, words: list[str], screen: Screen) -> None:
 
 
 def generate(command: Command, screen: Screen) -> None:
+    """Write each job's synthetic data to its `dataset.path`, keeping the files already there."""
     for job in command.jobs:
         dataset = job.experiment.dataset
         if dataset.synthetic is None:
@@ -61,7 +64,7 @@ def _pack(
     target: Store,
     size: float,
 ) -> tuple[int, list[str], set[str]]:
-    """Return the number of shards, the listing's notes, and the extensions that were packed."""
+    """Write the shards. Return their number, the listing's notes, and the packed extensions."""
     dataset, seed = experiment.dataset, experiment.seed
     link.begin("listing")
     index = build_index(dataset, StoreView(source, link, selection))
@@ -74,7 +77,14 @@ def _pack(
 
 
 def pack(reading: Command, writing: Command, shard_mb: float, screen: Screen) -> None:
-    """Write an image folder as tar shards. Each command's `dataset.path` names one side."""
+    """Pack an image folder into tar shards.
+
+    Args:
+        reading: The command whose `dataset.path` is the image folder.
+        writing: The command whose `dataset.path` is the folder for the shards.
+        shard_mb: The target size of one shard, in MB.
+        screen: Shows the progress, and how to measure the shards.
+    """
     source, target = reading.jobs[0], writing.jobs[0]
     if source.experiment.dataset.encoding != "images":
         raise UsageError("pack reads image folders. Leave dataset out.")

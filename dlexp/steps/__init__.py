@@ -1,1 +1,1 @@
-"""Steps: what the trainer does with a batch."""
+"""The `step` options, which play the trainer's part in a run by consuming each batch."""

@@ -1,4 +1,4 @@
-"""A pause as long as a published step of a real accelerator."""
+"""The step presets, which sleep as long as a published training step of a real accelerator."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -11,8 +11,17 @@ from dlexp.steps.sleep import Pause, Sleep
 
 
 class Accelerator(Sleep):
+    """Emulates a published workload, whose samples have `sample_bytes` on average.
+
+    `floor` is the accelerator utilization that the workload must reach.
+    """
+
     batch_size: Annotated[int, Field(ge=1)]
-    """The samples in a step of `ms`. Other batches take their share, so the demand stays."""
+    """The number of samples in a step of `ms`.
+
+    For a batch of another size the pause is scaled, so the demand in samples per second stays the
+    same.
+    """
     sample_bytes: Annotated[int, Field(ge=1)]
     floor: Annotated[float, Field(gt=0, le=1)]
 

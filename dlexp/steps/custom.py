@@ -1,4 +1,4 @@
-"""The user's own training step."""
+"""`step=custom` runs the user's own training step."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +9,13 @@ from dlexp.runtime.user_code import build
 
 
 class Custom(Step):
+    """Builds the step from `factory`, a Hydra config whose target returns a function of a batch."""
+
     factory: dict[str, Any] | None = None
 
     def open(self, port: Port) -> Callable[[Batch], None]:
-        # Checked only now, so that --cfg shows the keys.
+        # The factory is checked here and not in `check`, so that --cfg can show the keys without
+        # one.
         if self.factory is None or not isinstance(self.factory.get("_target_"), str):
             raise UsageError("step=custom needs step.factory._target_=my_module.make_step")
         advice = (
@@ -26,10 +29,10 @@ class Custom(Step):
 
         def step(batch: Batch) -> None:
             try:
-                outputs = theirs(dict(batch))  # a copy, since the audit still needs `id`
+                outputs = theirs(dict(batch))  # pass a copy, because the audit still needs `id`
             except Exception as error:
                 raise DlexpError(f"Your step failed: {describe(error)}") from error
             port.end_step()
-            del outputs  # XLA computes only what is still referred to
+            del outputs  # kept until now, because XLA computes only referenced tensors
 
         return step

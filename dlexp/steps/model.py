@@ -1,4 +1,4 @@
-"""A real training step of a torchvision classifier, with random weights."""
+"""`step=model` trains a torchvision classifier from random weights, with SGD."""
 
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -31,7 +31,8 @@ class Model(Step):
             images = _images(batch)
             with torch.autocast(kind, torch.bfloat16, enabled=mixed):
                 out = model(images)
-                scores = out[0] if isinstance(out, tuple) else out  # some have auxiliary heads
+                # some models have auxiliary heads
+                scores = out[0] if isinstance(out, tuple) else out
                 loss = torch.nn.functional.cross_entropy(scores, batch["label"] % self.classes)
             optimizer.zero_grad()
             loss.backward()
@@ -42,6 +43,7 @@ class Model(Step):
 
 
 def _images(batch: Batch) -> Any:
+    """Return the batch's images, or raise `UsageError` unless they are float RGB tensors."""
     images = batch.get("image")
     if isinstance(images, list | dict):
         raise UsageError("step=model takes one view of each image. For several, use step=custom.")

@@ -1,4 +1,4 @@
-"""No trainer: batches are taken as fast as they come."""
+"""`step=none` does no work, so batches are taken as fast as the loader delivers them."""
 
 from dlexp.contracts import Port, Step
 

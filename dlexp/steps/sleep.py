@@ -1,4 +1,4 @@
-"""A pause in place of an accelerator's work."""
+"""`step=sleep` sleeps for `ms` milliseconds per batch, in place of an accelerator's work."""
 
 import time
 from typing import Annotated
@@ -20,11 +20,16 @@ class Sleep(Step):
 
 
 class Pause:
-    """Sleeps for `seconds`: for each batch, or for each `samples` if that is given.
+    """A step function that sleeps, and makes up for the timer's lateness.
 
-    A timer always ends late, by 18% at 0.375 ms. Spinning would be exact, but holds the GIL and
-    takes a core from the loader. So the timer's own slack is taken off the next pause. Any further
-    lateness is a wait for the GIL or a CPU, which a real loop has too: it stays, as `overrun_s`.
+    A timer always fires late, by 18% at 0.375 ms. Spinning would be exact, but it holds the GIL and
+    takes a core from the loader. So the timer's own slack is subtracted from the next pause. Any
+    further delay is a wait for the GIL or a CPU, which a real training loop suffers too. That part
+    is not made up for, and adds up in `overrun_s`.
+
+    Args:
+        seconds: The length of one pause.
+        samples: If given, `seconds` is for this many samples, and is scaled to each batch's size.
     """
 
     def __init__(self, seconds: float, samples: int | None = None) -> None:

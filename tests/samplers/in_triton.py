@@ -49,7 +49,7 @@ def check_arrival(index):
         opened = source.GraphSource(index, Graph(features=features), context)
         port, tally = HostPort(), Tally()
         batches = iter([{"id": seeds, "n_id": seeds, "stream": 1}])
-        (batch,) = port.feed(batches, tally, source.Arrival(opened, port))
+        (batch,) = port.feed(batches, tally, source.OnDeviceStages(opened, port))
         assert np.array_equal(batch["x"], index.arrays["x"][batch["n_id"].numpy()])
         assert batch.keys() == {"id", "n_id", "x", "adjs"}
         assert tally.amounts["gather_bytes"] == batch["x"].nbytes and tally.active_s("gather")

@@ -1,4 +1,7 @@
-"""One graph with node features. A sample is a seed node, and a batch their neighbourhood."""
+"""`dataset=graph` loads one graph with node features, for training graph neural networks.
+
+A sample is a seed node, and a batch is the sampled neighbourhood of its seeds.
+"""
 
 import re
 from collections.abc import Iterable
@@ -25,6 +28,8 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([KMG]?)(?:i?B)?|(%))", re.IGNORECASE |
 
 
 class Graph(Dataset):
+    """The config keys of `dataset=graph`, which docs/graphs.md describes."""
+
     batch_size: ClassVar[int] = 1024
     is_graph: ClassVar[bool] = True
 
@@ -44,7 +49,7 @@ class Graph(Dataset):
         return str(value)
 
     def cache_bytes(self, table_bytes: int) -> int:
-        """Units are binary, as Quiver's are."""
+        """Return `cache_size` in bytes, at most `table_bytes`. Units are binary, as in Quiver."""
         number, unit, share = cast(re.Match[str], _SIZE.fullmatch(self.cache_size)).groups("")
         factor = table_bytes / 100 if share else 1024 ** " KMG".index(unit.upper() or " ")
         return int(min(float(number) * factor, table_bytes))
@@ -86,7 +91,7 @@ class Graph(Dataset):
         return GraphSource(index, self, context)
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
-        from dlexp.datasets.graph.source import Arrival, GraphSource
+        from dlexp.datasets.graph.source import GraphSource, OnDeviceStages
 
         assert isinstance(source, GraphSource)
-        return Arrival(source, port) if port.name != "cpu" and source.timed else None
+        return OnDeviceStages(source, port) if port.name != "cpu" and source.timed else None

@@ -1,4 +1,8 @@
-"""The ways to get `x[n_id]`. Each returns the rows, and how many came from a cache."""
+"""The ways to gather a batch's node features, `x[n_id]`, which `dataset.features` selects.
+
+Each way is a `Gather`. It takes the node ids and an allocator, and returns the rows and the number
+of cache hits, which is None without a cache.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,7 +23,7 @@ Gather = Callable[[Any, Allocate], tuple[Any, int | None]]
 
 
 def on_device(options: "Graph", device: str) -> bool:
-    """Whether the rows are gathered once `n_id` is on the device, and not in the loader."""
+    """Return whether features are gathered on the device, after the copy, or in the loader."""
     if options.features not in ("cached", "quiver"):
         return False
     if device.startswith("cuda"):
@@ -30,6 +34,7 @@ def on_device(options: "Graph", device: str) -> bool:
 
 
 def open_features(options: "Graph", index: Index, device: str) -> Gather | None:
+    """Return the gather function that `dataset.features` selects, or None for "none"."""
     x = index.arrays["x"]
     if options.features == "none":
         return None
@@ -49,6 +54,10 @@ def open_features(options: "Graph", index: Index, device: str) -> Gather | None:
 
 
 def host_gather(x: Array, hot: Array | None) -> Gather:
+    """Return a function that gathers rows of `x` on the CPU, into the allocator's memory.
+
+    If `hot` is given, the rows with those ids are copied to a cache, and hits are counted.
+    """
     table, slots = x.view(np.uint8), np.full(0 if hot is None else len(x), -1, np.int32)
     cache = table[[] if hot is None else hot]
     if hot is not None:
@@ -60,11 +69,12 @@ def host_gather(x: Array, hot: Array | None) -> Gather:
         collect(addresses, out.view(np.uint8))
         return out, None if hot is None else hits
 
-    gather(np.zeros(1, np.int64), page_aligned)  # compiles
+    gather(np.zeros(1, np.int64), page_aligned)  # compile the kernels now
     return gather
 
 
 def _quiver(options: "Graph", index: Index, rows: int, device: str) -> Gather:
+    """Return a gather function over Quiver's `Feature`, with a GPU cache of this many rows."""
     import quiver
 
     x, own = index.arrays["x"], torch.device(device).index
@@ -73,7 +83,8 @@ def _quiver(options: "Graph", index: Index, rows: int, device: str) -> Gather:
         raise UsageError(f"Quiver needs float32 features, and GPU {own} among dataset.devices.")
     if shared := options.cache_policy == "p2p_clique_replicate":
         quiver.init_p2p(devices)
-    # It orders rows by the lengths of a CSR's runs, so it gets one with the out-degrees.
+    # Quiver caches the nodes with the highest degree in a CSR, so it is given one with the
+    # out-degrees.
     degrees = torch.bincount(shared_tensor(index.arrays["edges"])[:, 0], minlength=len(x))
     indptr = torch.cat([degrees.new_zeros(1), degrees.cumsum(0)])
     topology = quiver.CSRTopo(indptr=indptr, indices=degrees.new_zeros(1))
@@ -81,7 +92,9 @@ def _quiver(options: "Graph", index: Index, rows: int, device: str) -> Gather:
     feature.from_cpu_tensor(shared_tensor(x).clone())
 
     def gather(n_id: Any, memory: Allocate) -> tuple[Any, int | None]:
-        known = feature.feature_order is not None and not shared  # cliques decide what is shared
+        # With a peer-to-peer clique, Quiver decides how the cache is shared, so the hits are
+        # unknown.
+        known = feature.feature_order is not None and not shared
         return feature[n_id], int((feature.feature_order[n_id] < rows).sum()) if known else None
 
     return gather

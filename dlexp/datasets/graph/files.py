@@ -1,4 +1,4 @@
-"""Read a graph's arrays from the layouts that people have: .npz, .pt, Reddit's and OGB's."""
+"""Read a graph's arrays from an .npz file, a .pt file, or the folders of Reddit and OGB."""
 
 import gzip
 import math
@@ -17,24 +17,29 @@ from dlexp.formats.stream import open_key
 from dlexp.index import Array
 
 Arrays = Mapping[str, Callable[[], Any]]
-"""Each is read when it is called, so that the edges can be gone before the features come."""
-_OLD_TORCH = b"\x80\x02\x8a\x0a"  # a pickle of its magic number
+"""Maps each array's name to a function that reads it.
+
+Reading lazily lets the caller free one large array before it loads the next.
+"""
+_OLD_TORCH = b"\x80\x02\x8a\x0a"  # how a file in torch's old format starts
 _LONGEST_LINE = 1 << 20
 _OGB_SPLITS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
 
 
 class Layout(NamedTuple):
+    """The files that make up one graph, and the function that reads them."""
+
     store: Store
     files: dict[str, tuple[str, int]]
-    """The key and size of the file in each role."""
+    """The key and size of each file, by its role, such as "graph" or "edge.csv.gz"."""
     read: Callable[["Layout", list[str]], Arrays]
-    """It adds to the notes what it guesses, joins or converts."""
+    """Returns the arrays. It appends a note to the list for whatever it joins or converts."""
     max_bytes: float = math.inf
-    """Of one array."""
+    """The largest size that one array may have."""
 
     @property
     def ogb_split(self) -> str:
-        """The name of the folder of OGB's split, which tells one of its data sets from another."""
+        """The name of OGB's split folder, by which one OGB dataset is told from another."""
         key = self.files.get("train.csv.gz", ("", 0))[0]
         return key.rpartition("/")[0].rpartition("/")[2]
 
@@ -43,10 +48,12 @@ class Layout(NamedTuple):
             raise BadArray(f"it claims {size / 1e6:,.0f} MB, over dataset.max_graph_mb")
 
     def open(self, role: str, piece: int = 1 << 24) -> Any:
+        """Open the file with this role as a seekable stream that reads `piece` bytes at a time."""
         return open_key(self.store, *self.files[role], piece)
 
 
 def find(store: Store) -> Layout:
+    """Find the graph in the store. Raise `UsageError` unless it holds exactly one."""
     own = store.file_size()
     sizes = {"": own} if own is not None else dict(store.list(is_clutter))
 
@@ -99,6 +106,7 @@ def _npz(layout: Layout, role: str) -> Arrays:
 
 
 def _one_file(layout: Layout, notes: list[str]) -> Arrays:
+    """Read a lone file, which its content shows to be an .npz or a file that torch saved."""
     size = layout.files["graph"][1]
     if layout.open("graph", len(_OLD_TORCH)).read(len(_OLD_TORCH)) != _OLD_TORCH:
         arrays = _npz(layout, "graph")
@@ -129,7 +137,7 @@ def _ogb(layout: Layout, notes: list[str]) -> Arrays:
     def table(name: str, dtype: Any) -> Array:
         options = csv.ReadOptions(autogenerate_column_names=True, use_threads=False)
         with gzip.open(layout.open(f"{name}.csv.gz")) as file:
-            # Types are given, since they would be guessed from the first block alone.
+            # The types are given, because Arrow would guess them from the first block alone.
             columns = file.readline(_LONGEST_LINE).count(b",") + 1
             file.seek(0)
             types = csv.ConvertOptions(
@@ -146,7 +154,7 @@ def _ogb(layout: Layout, notes: list[str]) -> Arrays:
         return table(name, np.int64)[:, 0]
 
     def both_ways() -> Array:
-        """Each edge is stored once. Its reverse follows it, as in OGB's own loader."""
+        """Return each stored edge followed by its reverse, as OGB's own loader does."""
         pairs = table("edge", np.int32)
         return np.stack([pairs.ravel(), pairs[:, ::-1].ravel()])
 

@@ -1,4 +1,4 @@
-"""Gather on a GPU: hot rows from its own memory, and the rest straight from pinned memory."""
+"""Gather node features on a GPU: hot rows from its memory, and the rest from pinned memory."""
 
 import torch
 import triton
@@ -13,11 +13,13 @@ _TILE = 2048
 _WORDS = {4: torch.int32, 2: torch.int16, 1: torch.int8}
 
 
-@triton.jit(do_not_specialize=["n_id", "count"])  # or some batch would compile it again
+# Triton would otherwise recompile the kernel for batches with other sizes or alignments.
+@triton.jit(do_not_specialize=["n_id", "count"])
 def gather_rows(  # type: ignore[no-untyped-def]
     n_id, slots, hot, cold, out, count,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """Copy each node's row to `out`: from `hot` if it has a slot there, and else from `cold`."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     node = tl.load(n_id + row, row < count, 0)[:, None]
@@ -29,6 +31,14 @@ def gather_rows(  # type: ignore[no-untyped-def]
 
 
 class HotCold:
+    """The gather function of `dataset.features=cached` on a GPU.
+
+    Args:
+        x: The features, with a row for each node. A pinned copy is made of all of them.
+        hot: The ids of the nodes whose rows are cached on the GPU.
+        device: The GPU, as torch names it. "cpu" works only under Triton's interpreter.
+    """
+
     def __init__(self, x: Array, hot: Array, device: str) -> None:
         if device != "cpu":
             require_c_compiler("dataset.features=cached")
@@ -36,12 +46,13 @@ class HotCold:
         self._dtype = table.dtype
         word = next(dtype for size, dtype in _WORDS.items() if x[0].nbytes % size == 0)
         table = table.view(word)
-        self._cold = table if device == "cpu" else table.pin_memory()  # cpu: Triton's interpreter
+        self._cold = table if device == "cpu" else table.pin_memory()
         self._hot = (table[ids] if len(ids) else table[:1]).to(device)
         slots = torch.full((len(x),), -1, dtype=torch.int32)
         slots[ids] = torch.arange(len(ids), dtype=torch.int32)
         self._slots = slots.to(device)
-        self(torch.zeros(2, dtype=torch.int64, device=device), page_aligned)  # compiles
+        # compile the kernel now
+        self(torch.zeros(2, dtype=torch.int64, device=device), page_aligned)
 
     def __call__(self, n_id: torch.Tensor, memory: Allocate) -> tuple[torch.Tensor, int]:
         count, width = len(n_id), self._cold.shape[1]

@@ -1,4 +1,7 @@
-"""Loops over edges and feature rows. Nothing here checks bounds: the listing has."""
+"""The CPU kernels that build a graph's CSR and gather its features.
+
+No kernel checks bounds, because listing has already checked every id.
+"""
 
 import numpy as np
 
@@ -6,12 +9,15 @@ from dlexp.index import Array
 from dlexp.native import LINE, compiled, copy_bytes, fence, prefetch, stream_bytes
 
 _LINES_AHEAD = 64
-_BUFFERED = 4096  # bytes that are collected in the first-level cache, and then written out
+_BUFFERED = 4096  # rows are collected in the L1 cache up to this many bytes, then written out
 
 
 @compiled
 def sort_edges(sources: Array, targets: Array, nodes: int, edges: Array) -> tuple[Array, Array]:
-    """A counting sort by target into `edges`. Return `indptr` and the out-degrees."""
+    """Counting-sort the edges by target. Return the CSR's `indptr`, and the out-degrees.
+
+    `edges` receives a row for each edge, with its source and its original position.
+    """
     indptr, out_degrees = np.zeros(nodes + 2, np.int64), np.zeros(nodes, np.int64)
     for e in range(len(sources)):
         indptr[targets[e] + 2] += 1
@@ -26,7 +32,10 @@ def sort_edges(sources: Array, targets: Array, nodes: int, edges: Array) -> tupl
 
 @compiled
 def locate(n_id: Array, table: Array, cache: Array, slots: Array) -> tuple[Array, int]:
-    """The address of each row, in the cache if `slots` has it there, and how many it has."""
+    """Return the address of each node's feature row, and the number of cache hits.
+
+    `slots` maps a node to its row in `cache`, or to -1. It is empty if there is no cache.
+    """
     size, addresses, hits = table.shape[1], np.empty(len(n_id), np.int64), 0
     cold, hot = np.int64(table.ctypes.data), np.int64(cache.ctypes.data)
     for i in range(len(n_id)):
@@ -38,7 +47,7 @@ def locate(n_id: Array, table: Array, cache: Array, slots: Array) -> tuple[Array
 
 @compiled
 def collect(addresses: Array, out: Array) -> None:
-    """Copy a row of bytes from each address."""
+    """Copy one row from each address into `out`, with prefetching and non-temporal stores."""
     size, last = out.shape[1], len(addresses) - 1
     ahead = max(_LINES_AHEAD * LINE // size, 1)
     buffer = np.empty(_BUFFERED + size + LINE, np.uint8)
@@ -55,5 +64,5 @@ def collect(addresses: Array, out: Array) -> None:
             target, held = target + done, held - done
             copy_bytes(line_buffer, line_buffer + done, held)
     copy_bytes(target, line_buffer, held)
-    buffer[0] = 0  # or numba would free it once its address is taken
+    buffer[0] = 0  # keep `buffer` alive, or numba would free it once its address is taken
     fence()

@@ -1,4 +1,4 @@
-"""Check a graph, build its CSR, and keep that for later runs."""
+"""Validate a graph, build its CSR, and cache the result on disk for later runs."""
 
 import hashlib
 import math
@@ -20,11 +20,20 @@ from dlexp.runtime import locks
 from dlexp.runtime.host import cache_dir
 
 _FORMAT = 2
-_TAIL = 1 << 16  # most zip and gzip files end in checksums, which show a change that kept the time
+# This many bytes at a file's end are hashed too. Most zip and gzip files end in checksums, which
+# reveal a change that kept the modification time.
+_TAIL = 1 << 16
 _NOTE = "A graph is loaded before the epochs, so the storage affects only the listing time."
 
 
 def index_graph(store: Store, rebuild: bool, max_bytes: float = math.inf) -> Index:
+    """Return an index that holds the graph's CSR, features, labels and masks.
+
+    Args:
+        store: The graph's file or folder.
+        rebuild: Whether to read the graph anew, without using or filling dlexp's cache folder.
+        max_bytes: The largest size that one array may have.
+    """
     layout = files.find(store)._replace(max_bytes=max_bytes)
     if rebuild:
         index = _build(layout)
@@ -52,7 +61,10 @@ def index_graph(store: Store, rebuild: bool, max_bytes: float = math.inf) -> Ind
 
 
 def _identity(layout: files.Layout, graphs: Path) -> str:
-    """A hash of all of the graph's files. It is remembered for as long as their versions stay."""
+    """Return a hash of the graph's files, which names its folder in the cache.
+
+    Hashing reads every byte, so the hash is remembered for as long as the files' versions stay.
+    """
     store, places = layout.store, sorted(layout.files.items())
     versions = store.versions([key for _, (key, _) in places])
     memo = None
@@ -74,13 +86,14 @@ def _identity(layout: files.Layout, graphs: Path) -> str:
 
 @contextmanager
 def _reading(where: str) -> Iterator[None]:
+    """Turn any error of a file parser in the block into a `UsageError` that names the graph."""
     try:
         yield
     except DlexpError:
         raise
     except BadArray as error:
         raise UsageError(f"Cannot read the graph in {where}: {error}.") from None
-    except Exception as error:  # zipfile, NumPy, torch and Arrow each have kinds of their own
+    except Exception as error:  # zipfile, NumPy, torch and Arrow each raise their own types
         reason = describe(error).splitlines()[0][:200]
         if "Weights only" in reason:
             reason = "it holds other objects than a PyG Data, and dlexp runs no code from files"
@@ -114,12 +127,14 @@ def _build(layout: files.Layout) -> Index:
 
 
 def _per_node(array: Array, name: str, where: str) -> Array:
+    """Check that `x` or `y` holds numbers, and return it contiguous and in native byte order."""
     if array.dtype.kind not in "biuf" or array.dtype.char == "g" or not array.ndim:
         raise UsageError(f"{name} of {where} must have numbers for each node, not {array.dtype}.")
     return np.ascontiguousarray(array, array.dtype.newbyteorder("="))
 
 
 def _ids(ids: Array, nodes: int, what: str) -> Array:
+    """Check that all values are valid node ids, and return them as int32."""
     if ids.size and ids.dtype.kind not in "iu":
         raise UsageError(f"{what} holds {ids.dtype}, and node ids are integers.")
     for extreme in (ids.min(), ids.max()) if ids.size else ():
@@ -129,7 +144,7 @@ def _ids(ids: Array, nodes: int, what: str) -> Array:
 
 
 def _seeds(mask: Array, nodes: int, what: str) -> Array:
-    """A flag for each node, or a list of ids."""
+    """Return the ids that a mask selects. The mask has a flag for each node, or lists ids."""
     if len(mask) == nodes and np.isin(mask, (0, 1)).all():
         return np.flatnonzero(mask)
     if mask.dtype.kind == "b":
@@ -145,5 +160,6 @@ def _csr(edge_index: Array, nodes: int, what: str) -> dict[str, Array]:
     sources, targets = _ids(edge_index, nodes, what)
     edges = np.empty((len(sources), 2), np.int32 if len(sources) < 2**31 else np.int64)
     indptr, out_degrees = sort_edges(sources, targets, nodes, edges)
-    # A node is gathered when it is drawn as a source.
+    # The nodes with most out-edges are the hottest, because a node is gathered when it is drawn as
+    # a source.
     return {"indptr": indptr, "edges": edges, "hottest": np.argsort(-out_degrees, kind="stable")}

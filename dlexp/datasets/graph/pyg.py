@@ -1,4 +1,4 @@
-"""Read a saved PyG `Data`: one graph, a list of them, or a dataset's processed file."""
+"""Read a saved PyG `Data`: one graph, a list of graphs, or a dataset's processed file."""
 
 from functools import partial
 from typing import Any
@@ -13,7 +13,16 @@ Tensors = dict[str, torch.Tensor]
 
 
 def read_pyg(file: Any, max_bytes: float, notes: list[str]) -> Arrays:
-    """PyG's classes load as empty shells, so this needs no PyG and runs none of the file's code."""
+    """Return the arrays of a file that torch saved. Several graphs become their disjoint union.
+
+    PyG's classes are loaded as empty placeholder classes, so this needs no PyG and runs no code
+    from the file.
+
+    Args:
+        file: The open file.
+        max_bytes: The largest size that one array may have.
+        notes: Receives a note for whatever is converted, joined or left out.
+    """
     shells: Any = [(type("Shell", (), {}), f"torch_geometric.data.{name}") for name in _CLASSES]
     with torch.serialization.safe_globals(shells):
         data = torch.load(file, "cpu", weights_only=True)
@@ -23,7 +32,8 @@ def read_pyg(file: Any, max_bytes: float, notes: list[str]) -> Arrays:
         return {n: _plain(n, t, max_bytes, notes) for n, t in _tensors(item).items() if _is_used(n)}
 
     second = _tensors(items[1]) if len(items) > 1 else {}
-    if "edge_index" in second and second["edge_index"].ndim == 1:  # (joined tensors, slices)
+    # a processed file holds (tensors, slices)
+    if "edge_index" in second and second["edge_index"].ndim == 1:
         tensors = _union(plain(items[0]), second, notes)
     elif "edge_index" in second:
         tensors = _union(*_joined([plain(item) for item in items]), notes)
@@ -42,13 +52,14 @@ def _is_used(name: str) -> bool:
 
 
 def _tensors(data: Any) -> Tensors:
+    """Return the tensors of a `Data` object or a dict, by name."""
     data = data if isinstance(data, dict) else getattr(data, "__dict__", {})
     data = vars(data["_store"])["_mapping"] if "_store" in data else data
     return {name: value for name, value in data.items() if isinstance(value, torch.Tensor)}
 
 
 def _plain(name: str, tensor: torch.Tensor, max_bytes: float, notes: list[str]) -> torch.Tensor:
-    """Dense, and of a type that NumPy has."""
+    """Return the tensor in dense form, with a dtype that NumPy has."""
     narrow = tensor.is_floating_point() and tensor.dtype not in (
         torch.half,
         torch.float,
@@ -68,7 +79,7 @@ def _plain(name: str, tensor: torch.Tensor, max_bytes: float, notes: list[str]) 
 
 
 def _joined(graphs: list[Tensors]) -> tuple[Tensors, Tensors]:
-    """As PyG stores several graphs: end to end, with the places at which each starts."""
+    """Concatenate the graphs' tensors as PyG does. Return them, and where each graph starts."""
     joined, slices = {}, {}
     for name in graphs[0]:
         if lacking := [number for number, graph in enumerate(graphs) if name not in graph]:
@@ -80,7 +91,7 @@ def _joined(graphs: list[Tensors]) -> tuple[Tensors, Tensors]:
 
 
 def _union(joined: Tensors, slices: Tensors, notes: list[str]) -> Tensors:
-    """One graph of all, in which each graph's nodes follow those of the graph before it."""
+    """Return the disjoint union of concatenated graphs, whose nodes are numbered in sequence."""
     if "x" not in slices or (graphs := len(slices["x"]) - 1) < 2:
         return joined
     nodes, edges, counts = slices["x"], joined["edge_index"], slices["edge_index"].diff()

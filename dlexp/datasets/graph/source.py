@@ -1,4 +1,4 @@
-"""Sample and gather: in the loader, or once the batch is on the device."""
+"""Sample a batch's subgraph and gather its features, in the loader or on the device."""
 
 import mmap
 from collections.abc import Callable, Sequence
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 
 def _seeds(index: Index, name: str) -> Array:
+    """Return the ids of the seed nodes that `dataset.seeds` names."""
     masks = sorted(mask for mask in index.arrays if mask.endswith("_mask"))
     if name == "all":
         return np.arange(len(index.arrays["x"]))
@@ -49,16 +50,23 @@ def _seeds(index: Index, name: str) -> Array:
 
 
 class GraphSource(Whole):
+    """An open graph, whose sample ids are positions in the list of seed nodes.
+
+    `decode` does as much of the sampling and gathering as can run in the loader.
+    `OnDeviceStages` does the rest once the batch is on the device.
+    """
+
     def __init__(self, index: Index, options: "Graph", context: Context) -> None:
         assert isinstance(context.sampler, GraphSampler)
         self.index, self.options, self.context = index, options, context
         self.sampler = context.sampler
         self.csr = Csr(index.arrays["indptr"], index.arrays["edges"])
-        self.timed = not context.device.startswith("xla")  # nothing tells when a batch is there
+        # XLA does not tell when a batch has arrived, so the stages cannot be timed there.
+        self.timed = not context.device.startswith("xla")
         self.gathers_late = on_device(options, context.device)
         self.details: dict[str, str] = {"features": options.features}
         self._seeds = _seeds(index, options.seeds)
-        for array in (*self.csr, index.arrays["x"]):  # page faults belong to start-up
+        for array in (*self.csr, index.arrays["x"]):  # take the page faults during start-up
             array.reshape(-1)[:: mmap.PAGESIZE // array.itemsize].sum(dtype=np.float64)
         self._expander = self._gather = None
         if not self.sampler.on_device:
@@ -66,7 +74,7 @@ class GraphSource(Whole):
             if not self.gathers_late:
                 self._gather = open_features(options, index, context.device)
         elif not context.device.startswith("cuda"):
-            self.open_sampler()  # it says what it needs
+            self.open_sampler()  # raises an error that says that the sampler needs a GPU
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GraphSource, (self.index, self.options, self.context)
@@ -101,6 +109,16 @@ class GraphSource(Whole):
         tally: Tally,
         wait: Callable[[], None] = lambda: None,
     ) -> None:
+        """Add the subgraph and the features to `rows`, and charge their time to the tally.
+
+        Args:
+            rows: The batch so far. `n_id` holds the seeds, until the sampler replaces it.
+            expander: The sampler, or None if sampling happens elsewhere.
+            gather: The feature gather, or None if it happens elsewhere or not at all.
+            memory: Allocates the outputs.
+            tally: Receives the stage times and the amounts.
+            wait: Waits for the device, so that a stage's time includes its kernels.
+        """
         if expander:
             rows["n_id"], rows["adjs"], edges = expander.expand(
                 rows["n_id"], rows.pop("stream"), memory
@@ -118,8 +136,11 @@ class GraphSource(Whole):
                 tally.amounts["cache_hits"] += hits
 
 
-class Arrival:
-    """What is left to do on the device. The copy to it counts toward the stage that it carried."""
+class OnDeviceStages:
+    """Does the sampling and gathering that is left once a batch is on the device.
+
+    The time of the copy to the device is split between those two stages, by the bytes of each.
+    """
 
     def __init__(self, source: GraphSource, port: Port) -> None:
         self._source = source
@@ -133,6 +154,8 @@ class Arrival:
             self._gather = self._by_way_of_the_host(self._gather)
 
     def _by_way_of_the_host(self, gather: Gather) -> Gather:
+        """Wrap a CPU gather, so that it takes ids from the device and returns rows there."""
+
         def there_and_back(n_id: Any, memory: Allocate) -> tuple[Any, int | None]:
             rows, hits = gather(n_id.cpu(), memory)
             return torch.as_tensor(rows).to(self._port.name), hits

@@ -1,4 +1,4 @@
-"""Servers on loopback, for trying a storage without an account. The tests use them too."""
+"""Run servers on loopback, for trying a storage without an account. The tests use them too."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,17 @@ _EMULATED: dict[str, Callable[..., Server]] = {
 
 
 def serve(servers: Servers, storage: Served) -> Server:
-    """The first of the storage's servers that is installed."""
+    """Return the first of the storage's `local_servers` that is installed, started if need be.
+
+    Args:
+        servers: The command's running servers, which a newly started one joins.
+        storage: The storage option that needs a server.
+
+    Example:
+        with Servers() as servers:
+            server = serve(servers, S3())
+            store = server.reach(S3()).open("val")
+    """
     for name in storage.local_servers:
         if name in _EMULATED:
             return servers.get(_EMULATED[name], *storage.server_arguments(name))

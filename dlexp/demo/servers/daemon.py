@@ -23,41 +23,45 @@ from dlexp.storage.retries import RetryPolicy
 
 HOST = "127.0.0.1"
 _START_S = 180
-_FOREIGN = ("MINIO_", "ETCD_", "ALLUXIO_", "AWS_")  # settings meant for the user's real servers
+# Variables with these prefixes are meant for the user's real servers, so local ones do not get
+# them.
+_FOREIGN = ("MINIO_", "ETCD_", "ALLUXIO_", "AWS_")
 
 
 def services_dir() -> Path:
-    """Where `make services` installs."""
+    """Return the folder into which `make services` installs the servers."""
     return Path(os.environ.get("DLEXP_SERVICES_DIR") or Path(__file__).parents[3] / ".services")
 
 
 def program(name: str) -> str | None:
+    """Return a program's absolute path, from the services folder or else PATH, or None."""
     found = shutil.which(name, path=services_dir() / "env/bin") or shutil.which(name)
     return found and os.path.abspath(found)
 
 
 def free_ports(count: int) -> list[int]:
+    """Return `count` different ports that are free on loopback at this moment."""
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in held]
 
 
 def status(url: str) -> int | None:
-    """The status of a GET, or None if nothing answers."""
+    """Return the HTTP status of a GET of the URL, or None if nothing answers."""
     with suppress(Fault), Http(RetryPolicy(0, 5, 5)).request(Address.parse(url), "") as reply:
         return reply.status
     return None
 
 
 def fetch(url: str) -> Any:
-    """The JSON at a URL, or None."""
+    """Return the JSON that a GET of the URL gives, or None if the request fails."""
     with suppress(Fault):
         return Http(RetryPolicy(0, 5, 5)).json(Address.parse(url), "")
     return None
 
 
 class Daemon:
-    """A server process with a scratch folder. A reaper process ends both when we end."""
+    """A server process with a scratch folder, both of which go when this process ends."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -73,7 +77,7 @@ class Daemon:
             stdout=subprocess.PIPE,
             bufsize=0,
             env={**inherited, "AWS_EC2_METADATA_DISABLED": "true", **(env or {})},
-            start_new_session=True,  # Ctrl-C must not reach a server before its readers
+            start_new_session=True,  # Ctrl-C must not stop a server before its clients
         )
         assert self._reaper.stdout is not None
         with self._reaper.stdout as said:
@@ -82,10 +86,12 @@ class Daemon:
         self.process = psutil.Process(int(pid))
 
     def start_python(self, module: str, *arguments: object) -> None:
+        """Start `python -m module`, with this process's import path."""
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         self.start([sys.executable, "-m", module, *arguments], {"PYTHONPATH": path})
 
     def failure(self, what: str) -> DlexpError:
+        """Return an error that says `what` happened to the server, with the end of its log."""
         lines = (self.folder / reaper.LOG).read_text(errors="replace").strip().splitlines()
         last = "\n".join(line[:300] for line in lines if not line.startswith("\tat "))[-1500:]
         return DlexpError(f"The local {self.name} {what}. Its log ends:\n{last}")
@@ -97,6 +103,10 @@ class Daemon:
     def wait(
         self, ready: Callable[[], object], check: Callable[[], None], *others: "Daemon"
     ) -> None:
+        """Poll until `ready` returns true.
+
+        Raise on a timeout, or if this or another daemon dies.
+        """
         deadline = time.monotonic() + _START_S
         while not ready():
             check()
@@ -112,5 +122,6 @@ class Daemon:
         elif self._reaper.returncode is None:
             assert self._reaper.stdin is not None
             with suppress(BrokenPipeError), self._reaper.stdin as lifeline:
-                lifeline.write(b".")  # closing it is not enough: forked workers hold it open
+                # closing the pipe is not enough, as forked workers hold it open
+                lifeline.write(b".")
             self._reaper.wait()

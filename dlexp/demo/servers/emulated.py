@@ -1,4 +1,7 @@
-"""Start the emulators that come with the extras. As a program, it is one of them."""
+"""Start the emulators of S3, GCS and Alluxio's page API.
+
+Each runs in a process of its own, which executes this module as a program.
+"""
 
 import json
 import logging
@@ -51,7 +54,9 @@ def page_emulator(servers: Servers, page_bytes: int = 2**20) -> Server:
 
 
 def _serve(name: str, port: int, *arguments: int) -> None:
-    socketserver.TCPServer.request_queue_size = 1024  # at 5, more readers wait seconds to connect
+    """Run the named emulator in this process for ever. A marker file says when it is ready."""
+    # With the default backlog of 5, further readers would wait seconds to connect.
+    socketserver.TCPServer.request_queue_size = 1024
     logging.disable(logging.INFO)
     if name == "moto":
         from moto.s3.models import s3_backends
@@ -63,7 +68,8 @@ def _serve(name: str, port: int, *arguments: int) -> None:
         from gcp_storage_emulator.server import create_server
         from gcp_storage_emulator.storage import Storage
 
-        Storage._write_config_to_file = lambda self: None  # it saves its whole index on each write
+        # The emulator would otherwise save its whole index on each write.
+        Storage._write_config_to_file = lambda self: None
         create_server(HOST, port, in_memory=True, default_bucket=ROOT).start()
     else:
         from dlexp.demo.servers.pages import PageCluster

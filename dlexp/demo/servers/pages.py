@@ -1,4 +1,4 @@
-"""An emulator of the page API of Alluxio 3xx, over a local folder, with the real API's quirks.
+"""An emulator of the page API of Alluxio 3xx, with its quirks, that serves a local folder.
 
 It is written from Alluxio's source, and has not been compared with a running worker.
 """
@@ -17,7 +17,10 @@ from dlexp.storage.paths import Address
 
 
 class PageCluster:
-    """Workers in this process. A load gives each file to its holder alone."""
+    """A cluster of emulated workers, which run as threads of this process.
+
+    As in Alluxio, a load caches each file only on the worker that the hash ring assigns to it.
+    """
 
     def __init__(self, folder: Path, ufs_root: str, page_bytes: int = 2**20) -> None:
         self.folder = folder
@@ -25,7 +28,7 @@ class PageCluster:
         self.page_bytes = page_bytes
         self.workers: list[PageWorker] = []
         self.load_pause_s = 0.0
-        """Per file."""
+        """The seconds that a load sleeps for each file, so that tests can slow it down."""
         self._loads: dict[Path, dict[str, Any]] = {}
 
     def add_worker(self, host: str, port: int = 0, identifier: bytes = b"") -> "PageWorker":
@@ -36,13 +39,14 @@ class PageCluster:
         return Ring([worker.identity for worker in self.workers], 5)
 
     def locate(self, path: str) -> Path:
-        """From a path of the namespace or of the under-store."""
+        """Return the local file for a path in Alluxio's namespace or a URI in the under-store."""
         inside = path.removeprefix(self.ufs_root)
         if ".." in inside.split("/") or not (found := self.folder / inside.lstrip("/")).exists():
             raise FileNotFoundError(path)
         return found
 
     def entry(self, file: Path) -> dict[str, Any]:
+        """Return the file's metadata, as `/v1/info` and `/v1/files` report it."""
         path, info = "/" + "/".join(file.relative_to(self.folder).parts), file.stat()
         return {
             "mType": "directory" if file.is_dir() else "file",
@@ -54,6 +58,7 @@ class PageCluster:
         }
 
     def load(self, folder: Path, operation: str) -> dict[str, Any]:
+        """Answer `/v1/load`, whose operation is "submit", "progress" or "stop"."""
         if operation == "progress":
             job = self._loads[folder]
             return {"jobState": job["state"], "message": f"Inodes Processed: {job['files']}"}
@@ -82,11 +87,13 @@ class PageCluster:
 
 
 class PageWorker(ThreadingHTTPServer):
+    """One emulated worker, which starts serving at once. `cached` maps file ids to its files."""
+
     request_queue_size = 1024
 
     def __init__(self, cluster: PageCluster, host: str, port: int, identifier: bytes) -> None:
         super().__init__((host, port), _Handler, bind_and_activate=False)
-        self.socket.bind((host, port))  # HTTPServer's own bind asks DNS for the host's name
+        self.socket.bind((host, port))  # HTTPServer's own bind would look up the host's name in DNS
         self.server_activate()
         address = Address("http", host, self.socket.getsockname()[1])
         self.cluster = cluster
@@ -103,6 +110,7 @@ class PageWorker(ThreadingHTTPServer):
                 connection.shutdown(socket.SHUT_RDWR)
 
     def reply(self, route: str, query: dict[str, str]) -> bytes:
+        """Return the body for a request. An exception closes the connection without a reply."""
         cluster = self.cluster
         path = query.get("path", "").replace("%2F", "/").replace("%3A", ":").replace("%3F", "?")
         match route.split("/")[1:]:
@@ -140,6 +148,6 @@ class _Handler(BaseHTTPRequestHandler):
             pairs = (pair.partition("=")[::2] for pair in query.split("&"))
             body = self.server.reply(route, dict(pairs))
         except (OSError, KeyError, ValueError):
-            self.close_connection = True  # the only status is 200
+            self.close_connection = True  # the real API has no error status either
             return
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))

@@ -1,4 +1,4 @@
-"""Start MinIO and Alluxio 2.9, as `make services` installs them."""
+"""Start MinIO and Alluxio 2.9, which `make services` installs."""
 
 import os
 import re
@@ -33,6 +33,7 @@ def has_alluxio_fuse() -> bool:
 
 
 def s3_settings(port: int, secret: str) -> dict[str, object]:
+    """Return the `storage` keys for an S3 server on this loopback port."""
     login = {"access_key": "dlexp", "secret_key": secret, "profile": None, "anonymous": False}
     return {"endpoint": f"http://{HOST}:{port}", "region": "us-east-1", **login}
 
@@ -55,14 +56,14 @@ def minio(servers: Servers) -> Server:
 
 
 def alluxio(servers: Servers) -> Server:
-    """A master, a worker and a proxy, over the local MinIO."""
+    """Start an Alluxio master, a worker and an S3 proxy, with the local MinIO as under-store."""
     under = servers.get(minio)
     master, worker, proxy = (servers.daemon(f"Alluxio {n}") for n in ("master", "worker", "proxy"))
     ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
     (worker.folder / "cache").mkdir()
     tier = "worker.tieredstore.level0"
     properties = {
-        "master.update.check.enabled": "false",  # or it contacts its maker
+        "master.update.check.enabled": "false",  # otherwise Alluxio contacts its vendor
         **{f"{role}.hostname": HOST for role in ("master", "worker", "user")},
         **{f"{name.removesuffix('.rpc')}.bind.host": HOST for name in _PORTS},
         **{f"{name}.port": port for name, port in ports.items()},
@@ -71,7 +72,7 @@ def alluxio(servers: Servers) -> Server:
         "master.worker.connect.wait.time": "0s",
         "security.authorization.permission.enabled": "false",
         "web.ui.enabled": "false",
-        "user.short.circuit.enabled": "false",  # such reads pass the worker's counters by
+        "user.short.circuit.enabled": "false",  # short-circuit reads bypass the worker's counters
         f"{tier}.alias": "SSD",
         f"{tier}.dirs.mediumtype": "SSD",
         f"{tier}.dirs.path": worker.folder / "cache",
@@ -101,6 +102,7 @@ def alluxio(servers: Servers) -> Server:
 
 
 def alluxio_fuse(servers: Servers) -> Server:
+    """Mount the local Alluxio through FUSE, starting it first if need be."""
     cluster, daemon = servers.get(alluxio), servers.daemon("Alluxio FUSE mount")
     mount = daemon.folder / reaper.MOUNT
     mount.mkdir()
@@ -111,10 +113,12 @@ def alluxio_fuse(servers: Servers) -> Server:
 
 
 def _java(daemon: Daemon, conf: Path, *command: object) -> None:
+    """Start one of Alluxio's Java classes, with the properties in the folder `conf`."""
     places = {"home": daemon.folder, "work.dir": daemon.folder, "logs.dir": daemon.folder}
     places |= {"conf.dir": conf, "site.conf.dir": conf}
     options = ["-Xmx1g", f"-Djava.io.tmpdir={daemon.folder}", "-XX:-UsePerfData"]
-    options += ["-Dalluxio.master.update.check.enabled=false"]  # also if the file is not found
+    # The update check is also turned off here, in case the properties file is not found.
+    options += ["-Dalluxio.master.update.check.enabled=false"]
     options += [f"-Dalluxio.{name}={folder}" for name, folder in places.items()]
     jars = services_dir().absolute() / "alluxio/*"
     env = {"LC_ALL": "C.UTF-8", "HOME": str(daemon.folder)}

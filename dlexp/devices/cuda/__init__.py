@@ -1,4 +1,4 @@
-"""One NVIDIA GPU for each rank."""
+"""`device=cuda` gives each rank one NVIDIA GPU."""
 
 import os
 
@@ -20,6 +20,11 @@ class Cuda(Prefetching):
         return torch.cuda.device_count()
 
     def open(self, place: Place | None = None) -> Port:
+        """Open the GPU of the rank at `place`, and make it the current one.
+
+        Without a place, as in `dlexp.batches`, use the program's current GPU. If that is GPU 0,
+        which is also torch's default, LOCAL_RANK decides where it names a visible GPU.
+        """
         import torch
 
         from dlexp.devices.cuda.port import CudaPort

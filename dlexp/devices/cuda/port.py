@@ -1,4 +1,4 @@
-"""Copy from pinned memory on a stream of our own, while the trainer's stream runs the step."""
+"""Copy batches from pinned memory on a separate CUDA stream, while the training step runs."""
 
 import os
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from dlexp.tally import Tally, live
 
 
 def pinned(size: int) -> Array:
+    """Allocate `size` bytes of pinned host memory, as a NumPy array."""
     return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
 
 
@@ -24,17 +25,26 @@ def _on_host(value: Any) -> bool:
 
 
 class CudaPort(Port):
+    """Copies batches to one GPU.
+
+    Args:
+        number: The GPU's index.
+        prefetch: How many batches a background thread copies ahead. With 0, each batch is copied
+            when it is asked for.
+    """
+
     backend = "cpu:gloo,cuda:nccl"
 
     def __init__(self, number: int, prefetch: int) -> None:
         self.name = f"cuda:{number}"
         self.details = {"device": "cuda", "gpu": torch.cuda.get_device_name(number)}
-        if live.FOLDER_VARIABLE in os.environ:  # a supervisor draws this rank's timeline
+        if live.FOLDER_VARIABLE in os.environ:  # in a measured run, the timeline shows this GPU
             live.name_gpu(f"GPU-{torch.cuda.get_device_properties(number).uuid}")
         self._prefetch = prefetch
         self._limit_to_one_core = one_core_each()
         self._copies = torch.cuda.Stream(self.name)
-        # Blocking, or a thread that waits for one would spin, and take a core from the loader.
+        # The events are blocking. Otherwise a waiting thread would spin, and take a core from the
+        # loader.
         self._began, self._ended = (
             torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2)
         )
@@ -47,10 +57,10 @@ class CudaPort(Port):
         self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
     ) -> Iterator[Batch]:
         def copies() -> Iterator[Batch]:
-            if self._prefetch:  # then this is a thread of our own
-                # A new thread is on GPU 0, and would open a context there.
+            if self._prefetch:  # with prefetching, this runs in the transfer thread
+                # A new thread starts on GPU 0, and would create a CUDA context there.
                 torch.cuda.set_device(self.name)
-                self._limit_to_one_core()  # pinning would take every core from the workers
+                self._limit_to_one_core()  # or pinning would use OpenMP threads on all cores
             for batch in batches:
                 yield self._copy(batch, tally, finish)
 
@@ -59,10 +69,11 @@ class CudaPort(Port):
                 yield map_movable(batch, self._hand_over)
 
     def _copy(self, batch: Batch, tally: Tally, finish: Finish | None) -> Batch:
-        # The outer guard restores the caller's GPU without opening a context on it.
+        """Pin the batch, copy it to the GPU, apply `finish`, and wait for all of that."""
+        # The outer guard restores the caller's current GPU without creating a context on it.
         with torch.cuda.device(self.name), torch.cuda.stream(self._copies):
             tally.start()
-            # `pin_memory` copies only what the loader did not put into our pinned buffers.
+            # `pin_memory` copies only the tensors that the loader did not put in pinned buffers.
             host = map_movable(
                 batch, lambda value: value.pin_memory() if _on_host(value) else value
             )
@@ -73,10 +84,11 @@ class CudaPort(Port):
                 copied = map_movable(host, self._start_copy)
                 copied = finish(copied, tally) if finish else copied
             finally:
-                # `host` keeps the loader's buffers from being reused, until the copy has ended.
+                # Wait for the copy while `host` still keeps the loader from reusing its buffers.
                 self._ended.record(self._copies)
                 self._ended.synchronize()
-        elsewhere = sum(tally.seconds.values()) - charged  # by `finish`, to its own stages
+        elsewhere = sum(tally.seconds.values()) - charged
+        # `finish` may have charged part of the time to stages of its own.
         seconds = self._began.elapsed_time(self._ended) / 1000
         tally.seconds["transfer"] += max(seconds - elsewhere, 0)
         return copied
@@ -85,15 +97,18 @@ class CudaPort(Port):
         return value.to(self.name, non_blocking=True) if _on_host(value) else value
 
     def _hand_over(self, value: Any) -> Any:
+        """Make one copied value safe to use on the trainer's stream."""
         if not isinstance(value, torch.Tensor):
-            return value.to(self.name)  # its tensors are out of reach, so it takes the safe way
+            return value.to(self.name)  # Its tensors cannot be reached, so it gets a blocking copy.
         if value.is_cuda:
-            # Or a later copy could get this memory while the trainer's queued work still reads it.
+            # Without this, the allocator could give the memory to a later copy while the trainer's
+            # queued kernels still read it.
             value.record_stream(torch.cuda.current_stream(self.name))
         return value
 
     def end_step(self) -> None:
-        done = torch.cuda.Event(blocking=True)  # the copying thread may be waiting too
+        # do not spin, since the transfer thread may be waiting too
+        done = torch.cuda.Event(blocking=True)
         done.record(torch.cuda.current_stream(self.name))
         done.synchronize()
 

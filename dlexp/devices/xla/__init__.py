@@ -1,4 +1,4 @@
-"""PyTorch/XLA: a TPU where there is one, and else its CPU runtime."""
+"""`device=xla` uses PyTorch/XLA: a TPU if there is one, and otherwise XLA's CPU runtime."""
 
 import ctypes
 import os
@@ -18,8 +18,10 @@ from dlexp.errors import UsageError, require
 
 
 def _import() -> Any:
+    """Import and return torch_xla, with its telemetry turned off."""
     os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
-    # Its extension wants libpython, which not every Python has loaded or on the search path.
+    # torch_xla's extension needs libpython, which some Pythons neither load nor have on the library
+    # search path.
     library = Path(*(sysconfig.get_config_var(name) or "" for name in ("LIBDIR", "INSTSONAME")))
     with suppress(OSError):
         ctypes.CDLL(str(library))
@@ -29,7 +31,10 @@ def _import() -> Any:
 
 
 def runtime() -> str:
-    """CPU or TPU. Importing torch_xla takes seconds, so it is asked only if there can be a TPU."""
+    """Return the XLA runtime in use, normally "CPU" or "TPU", and set PJRT_DEVICE if it is unset.
+
+    Importing torch_xla takes seconds, so it is imported only if a TPU library is installed.
+    """
     if "PJRT_DEVICE" not in os.environ:
         if find_spec("libtpu") or "TPU_LIBRARY_PATH" in os.environ:
             _import()
@@ -38,7 +43,11 @@ def runtime() -> str:
 
 
 def _join_tpu(internal: Any, place: Place, chips: int) -> None:
-    """Take one chip apart from the slice, or this rank's place in the whole slice."""
+    """Initialise the TPU runtime for this rank.
+
+    A lone rank on a host takes one chip without joining the slice. With one rank for each chip, the
+    ranks join the whole slice.
+    """
     if place.local_world == 1 and (chips > 1 or place.world == 1):
         internal.pjrt.initialize_singleprocess()
         return

@@ -1,4 +1,4 @@
-"""Send batches to an XLA device, and find out when they are there."""
+"""Send batches to an XLA device, and wait until they have arrived."""
 
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -14,7 +14,8 @@ from dlexp.contracts import Batch, Finish, Port
 from dlexp.devices.moving import map_movable
 from dlexp.tally import Tally
 
-_PROBED_SHAPES = 4  # XLA compiles a probe for each, on the clock
+# Waiting for a batch compiles a probe for its shapes, in measured time. This limits how many.
+_PROBED_SHAPES = 4
 
 
 def _tensors(batch: Batch) -> list[torch.Tensor]:
@@ -24,10 +25,21 @@ def _tensors(batch: Batch) -> list[torch.Tensor]:
 
 
 def _on_host(batch: Batch) -> list[torch.Tensor]:
-    return [tensor.as_subclass(torch.Tensor) for tensor in _tensors(batch)]  # it skips subclasses
+    # torch_xla does not transfer tensor subclasses.
+    return [tensor.as_subclass(torch.Tensor) for tensor in _tensors(batch)]
 
 
 class XlaPort(Port):
+    """Copies batches to one XLA device.
+
+    Args:
+        runtime: "CPU" or "TPU".
+        number: The device's index, or None for the default device.
+        prefetch: The length of `MpDeviceLoader`'s queues. With 0, batches are copied on demand.
+        timed: Whether this is a measured run, in which a batch must have arrived when it is
+            yielded.
+    """
+
     def __init__(self, runtime: str, number: int | None, prefetch: int, timed: bool) -> None:
         if number is not None:
             torch_xla._XLAC._xla_set_default_device(f"xla:{number}")
@@ -40,14 +52,14 @@ class XlaPort(Port):
         }
         self._prefetch = prefetch
         self._timed = timed
-        """In a user's loop nothing waits, so that the host can trace while the device runs."""
+        """False in a user's loop, where not waiting lets the host trace while the device runs."""
         self._shapes: set[tuple[Any, ...]] = set()
         self._unconfirmed: list[torch.Tensor] = []
 
     def feed(
         self, batches: Iterator[Batch], tally: Tally, finish: Finish | None = None
     ) -> Iterator[Batch]:
-        ours = Tally()  # the loader's belongs to MpDeviceLoader's thread
+        ours = Tally()  # `tally` is being written by MpDeviceLoader's thread
         pairs = self._prefetched(batches) if self._prefetch else self._plain(batches, ours)
         with closing(pairs):
             for host, tensors in pairs:
@@ -59,12 +71,13 @@ class XlaPort(Port):
                 ours.lap("transfer")
                 del host
                 yield batch
-        if self._prefetch:  # most of that time is in threads that cannot be timed
+        if self._prefetch:  # most of the transfer then happens in threads that cannot be timed
             ours.seconds.pop("transfer", None)
             ours.cpu_seconds.pop("transfer", None)
         tally.add(ours)
 
     def _filled(self, host: Batch, tensors: list[torch.Tensor]) -> Batch:
+        """Return the host batch with its tensors replaced, in order, by their device copies."""
         rest = iter(tensors)
         return map_movable(
             host, lambda v: next(rest) if isinstance(v, torch.Tensor) else v.to(self._device)
@@ -78,7 +91,7 @@ class XlaPort(Port):
             tensors = xm.send_cpu_data_to_device(_on_host(batch), self._device)
             tally.lap("transfer")
             yield batch, tensors
-            torch_xla.sync()  # ends the step's graph, as MpDeviceLoader does
+            torch_xla.sync()  # end the step's graph, as MpDeviceLoader does
 
     def _prefetched(
         self, batches: Iterator[Batch]
@@ -87,7 +100,10 @@ class XlaPort(Port):
         errors: list[BaseException] = []
 
         def guarded() -> Iterator[list[torch.Tensor]]:
-            """MpDeviceLoader would swallow an error, and end the epoch as if it were complete."""
+            """Yield the batches' tensors, and save any error to be raised afterwards.
+
+            MpDeviceLoader would swallow the error, and end the epoch as if it were complete.
+            """
             try:
                 for batch in batches:
                     hosts.append(batch)
@@ -107,7 +123,11 @@ class XlaPort(Port):
             raise errors[0]
 
     def _await(self, batch: Batch, computed: bool) -> None:
-        """Batches of ever new shapes are waited for only at the end, by the last of them."""
+        """Wait until the batch has arrived, if that is cheap or `finish` has `computed` on it.
+
+        Each new set of shapes would cost a compilation. So after the first few, such batches are
+        not waited for, except that `wait` confirms the latest at the end of the epoch.
+        """
         self._unconfirmed = _tensors(batch)
         shapes = tuple(tensor.shape for tensor in self._unconfirmed)
         if len(self._shapes) < _PROBED_SHAPES:
@@ -116,12 +136,15 @@ class XlaPort(Port):
             self.wait()
 
     def end_step(self) -> None:
-        torch_xla.sync(wait=True)  # that only waits until the work is launched
+        torch_xla.sync(wait=True)  # this waits only until the work is launched
         xm.wait_device_ops()
 
     def wait(self) -> None:
-        """Nothing in torch_xla waits for a transfer, except a computation that needs its data."""
+        """Wait for the device, and for the transfer of the latest batch.
+
+        torch_xla cannot wait for a transfer directly, so this computes one element of each tensor.
+        """
         tensors, self._unconfirmed = self._unconfirmed, []
         probes = [tensor[(0,) * tensor.ndim].clone() for tensor in tensors if tensor.numel()]
         self.end_step()
-        del probes  # only live tensors are computed
+        del probes  # XLA computes only tensors that are still referenced

@@ -1,4 +1,4 @@
-"""Our neighbour sampler: uniform over in-neighbours, without replacement."""
+"""`sampler=neighbor` samples each node's in-neighbours uniformly, without replacement."""
 
 from typing import Literal
 
@@ -7,6 +7,12 @@ from dlexp.errors import UsageError
 
 
 class Neighbor(GraphSampler):
+    """The config keys of dlexp's own graph sampler.
+
+    `csr` says where the graph is kept. With "host" the CPU samples. With "device" (GPU memory) or
+    "pinned" (pinned host memory) the GPU does.
+    """
+
     csr: Literal["host", "device", "pinned"] = "host"
 
     @property

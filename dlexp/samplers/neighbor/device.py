@@ -1,4 +1,7 @@
-"""Sample on a GPU, with the draws of the CPU. Triton also reads pinned host memory."""
+"""Sample neighbours on a GPU with Triton, drawing the same edges as the CPU sampler does.
+
+The graph may be in GPU memory or in pinned host memory, which Triton kernels can read too.
+"""
 
 from types import FunctionType
 
@@ -15,13 +18,15 @@ from dlexp.seeding.hashing import scramble
 _TILE = 1024
 
 
-# With this module's globals, among which Triton looks for its language.
+# `scramble` is rebuilt with this module's globals, because Triton looks for `triton.language` in
+# them.
 _scramble = triton.jit(FunctionType(scramble.__code__, globals()))
 
 
-@triton.jit(do_not_specialize=["index", "count"])  # or some batch would compile it again
+# Triton would otherwise recompile the kernel for batches with other sizes or alignments.
+@triton.jit(do_not_specialize=["index", "count"])
 def take_pairs(table, index, out, count, STEP: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    """out[:, i] = table[index[i] * STEP] and the element after it."""
+    """Copy `table[index[i] * STEP]` to `out[0, i]`, and the element after it to `out[1, i]`."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = i < count
     at = tl.load(index + i, live, 0) * STEP
@@ -34,7 +39,10 @@ def floyd(  # type: ignore[no-untyped-def]
     degrees, offsets, picks, count, first, stream,
     FANOUT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """For each target with more than FANOUT edges, which of them it gets."""
+    """Choose FANOUT edges of each target node that has more, by Floyd's sampling algorithm.
+
+    The positions within the node's own edges are written to `picks`, starting at its offset.
+    """
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     degree = tl.load(degrees + i, i < count, 0)
     key = _scramble(_scramble(first + i) ^ stream)
@@ -51,6 +59,7 @@ def floyd(  # type: ignore[no-untyped-def]
 
 
 def _pairs(table: torch.Tensor, index: torch.Tensor, step: int) -> torch.Tensor:
+    """Return the two rows `table[index * step]` and `table[index * step + 1]`."""
     out = index.new_empty((2, count := len(index)))
     if count:
         take_pairs[(triton.cdiv(count, _TILE),)](table, index, out, count, step, _TILE)
@@ -58,7 +67,10 @@ def _pairs(table: torch.Tensor, index: torch.Tensor, step: int) -> torch.Tensor:
 
 
 def _relabel(nodes: torch.Tensor, sources: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The nodes with the new ones in order of appearance, and the sources' positions in them."""
+    """Append the new nodes among `sources` to `nodes`, in order of first appearance.
+
+    Return the longer list of nodes, and each source's position in it.
+    """
     both = torch.cat([nodes, sources])
     places = torch.arange(len(both), device=both.device)
     distinct, which = both.unique(return_inverse=True)
@@ -68,6 +80,16 @@ def _relabel(nodes: torch.Tensor, sources: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 class DeviceExpander(Expander):
+    """Samples the neighbourhoods of seed nodes on a GPU.
+
+    Args:
+        csr: The graph's in-edges.
+        fanout: The number of edges to draw for each node, by hop. -1 takes all.
+        frontier: Whether a hop draws for "all" nodes so far, or only for the "new" ones.
+        device: The GPU, as torch names it.
+        pinned: Whether to keep the graph in pinned host memory instead of on the GPU.
+    """
+
     def __init__(
         self, csr: Csr, fanout: list[int], frontier: str, device: str, pinned: bool = False
     ) -> None:
@@ -82,9 +104,10 @@ class DeviceExpander(Expander):
         most = int(degrees.max())
         self._fanout = [EVERY if count < 0 or count >= most else count for count in fanout]
         self._only_new = frontier == "new"
-        self.expand(degrees.argmax()[None].to(device), 0, page_aligned)  # compiles
+        self.expand(degrees.argmax()[None].to(device), 0, page_aligned)  # compile the kernels now
 
     def _hop(self, targets: torch.Tensor, first: int, fanout: int, stream: int) -> torch.Tensor:
+        """Draw one hop's edges. Return rows of source ids, target positions and edge ids."""
         starts, stops = _pairs(self._indptr, targets, 1)
         degrees = stops - starts
         counts = degrees.clamp(max=fanout)
@@ -101,7 +124,7 @@ class DeviceExpander(Expander):
     def expand(self, seeds: torch.Tensor, stream: int, memory: Allocate) -> Subgraph:
         nodes, first, drawn, adjs, kept = seeds, 0, 0, [], seeds.new_empty((3, 0))
         for hop, fanout in enumerate(self._fanout):
-            # Negative, so that Triton always takes it for 64 bits. Only the low 32 count.
+            # A negative value makes Triton always pass 64 bits. Only the low 32 are used.
             own_stream = hop_stream(stream, hop) - 2**33
             with torch.cuda.device_of(seeds):  # Triton launches on the current GPU
                 block = self._hop(nodes[first:], first, fanout, own_stream)

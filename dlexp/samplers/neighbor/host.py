@@ -1,4 +1,4 @@
-"""Sample on the CPU: one batch in one thread."""
+"""Sample neighbours on the CPU. Each batch is sampled by one thread."""
 
 from collections import deque
 
@@ -13,10 +13,16 @@ EVERY = 2**31
 
 
 def hop_stream(stream: int, hop: int) -> int:
+    """Return the 32-bit random seed of one hop, given `stream`, the seed of the whole batch."""
     return (stream + hop * 0x9E3779B9) % 2**32
 
 
 class _Scratch:
+    """The working memory for sampling one batch, which later batches reuse.
+
+    `labels` maps a node's id to its position in `nodes`, or to -1 if it has not been reached.
+    """
+
     def __init__(self, nodes: int, seeds: int, most_edges: int) -> None:
         self.seeds = seeds
         self.labels = np.full(nodes, -1, np.int32)
@@ -26,6 +32,14 @@ class _Scratch:
 
 
 class HostExpander(Expander):
+    """Samples the neighbourhoods of seed nodes with numba kernels. Threads may share it.
+
+    Args:
+        csr: The graph's in-edges.
+        fanout: The number of edges to draw for each node, by hop. -1 takes all.
+        frontier: Whether a hop draws for "all" nodes so far, or only for the "new" ones.
+    """
+
     def __init__(self, csr: Csr, fanout: list[int], frontier: str) -> None:
         self.details = {"sampling": "numba"}
         self._csr = csr
@@ -33,7 +47,7 @@ class HostExpander(Expander):
         self._only_new = frontier == "new"
         self._most_edges = int(np.diff(csr.indptr).max())
         self._idle: deque[_Scratch] = deque()
-        self.expand(np.zeros(0, np.int64), 0, page_aligned)  # compiles
+        self.expand(np.zeros(0, np.int64), 0, page_aligned)  # compile the kernels now
 
     def expand(self, seeds: Array, stream: int, memory: Allocate) -> Subgraph:
         try:
@@ -62,5 +76,5 @@ class HostExpander(Expander):
                 first, kept = count, block
             count, drawn = found, drawn + due
         kernels.forget(nodes, labels, n_id := typed(memory, (count,), np.int64))
-        self._idle.append(scratch)  # not after an error, which may leave labels in it
+        self._idle.append(scratch)  # not reused after an error, which may leave labels set
         return Subgraph(n_id, adjs[::-1], drawn)

@@ -1,6 +1,8 @@
-"""A hop in three passes, each of which can ask for memory long before it needs it.
+"""The CPU kernels of neighbour sampling.
 
-Nothing here checks bounds: the dataset has checked every id.
+A hop is split into passes (`look_up`, `pick`, `load`, `relabel`), so that those that access memory
+at random can prefetch it well ahead. No kernel checks bounds, because the dataset has already
+checked every id.
 """
 
 import numpy as np
@@ -14,7 +16,7 @@ _AHEAD = 64
 
 @compiled
 def look_up(indptr: Array, targets: Array, fanout: int, spans: Array) -> int:
-    """Write each target's first edge and degree to `spans`. Return how many edges are due."""
+    """Write each target node's first edge and degree to `spans`. Return the edges to draw."""
     base, last, total = np.int64(indptr.ctypes.data), len(targets) - 1, 0
     for i in range(len(targets)):
         prefetch(base + 8 * targets[min(i + _AHEAD, last)])
@@ -29,7 +31,12 @@ def look_up(indptr: Array, targets: Array, fanout: int, spans: Array) -> int:
 def pick(
     spans: Array, first: int, fanout: int, stream: int, marks: Array, picks: Array, owners: Array
 ) -> None:
-    """Floyd's algorithm, on positions of edges. `marks[-1]` counts its uses, so none clears it."""
+    """Choose up to `fanout` edges of each target node, by Floyd's sampling algorithm.
+
+    `picks` receives each edge's position in the CSR, and `owners` its target's position. `marks`
+    flags chosen edges with a stamp that grows for each node, so it never needs clearing. The latest
+    stamp is kept in `marks[-1]`.
+    """
     at, stamp = np.uint64(0), marks[-1]
     for i in range(len(spans)):
         start, degree = spans[i, 0], spans[i, 1]
@@ -52,7 +59,7 @@ def pick(
 
 @compiled
 def load(edges: Array, picks: Array, sources: Array) -> None:
-    """Turn `picks` into edge ids, and write their sources."""
+    """Replace the CSR positions in `picks` with edge ids, and write the edges' `sources`."""
     base, size, last = np.int64(edges.ctypes.data), edges.strides[0], len(picks) - 1
     for j in range(len(picks)):
         prefetch(base + size * picks[min(j + _AHEAD, last)])
@@ -62,13 +69,16 @@ def load(edges: Array, picks: Array, sources: Array) -> None:
 
 @compiled
 def relabel(sources: Array, labels: Array, nodes: Array, count: int) -> int:
-    """Turn ids into positions in `nodes`, adding the new ones. Return how many there are then."""
+    """Replace the node ids in `sources` with positions in `nodes`, appending unseen nodes.
+
+    `count` is the number of nodes so far. Return the new number.
+    """
     base, last = np.int64(labels.ctypes.data), len(sources) - 1
     for j in range(len(sources)):
         prefetch(base + 4 * sources[min(j + _AHEAD, last)])
         node = sources[j]
         label = np.int64(labels[np.uint64(node)])
-        new = label >> 63  # all ones or none: a branch here could not be predicted
+        new = label >> 63  # -1 for a new node, else 0; a branch here would be mispredicted
         label += new & (count + 1)
         labels[np.uint64(node)] = sources[j] = label
         nodes[np.uint64(count)] = node
@@ -78,15 +88,17 @@ def relabel(sources: Array, labels: Array, nodes: Array, count: int) -> int:
 
 @compiled
 def label_seeds(seeds: Array, labels: Array) -> None:
-    for i in range(len(seeds) - 1, -1, -1):  # an edge from a repeated seed names the first
+    """Set each seed's label to its position in the batch."""
+    for i in range(len(seeds) - 1, -1, -1):  # backwards, so a repeated seed gets its first position
         labels[seeds[i]] = i
 
 
 @compiled
 def forget(nodes: Array, labels: Array, n_id: Array) -> None:
+    """Copy the batch's nodes to `n_id`, and reset their labels to -1 for the next batch."""
     for i in range(len(n_id)):
         n_id[i] = nodes[i]
-    if len(n_id) * LINE > labels.nbytes:  # they would touch most cache lines anyway
+    if len(n_id) * LINE > labels.nbytes:  # resetting one by one would touch most cache lines anyway
         labels[:] = -1
     else:
         for node in n_id:

@@ -1,4 +1,4 @@
-"""PyTorch Geometric's samplers."""
+"""`sampler=pyg` samples neighbours with PyTorch Geometric, for comparison."""
 
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -9,6 +9,12 @@ from dlexp.errors import UsageError
 
 
 class Pyg(GraphSampler):
+    """The config keys of `sampler=pyg`.
+
+    `api` picks the sampler behind `NeighborLoader` ("loader"), or the older
+    `loader.NeighborSampler` ("legacy").
+    """
+
     api: Literal["loader", "legacy"] = "loader"
 
     def check(self) -> None:
@@ -26,8 +32,8 @@ class Pyg(GraphSampler):
         return ["sampler=neighbor"] if bottleneck == "decode" else []
 
     def open(self, csr: Csr, device: str) -> Expander:
-        from dlexp.samplers.pyg.adapters import Legacy, Loaders
+        from dlexp.samplers.pyg.adapters import LegacyPygExpander, PygExpander
 
         if self.api == "legacy":
-            return Legacy(csr, self.fanout)
-        return Loaders(csr, self.fanout, self.frontier)
+            return LegacyPygExpander(csr, self.fanout)
+        return PygExpander(csr, self.fanout, self.frontier)

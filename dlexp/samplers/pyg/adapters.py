@@ -1,4 +1,4 @@
-"""PyG gets the graph sorted as it wants it, and its edge ids are mapped back."""
+"""Run PyG's samplers on a graph that is already sorted by target, and map edge ids back."""
 
 import copy
 from itertools import accumulate
@@ -9,16 +9,20 @@ from torch_geometric.data import Data
 
 from dlexp.contracts import Adj, Csr, Subgraph
 from dlexp.runtime.memory import shared_tensor
-from dlexp.samplers.peer import Peer, resampled
+from dlexp.samplers.peer import PeerExpander, resampled
 
 
 def _sorted_edges(csr: Csr) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the graph as an `edge_index` sorted by target, and each edge's original id."""
     sources, e_id = shared_tensor(csr.edges).T.long().contiguous()
     return torch.stack([sources, torch.repeat_interleave(shared_tensor(csr.indptr).diff())]), e_id
 
 
-class Loaders(Peer):
-    """NeighborLoader's sampler. It expands only new nodes, so `all` takes a call for each hop."""
+class PygExpander(PeerExpander):
+    """Runs the sampler behind PyG's `NeighborLoader`.
+
+    That sampler expands only newly reached nodes, so `frontier=all` takes one call for each hop.
+    """
 
     def __init__(self, csr: Csr, fanout: list[int], frontier: str) -> None:
         self.details = {"sampling": "pyg-lib"}
@@ -49,7 +53,9 @@ class Loaders(Peer):
         return resampled(seeds, adjs)
 
 
-class Legacy(Peer):
+class LegacyPygExpander(PeerExpander):
+    """Runs PyG's older `NeighborSampler`, which expands all nodes in every hop."""
+
     def __init__(self, csr: Csr, fanout: list[int]) -> None:
         self.details = {"sampling": "torch-sparse"}
         edge_index, self._e_id = _sorted_edges(csr)

@@ -1,4 +1,4 @@
-"""Quiver's GraphSageSampler."""
+"""`sampler=quiver` samples neighbours with Quiver's `GraphSageSampler`, for comparison."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -8,6 +8,11 @@ from dlexp.errors import UsageError, require_quiver
 
 
 class Quiver(GraphSampler):
+    """The config keys of `sampler=quiver`.
+
+    `mode` is passed to Quiver, and says where it samples.
+    """
+
     mode: Literal["UVA", "GPU", "CPU"] = "CPU"
 
     def check(self) -> None:
@@ -25,6 +30,6 @@ class Quiver(GraphSampler):
     def open(self, csr: Csr, device: str) -> Expander:
         if self.on_device and not device.startswith("cuda"):
             raise UsageError(f"sampler.mode={self.mode} samples on a GPU. Use device=cuda.")
-        from dlexp.samplers.quiver.adapter import Sage
+        from dlexp.samplers.quiver.adapter import QuiverExpander
 
-        return Sage(csr, self.fanout, self.mode, device)
+        return QuiverExpander(csr, self.fanout, self.mode, device)

@@ -1,4 +1,4 @@
-"""Quiver follows out-edges, so it gets our in-edges as if they were. It reports no edge ids."""
+"""Adapt Quiver's sampler to dlexp's `Expander`."""
 
 import threading
 
@@ -7,13 +7,19 @@ import torch
 
 from dlexp.contracts import Csr, Subgraph
 from dlexp.runtime.memory import shared_tensor
-from dlexp.samplers.peer import Peer, resampled
+from dlexp.samplers.peer import PeerExpander, resampled
 
 
-class Sage(Peer):
+class QuiverExpander(PeerExpander):
+    """Runs Quiver's `GraphSageSampler`, which reports no edge ids.
+
+    Quiver follows out-edges, so it is given dlexp's in-edges as its out-edges.
+    """
+
     def __init__(self, csr: Csr, fanout: list[int], mode: str, device: str) -> None:
         self.details = {"sampling": f"quiver {mode}"}
-        # As a CSR: from an edge list it would merge duplicates and drop the last isolated nodes.
+        # The graph is passed as a CSR. From an edge list, Quiver would merge duplicate edges and
+        # drop isolated nodes at the end.
         topology = quiver.CSRTopo(
             indptr=shared_tensor(csr.indptr).clone(),
             indices=shared_tensor(csr.edges)[:, 0].long().contiguous(),
@@ -24,8 +30,8 @@ class Sage(Peer):
         self._lock = threading.Lock()
 
     def distinct(self, seeds: torch.Tensor) -> Subgraph:
-        with self._lock:  # it holds the GIL while it samples, so this costs nothing
-            if seeds.is_cuda:  # its streams are not ordered against the caller's
+        with self._lock:  # Quiver holds the GIL while it samples, so the lock costs nothing
+            if seeds.is_cuda:  # Quiver's CUDA streams do not wait for the caller's stream
                 torch.cuda.current_stream(seeds.device).synchronize()
             n_id, _, adjs = self._theirs.sample(seeds)
             if seeds.is_cuda:
