@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 
 from dlexp.errors import DlexpError
-from dlexp.processes.clock import AwakeClock
+from dlexp.runtime.clock import AwakeClock
 
 _TICK_S = 0.05
 

@@ -18,8 +18,8 @@ from dlexp.cluster.agent import through_agent
 from dlexp.cluster.coordinator import Coordinator
 from dlexp.cluster.launch import Launch
 from dlexp.errors import DlexpError, UsageError, describe, kind_of, of_kind
-from dlexp.processes.clock import AwakeClock
 from dlexp.processes.supervisor import Supervisor
+from dlexp.runtime.clock import AwakeClock
 from dlexp.runtime.secrets import redact
 
 _TICK_S = 0.2

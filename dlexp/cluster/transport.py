@@ -9,7 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from dlexp.processes.clock import AwakeClock
+from dlexp.runtime.clock import AwakeClock
 
 T = TypeVar("T")
 Message = dict[str, Any]

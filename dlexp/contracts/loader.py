@@ -1,6 +1,5 @@
 """What a loader promises."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -26,7 +25,7 @@ from dlexp.runtime.by_value import ByValue
 from dlexp.runtime.host import auto_workers
 from dlexp.runtime.lru import LruCache
 from dlexp.runtime.patience import Pulse
-from dlexp.runtime.secrets import redact
+from dlexp.seeding.objects import GeneratorSearch
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
@@ -76,29 +75,21 @@ class Work:
     """Whether a trainer may change those objects between passes, so that copies go stale."""
     pulse: Pulse = field(default_factory=Pulse)
     """Tells the trainer's process of its worker processes' progress."""
+    generators: GeneratorSearch = field(default_factory=GeneratorSearch)
+    """Finds the generator objects that the user's code keeps, so that they can be seeded."""
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("shared", "read_seconds", "_said")
+            if name not in ("shared", "read_seconds")
         }
         if self.by_value:
             state["source"] = ByValue(self.source, self.script_names)
         return state
 
     def with_source(self, source: Source) -> "Work":
-        return replace(self, source=source)
-
-    def say(self, text: str) -> None:
-        """Warn of how the loader runs, once."""
-        if text not in self._said:
-            self._said.add(text)
-            logging.getLogger("dlexp").warning(redact(text))
-
-    @cached_property
-    def _said(self) -> set[str]:
-        return set()
+        return replace(self, source=source, generators=GeneratorSearch())
 
     @cached_property
     def shared(self) -> LruCache[Bytes]:

@@ -238,6 +238,7 @@ class RankInput:
 
     def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
         """The batches on the host. Nothing starts until the first is asked for."""
+        self.work.generators.forget()
         if self.work.changeable:
             self.source.follow_changes()
         if plan.stand_in and not plan.arrange:

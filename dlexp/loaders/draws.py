@@ -1,7 +1,7 @@
-"""Give a user's Dataset or transform random numbers that depend on `seed`, the epoch and the data.
+"""Give a user's code random numbers that follow from `seed`, the epoch and the data.
 
-So ranks never augment alike, however their programs were seeded, and the trainer's own random
-numbers stay its own.
+Ranks therefore never augment alike, however their programs were seeded, and loading never draws
+from the trainer's generators.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -13,14 +13,24 @@ from dlexp.seeding import derive, drawing
 
 
 def own_draws(work: Work, *place: int) -> AbstractContextManager[None]:
-    """Return a block in which the user's code, if there is any, draws the numbers of this place.
+    """Return a block in which the user's code, if there is any, draws the numbers of one place.
 
-    A place is an epoch and a sample's id. A source that decodes several samples in one task seeds
-    each of them again.
+    Args:
+        work: Holds the run's seed and the user's code.
+        place: Usually the epoch and a sample's id. A source that decodes several samples in one
+            task seeds each of them again.
+
+    Example:
+        with own_draws(work, epoch, task.start):
+            rows = work.source.decode(task, data, scope)
     """
-    return drawing(derive(work.seed, *place)) if work.own_code else nullcontext()
+    if not work.own_code:
+        return nullcontext()
+    # An iterable dataset may shuffle with a generator object that must agree between all ranks.
+    objects = None if work.source.iterable else work.generators.within(work.source)
+    return drawing(derive(work.seed, *place), objects)
 
 
 def worker_seeds(work: Work, epoch: int, rank: int) -> torch.Generator:
-    """Return a generator for a DataLoader, which would else seed its workers from the trainer's."""
+    """Return a generator for a DataLoader, which otherwise seeds its workers from the trainer's."""
     return torch.Generator().manual_seed(derive(work.seed, epoch, rank))

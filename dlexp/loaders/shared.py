@@ -1,24 +1,35 @@
-"""Send objects to another process, and leave their arrays where they are: in shared memory."""
+"""Send a worker's results to the trainer's process, with their arrays in shared memory.
+
+The worker owns the memory and reuses it, because filling fresh pages costs more than the copy. It
+comes from `memfd_create` and not from /dev/shm, which containers keep small.
+"""
 
 import ctypes
 import io
 import mmap
 import os
 import pickle
+import socket
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
 
 import numpy as np
 import torch
 
+from dlexp.errors import DlexpError
 from dlexp.index import Array
+from dlexp.runtime.memory import BufferPool
+
+UNLIMITED = 1 << 20
+"""The spare buffers of a pool of shared memory, since a dropped block would never be freed."""
+_SHARED_FROM = 64_000  # bytes; a smaller array travels faster inside the message
+_ALIGNMENT = 64
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -28,11 +39,20 @@ _libc.munmap.argtypes = (ctypes.c_ssize_t, ctypes.c_size_t)
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch's own way of pickling a tensor takes ten times as long as NumPy's."""
-        if type(value) is torch.Tensor and not vars(value):
-            with suppress(TypeError, RuntimeError):  # NumPy has no such type, layout or gradient
+        """Pickle a plain tensor as a NumPy array, since torch's own way takes ten times as long."""
+        if type(value) is not torch.Tensor or vars(value):
+            return NotImplemented
+        with suppress(TypeError, RuntimeError):  # NumPy has no such type, layout or gradient
+            if value.is_contiguous():
                 return torch.from_numpy, (value.numpy(),)
+            # The array keeps the order of the tensor's memory, such as channels-last.
+            order = sorted(range(value.ndim), key=value.stride, reverse=True)
+            return _permuted_back, (value.permute(order).contiguous().numpy(), order)
         return NotImplemented
+
+
+def _permuted_back(array: Array, order: list[int]) -> torch.Tensor:
+    return torch.from_numpy(array).permute(np.argsort(order).tolist())
 
 
 def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
@@ -41,8 +61,21 @@ def dumps(value: Any, in_band: Callable[[pickle.PickleBuffer], Any] | None = Non
     return file.getvalue()
 
 
+def aligned(size: int) -> int:
+    """Round a size up, so that the array after it starts on a cache line."""
+    return size + -size % _ALIGNMENT
+
+
+def anonymous_file() -> int:
+    """Return the descriptor of a new, empty file that has no name and lives in memory."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("dlexp")
+    with tempfile.TemporaryFile() as file:  # macOS lacks memfd_create
+        return os.dup(file.fileno())
+
+
 def _mapped(descriptor: int) -> Array:
-    """Map a whole file. Python's `mmap` would hold it open, for each batch that a trainer keeps."""
+    """Map a whole file. Python's `mmap` would hold a descriptor for each batch that is kept."""
     size, access = os.fstat(descriptor).st_size, mmap.PROT_READ | mmap.PROT_WRITE
     address = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
@@ -52,78 +85,136 @@ def _mapped(descriptor: int) -> Array:
     return np.frombuffer(memoryview(memory), np.uint8)
 
 
-def anonymous_file() -> int:
-    if hasattr(os, "memfd_create"):  # not under /dev/shm, which containers keep small
-        return os.memfd_create("dlexp")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+@contextmanager
+def socket_of(connection: Connection) -> Iterator[socket.socket]:
+    """Yield the connection as a socket, which stays open after the block.
+
+    Passing SOCK_NONBLOCK keeps Python from changing the descriptor's mode. It would otherwise make
+    the connection non-blocking in a program that has called `socket.setdefaulttimeout`.
+    """
+    kind = socket.SOCK_STREAM | getattr(socket, "SOCK_NONBLOCK", 0)
+    wrapper = socket.socket(socket.AF_UNIX, kind, 0, connection.fileno())
+    try:
+        wrapper.setblocking(True)
+        yield wrapper
+    finally:
+        wrapper.detach()
 
 
 class Lender:
-    """The worker's side, which allocates and owns the shared memory.
+    """The worker's end of a connection. It allocates and owns the shared memory.
 
-    Each array that it sends is a loan. Its memory is not reused until `take_back` gets that loan.
+    Each array that it sends is a loan, whose memory is not reused until the trainer has dropped the
+    array. One thread may send while another receives, and any thread may allocate.
     """
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._blocks: list[Array] = []
+        self._blocks: list[tuple[int, Array]] = []
+        """Each block of shared memory, with its address."""
         self._unsent: dict[int, int] = {}
-        self._lent: dict[int, pickle.PickleBuffer] = {}
+        """The descriptors of the blocks that the trainer has not mapped yet, by address."""
+        self._lent: dict[int, Array] = {}
         self._loans = count()
+        self._copies = BufferPool(self.allocate, UNLIMITED)
 
     def allocate(self, size: int) -> Array:
-        os.ftruncate(fd := anonymous_file(), size)
-        block = _mapped(fd)
-        self._unsent[block.ctypes.data] = fd
-        self._blocks.append(block)
+        """Return a new block of shared memory. An array inside it is sent without a copy."""
+        os.ftruncate(descriptor := anonymous_file(), size)
+        block = _mapped(descriptor)
+        self._unsent[block.ctypes.data] = descriptor
+        self._blocks.append((block.ctypes.data, block))
         return block
 
+    def receive(self) -> Any:
+        """Return the trainer's next request, and take back the loans that came with it."""
+        request, returned = self._connection.recv()
+        for loan in returned:
+            del self._lent[loan]
+        return request
+
     def send(self, value: Any) -> None:
-        places, new = [], []
+        """Send an answer. Its large arrays are copied into shared memory, unless they are there."""
+        arrays: list[Array] = []
 
         def in_band(buffer: pickle.PickleBuffer) -> bool:
-            view = np.frombuffer(buffer.raw(), np.uint8)
-            address = view.ctypes.data
-            for block in self._blocks:
-                if 0 <= address - (start := block.ctypes.data) < block.size:
-                    if start in self._unsent:
-                        new.append((start, self._unsent.pop(start)))
-                    self._lent[loan := next(self._loans)] = buffer
-                    places.append((loan, start, address - start, view.size))
-                    return False
-            return True
+            array = np.frombuffer(buffer.raw(), np.uint8)
+            if array.size < _SHARED_FROM and self._block_of(array) is None:
+                return True
+            arrays.append(array)
+            return False
 
-        data = dumps(value, in_band)
-        self._connection.send(([start for start, _ in new], places, data))
-        for _, fd in new:
-            send_handle(self._connection, fd, os.getppid())
-            os.close(fd)
+        data, places, new = dumps(value, in_band), [], {}
+        for array in self._shared(arrays):
+            start = self._block_of(array)
+            assert start is not None
+            if start in self._unsent:
+                new[start] = self._unsent.pop(start)
+            self._lent[loan := next(self._loans)] = array
+            places.append((loan, start, array.ctypes.data - start, array.size))
+        arrays.clear()
+        self._connection.send((list(new), places, data))
+        for descriptor in new.values():
+            with socket_of(self._connection) as channel:
+                socket.send_fds(channel, [b"."], [descriptor])
+            os.close(descriptor)
 
-    def take_back(self, loans: list[int]) -> None:
-        for loan in loans:
-            del self._lent[loan]
+    def _block_of(self, array: Array) -> int | None:
+        """Return the address of the block that holds the array, or None if none does."""
+        address = array.ctypes.data
+        for start, block in self._blocks:
+            if 0 <= address - start < block.size:
+                return start
+        return None
+
+    def _shared(self, arrays: list[Array]) -> list[Array]:
+        """Return the arrays, with a copy in one shared block in place of each private one."""
+        private = [at for at, array in enumerate(arrays) if self._block_of(array) is None]
+        shared = arrays.copy()
+        if private:
+            room = self._copies.take(sum(aligned(arrays[at].size) for at in private))
+            for at in private:
+                size = arrays[at].size
+                shared[at], room = room[:size], room[aligned(size) :]
+                shared[at][:] = arrays[at]
+        return shared
 
 
 class Borrower:
-    """The trainer's side. It maps each block once, and notes each loan whose last array is gone."""
+    """The trainer's end of a connection. It maps each of the worker's blocks once."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._blocks: dict[int, Array] = {}
+        """By the block's address in the worker."""
         self._unused: deque[int] = deque()
 
+    def with_returns(self, request: Any) -> tuple[Any, list[int]]:
+        """Return the message for a request. It gives back the loans whose arrays are gone."""
+        return request, [self._unused.popleft() for _ in range(len(self._unused))]
+
     def receive(self) -> Any:
-        new, places, data = self._connection.recv()
-        for name in new:
-            self._blocks[name] = _mapped(fd := recv_handle(self._connection))
-            os.close(fd)
+        """Return the worker's next answer, whose arrays point into the shared memory."""
+        message = self._connection.recv()
+        if isinstance(message, DlexpError):  # the worker failed before it had a Lender
+            return message
+        new, places, data = message
+        for start in new:
+            self._blocks[start] = self._receive_block()
         buffers = []
-        for loan, name, offset, size in places:
-            buffers.append(np.frombuffer(self._blocks[name].data, np.uint8, size, offset))
+        for loan, start, offset, size in places:
+            buffers.append(np.frombuffer(self._blocks[start].data, np.uint8, size, offset))
             weakref.finalize(buffers[-1], self._unused.append, loan).atexit = False
         return pickle.loads(data, buffers=[buffer.data for buffer in buffers])
 
-    def unused(self) -> list[int]:
-        """The loans that nothing refers to any more."""
-        return [self._unused.popleft() for _ in range(len(self._unused))]
+    def _receive_block(self) -> Array:
+        with socket_of(self._connection) as channel:
+            received, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+        if not received:
+            raise EOFError
+        if not descriptors:  # the kernel drops one for which this process has no room
+            raise DlexpError("This process ran out of open files. Raise `ulimit -n`.")
+        try:
+            return _mapped(descriptors[0])
+        finally:
+            os.close(descriptors[0])

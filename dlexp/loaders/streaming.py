@@ -22,7 +22,6 @@ from dlexp.loaders.draws import own_draws
 from dlexp.loaders.reading import fetch_one, ids_in, skip, where
 from dlexp.loaders.shared import dumps
 from dlexp.loaders.worker_process import (
-    CannotStart,
     WorkerProcess,
     as_answer,
     end_workers,
@@ -72,14 +71,7 @@ class Streamer:
 
     def _shares(self, task: Task) -> Generator[Shares, None, None]:
         if self._apart and not self._workers:
-            try:
-                self._workers = start_workers(_serve, self._work, [(self._epoch,)])
-            except CannotStart as reason:
-                self._apart = False
-                self._work.say(
-                    "Compressed files are decoded on a thread of this process, where that may "
-                    f"slow your step. It cannot go to a process: {reason}."
-                )
+            self._workers = start_workers(_serve, self._work, [(self._epoch,)])
         if self._apart:
             return self._from_the_process(task)
         return self._from_threads(task)

@@ -1,28 +1,31 @@
-"""What the loaders with worker processes share: a worker's set-up, and the causes of its end."""
+"""Set up the worker processes of any loader, watch them, and explain why one has ended."""
 
+import fcntl
 import multiprocessing
 import os
 import signal
+import stat
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from queue import Empty
 from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
 from dlexp.errors import DlexpError
+from dlexp.loaders.starting import children_allowed
 from dlexp.runtime import process_state
 from dlexp.runtime.patience import Pulse, wait_for
 
 _LONGEST_SOCKET_FOLDER = 80
 _LOOK_S = 0.5
-OUT_OF_SHARED_MEMORY = (
+_OUT_OF_SHARED_MEMORY = (
     "The loader's workers ran out of shared memory. Lower loader.workers, loader.prefetch or "
-    "loader.batch_size, or enlarge /dev/shm (Docker: --shm-size)."
+    "loader.batch_size, enlarge /dev/shm (Docker: --shm-size), or use loader=pipeline."
 )
 _OUT_OF_FILES = (
     "This process ran out of open files. Each tensor from a worker process holds one for as long "
@@ -31,7 +34,8 @@ _OUT_OF_FILES = (
 
 
 def follow_the_trainer(scratch: str | None) -> None:
-    """Call this first in a worker process, so that a killed trainer leaves nothing of it behind."""
+    """Set up a new worker process, so that it shares no file position and ends with the trainer."""
+    _unshare_file_positions()
     # The thread pool of Hugging Face's tokenizers hangs in a fork, and a worker has only one core.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
@@ -40,8 +44,27 @@ def follow_the_trainer(scratch: str | None) -> None:
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
 
 
+def _unshare_file_positions() -> None:
+    """Open each inherited read-only file again, under the same descriptor and at the same position.
+
+    Forked processes share a file's position. A Dataset that has opened a file, a zip archive or an
+    .npz in `__init__` would otherwise get the bytes that another worker has sought.
+    """
+    with suppress(FileNotFoundError):  # macOS has no /proc, and spawns its workers
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # such as the descriptor of the listing itself
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+                is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+                if is_file and flags & os.O_ACCMODE == os.O_RDONLY:
+                    position = os.lseek(descriptor, 0, os.SEEK_CUR)
+                    own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
+                    os.lseek(own, position, os.SEEK_SET)
+                    os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                    os.close(own)
+
+
 def _short_name(folder: str) -> str:
-    """A name for the folder that leaves room in a socket's path, however long TMPDIR is."""
+    """Return a name for the folder that leaves room in a socket's path, however long TMPDIR is."""
     if len(os.fsencode(folder)) <= _LONGEST_SOCKET_FOLDER:
         return folder
     if sys.platform == "linux":
@@ -50,7 +73,10 @@ def _short_name(folder: str) -> str:
 
 
 def _end_with(parent_id: int) -> None:
-    """The trainer's pipe closes late if a fork of it lives on, and then our parent changes."""
+    """Exit when the trainer has ended.
+
+    Its pipe stays open for as long as a fork of it lives, so the parent's id is checked as well.
+    """
     trainer = multiprocessing.parent_process()
     assert trainer is not None
     while trainer.is_alive() and os.getppid() == parent_id:
@@ -65,11 +91,20 @@ def portable(error: DlexpError) -> DlexpError:
     return error
 
 
+def death(exit_code: int | None) -> DlexpError:
+    """Return the error for a worker that has ended with multiprocessing's `exitcode`."""
+    if exit_code is None or exit_code >= 0:
+        return DlexpError(f"A worker died, with exit code {exit_code}.")
+    name = next((known.name for known in signal.Signals if known == -exit_code), str(-exit_code))
+    cause = " The system does that when memory runs out." if name == "SIGKILL" else ""
+    return DlexpError(f"A worker died: it was killed by {name}.{cause}")
+
+
 def shortage(error: BaseException) -> DlexpError | None:
-    """What the machine lacked, if that is why a batch could not be handed over."""
+    """Return an error that says what the machine lacked, if that is why a hand-over failed."""
     text = f"{error} {error.__cause__ or ''}"
     if "shared memory" in text or "No space left on device" in text:
-        return DlexpError(OUT_OF_SHARED_MEMORY)
+        return DlexpError(_OUT_OF_SHARED_MEMORY)
     if "Too many open files" in text or "received 0 items of ancdata" in text:
         return DlexpError(_OUT_OF_FILES)
     return None
@@ -77,10 +112,13 @@ def shortage(error: BaseException) -> DlexpError | None:
 
 @contextmanager
 def starting_a_dataloader() -> Iterator[None]:
-    """Around making one and its iterator. The SIGCHLD handler that torch then sets is borrowed."""
+    """Wrap the making of a DataLoader and its iterator.
+
+    torch installs a SIGCHLD handler then. The program gets its own back when dlexp closes.
+    """
     before = signal.getsignal(signal.SIGCHLD)
     # A result carries its own warning about more workers than CPUs.
-    with process_state.ignoring("This DataLoader will create", "torch"):
+    with process_state.ignoring("This DataLoader will create", "torch"), children_allowed():
         yield
     theirs = signal.getsignal(signal.SIGCHLD)
 
@@ -95,10 +133,10 @@ def starting_a_dataloader() -> Iterator[None]:
 
 
 def notice_deaths(iterator: Any, pulse: Pulse | None = None) -> Any:
-    """Make a DataLoader's iterator look at its workers while it waits, and return it.
+    """Make a DataLoader's iterator check on its workers while it waits, and return it.
 
-    Outside the main thread it has no SIGCHLD handler, and would look only after its timeout. That
-    timeout now also starts anew with each beat of `pulse`, and leaves out suspended time.
+    Outside the main thread it has no SIGCHLD handler, and would check only after its timeout. This
+    also makes that timeout start anew with each beat of `pulse`, and leave out suspended time.
     """
     if not getattr(iterator, "_workers", ()):
         return iterator
@@ -114,10 +152,9 @@ def notice_deaths(iterator: Any, pulse: Pulse | None = None) -> Any:
         try:
             wait_for(arrives, timeout, pulse)
         except RuntimeError as error:
-            numbers = [-w.exitcode for w in same._workers if (w.exitcode or 0) < 0]
-            if numbers and isinstance(error.__cause__, Empty):
-                name = signal.Signals(numbers[0]).name
-                raise DlexpError(f"A worker died: it was killed by {name}.") from None
+            killed = [worker.exitcode for worker in same._workers if (worker.exitcode or 0) < 0]
+            if killed and isinstance(error.__cause__, Empty):
+                raise death(killed[0]) from None
             raise
         return found.pop()
 
@@ -126,22 +163,22 @@ def notice_deaths(iterator: Any, pulse: Pulse | None = None) -> Any:
 
 
 def kill_workers(iterator: Any) -> None:
-    """Of a DataLoader, which would wait five seconds for each that is stuck."""
+    """Kill a DataLoader's workers. It would itself wait five seconds for each that is stuck."""
     if not (workers := getattr(iterator, "_workers", ())):
         return
-    if iterator._worker_pids_set:  # or torch's handler would raise in the trainer's code
+    if iterator._worker_pids_set:  # torch's handler would otherwise raise in the trainer's code
         signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
         iterator._worker_pids_set = False
     for worker in workers:
         worker.kill()
-    # Setting the real one would wait for a lock that a killed worker may have held.
+    # Setting the real event would wait for a lock that a killed worker may have held.
     iterator._workers_done_event = threading.Event()
 
 
 def end_dataloader(iterator: Any) -> None:
-    """Stop its workers, for which DataLoader has no public way short of garbage collection."""
+    """Stop a DataLoader's workers. It has no public way to do that, except garbage collection."""
     if workers := getattr(iterator, "_workers", ()):
         iterator._shutdown_workers()
         for worker in workers:
-            worker.kill()  # its SIGTERM cannot end one that is frozen
+            worker.kill()  # DataLoader's SIGTERM cannot end a frozen worker
             worker.join(1)

@@ -70,7 +70,8 @@ def run_trial(
         barrier = group.Barrier()
     _seed(experiment.seed)  # the same on all ranks, as a model's first weights should be
     scratch = tempfile.gettempdir()  # the supervisor made it for this process, and removes it
-    parts = (experiment, store, index, port, Opening(link.awaiting, scratch, place.node == 0))
+    opening = Opening(link.awaiting, scratch, listed_here=place.node == 0, in_trainer=False)
+    parts = (experiment, store, index, port, opening)
     rank_input = (
         _PROBES[experiment.probe.stage](*parts, place) if experiment.probe else RankInput(*parts)
     )

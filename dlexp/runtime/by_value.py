@@ -8,15 +8,16 @@ variables in the user's own modules and classes.
 import io
 import os
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-_DLEXP_FOLDER = os.path.dirname(os.path.dirname(__file__))
+from dlexp.runtime.user_code import is_users_file
+
+SPAWNED_MAIN = "__mp_main__"
+"""The script's module name in a process that multiprocessing has spawned."""
 _SCALARS = (bool, int, float, str, type(None))
 _MOST_ITEMS = 1000  # a longer list or dict is data, which the module makes for itself
 Variable = tuple[str, str | None, str, Any]
@@ -51,6 +52,7 @@ def dumps(content: Any, script_names: Iterable[str] = ()) -> bytes:
 
 
 def can_pickle(content: Any) -> bool:
+    """Return whether `dumps` succeeds on the content."""
     try:
         dumps(content)
     except Exception:
@@ -59,7 +61,7 @@ def can_pickle(content: Any) -> bool:
 
 
 class ByValue:
-    """Pickles as its content does under `dumps`, or in the usual way if that fails."""
+    """A wrapper that unpickles as its content. It uses `dumps`, or plain pickle if that fails."""
 
     def __init__(self, content: Any, script_names: Iterable[str] = ()) -> None:
         self._content, self._script_names = content, script_names
@@ -129,18 +131,17 @@ def _variables() -> Iterator[Variable]:
 
 def _own_modules() -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the namespace of each imported module that is not an installed library's."""
-    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    libraries = tuple(folder + os.sep for folder in [*folders, _DLEXP_FOLDER])
     for name, module in list(sys.modules.items()):
-        if type(module) is not ModuleType or name in ("__main__", "__mp_main__"):
+        # What the script defines travels as code, with the globals that it uses.
+        if type(module) is not ModuleType or "__main__" in (name, vars(module).get("__name__")):
             continue
         file = vars(module).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and not file.startswith(libraries):
+        if is_users_file(file) and str(file).endswith(".py"):
             yield name, vars(module)
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    """A private variable is rather a module's own record of what this process has set up."""
+    """Private variables are left out, since they tend to record what one process has set up."""
     return not name.startswith("_") and _is_plain(value)
 
 

@@ -8,12 +8,12 @@ the beats of worker processes to the process that waits for them.
 import mmap
 import os
 import tempfile
-import time
 from collections.abc import Callable, MutableSequence
 from contextlib import ExitStack, suppress
 from typing import Any, cast
 
 from dlexp.runtime import heartbeat
+from dlexp.runtime.clock import AwakeClock
 
 STALL_TIMEOUT_S = 120
 """The default of the key `stall_timeout_s`."""
@@ -60,7 +60,7 @@ class Pulse:
         self._count[0] += 1
 
     def relay(self) -> None:
-        """Beat in this process if a worker process has since the last call."""
+        """Beat in this process, if a worker process has made progress since the last call."""
         # A worker must not relay, or its own beat would come back to it for ever.
         if self._worker != os.getpid() and self._count[0] != self._seen:
             self._seen = self._count[0]
@@ -80,16 +80,12 @@ def wait_for(ready: Callable[[float], object], limit_s: float, pulse: Pulse | No
             raise StallError.after(work.stall_timeout_s, "the decoder")
     """
     slice_s = min(_SLICE_S, limit_s / 4)
-    waited_s, beats = 0.0, heartbeat.count()
-    while True:
-        began = time.monotonic()
-        if ready(slice_s):
-            return True
-        # A slice that took far longer than asked was spent suspended, which is no stall.
-        waited_s += min(time.monotonic() - began, 1.5 * slice_s)
+    clock, beats = AwakeClock(), heartbeat.count()
+    while not ready(slice_s):
         if pulse:
             pulse.relay()
         if heartbeat.count() != beats:
-            waited_s, beats = 0.0, heartbeat.count()
-        if waited_s >= limit_s:
+            clock, beats = AwakeClock(), heartbeat.count()
+        elif clock.read(longest_step_s=1.5 * slice_s) >= limit_s:
             return False
+    return True

@@ -1,6 +1,10 @@
 """Instantiate and call the user's own code."""
 
+import os
+import site
+import sysconfig
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from dlexp.errors import UsageError, describe
@@ -28,3 +32,15 @@ def build(config: dict[str, Any], key: str, advice: str) -> Any:
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a user's function. The profiler attributes every frame below this one to the user."""
     return function(*arguments)
+
+
+def is_users_file(file: object) -> bool:
+    """Return whether a source file is the user's, and not part of Python, a library or dlexp."""
+    return isinstance(file, str) and not file.startswith(_library_folders())
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    dlexp = os.path.dirname(os.path.dirname(__file__))
+    folders = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return ("<frozen ", *(folder + os.sep for folder in [*folders, dlexp]))

@@ -1,9 +1,9 @@
 """Give a user's code random numbers that follow from a seed, and leave the trainer's alone.
 
-User code draws from the global generators of Python, NumPy and torch, or from those that
-Albumentations keeps. Every call of it is made inside `drawing`, which gives the same numbers for
-the same seed in a worker process, in the trainer's main thread and in any other thread. dlexp's
-own parts use none of these generators.
+User code draws from the global generators of Python, NumPy and torch, from generator objects that
+it keeps (`objects`), or from those of Albumentations (`albumentations`). dlexp calls it only inside
+`drawing`, which gives the same numbers for the same seed in a worker process, in the trainer's main
+thread and in any other thread (`threads`). dlexp's own parts use none of these generators.
 """
 
 import hashlib
@@ -20,6 +20,7 @@ import numpy as np
 
 from dlexp.runtime import heartbeat
 from dlexp.seeding import albumentations
+from dlexp.seeding.objects import Generators
 
 Seeder = Callable[[int], None]
 _this_thread = threading.local()
@@ -33,7 +34,7 @@ def derive(*numbers: int) -> int:
 
 
 def batch_seed(seed: int, epoch: int, ids: Iterable[int]) -> int:
-    """Return the seed of code that gets a whole batch. It is no sample's, even in a batch of 1."""
+    """Return the seed for code that gets a whole batch. It differs from each sample's own seed."""
     return derive(seed, epoch, -1, *ids)
 
 
@@ -45,17 +46,24 @@ def seed_globals(seed: int) -> None:
 
 
 def own_globals() -> None:
-    """Declare that this process is a worker that runs user code in one thread at a time."""
+    """Declare that this process is a worker that runs user code in one thread at a time.
+
+    `drawing` then seeds the global generators directly, and does not restore them.
+    """
     global _owner
     _owner = os.getpid()
 
 
 @contextmanager
-def drawing(seed: int) -> Iterator[None]:
+def drawing(seed: int, objects: Generators | None = None) -> Iterator[None]:
     """Make the user code that this thread runs in the block draw the numbers of `seed`.
 
     The outermost block sets the thread's generators up, and gives the program its own back. An
     inner block only seeds them again, which is far cheaper.
+
+    Args:
+        seed: Usually the result of `derive`.
+        objects: The generator objects that the code keeps. Only the outermost block takes them.
 
     Example:
         with drawing(derive(seed, epoch, sample)):
@@ -65,21 +73,23 @@ def drawing(seed: int) -> Iterator[None]:
         reseed(seed)
         yield
         return
-    with _generators_of_this_thread() as seeder:
-        _this_thread.seeder = seeder
+    with _generators_of_this_thread() as seeder, objects.borrowed() if objects else nullcontext():
+        _this_thread.seeder, _this_thread.objects = seeder, objects
         try:
             reseed(seed)
             yield
         finally:
-            _this_thread.seeder = None
+            _this_thread.seeder = _this_thread.objects = None
             albumentations.end_sample()
 
 
 def reseed(seed: int) -> None:
     """Start the next sample's numbers. Call this only inside a `drawing` block."""
     _this_thread.seeder(seed)
+    if _this_thread.objects:
+        _this_thread.objects.seed(seed)
     albumentations.begin_sample(seed)
-    heartbeat.beat()  # the sample before it is done
+    heartbeat.beat()  # the previous sample is done, which is progress
 
 
 def _generators_of_this_thread() -> AbstractContextManager[Seeder]:
@@ -87,7 +97,7 @@ def _generators_of_this_thread() -> AbstractContextManager[Seeder]:
         return nullcontext(seed_globals)
     if threading.current_thread() is threading.main_thread():
         return _borrowed_globals()
-    from dlexp.seeding.threads import private_generators  # it imports torch
+    from dlexp.seeding.threads import private_generators  # that module imports torch
 
     return private_generators()
 

@@ -35,11 +35,11 @@ _lock = threading.Lock()
 class _Sample:
     seed: int
     generators: dict[tuple[str, Any], Any] = field(default_factory=dict)
-    """By the attribute's name and by the transform, which is None for all that have no seed."""
+    """Keyed by the attribute's name and the transform. Transforms without a seed share None."""
 
 
 class _SampleGenerator:
-    """Stands in for one of the two attributes."""
+    """The descriptor that replaces one of the two attributes."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -65,7 +65,7 @@ class _SampleGenerator:
         vars(transform)[self._name] = generator
         sample: _Sample | None = getattr(_this_thread, "sample", None)
         if sample is not None and vars(transform).get("seed") is not None:
-            # The user's code has seeded it for this very sample, and that holds.
+            # The user's code has seeded the transform for this sample, and that seed wins.
             sample.generators[self._name, _Identity(transform)] = generator
 
 
@@ -93,7 +93,13 @@ def begin_sample(seed: int) -> None:
     _this_thread.sample = _Sample(seed)
 
 
+def owns(kind: type, attribute: str) -> bool:
+    """Return whether the attribute is a generator of Albumentations, which this module seeds."""
+    return attribute in _MAKERS and hasattr(kind, "set_random_seed")
+
+
 def end_sample() -> None:
+    """Give this thread's transforms their own generators back."""
     _this_thread.sample = None
 
 

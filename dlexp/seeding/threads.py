@@ -33,6 +33,7 @@ _TAKE_A_GENERATOR = {
 _FILL_LIKE = {torch.rand_like: torch.Tensor.uniform_, torch.randn_like: torch.Tensor.normal_}
 _TORCH_METHODS = {
     "manual_seed": "manual_seed",
+    "initial_seed": "initial_seed",
     "get_rng_state": "get_state",
     "set_rng_state": "set_state",
 }
@@ -68,7 +69,23 @@ class _Generators(TorchFunctionMode):
                 kwargs = kwargs | {"generator": self.torch}
         elif func in _FILL_LIKE and _on_the_cpu(args, kwargs) and not kwargs.get("generator"):
             return _FILL_LIKE[func](torch.empty_like(*args, **kwargs), generator=self.torch)
+        elif func is torch.randint_like and _on_the_cpu(args, kwargs):
+            return self._randint_like(*args, **kwargs)
+        elif func is torch.nn.functional.dropout and _on_the_cpu(args, kwargs):
+            return self._dropout(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _randint_like(self, like: torch.Tensor, *bounds: int, **options: Any) -> torch.Tensor:
+        bounds += tuple(options.pop(name) for name in ("low", "high") if name in options)
+        return torch.empty_like(like, **options).random_(*bounds, generator=self.torch)
+
+    def _dropout(
+        self, values: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> torch.Tensor:
+        if not training or not 0 < p < 1:  # torch draws nothing then
+            return torch.nn.functional.dropout(values, p, training, inplace)
+        noise = torch.empty_like(values).bernoulli_(1 - p, generator=self.torch).div_(1 - p)
+        return values.mul_(noise) if inplace else values * noise
 
 
 def _on_the_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -118,13 +135,16 @@ def _replacements() -> dict[int, Callable[..., Any]]:
                 original = getattr(module, name)
                 found[id(original)] = _redirected(original, library, name)
     for name, method in _TORCH_METHODS.items():
-        original = getattr(torch.random, name)
-        found[id(original)] = _redirected(original, "torch", method)
+        # Importing torch._dynamo wraps `torch.manual_seed`, so the two modules may differ.
+        for original in (getattr(torch, name), getattr(torch.random, name)):
+            found[id(original)] = _redirected(original, "torch", method)
+    for original in (np.random.ranf, np.random.sample):
+        found[id(original)] = _redirected(original, "numpy", "random_sample")
     return found
 
 
 def _replace_global_functions() -> None:
-    """Look through every module, since `from random import uniform` copies the function."""
+    """Replace them in every module, since `from random import uniform` copies the function."""
     replacements = _replacements()
     for module in list(sys.modules.values()):
         if not issubclass(type(module), ModuleType):

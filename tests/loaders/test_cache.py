@@ -36,17 +36,15 @@ def epochs(*words):
 )
 def test_later_epochs_read_nothing_and_have_the_same_values(words):
     plain = epochs(*words.split())
+    watched = [*words.split(), "storage._target_=tests.fakes.Watched", "loader.processes=0"]
     fakes.READS.clear()
-    epochs(*words.split(), "storage._target_=tests.fakes.Watched")
+    epochs(*watched)
     every_epoch = len(fakes.READS)
     fakes.READS.clear()
-    torch.testing.assert_close(
-        epochs(*words.split(), "storage._target_=tests.fakes.Watched", CACHED),
-        plain,
-        rtol=0,
-        atol=0,
-    )
+    torch.testing.assert_close(epochs(*watched, CACHED), plain, rtol=0, atol=0)
     assert len(fakes.READS) < every_epoch * 0.6  # the first epoch, and a table's footers
+    in_processes = epochs(*words.split(), CACHED, "loader.workers=2", "loader.processes=2")
+    torch.testing.assert_close(in_processes, plain, rtol=0, atol=0)
     assert plain[1][1].equal(plain[2][1]) != ("train" in words)
 
 

@@ -4,6 +4,8 @@ import gzip
 import json
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from random import uniform
 
@@ -15,7 +17,7 @@ from torch.utils.data import Subset
 import dlexp
 from dlexp.runtime import process_state
 from dlexp.seeding import derive, drawing, global_states, seeded_globals
-from tests.user_code import draws
+from tests.user_code import draws, torch_transform
 
 HERE = "tests.loaders.test_draws"
 MODES = [
@@ -78,6 +80,57 @@ def test_a_dataset_draws_by_sample(mode):
 def test_a_transform_draws_by_sample(numbered, mode):
     words = [f"dataset.path={numbered}", "dataset.limit=10", "dataset.decoder=pillow"]
     assert by_id([*words, *mode.split()], "image", transform=drawn) == all_due(range(10))
+
+
+IN_THE_MODULE = np.random.default_rng()
+
+
+class Keeping(Drawing):
+    """It keeps generator objects in the places where users do, some seeded and some not."""
+
+    in_the_class = np.random.RandomState()
+
+    def __init__(self):
+        in_a_closure = torch.Generator()
+        self.steps = [partial(random.Random().uniform, 0, 1)]
+        self.steps.append(lambda: torch.rand((), generator=in_a_closure).item())
+        self.modern = np.random.RandomState(np.random.PCG64())
+        self.pair = {"image": np.random.default_rng(3), "mask": np.random.default_rng(3)}
+
+    def __getitem__(self, sample):
+        assert self.pair["image"].random() == self.pair["mask"].random()
+        kept = [IN_THE_MODULE, self.in_the_class, self.modern, *self.pair.values()]
+        return torch.tensor([one.random() for one in kept][:-1] + [step() for step in self.steps])
+
+    __call__ = __getitem__
+
+
+@pytest.mark.parametrize("role", ["dataset", "transform"])
+def test_generator_objects_draw_by_sample_and_are_left_as_they_were(numbered, role):
+    words, name, on_threads = [], "data", "loader=pipeline dataset.thread_safe=true"
+    if role == "transform":
+        words = [f"dataset.path={numbered}", "dataset.limit=12", "dataset.decoder=pillow"]
+        name, on_threads = "image", ON_THREADS
+    before = IN_THE_MODULE.bit_generator.state
+    found, *others = (
+        by_id([*words, *mode.split()], name, **{role: Keeping()}) for mode in [*MODES, on_threads]
+    )
+    assert others == [found] * len(MODES) and IN_THE_MODULE.bit_generator.state == before
+    assert len({value for epoch in found for row in epoch.values() for value in row}) == 2 * 12 * 6
+
+
+def test_a_thread_draws_what_a_process_does_in_each_of_torchs_ways():
+    def each_way():
+        with drawing(1):
+            ones = torch.ones(9)
+            parts = [torch_transform(None), torch.nn.Dropout(0.3)(ones), torch.rand_like(ones)]
+            parts += [torch.randint_like(ones, 99), torch.randint_like(ones, low=5, high=99)]
+            return torch.cat([*parts, torch.tensor([np.random.ranf(), torch.initial_seed()])])
+
+    before = global_states()
+    with process_state.held(), ThreadPoolExecutor() as threads:
+        assert threads.submit(each_way).result().equal(each_way())
+    assert global_states() == before
 
 
 def decode(raw):

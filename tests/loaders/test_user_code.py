@@ -1,19 +1,29 @@
 """A user's code runs in worker processes, as it is at the start of each pass."""
 
+import errno
 import gzip
+import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torchvision import transforms as T
 
 import dlexp
-from dlexp.runtime import forking, heartbeat, patience
+from dlexp.errors import StallError
+from dlexp.loaders.shared import Lender
+from dlexp.runtime import clock, forking, heartbeat, patience
+from dlexp.storage.posix import Folder
+from tests.support import whole_epoch
 from tests.user_code import Squares
 
 LEVEL = 0
@@ -30,6 +40,21 @@ class Changing:
 
     def __getitem__(self, sample):
         return torch.tensor([self.own, self.shared, LEVEL])
+
+    __call__ = __getitem__
+
+
+class Calling:
+    """A Dataset, or a transform, that calls a function."""
+
+    def __init__(self, function, count=6):
+        self.function, self.count = function, count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, sample):
+        return self.function(sample)
 
     __call__ = __getitem__
 
@@ -104,14 +129,149 @@ def decode_to_process_id(raw):
     return os.getpid()
 
 
-def test_code_that_cannot_go_to_a_process_runs_here_and_says_so(numbered, caplog):
+@pytest.mark.parametrize("loader", ["torch", "pipeline"])
+@pytest.mark.parametrize("role", ["dataset", "transform"])
+def test_code_that_cannot_go_to_a_process_runs_here_and_says_so(numbered, caplog, loader, role):
     lock = threading.Lock()
     forking.claim("obstore")
-    words = [f"dataset.path={numbered}", "loader=pipeline", "dataset.decoder=pillow"]
-    with dlexp.batches(words, transform=lambda image: process_id(lock)) as batches:
-        assert next(iter(batches))["image"].unique().tolist() == [os.getpid()]
+    words = [f"dataset.path={numbered}", "dataset.decoder=pillow"] if role == "transform" else []
+    code = Calling(lambda *ignored: process_id(lock))
+    with dlexp.batches([*words, f"loader={loader}"], **{role: code}) as batches:
+        for _ in range(2):
+            (batch,) = batches
+            assert batch.get("data", batch.get("image")).unique().tolist() == [os.getpid()]
     (said,) = caplog.messages
-    assert "may slow your step" in said and "obstore" in said and "lock" in said
+    assert "this process" in said and "obstore" in said and "lock" in said
+
+
+def test_a_process_that_the_system_refuses_is_told_and_done_without(monkeypatch, caplog):
+    def refuse():
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(os, "fork", refuse)
+    with dlexp.batches(["loader=pipeline"], dataset=Calling(process_id)) as batches:
+        assert next(iter(batches))["data"].unique().tolist() == [os.getpid()]
+    assert "Cannot allocate memory" in caplog.text
+
+
+@pytest.mark.parametrize("loader", ["torch", "pipeline"])
+def test_a_daemonic_process_has_workers_too(monkeypatch, loader):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    with dlexp.batches([f"loader={loader}"], dataset=Calling(process_id)) as batches:
+        assert os.getpid() not in next(iter(batches))["data"]
+    assert multiprocessing.current_process().daemon
+
+
+@pytest.mark.parametrize("loader", ["torch", "pipeline"])
+def test_workers_do_not_share_the_position_of_a_file_that_was_open_before(loader):
+    Path("bytes").write_bytes(bytes(range(6)))
+    both = multiprocessing.Barrier(2)
+    np.savez("arrays.npz", *(np.full(10_000, n) for n in range(6)))
+    with open("bytes", "rb", buffering=0) as file, np.load("arrays.npz") as arrays:
+
+        def read(sample):
+            file.seek(sample)
+            both.wait(60)
+            return torch.tensor([file.read(1)[0], arrays[f"arr_{sample}"][-1]])
+
+        words = [f"loader={loader}", "loader.workers=2", "loader.batch_size=3"]
+        with dlexp.batches(words, dataset=Calling(read)) as batches:
+            rows = torch.cat([batch["data"] for batch in batches])
+        assert rows.T.tolist() == [list(range(6))] * 2 and file.tell() == 0
+
+
+def test_batches_arrive_as_they_were_made_and_are_never_overwritten():
+    def collate(samples):
+        first = samples[0]
+        images = torch.arange(60_000.0).view(2, 3, 100, 100) + first
+        return {
+            "channels_last": images.contiguous(memory_format=torch.channels_last),
+            "strided": images[..., ::2],
+            "bfloat16": images.bfloat16(),
+            "arrays": [np.full(70_001, first, np.uint8), np.asfortranarray(images[0].numpy())],
+            "empty": torch.zeros(0, 4),
+        }
+
+    words = ["loader=pipeline", "loader.workers=1", "loader.batch_size=1"]
+    socket.setdefaulttimeout(30)  # which would make a connection non-blocking
+    try:
+        with dlexp.batches(words, dataset=Calling(int, 30), collate_fn=collate) as batches:
+            kept = {n: batch["data"] for n, batch in enumerate(batches) if n % 7 == 0}
+    finally:
+        socket.setdefaulttimeout(None)
+    torch.testing.assert_close(kept, {n: collate([n]) for n in kept}, rtol=0, atol=0)
+    assert kept[7]["channels_last"].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_killed_worker_is_named_and_the_next_pass_has_new_ones():
+    def fatal(sample):
+        if sample == 4 and not os.path.exists("killed"):
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return sample
+
+    words = ["loader=pipeline", "loader.batch_size=1"]
+    with dlexp.batches(words, dataset=Calling(fatal)) as batches:
+        with pytest.raises(dlexp.DlexpError, match="killed by SIGKILL"):
+            list(batches)
+        batches.set_epoch(1)
+        assert len(list(batches)) == 6
+
+
+def test_a_worker_that_cannot_set_itself_up_says_why(numbered, monkeypatch):
+    def connect(store, trainer=os.getpid()):  # noqa: B008
+        if os.getpid() != trainer:
+            raise ConnectionError("the server takes one client")
+
+    monkeypatch.setattr(Folder, "connect", connect)
+    with pytest.raises(dlexp.DlexpError, match="takes one client"):
+        whole_epoch(f"dataset.path={numbered}", "loader=pipeline", "loader.processes=1")
+
+
+@pytest.mark.slow
+def test_a_worker_that_freezes_in_the_middle_of_an_answer_is_a_stall(monkeypatch):
+    monkeypatch.setattr(Lender, "send", lambda end, _: os.write(end._connection.fileno(), b"\0"))
+    words = ["loader=pipeline", "loader.workers=1", "stall_timeout_s=0.1"]
+    with dlexp.batches(words, dataset=Calling(int)) as batches, pytest.raises(StallError):
+        list(batches)
+
+
+@pytest.mark.parametrize("loader", ["torch", "pipeline"])
+def test_workers_turn_off_the_threads_of_tokenizers(monkeypatch, loader):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    tokenizer = Tokenizer(WordLevel({"a": 0}, unk_token="a"))
+    tokenizer.encode_batch(["a"] * 100)  # this starts a pool of threads, which a fork lacks
+    dataset = Calling(lambda sample: len(tokenizer.encode_batch(["a"] * 100)))
+    with dlexp.batches([f"loader={loader}", "stall_timeout_s=20"], dataset=dataset) as batches:
+        assert next(iter(batches))["data"].tolist() == [100] * 6
+    assert os.environ["TOKENIZERS_PARALLELISM"] == "true"
+
+
+SPAWNED_RANK = """
+import os, torch, dlexp
+
+LEVEL = 0
+
+class Data:
+    def __len__(self): return 2
+    def __getitem__(self, sample): return torch.tensor([LEVEL, os.getpid()])
+
+def train(rank):
+    global LEVEL
+    with dlexp.batches(["loader=pipeline", "loader.workers=1"], dataset=Data()) as batches:
+        for LEVEL in (1, 2):
+            (batch,) = batches
+            assert batch["data"][0, 0] == LEVEL and batch["data"][0, 1] != os.getpid()
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, daemon=True)
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_that_was_spawned_has_workers_for_the_scripts_own_classes():
+    done = run_script(SPAWNED_RANK)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 UNGUARDED = """
@@ -206,7 +366,7 @@ def test_a_batch_whose_samples_keep_finishing_is_no_stall(mode):
 
 def test_a_wait_counts_neither_suspended_time_nor_time_with_progress(monkeypatch):
     now, slices = [0.0], []
-    monkeypatch.setattr(patience, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(clock, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def ready(seconds):
         slices.append(seconds)

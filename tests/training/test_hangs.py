@@ -184,8 +184,9 @@ with dlexp.batches({images}) as batches:
 for loader in ("loader=torch", "loader=pipeline"):
     try:
         with dlexp.batches([*{tensors}, loader]) as batches:
-            list(batches)
+            print(len(list(batches)), "were kept")
     except dlexp.DlexpError as error:
         print(error)"""
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stdout.count("ulimit -n") == 2, done.stdout + done.stderr
+    of_torch, of_pipeline = done.stdout.splitlines()
+    assert "ulimit -n" in of_torch and of_pipeline == "400 were kept", done.stderr

@@ -100,7 +100,7 @@ class Pipeline(Loader):
 
     def result_warnings(self, measured: Measured) -> Iterable[str]:
         if (processes := measured.ran.get("processes", "")).startswith("none: "):
-            yield f"Decoding ran on threads of the rank's own process: {processes[6:]}."
+            yield f"Loading could not go to worker processes: {processes[6:]}."
         if served := measured.counts.get(SERVED):
             share = served / measured.samples
             yield f"The decoded cache served {share:.0%} of the samples, which were not read again."

@@ -15,12 +15,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from dlexp.contracts import Task
-from dlexp.loaders.shared import anonymous_file, dumps
+from dlexp.loaders.shared import aligned, anonymous_file, dumps
 
 Key = Task | int
 """A task, or a sample's id."""
 _ENTRY_BYTES = 400  # the Python objects around each
-_ALIGNMENT = 64
 _HEADER = struct.Struct("<qq")  # an entry's `stop`, and the length of its description
 _USED, _FULL, _FIRST_ID = range(3)
 
@@ -80,7 +79,7 @@ class SharedEntries:
 
     def __init__(self, budget: float, ids: int, descriptor: int | None = None) -> None:
         self._budget, self._ids = budget, ids
-        self._first = _aligned(8 * (_FIRST_ID + ids))
+        self._first = aligned(8 * (_FIRST_ID + ids))
         self._size = self._first + int(budget)
         if descriptor is None:
             os.ftruncate(descriptor := anonymous_file(), self._size)
@@ -113,7 +112,7 @@ class SharedEntries:
         data, sizes = pickle.loads(self._memory[start:end])
         buffers = []
         for size in sizes:
-            start = _aligned(end)
+            start = aligned(end)
             end = start + size
             buffers.append(self._memory[start:end])
         return pickle.loads(data, buffers=buffers)
@@ -130,7 +129,7 @@ class SharedEntries:
         description = pickle.dumps((data, [array.size for array in arrays]))
         start, stop = _span(key)
         head = np.frombuffer(_HEADER.pack(stop, len(description)) + description, np.uint8)
-        size = sum(_aligned(part.size) for part in [head, *arrays])
+        size = sum(aligned(part.size) for part in [head, *arrays])
         with self._locked():
             offset = self._first + self._table[_USED]
             if offset + size > self._size:
@@ -140,7 +139,7 @@ class SharedEntries:
         at = offset
         for part in [head, *arrays]:
             np.frombuffer(self._memory, np.uint8, part.size, at)[:] = part
-            at += _aligned(part.size)
+            at += aligned(part.size)
         with self._locked():  # last, so that a worker that is killed leaves no half of an entry
             self._table[_FIRST_ID + start] = offset
 
@@ -164,7 +163,3 @@ def _attached(budget: float, ids: int, duplicate: Any) -> SharedEntries:
 
 def _span(key: Key) -> tuple[int, int]:
     return (key.start, key.stop) if isinstance(key, Task) else (key, key + 1)
-
-
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT

@@ -1,33 +1,26 @@
-"""Load a user's map-style dataset: whole batches from processes, or from threads if it may."""
+"""Load a user's map-style Dataset in whole batches: in processes, or in threads if it allows."""
 
 import pickle
 import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import torch.multiprocessing  # noqa: F401  # it makes a connection send tensors in shared memory
-
 from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work, group
-from dlexp.errors import DlexpError, StallError
+from dlexp.errors import StallError
 from dlexp.loaders.batcher import deliver
+from dlexp.loaders.pipeline.pool import EndEpoch, NewSource, WorkerPool
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
+from dlexp.loaders.shared import Lender
+from dlexp.loaders.starting import CannotStart
 from dlexp.loaders.tasks import Outcome, run, unpack
-from dlexp.loaders.worker_process import (
-    CannotStart,
-    WorkerProcess,
-    as_answer,
-    end_workers,
-    flush_output,
-    packed,
-    start_workers,
-)
+from dlexp.loaders.worker_process import WorkerProcess, as_answer, flush_output
 from dlexp.runtime.lookahead import take
 from dlexp.runtime.openmp import one_core_each
 from dlexp.seeding import own_globals
@@ -37,24 +30,25 @@ _WHAT = "your dataset"
 
 
 def _serve(connection: Connection, work: Work) -> None:
-    """Be a worker process. A request is an epoch with its tasks, or the pickle of a new source."""
+    """Run a worker process. The Dataset runs in its main thread, as it does in a DataLoader."""
     own_globals()
+    lender = Lender(connection)
     answers: SimpleQueue[Outcome | None] = SimpleQueue()
 
     def send_all() -> None:  # in a thread, so that the next batch need not wait for the trainer
         while True:
             try:
-                connection.send(answers.get())
+                lender.send(answers.get())
             except Exception as error:
-                connection.send(as_answer(error))
+                lender.send(as_answer(error))
 
     threading.Thread(target=send_all, daemon=True).start()
     while True:
-        request = connection.recv()
+        request, answer = lender.receive(), None
         try:
-            if isinstance(request, bytes):
-                work, answer = work.with_source(pickle.loads(request)), None
-            else:
+            if isinstance(request, NewSource):
+                work = work.with_source(pickle.loads(request.pickled))
+            elif not isinstance(request, EndEpoch):
                 answer = run(work, *request)
         except Exception as error:
             answer = as_answer(error)
@@ -64,7 +58,7 @@ def _serve(connection: Connection, work: Work) -> None:
 
 
 class OpaqueFeed(Feed):
-    """Workers follow the trainer's changes to the dataset as those of `ProcessFeed` do."""
+    """Each worker makes whole batches. Without workers, the thread that asks makes them."""
 
     arranges = True
 
@@ -75,66 +69,59 @@ class OpaqueFeed(Feed):
         self._count = workers
         self._batch_size = batch_size
         self._prefetch = prefetch
-        self._threads = work.source.opaque.thread_safe
-        self._workers: list[WorkerProcess] = []
+        self._pool: WorkerPool | None = None
         self.times_out = workers > 0
-        kind = "threads" if self._threads else "processes"
+        kind = "threads" if work.source.opaque.thread_safe else "processes"
         self.details = {"workers": kind if workers else "none"}
+        try:
+            if workers and kind == "processes":
+                self._pool = WorkerPool(_serve, work, [()] * workers, _WHAT)
+        except CannotStart as error:
+            self._fall_back(error)
 
     @property
     def has_worker_processes(self) -> bool:
-        return bool(self._workers)
+        return bool(self._pool and self._pool.workers)
+
+    def _fall_back(self, error: CannotStart) -> None:
+        """Load without workers, since the Dataset may not be safe on threads."""
+        self._pool, self._count, self.times_out = None, 0, False
+        self.details = {"workers": "none", "processes": f"none: {error.reason}"}
+        self.notes = [error.note("in this process, as with loader.workers=0")]
+
+    def _prepare(self) -> None:
+        """Get the worker processes ready for a pass, or fall back to loading without them."""
+        try:
+            if self._pool:
+                self._pool.prepare()
+        except CannotStart as error:
+            if not self._work.changeable:  # a measurement has already recorded `details`
+                raise
+            self._fall_back(error)
 
     def _pieces(self, epoch: int, runs: Iterator[list[Task]], tally: Tally) -> Iterator[Piece]:
-        if self._count and not self._threads:
-            self._prepare_processes()
-        if not self._count:
-            outcomes = (run(self._work, epoch, tasks) for tasks in runs)
-        elif self._threads:
+        if self._pool:
+            outcomes = self._from_processes(self._pool, epoch, runs)
+        elif self._count:
             outcomes = self._from_threads(epoch, runs)
         else:
-            outcomes = self._from_processes(epoch, runs)
+            outcomes = (run(self._work, epoch, tasks) for tasks in runs)
         with closing(outcomes):
             yield from map(partial(unpack, total=tally), outcomes)
 
-    def _prepare_processes(self) -> None:
-        try:
-            for worker in self._workers:
-                while worker.unanswered:  # of a pass that was left early
-                    worker.wait(_WHAT)
-                    with suppress(DlexpError):
-                        worker.receive()
-            if not self._workers:
-                self._workers = start_workers(_serve, self._work, [()] * self._count)
-            elif self._work.changeable:
-                source = packed(self._work.source, self._work)
-                for worker in self._workers:
-                    worker.send(source)
-                for worker in self._workers:
-                    worker.wait(_WHAT)
-                    worker.receive()
-        except CannotStart as reason:
-            self.close()
-            self._count, self.times_out = 0, False
-            self._work.say(
-                "Your dataset is loaded in this process, between the steps. It cannot go to "
-                f"another: {reason}."
-            )
-
     def _from_processes(
-        self, epoch: int, runs: Iterator[list[Task]]
+        self, pool: WorkerPool, epoch: int, runs: Iterator[list[Task]]
     ) -> Generator[Outcome, None, None]:
         def ask(worker: WorkerProcess, tasks: list[Task]) -> WorkerProcess:
-            worker.send((epoch, tasks))
+            pool.ask(worker, (epoch, tasks))
             return worker
 
-        asked = map(ask, cycle(self._workers), runs)
+        asked = map(ask, cycle(list(pool.workers)), runs)
         in_flight = deque(islice(asked, self._count * max(self._prefetch, 1)))
         while in_flight:
-            in_flight[0].wait(_WHAT)
-            outcomes = [in_flight.popleft().receive()]
+            outcomes = [pool.answer(in_flight.popleft())]
             in_flight.extend(islice(asked, 1))
-            yield outcomes.pop()
+            yield outcomes.pop()  # popped, so that only the consumer refers to the batch
 
     def _from_threads(
         self, epoch: int, runs: Iterator[list[Task]]
@@ -167,23 +154,11 @@ class OpaqueFeed(Feed):
             threads.join(time.monotonic() + JOIN_S, Tally())
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        self._prepare()
         pieces: Any = self._pieces(epoch, group(tasks, self._batch_size), tally)
-        try:
-            with closing(pieces):
-                yield from deliver(pieces, self._work, epoch, self._batch_size, tally, tasks)
-        except GeneratorExit:
-            if self._forked:  # a spawned worker takes longer to replace than to finish its batches
-                self.close()
-            raise
-        except BaseException:
-            self.close()
-            raise
-        if self._forked and self._work.changeable:
-            self.close()
-
-    @property
-    def _forked(self) -> bool:
-        return any(worker.forked for worker in self._workers)
+        with self._pool.one_pass() if self._pool else nullcontext(), closing(pieces):
+            yield from deliver(pieces, self._work, epoch, self._batch_size, tally, tasks)
 
     def close(self) -> None:
-        end_workers(self._workers)
+        if self._pool:
+            self._pool.close()

@@ -1,4 +1,4 @@
-"""What a worker process of the pipeline does: run the pipeline's threads on request."""
+"""Run the pipeline's threads inside a worker process, at the trainer's request."""
 
 import pickle
 import threading
@@ -13,8 +13,9 @@ from dlexp.contracts import Piece, Task, Work
 from dlexp.loaders.pipeline.cache_entries import Entries
 from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.feed import PipelineFeed
+from dlexp.loaders.pipeline.pool import EndEpoch
 from dlexp.loaders.pipeline.schedulers import Scheduler
-from dlexp.loaders.shared import Lender
+from dlexp.loaders.shared import UNLIMITED, Lender
 from dlexp.loaders.worker_process import as_answer, flush_output
 from dlexp.seeding import own_globals
 from dlexp.tally import Tally
@@ -22,30 +23,20 @@ from dlexp.tally import Tally
 if TYPE_CHECKING:
     from dlexp.loaders.pipeline import Pipeline
 
-_UNLIMITED = 1 << 20  # spare buffers; shared memory that a pool dropped would never be freed
-
 
 class Decode(NamedTuple):
+    """Asks a worker for the rows of these tasks."""
+
     epoch: int
     tasks: list[Task]
 
 
-class EndEpoch(NamedTuple):
-    abandoned: bool = False
-    """If true, requests that are not answered yet fail at once."""
-
-
-class NewSource(NamedTuple):
-    pickled: bytes
-
-
-Request = Decode | EndEpoch | NewSource
-
-
 class Answer(NamedTuple):
+    """A worker's reply to any request."""
+
     piece: Piece | None
     tally: Tally
-    """With a piece, its notices and skipped samples. At the end of an epoch, all other counts."""
+    """The piece's notices and skipped samples, or at the end of an epoch all other counts."""
     largest_read: int = 0
 
 
@@ -58,7 +49,7 @@ def serve(connection: Connection, work: Work, options: "Pipeline", kept: Entries
     if options.workers == 1:
         own_globals()
     lender = Lender(connection)
-    feed = PipelineFeed(options, replace(work, allocate=lender.allocate), _UNLIMITED, kept)
+    feed = PipelineFeed(options, replace(work, allocate=lender.allocate), UNLIMITED, kept)
     due: SimpleQueue[Callable[[], Answer]] = SimpleQueue()
 
     def answer_all() -> None:
@@ -69,13 +60,13 @@ def serve(connection: Connection, work: Work, options: "Pipeline", kept: Entries
                 lender.send(answer)
                 del answer
             except BaseException as error:
+                flush_output()
                 lender.send(as_answer(error))
 
     threading.Thread(target=answer_all, daemon=True).start()
     scheduler = None
     while True:
-        request, unused = connection.recv()
-        lender.take_back(unused)
+        request = lender.receive()
         if isinstance(request, Decode):
             scheduler = scheduler or feed.scheduler(request.epoch)
             scheduler.submit(chunk := feed.chunk(request.tasks))

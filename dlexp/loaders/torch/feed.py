@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,7 @@ from dlexp.errors import DlexpError, StallError, UsageError
 from dlexp.loaders.batcher import deliver
 from dlexp.loaders.draws import own_draws, worker_seeds
 from dlexp.loaders.reading import where
-from dlexp.loaders.starting import default_method, main_hider, start_method
+from dlexp.loaders.starting import CannotStart, default_method, main_hider, packed, start_method
 from dlexp.loaders.tasks import unpack
 from dlexp.loaders.torch.datasets import Order, StreamDataset, TaskDataset, start_worker
 from dlexp.loaders.torch.limits import check_open_files, check_shared_memory
@@ -26,11 +27,13 @@ from dlexp.loaders.workers import (
     shortage,
     starting_a_dataloader,
 )
-from dlexp.runtime import by_value
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:
     from dlexp.loaders.torch import Torch
+
+_ONLY_WHILE_SPAWNING = "through inheritance"
+"""multiprocessing says this of its own locks and values, which pickle only as a process starts."""
 
 
 def _unchanged(item: Any) -> Any:
@@ -38,7 +41,7 @@ def _unchanged(item: Any) -> Any:
 
 
 class _Orders:
-    """The DataLoader's sampler. It remembers the orders that are still out, to name a stall."""
+    """The DataLoader's sampler. It remembers the unanswered orders, to name one in a stall."""
 
     def __init__(self) -> None:
         self.orders: Iterator[Order] = iter(())
@@ -51,6 +54,8 @@ class _Orders:
 
 
 class TorchFeed(Feed):
+    """Runs a DataLoader whose items are whole runs of tasks, which its workers read and decode."""
+
     arranges = True
 
     def __init__(self, options: "Torch", work: Work) -> None:
@@ -116,38 +121,54 @@ class TorchFeed(Feed):
             raise
         except GeneratorExit:
             if self._sent is None or self._stream is not None:
-                self._kill()  # or the workers would go on with an epoch that nobody wants
+                self._kill()  # the workers would otherwise go on with an abandoned epoch
                 self.close()
-            raise  # spawned ones take longer to replace than to finish their few batches
+            raise  # spawned workers take longer to replace than to finish their few batches
         except BaseException:
             self._kill()
             raise
 
     def _start(self, seeds: torch.Generator) -> None:
-        options, work, hidden = self._options, self._work, main_hider(None)
-        method = start_method(options.start_method) if options.workers else None
-        persistent, sent = options.persistent_workers is not False, None
-        if options.persistent_workers == "auto" and work.changeable and options.workers:
-            # Workers must see the trainer's changes. A fork is cheap, and sees every one of them.
-            if (method or default_method()) != "fork":
-                sent = self._digest()
-            persistent = sent is not None
+        """Make the pass's iterator, with new workers unless the old ones are still up to date."""
+        work, hidden, sent = self._work, main_hider(None), None
+        method = start_method(self._options.start_method) if self._options.workers else None
+        is_spawned = self._options.workers and (method or default_method()) != "fork"
+        if is_spawned and work.by_value and (work.changeable or self._loader is None):
+            sent = self._digest()
+        options = self._options  # `_digest` may have taken the workers away
+        persistent = options.persistent_workers is not False
+        if options.persistent_workers == "auto" and work.changeable:
+            # A new fork is cheap, and sees every change that the trainer has made. Spawned workers
+            # stay until there is a change, except for an iterable's, which are seeded at start-up.
+            persistent = sent is not None and self._stream is None
+        else:
+            sent = None
         with starting_a_dataloader():
             if self._loader is None or not persistent or sent != self._sent:
                 self.close()
                 self._loader, self._sent = self._build(method, persistent), sent
-                if method and options.start_method == "auto":
+                if options.workers and method and options.start_method == "auto":
                     hidden = main_hider(work)
             self._loader.generator = seeds
             with hidden():
                 self._iterator = notice_deaths(iter(self._loader), work.pulse)
 
     def _digest(self) -> bytes | None:
+        """Return a digest of the source as a spawned worker would get it, if it can be pickled.
+
+        If it cannot, a trainer's loading goes on without workers, and a measurement fails.
+        """
         try:
-            data = by_value.dumps(self._work.source, self._work.script_names)
-        except Exception:
+            return hashlib.sha256(packed(self._work.source, self._work)).digest()
+        except CannotStart as error:
+            if _ONLY_WHILE_SPAWNING in error.reason:
+                return None
+            if not self._work.changeable or self._options.start_method != "auto":
+                raise
+            self._options = self._options.model_copy(update={"workers": 0})
+            self._work = replace(self._work, stays_here=True)
+            self.notes = [error.note("in this process, as with loader.workers=0")]
             return None
-        return hashlib.sha256(data).digest()
 
     def _pieces(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Piece]:
         delivered = 0
@@ -167,7 +188,7 @@ class TorchFeed(Feed):
                 tasks.overdue() or (self._limited and delivered >= tasks.rows)
             ):
                 tasks.cut_short(delivered)
-                self.close()  # or the workers would read on while no clock runs
+                self.close()  # the workers would otherwise read on while no clock runs
                 return
 
     def _explain(self, error: Exception) -> None:
@@ -187,7 +208,7 @@ class TorchFeed(Feed):
             raise DlexpError(f"A worker died: {error}")
 
     def _kill(self) -> None:
-        """After a failure. The next pass, or closing, collects what is left of them."""
+        """Kill the workers. The next pass, or `close`, collects what is left of them."""
         if os.getpid() == self._owner:
             self._loader = None
             kill_workers(self._iterator)
