@@ -15,6 +15,7 @@ dataset:
   cache_size: 20% # for cached and quiver; or bytes, such as 200M
   devices: null # the GPUs that hold Quiver's cache; null: the rank's own
   cache_policy: device_replicate # Quiver's; or p2p_clique_replicate
+  add_inverse_edges: null # for OGB's CSV files: true if the graph is undirected; null: as OGB does
   rebuild: false # true: load it anew, to time the storage
   max_graph_mb: null # a larger array of it is refused; null: this machine's memory
   synthetic:

@@ -162,19 +162,32 @@ def edges_of(path, *words):
     return sorted(batch["n_id"][batch["adjs"][0].edge_index].T.tolist()), batch
 
 
-@pytest.mark.parametrize(
-    ("split", "edges", "noted"),
-    [("time", 2, False), ("sales_ranking", 4, False), ("other", 4, True)],
-)
-def test_ogb_is_directed_as_its_master_table_has_it(split, edges, noted, caplog):
-    tables = {"raw/edge": [[1, 0], [2, 0]], "raw/node-feat": np.eye(3), "raw/node-label": [0] * 3}
+BOTH_WAYS, ONE_WAY = [[0, 1], [0, 2], [1, 0], [2, 0]], [[1, 0], [2, 0]]
+
+
+def save_ogb(split):
+    tables = {"raw/edge": ONE_WAY, "raw/node-feat": np.eye(3), "raw/node-label": [0] * 3}
     for name, table in {**tables, f"split/{split}/train": [0]}.items():
         os.makedirs(Path("ogb", name).parent, exist_ok=True)
         np.savetxt(f"ogb/{name}.csv.gz", table, "%g", ",")
+
+
+@pytest.mark.parametrize(("split", "edges"), [("time", ONE_WAY), ("sales_ranking", BOTH_WAYS)])
+def test_ogb_is_directed_as_its_master_table_has_it(split, edges):
+    save_ogb(split)
     for _ in ("built", "kept"):
-        caplog.clear()
-        assert edges_of("ogb")[0] == [[0, 1], [0, 2], [1, 0], [2, 0]][-edges:]
-        assert ("gets its reverse" in caplog.text) == noted
+        assert edges_of("ogb")[0] == edges
+
+
+def test_the_direction_of_another_ogb_graph_is_never_guessed():
+    save_ogb("other")
+    assert edges_of("ogb", "dataset.add_inverse_edges=true")[0] == BOTH_WAYS
+    assert edges_of("ogb", "dataset.add_inverse_edges=false")[0] == ONE_WAY
+    with pytest.raises(dlexp.UsageError, match=r"Set dataset\.add_inverse_edges=true"):
+        edges_of("ogb")
+    save_graph("g.npz", np.array(ONE_WAY).T, 3)
+    with pytest.raises(dlexp.UsageError, match="applies only to OGB"):
+        edges_of("g.npz", "dataset.add_inverse_edges=true")
 
 
 @pytest.mark.parametrize("layout", ["slices", "list"])

@@ -38,6 +38,7 @@ class Graph(Dataset):
     cache_size: str = "20%"
     devices: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
     cache_policy: Literal["device_replicate", "p2p_clique_replicate"] = "device_replicate"
+    add_inverse_edges: bool | None = None
     rebuild: bool = False
     max_graph_mb: Annotated[float, Field(gt=0)] | None = None
 
@@ -77,13 +78,14 @@ class Graph(Dataset):
             yield "dataset.features=cached"
 
     def index_options(self) -> str:
-        return f"{self.rebuild} {self.max_graph_mb}"
+        edges = "" if self.add_inverse_edges is None else f" {self.add_inverse_edges}"
+        return f"{self.rebuild} {self.max_graph_mb}{edges}"
 
     def index(self, store: Store) -> Index:
         from dlexp.datasets.graph.listing import index_graph
 
         largest = self.max_graph_mb * 1e6 if self.max_graph_mb else usable_memory().total
-        return index_graph(store, self.rebuild, largest)
+        return index_graph(store, self.rebuild, largest, self.add_inverse_edges)
 
     def open(self, index: Index, context: Context) -> Source:
         from dlexp.datasets.graph.source import GraphSource

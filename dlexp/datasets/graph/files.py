@@ -24,6 +24,8 @@ Reading lazily lets the caller free one large array before it loads the next.
 _OLD_TORCH = b"\x80\x02\x8a\x0a"  # how a file in torch's old format starts
 _LONGEST_LINE = 1 << 20
 _OGB_SPLITS = {"train_mask": "train", "val_mask": "valid", "test_mask": "test"}
+_OGB_ADDS_INVERSE_EDGES = {"sales_ranking": True, "time": False}
+"""OGB's choice for ogbn-products and ogbn-arxiv, by the name of the split's folder."""
 
 
 class Layout(NamedTuple):
@@ -36,6 +38,8 @@ class Layout(NamedTuple):
     """Returns the arrays. It appends a note to the list for whatever it joins or converts."""
     max_bytes: float = math.inf
     """The largest size that one array may have."""
+    add_inverse_edges: bool = False
+    """Whether each stored edge also gets its reverse. Only OGB's layout uses this."""
 
     @property
     def ogb_split(self) -> str:
@@ -90,6 +94,34 @@ def find(store: Store) -> Layout:
             "of Reddit or ogbn-products."
         )
     return Layout(store, {"graph": (keys[0], sizes[keys[0]])}, _one_file)
+
+
+def with_edge_direction(layout: Layout, add_inverse_edges: bool | None) -> Layout:
+    """Return the layout with `add_inverse_edges` settled, or raise if it would be a guess.
+
+    OGB stores each edge once, and its files do not say whether the graph is directed.
+
+    Args:
+        layout: What `find` returned.
+        add_inverse_edges: `dataset.add_inverse_edges`. None follows OGB for its known datasets.
+    """
+    where = layout.store.where()
+    if layout.read is not _ogb:
+        if add_inverse_edges:
+            raise UsageError(
+                f"dataset.add_inverse_edges applies only to OGB's CSV files, and {where} has "
+                "none. Save both directions in its edge_index."
+            )
+        return layout
+    if add_inverse_edges is None:
+        add_inverse_edges = _OGB_ADDS_INVERSE_EDGES.get(layout.ogb_split)
+    if add_inverse_edges is None:
+        raise UsageError(
+            f"{where} is neither ogbn-products nor ogbn-arxiv, and OGB's files do not say whether "
+            "a graph is directed. Set dataset.add_inverse_edges=true if it is undirected, or "
+            "false if it is directed."
+        )
+    return layout._replace(add_inverse_edges=add_inverse_edges)
 
 
 def _npz(layout: Layout, role: str) -> Arrays:
@@ -159,13 +191,8 @@ def _ogb(layout: Layout, notes: list[str]) -> Arrays:
         return np.stack([pairs.ravel(), pairs[:, ::-1].ravel()])
 
     arrays: dict[str, Any] = {"edge_index": both_ways, "x": partial(table, "node-feat", np.float32)}
-    if layout.ogb_split == "time":  # ogbn-arxiv, whose citations OGB keeps directed
+    if not layout.add_inverse_edges:
         arrays["edge_index"] = lambda: table("edge", np.int32).T
-    elif layout.ogb_split != "sales_ranking":  # ogbn-products
-        notes.append(
-            "The split's folder is neither that of ogbn-products nor that of ogbn-arxiv, so the "
-            "graph is taken for undirected, and each edge gets its reverse."
-        )
     if "num-node-list.csv.gz" in layout.files and (graphs := len(column("num-node-list"))) > 1:
         raise BadArray(f"it holds {graphs:,} graphs, and dlexp reads OGB's data sets of one")
     for name, file in {"y": "node-label", "num_nodes": "num-node-list", **_OGB_SPLITS}.items():

@@ -26,15 +26,19 @@ _TAIL = 1 << 16
 _NOTE = "A graph is loaded before the epochs, so the storage affects only the listing time."
 
 
-def index_graph(store: Store, rebuild: bool, max_bytes: float = math.inf) -> Index:
+def index_graph(
+    store: Store, rebuild: bool, max_bytes: float = math.inf, add_inverse_edges: bool | None = None
+) -> Index:
     """Return an index that holds the graph's CSR, features, labels and masks.
 
     Args:
         store: The graph's file or folder.
         rebuild: Whether to read the graph anew, without using or filling dlexp's cache folder.
         max_bytes: The largest size that one array may have.
+        add_inverse_edges: Whether an OGB graph is undirected. None follows OGB, where known.
     """
     layout = files.find(store)._replace(max_bytes=max_bytes)
+    layout = files.with_edge_direction(layout, add_inverse_edges)
     if rebuild:
         index = _build(layout)
         return replace(index, notes=[_NOTE, *index.notes])
@@ -69,14 +73,14 @@ def _identity(layout: files.Layout, graphs: Path) -> str:
     versions = store.versions([key for _, (key, _) in places])
     memo = None
     if len(versions) == len(places):
-        stamp = hashlib.sha256(bytes([_FORMAT]))
+        stamp = hashlib.sha256(bytes([_FORMAT, layout.add_inverse_edges]))
         for role, (key, size) in places:
             stamp.update(ascii((role, store.where(key), versions[key])).encode())
             stamp.update(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
         memo = graphs / f"{stamp.hexdigest()[:24]}.hash"
         if memo.exists() and (known := memo.read_text()):
             return known
-    digest = hashlib.sha256(ascii((_FORMAT, layout.ogb_split)).encode())
+    digest = hashlib.sha256(ascii((_FORMAT, layout.add_inverse_edges)).encode())
     for role, _ in places:
         digest.update(role.encode() + hashlib.file_digest(layout.open(role), "sha256").digest())
     if memo:
