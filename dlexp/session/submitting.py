@@ -30,6 +30,8 @@ _SHARED_KEYS = (
     *("name", "stderr_to_stdout"),
 )
 _FIRST_POLL_S, _LONGEST_POLL_S = 1.0, 15.0
+_HYDRAS_PARALLELISM = 256
+"""The default of `hydra.launcher.array_parallelism`."""
 _GPUS = "CUDA_VISIBLE_DEVICES"
 _OWN_PLACE = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
@@ -61,6 +63,8 @@ def run_all(
 
     settings = dict(command.launcher or {})
     cluster = "slurm" if settings.pop("_target_").endswith("SlurmLauncher") else "local"
+    if cluster == "slurm" and not _asks_for_parallel_jobs(command, settings):
+        settings["array_parallelism"] = 1
     sweep: dict[str, Any] = {
         "words": list(command.words),
         "config": [command.config_dir and str(command.config_dir), command.config_name],
@@ -103,6 +107,16 @@ def run_all(
             times = [file.stat().st_mtime for file in (*marks, *logs) if file.exists()]
             spans[number] = _Span(min(times), max(times), {mark.stem for mark in marks})
     return _shared_nodes(spans, jobs)
+
+
+def _asks_for_parallel_jobs(command: Command, settings: Mapping[str, Any]) -> bool:
+    """Return whether the user has chosen how many jobs Slurm may run at once.
+
+    Otherwise the jobs run one at a time. Side by side they would compete for the storage, and
+    maybe for a node, so each would measure the others' load too.
+    """
+    is_typed = any("hydra.launcher.array_parallelism=" in word for word in command.words)
+    return is_typed or settings.get("array_parallelism") not in (None, _HYDRAS_PARALLELISM)
 
 
 def _local_gpus(wanted: int | None) -> str | None:

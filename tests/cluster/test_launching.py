@@ -64,7 +64,7 @@ def submit(monkeypatch):
                 inherited["CUDA_VISIBLE_DEVICES"] = ""
             raise KeyboardInterrupt
 
-        executor = SimpleNamespace(update_parameters=lambda **keys: None, map_array=map_array)
+        executor = SimpleNamespace(update_parameters=submit.settings.update, map_array=map_array)
         monkeypatch.setattr(submitit, "AutoExecutor", lambda *places, **options: executor)
         command = expand([f"hydra/launcher=submitit_{launcher}", *words], sweep=True)
         command.jobs[0].save_config()
@@ -78,7 +78,14 @@ def submit(monkeypatch):
             submitting.in_allocation(0)
         return seen
 
+    submit.settings = {}
     return submit
+
+
+@pytest.mark.parametrize(("asked", "at_once"), [(None, 1), (4, 4), (256, 256)])
+def test_slurm_jobs_run_one_at_a_time_unless_asked(submit, asked, at_once):
+    submit("slurm", *[f"hydra.launcher.array_parallelism={asked}"] * bool(asked))
+    assert submit.settings["slurm_array_parallelism"] == at_once
 
 
 def test_a_sweep_does_not_pass_its_own_allocation_on(submit, monkeypatch):

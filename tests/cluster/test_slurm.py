@@ -143,6 +143,7 @@ def test_a_sweep_with_a_job_that_is_cancelled_and_resumed(slurm, numbered, tmp_p
     words = [f"dataset.path={numbered}", *QUICK, "tracking.enabled=true", "hydra.sweep.dir=sweep"]
     words += ["hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2", "loader.workers=0"]
     words += [
+        "hydra.launcher.array_parallelism=2",
         "step=custom",
         "step.factory._target_=tests.user_code.held",
         f"step.factory.folder={tmp_path}",
