@@ -9,19 +9,19 @@ defaults:
   - step: none
   - experiment: null
 
-epochs: 3 # the first is shown apart; the summary uses the later ones
-repeats: 1 # each in a fresh process; auto repeats the jobs that cannot be told apart yet
+epochs: 3 # the first epoch is reported separately, and the summary uses the later ones
+repeats: 1 # each repeat runs in a fresh process; auto repeats the jobs that cannot be told apart yet
 repeats_budget_s: 600 # after this long, repeats=auto starts no further round
-ranks: auto # on each node; auto is one per device
+ranks: auto # ranks on each node; auto is one per device
 seed: 0
 duration_s: null # start no new batch after this long into an epoch
 cache: keep # or cold: evict the dataset from the page cache before every epoch
 on_error: fail # or skip: count bad samples and go on
-stall_timeout_s: 120
-startup_timeout_s: null # for opening the device, the dataset, the loader and the step
+stall_timeout_s: 120 # fail after this long without progress
+startup_timeout_s: null # a time limit for opening the device, the dataset, the loader and the step
 profile: false # true: an HTML profile of the loop and the workers
 trace: false # true: trace.json for Perfetto, with every read, decode, wait and step
-trace_mb: 100 # where it ends
+trace_mb: 100 # the largest size of trace.json
 
 tracking:
   enabled: true

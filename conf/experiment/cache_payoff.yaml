@@ -9,7 +9,7 @@ payoff:
   max_readers: 256
   min_gain: 0.05 # stop doubling loader.readers when that gains no more than this
 loader:
-  readers: 4 # to start with
+  readers: 4 # the number of readers that the search starts with
   workers: 0 # there is nothing to decode
 
 hydra:

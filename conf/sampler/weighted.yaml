@@ -1,6 +1,6 @@
 # As many draws as there are samples, with replacement, by weight
 _target_: dlexp.samplers.weighted.Weighted
-weights: balanced # each class is as likely as any other; or a .npy or text file, a number for each id
-tail: auto # keep, drop or pad; auto is keep, and pad for dlexp.batches on several ranks
+weights: balanced # all classes are equally likely; or a .npy or text file with a weight for each id
+tail: auto # keep, drop or pad the samples that do not divide among ranks; auto: keep, but pad in dlexp.batches on several ranks
 elastic: false # true: global batches are the same on any number of ranks
-lanes: 8 # with elastic: how many stretches of the order are read side by side
+lanes: 8 # with elastic: the epoch's order is cut into this many parts, which are read side by side

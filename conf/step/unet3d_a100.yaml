@@ -1,7 +1,7 @@
-# The pause of unet3d on an A100, as MLPerf Storage publishes it
+# The pause of unet3d on an A100, as MLPerf Storage v1.0 publishes it
 _target_: dlexp.steps.accelerator.Accelerator
 ms: 636
-batch_size: 7 # samples in such a step; also what loader.batch_size=auto becomes
-sample_bytes: 146600000 # in that workload's data
+batch_size: 7 # the samples in one step of `ms`; loader.batch_size=auto takes this value
+sample_bytes: 146600000 # the mean size of a sample in that workload
 floor: 0.9 # the least utilization that counts as keeping up
 barrier: false # true: ranks wait for each other after each step
