@@ -12,7 +12,7 @@ COPY dlexp /source/dlexp
 RUN pip install --no-cache-dir uv \
     && uv pip install --system --no-cache --compile-bytecode \
         --constraint /source/constraints.txt "/source[$EXTRAS]" \
-    && python -c "from dlexp.datasets.images.turbo import compile_kernels; compile_kernels()"
+    && python -c "from dlexp.fields.images.turbo import compile_kernels; compile_kernels()"
 
 WORKDIR /results
 CMD ["dlexp", "--help"]

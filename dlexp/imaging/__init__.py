@@ -1,6 +1,6 @@
-"""Decode and transform pictures without the GIL, to Pillow's very pixels.
+"""Decode and transform pictures without the GIL, and get exactly the pixels that Pillow gives.
 
-A picture is three planes of bytes, 3 x H x W and contiguous. A grey one has three equal planes.
-Each kernel reads one picture and fills another, so a source can serve several views or epochs.
-`program` runs a list of kernels in one call. Python uses it through `sources` and `running`.
+A caller describes the work as an `ops.Program`, which is an `inputs.InputImage` and a list of typed
+operations, and hands it to a `backend.Backend`. Programs hold no addresses. The only back end so
+far is `cpu`, which runs numba kernels and reads files with the parsers in `decode`.
 """

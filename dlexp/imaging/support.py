@@ -1,4 +1,4 @@
-"""Whether this machine can compile the kernels."""
+"""Find out whether this machine can compile dlexp's kernels."""
 
 from functools import cache
 
@@ -7,11 +7,11 @@ from dlexp.errors import describe
 
 @cache
 def why_no_kernels() -> str:
-    """Compile the kernels. Return the cause if this machine cannot, and else nothing."""
+    """Compile or load the kernels. Return the cause if that fails, and an empty string if not."""
     try:
-        from dlexp.imaging.running import compile_kernels
+        from dlexp.imaging import backend
 
-        compile_kernels()
+        backend.current()
     except Exception as error:
         return describe(error).splitlines()[0]
     return ""

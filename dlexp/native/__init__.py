@@ -9,6 +9,7 @@ from dlexp.native.compiler import cgutils, compiled, compiled_with, inlined, int
 
 __all__ = [
     "LINE",
+    "address_of_bytes",
     "array_at",
     "call_c",
     "compiled",
@@ -42,6 +43,8 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """Copy `size` bytes between two addresses, as `memcpy` does. The ranges must not overlap."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         to, start = (builder.inttoptr(address, _BYTES) for address in args[:2])
         cgutils.raw_memcpy(builder, to, start, args[2], 1)
@@ -93,6 +96,12 @@ def _pointer(_: Any, address: Any) -> Any:
     return numba.types.voidptr(numba.int64), generate
 
 
+@compiled_with(nogil=False)
+def address_of_bytes(array: Any) -> Any:
+    """Return an array's address. From Python, this is several times as fast as `.ctypes.data`."""
+    return np.int64(array.ctypes.data)
+
+
 @numba.njit(forceinline=True, no_cpython_wrapper=True)
 def array_at(address: float, shape: Any, dtype: Any) -> Any:
     """Return a view of memory that the caller keeps alive."""
@@ -113,6 +122,8 @@ def call_c(_: Any, function: Any, arguments: Any) -> Any:
 
 @intrinsic
 def fence(_: Any) -> Any:
+    """Make all earlier stores, the non-temporal ones included, visible to other threads."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.fence("seq_cst")
         return context.get_dummy_value()

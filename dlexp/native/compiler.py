@@ -39,12 +39,14 @@ register_jitable(hashing.scramble)
 inlined = numba.njit(error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True)
 
 
-def compiled_with(*used: Any) -> Callable[[Any], Any]:
+def compiled_with(*used: Any, nogil: bool = True) -> Callable[[Any], Any]:
     """Return a decorator that compiles a function to run without the GIL, and keeps it on disk.
 
     Args:
         used: The modules, or their functions and classes, whose code or constants the kernel
             takes in. A change to their files compiles it anew, as a change to its own file does.
+        nogil: Pass False for a function that takes under a microsecond. It then keeps the GIL,
+            because getting the GIL back from another thread would take far longer.
 
     Example:
         @compiled_with(codes, colour.blend)
@@ -52,7 +54,7 @@ def compiled_with(*used: Any) -> Callable[[Any], Any]:
     """
 
     def decorate(function: Any) -> Any:
-        kernel = numba.njit(nogil=True, error_model="numpy")(function)
+        kernel = numba.njit(nogil=nogil, error_model="numpy")(function)
         if kernel is function:  # NUMBA_DISABLE_JIT is set
             return function
         compile_signature = kernel.compile

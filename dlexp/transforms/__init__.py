@@ -1,6 +1,7 @@
-"""`dlexp.compile`: run a torchvision or timm transform in the kernels of `dlexp.imaging`.
+"""`dlexp.compile`, which runs a torchvision or timm transform on the back end of `dlexp.imaging`.
 
-A step is not run but planned: it makes the library's own random draws, and adds its operations to
-a `Picture`, which is only a list of them. That is rendered at the end, or when a step that has no
-plan needs real pixels. So one call without the GIL decodes and transforms many samples.
+A step of the transform is planned rather than run. Its plan draws the same random numbers as the
+library would, and appends typed operations to a `Picture`. The picture is rendered at the end, or
+earlier if a step without a plan needs real pixels. One call without the GIL can therefore decode
+and transform many samples.
 """

@@ -1,4 +1,4 @@
-"""`dlexp.compile`."""
+"""The public function `dlexp.compile`."""
 
 from typing import Any
 
@@ -10,11 +10,22 @@ from dlexp.transforms.datasets import compile_dataset
 
 
 def compile(what: Any) -> Any:
-    """Return a faster transform or Dataset that gives the same pixels. `what` is not changed.
+    """Return a faster transform or Dataset that gives the same pixels for the same seed.
 
-    A torchvision or timm transform gives a callable for a file's bytes, its path or a Pillow
-    image. A list or dict of transforms gives one that decodes once, and returns such a list or
-    dict of views. A Dataset gives a copy whose `transform` is compiled, now and when it is set.
+    For a transform, the result is a callable that takes a file's bytes, its path or a Pillow image.
+    For a list or dict of transforms, the callable decodes once and returns a list or dict of views.
+    For a Dataset, the result is a shallow copy whose `transform` is compiled, also when it is
+    assigned later.
+
+    Args:
+        what: A torchvision or timm transform, a list or dict of transforms, or a Dataset. It is not
+            changed.
+
+    Raises:
+        UsageError: If `what` is none of these.
+
+    Example:
+        dataset = dlexp.compile(ImageFolder("/data/train", transform))
     """
     if isinstance(what, Compiled):
         return what

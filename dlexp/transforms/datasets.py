@@ -1,4 +1,4 @@
-"""Compile the transform of a torch Dataset, and spare it the decoding where its class is known."""
+"""Compile the transform of a torch Dataset, and skip its own decoding if its class is known."""
 
 import copy
 import logging
@@ -19,7 +19,11 @@ _log = logging.getLogger("dlexp")
 
 
 def compile_dataset(dataset: Any) -> Any:
-    """Return a shallow copy, of a subclass that compiles each transform that it is given."""
+    """Return a shallow copy of a dataset, which compiles every transform that it is given.
+
+    The copy belongs to a generated subclass of the dataset's class. A `Subset` or `ConcatDataset`
+    is copied with its parts compiled.
+    """
     clone, kind = copy.copy(dataset), type(dataset)
     if isinstance(dataset, Subset):
         clone.dataset = compile_dataset(dataset.dataset)
@@ -38,20 +42,28 @@ def compile_dataset(dataset: Any) -> Any:
 
 
 class InPlace:
-    """Compiles a script's own Dataset objects for a while, as `watch.compile` needs.
+    """Temporarily compiles the Dataset objects of a watched script, for `watch.compile`.
 
-    Only compiled transforms are kept between calls. All else is read from the dataset each time,
-    so datasets that share a transform keep their own labels, loaders and later changes.
+    Only the compiled transforms are kept between calls. Everything else is read from the dataset
+    each time, so datasets that share a transform keep their own labels, loaders and later changes.
+
+    Args:
+        say: Receives each note for the user, such as the list of compiled steps.
+
+    Example:
+        with InPlace(print).compiled(dataset) as is_compiled:
+            batches = iter(DataLoader(dataset, num_workers=4))
     """
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
         self._transforms: dict[tuple[type, int, bool], tuple[Any, Any]] = {}
-        """Each original, which keeps its id in use, and what `_compiled` made of it."""
+        """Each value is a transform and the result of `_compiled` for it. Holding the transform
+        keeps another object from taking the id that is in the key."""
 
     @contextmanager
     def compiled(self, dataset: Any) -> Iterator[bool]:
-        """Give the dataset its compiled transform within the block. Yield whether it has one."""
+        """Give a dataset its compiled transform inside the block, and yield whether it got one."""
         attributes, kind = vars(dataset), type(dataset)
         original = attributes["transform"]
         if hasattr(kind, "_uncompiled") or (faster := self._transform_for(dataset)) is original:
@@ -59,7 +71,8 @@ class InPlace:
             return
         ours = {"transform": faster} | _joint_transform(dataset, original, faster)
         theirs = {name: attributes[name] for name in ours}
-        if _reads_bytes(dataset):  # no other class needs a change, so its code sees its own type
+        # Only these classes need the subclass. The code of any other keeps seeing its own type.
+        if _reads_bytes(dataset):
             object.__setattr__(dataset, "__class__", _subclass(dataset.__class__))
         attributes.update(ours)
         try:
@@ -67,14 +80,14 @@ class InPlace:
         finally:
             object.__setattr__(dataset, "__class__", kind)
             for name, value in ours.items():
-                if attributes.get(name) is value:  # or else the dataset has set another meanwhile
+                if attributes.get(name) is value:  # keep a value that the dataset has set meanwhile
                     attributes[name] = theirs[name]
 
     def _transform_for(self, dataset: Any) -> Any:
         name, original = type(dataset).__name__, vars(dataset)["transform"]
         key = type(dataset), id(original), bool(_reads_bytes(dataset))
         if key not in self._transforms:
-            self._transforms[key] = original, original  # a failure is not tried again
+            self._transforms[key] = original, original  # if compiling raises, do not try again
             faster = _compiled(dataset, original)
             self._transforms[key] = original, faster
             if faster is not original:
@@ -85,6 +98,7 @@ class InPlace:
 
 
 def _advice(name: str, transform: Any) -> str:
+    """Tell the user why a dataset of an unknown class gains less than it could."""
     if transform is not None and not isinstance(transform, Compiled):
         return f"dlexp.compile knows no step of {name}.transform, which runs as it is."
     return (
@@ -98,7 +112,10 @@ def _qualified(function: Any) -> str:
 
 
 def _reads_bytes(dataset: Any) -> dict[str, Any]:
-    """Return the attributes that make a known class give its transform bytes, or none."""
+    """Return the attribute values that make a known class pass bytes to its transform.
+
+    The result is empty if the dataset's class or settings do not allow that.
+    """
     kind = vars(type(dataset)).get("_uncompiled", type(dataset))
     method = _qualified(getattr(kind, "__getitem__", None))
     if method == _TIMM and dataset.input_img_mode == "RGB" and not dataset.load_bytes:
@@ -114,21 +131,23 @@ def _read(path: str) -> bytes:
 
 
 def _compiled(dataset: Any, transform: Any) -> Any:
+    """Return the compiled form of a dataset's transform, or the transform if that gains nothing."""
     if transform is None or isinstance(transform, Compiled):
         return transform
     if _reads_bytes(dataset):
         return Compiled(transform)
-    if not callable(transform):  # such a dataset does with a list what it likes
+    if not callable(transform):  # an unknown dataset may use a list in any way
         return transform
     compiled = Compiled(transform)
     steps = [line for line in compiled.lines() if not line.is_container]
     if all(step.reason for step in steps):
         return transform
-    # An unknown first step may be there to open a path, or to read text.
+    # An unknown first step may expect the path or text itself, so strings must not be opened.
     return Compiled(transform, opens_files=False) if steps[0].reason else compiled
 
 
 def _adopt(dataset: Any) -> Any:
+    """Move a dataset to its compiling subclass, and compile the transform that it has."""
     dataset.__class__ = _subclass(dataset.__class__)
     before = dataset.transform
     dataset.transform = before
@@ -137,7 +156,10 @@ def _adopt(dataset: Any) -> Any:
 
 
 def _joint_transform(dataset: Any, before: Any, after: Any) -> dict[str, Any]:
-    """Return a new `transforms`, if that is torchvision's pair of `before` and a target's."""
+    """Return the attribute `transforms` with `before` replaced by `after`, or an empty dict.
+
+    torchvision's datasets keep the image's and the target's transform together in that attribute.
+    """
     joint: Any = vars(dataset).get("transforms")
     if type(joint).__name__ != "StandardTransform" or vars(joint).get("transform") is not before:
         return {}
@@ -148,6 +170,8 @@ def _joint_transform(dataset: Any, before: Any, after: Any) -> dict[str, Any]:
 
 @cache
 def _subclass(base: Any) -> type:
+    """Create the subclass of a Dataset class that compiles each transform assigned to it."""
+
     def plain(self: Any, **changes: Any) -> Any:
         twin = object.__new__(base)
         vars(twin).update(vars(self), **changes)
@@ -160,7 +184,7 @@ def _subclass(base: Any) -> type:
         if isinstance(self.transform, Compiled) and (changes := _reads_bytes(self)):
             try:
                 return plain(self, **changes)[index]
-            except OSError:  # the class has its own way with a bad file: timm takes the next
+            except OSError:  # let the class handle a bad file itself; timm skips to the next
                 pass
         return base.__getitem__(self, index)
 

@@ -1,4 +1,4 @@
-"""The random numbers that steps are planned with."""
+"""The random numbers that steps are planned with, from the global generators or from a seed."""
 
 import random
 import threading
@@ -10,39 +10,44 @@ import torch
 
 
 class Draws(Protocol):
-    """Each method stands for one call of torch's or NumPy's global generator."""
+    """A source of random numbers. Each method replaces one call that torchvision or timm makes."""
 
     @property
     def python(self) -> Any:
-        """Stands for the module `random`."""
+        """An object with the functions of the module `random`."""
 
-    def rand(self) -> float: ...
+    def rand(self) -> float:
+        """Draw a number from 0 to 1, as `torch.rand` does."""
 
-    def between(self, low: float, high: float) -> float: ...
+    def between(self, low: float, high: float) -> float:
+        """Draw a number from `low` to `high`, as `Tensor.uniform_` does."""
 
     def exp_between(self, low: float, high: float) -> float:
-        """Return e to the power of `between`."""
+        """Draw as `between` does, and return the exponential of the result, computed by torch."""
 
-    def below(self, stop: int) -> int: ...
+    def below(self, stop: int) -> int:
+        """Draw an integer from 0 up to but excluding `stop`, as `torch.randint` does."""
 
-    def permutation(self, count: int) -> list[int]: ...
+    def permutation(self, count: int) -> list[int]:
+        """Shuffle the integers below `count`, as `torch.randperm` does."""
 
-    def weighted(self, weights: Sequence[float]) -> int: ...
+    def weighted(self, weights: Sequence[float]) -> int:
+        """Draw an index into `weights`, as `torch.multinomial` does."""
 
     def numpy_choice(self, count: int, size: int, weights: Any) -> list[int]:
-        """With weights, no number comes twice."""
+        """Draw `size` integers below `count`, with replacement only if `weights` is None."""
 
     def noise(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Return normal values."""
+        """Draw a tensor from the standard normal distribution."""
 
 
 def as_float32(probability: float) -> float:
-    """What torch makes of a number when it compares a draw with it."""
+    """Round a probability as torch does when it compares it with a float32 draw."""
     return float(np.float32(probability))
 
 
 class GlobalDraws:
-    """Makes the libraries' very calls, so that the generators end up where they would."""
+    """Makes the same calls as the libraries, so the global generators end in the same state."""
 
     python = random
 
@@ -73,11 +78,12 @@ class GlobalDraws:
 
 
 class SeededDraws:
-    """Draws what `GlobalDraws` would after `seed_globals(seed)`, and touches no global generator.
+    """Draws what `GlobalDraws` would after `seed_globals(seed)`, but uses no global generator.
 
-    So a sample comes out alike whether or not its transform is compiled. Most transforms use only
-    one of the three libraries, so each generator is seeded when it is first needed. A thread must
-    be done with one object before it draws from the next.
+    A sample therefore comes out the same whether or not its transform is compiled. Most transforms
+    draw from only one of Python, NumPy and torch, so each generator is seeded on its first use. The
+    objects of one thread share their generators, so a thread must finish with one before it uses
+    the next.
     """
 
     def __init__(self, seed: int) -> None:
@@ -88,6 +94,7 @@ class SeededDraws:
 
     @property
     def unused(self) -> bool:
+        """Whether nothing has been drawn so far."""
         python_unused = not self._python or self._python.getstate() == _state_after(self._seed)
         return python_unused and self._numpy is None and self._torch is None
 
@@ -139,7 +146,7 @@ class SeededDraws:
 
 
 class _Generators(threading.local):
-    """Each thread's generators and one-element tensors, which cost more to make than to use."""
+    """The generators and one-element tensors that a thread reuses, since creating them is slow."""
 
     def __init__(self) -> None:
         self.generator = torch.Generator()

@@ -1,4 +1,4 @@
-"""Check a step's plan against the step itself, with the libraries that are installed."""
+"""Check the plan of a step against the step itself, as the installed library implements it."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 
 from dlexp.errors import describe
-from dlexp.imaging.sources import Source
+from dlexp.imaging.inputs import InputImage
+from dlexp.imaging.ops import Patch
 from dlexp.runtime.process_state import ignoring
 from dlexp.seeding import global_states, seed_globals, seeded_globals
 from dlexp.transforms.draws import GlobalDraws
@@ -19,36 +20,38 @@ from dlexp.transforms.picture import (
     ERASED,
     VALUES,
     WRAPPED,
-    Patch,
     Picture,
-    Table,
     Unsupported,
     render,
 )
 from dlexp.transforms.steps import known
-from dlexp.transforms.steps.registry import Container, Step
+from dlexp.transforms.steps.registry import ContainerRule, StepRule
 
 _LEVELS = torch.arange(256, device="cpu").div(255)
-_TABLES = {planes: Table(_LEVELS.repeat(planes, 1, 1)) for planes in (1, 3)}
+_TABLES = {planes: _LEVELS.repeat(planes, 1, 1) for planes in (1, 3)}
 
 
 class Verdict(NamedTuple):
+    """The result of probing one step."""
+
     step: Any
-    """Kept, so that no other step gets its `id`."""
-    how: Step | Container | None
-    """None if it runs as it is."""
+    """The step itself. Holding it keeps another object from taking its `id`."""
+    how: StepRule | ContainerRule | None
+    """The rule by which the step is planned, or None if the step runs as it is."""
     forms: dict[int, int]
-    """Those that it is planned on, each with the form that it gives."""
+    """Maps each form on which the step can be planned to the form of its result."""
     reason: str = ""
+    """The reason why the step runs as it is."""
     disagrees: bool = False
+    """Whether the step has a rule that gave another result than the installed library."""
 
 
 class _Disagreement(Exception):
-    pass
+    """The plan and the library gave different results or drew different random numbers."""
 
 
 def probe(step: Any) -> Verdict:
-    """Return how a step is to run. No code of the user's is called, and no generator moves."""
+    """Decide how a step is to run. This calls no user code, and restores the global generators."""
     if (how := known(step.__class__)) is None:
         inherits = any(known(base) for base in type(step).__mro__)
         return Verdict(step, None, {}, "a subclass" if inherits else "not known")
@@ -57,13 +60,13 @@ def probe(step: Any) -> Verdict:
         return Verdict(step, None, {}, "it has hooks")
     try:
         with seeded_globals(0), ignoring(".*"):
-            if isinstance(how, Container):
+            if isinstance(how, ContainerRule):
                 _probe_container(step, how)
                 return Verdict(step, how, {})
             return Verdict(step, how, _probe_step(_at_even_odds(step), how))
     except _Disagreement as disagreement:
         reason = str(disagreement)
-    except Exception as error:  # the library no longer has what the plan reads
+    except Exception as error:  # the library may have dropped an attribute that the plan reads
         reason = describe(error)
     return Verdict(step, None, {}, f"it disagrees with the installed library: {reason}", True)
 
@@ -75,13 +78,14 @@ def _clone(step: Any) -> Any:
 
 
 def _at_even_odds(step: Any) -> Any:
+    """Copy a step with its probability set near one half, so that few seeds reach both branches."""
     clone = _clone(step)
     vars(clone).update(dict.fromkeys(vars(step).keys() & {"p", "prob", "probability"}, 0.6))
     return clone
 
 
 def _same_draws(seed: int, ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[Any, Any]:
-    """Return both results from the same seed. The generators must end up alike."""
+    """Call both functions under one seed, and check that they leave the generators in one state."""
     seed_globals(seed)
     our_result, states = ours(), global_states()
     seed_globals(seed)
@@ -91,8 +95,8 @@ def _same_draws(seed: int, ours: Callable[[], Any], theirs: Callable[[], Any]) -
     return our_result, their_result
 
 
-def _probe_container(step: Any, how: Container) -> None:
-    """With steps in it that only write down their own names."""
+def _probe_container(step: Any, how: ContainerRule) -> None:
+    """Check a container's choices, with its steps replaced by functions that record their names."""
 
     def marked(steps: Any, path: str) -> Any:
         if isinstance(steps, dict):
@@ -116,7 +120,7 @@ def _probe_container(step: Any, how: Container) -> None:
 
 
 def _pictures(step: Any, form: int, seeds: int) -> Iterator[tuple[int, Picture]]:
-    """Yield a seed and a picture: wide and tall, in colour and in grey, and large enough."""
+    """Yield seeds with random pictures that fit the step: wide and tall, in colour and in grey."""
     sides = np.ravel(vars(step).get("size") or vars(step).get("kernel_size") or 0)
     side = max(int(sides.max()) + 5, 41)
     rng = np.random.default_rng(0)
@@ -124,7 +128,7 @@ def _pictures(step: Any, form: int, seeds: int) -> Iterator[tuple[int, Picture]]
         size = (side, side + 12) if seed % 3 == 0 else (2 * side + 1, side)
         planes = 1 if seed == 2 else 3
         pixels = rng.integers(9, 240, (planes, *size), np.uint8)
-        picture = Picture(Source.of_planes(pixels), planes, form)
+        picture = Picture(InputImage.of_planes(pixels), planes, form)
         if form % WRAPPED in (VALUES, ERASED):
             picture.table = _TABLES[planes]
         if form % WRAPPED == ERASED:
@@ -132,12 +136,13 @@ def _pictures(step: Any, form: int, seeds: int) -> Iterator[tuple[int, Picture]]
         yield seed, picture
 
 
-def _probe_step(step: Any, how: Step) -> dict[int, int]:
+def _probe_step(step: Any, how: StepRule) -> dict[int, int]:
+    """Compare a step with its plan on each form, and return the forms for its `Verdict`."""
     forms: dict[int, int] = {}
     for form in how.forms:
         for seed, picture in _pictures(step, form, how.seeds):
             before = copy.copy(picture)
-            before.steps = []
+            before.operations = []
             try:
                 plan = partial(how.plan, step, picture, GlobalDraws())
                 _, theirs = _same_draws(seed, plan, partial(_original, step, before))
@@ -153,7 +158,7 @@ def _probe_step(step: Any, how: Step) -> dict[int, int]:
 
 
 class _Refused(Exception):
-    """The original raises on this form, and so is left to do that."""
+    """The original step raises on this form. It then runs as it is, so the user sees that error."""
 
 
 def _original(step: Any, picture: Picture) -> Any:

@@ -13,8 +13,8 @@ from dlexp.fields.images.decoder import BadImage
 from dlexp.fields.images.pillow import PillowDecoder
 from dlexp.fields.images.recipes import Recipe
 from dlexp.fields.images.turbo import TurboDecoder
-from dlexp.imaging.jpeg.header import parse, tables
-from dlexp.imaging.jpeg.scan import decode
+from dlexp.imaging.decode.jpeg.header import parse, tables
+from dlexp.imaging.decode.jpeg.scan import decode
 from dlexp.tally import Tally
 from tests.support import noise
 

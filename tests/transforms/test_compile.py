@@ -17,8 +17,7 @@ from torchvision.models import ResNet50_Weights
 from torchvision.transforms import v2
 
 import dlexp
-from dlexp.imaging import program
-from dlexp.imaging.codes import ENCODED
+from dlexp.imaging import backend
 from dlexp.seeding import global_states, seed_globals
 from dlexp.transforms.draws import GlobalDraws, SeededDraws
 from tests.support import noise, python
@@ -139,12 +138,15 @@ def test_views_are_decoded_once(photos, monkeypatch, second):
     compiled, image = dlexp.compile(views), Image.open(path).convert("RGB")
     same(compiled, lambda image: [view(image) for view in views], path, image)
     assert list(dlexp.compile(dict(zip("ab", views, strict=True)))(image)) == ["a", "b"]
-    sources, execute = [], program.execute
-    monkeypatch.setattr(
-        program, "execute", lambda p, *rest: sources.append(p[1]) or execute(p, *rest)
-    )
+    decoded, run = [], backend.current().run
+
+    def counting(programs, outputs):
+        decoded.extend({program.input for program in programs if program.input.pixels is None})
+        run(programs, outputs)
+
+    monkeypatch.setattr(backend.current(), "run", counting)
     compiled(path)
-    assert sources.count(ENCODED) == 1
+    assert len(decoded) == 1
 
 
 def test_bad_files_raise_what_pillow_does(photos, monkeypatch):

@@ -10,7 +10,7 @@ from PIL import Image
 from dlexp.contracts import Bytes, Keeper, PlainScope, Rows, Scope, Task
 from dlexp.errors import IncompatibleOptions
 from dlexp.fields.images.source import ImageSource
-from dlexp.imaging.sources import Source
+from dlexp.imaging.inputs import InputImage
 from dlexp.index import Array
 
 Kept = tuple[Any, int]
@@ -51,7 +51,7 @@ class KeptImages(Keeper):
             return np.require(self._cropper.sample(file, sample, scope), requirements=["C", "W"])
         picture = np.array(decoder.image(file, scope))
         if transform and not transform.own_code:
-            return transform.fixed(Source.of_pixels(picture)) or picture
+            return transform.fixed(InputImage.of_pixels(picture)) or picture
         return picture
 
     def finish(self, task: Task, kept: list[Kept], scope: Scope) -> Rows:
@@ -78,7 +78,7 @@ class KeptImages(Keeper):
             return transform.from_fixed(kept, scope)
         if any(fixed) or transform.own_code:
             return None
-        return transform.in_place(map(Source.of_pixels, kept), ids.tolist(), scope)
+        return transform.in_place(map(InputImage.of_pixels, kept), ids.tolist(), scope)
 
     def _rest(self, kept: Any, sample: int, scope: Scope) -> Rows:
         decoder, transform = self._source.decoder, self._source.transform
@@ -89,5 +89,5 @@ class KeptImages(Keeper):
         if transform is None:
             return {"image": decoder.from_pixels(kept, sample, scope)}
         # `fromarray` copies RGB, so the transform cannot change what is kept.
-        given = Source.of_pixels(kept) if transform.is_compiled else Image.fromarray(kept)
+        given = InputImage.of_pixels(kept) if transform.is_compiled else Image.fromarray(kept)
         return transform.one(given, sample, self._source.name(sample), scope)

@@ -12,7 +12,7 @@ from dlexp.contracts import Bytes, Scope
 from dlexp.fields.images.formats import why_unidentified
 from dlexp.fields.images.pillow_settings import pillow_settings
 from dlexp.fields.images.recipes import Recipe
-from dlexp.imaging.sources import LONG_SIDE, Source
+from dlexp.imaging.inputs import LONG_SIDE, InputImage
 from dlexp.index import Array
 
 PASSED_TO_PILLOW = "passed_to_pillow"
@@ -39,9 +39,9 @@ class Decoder(ABC):
     def image(self, data: Bytes, scope: Scope) -> Image.Image:
         """The whole picture as RGB, for a user's transform."""
 
-    def sources(self, files: Sequence[Bytes], scope: Scope) -> Iterator[Source]:
+    def sources(self, files: Sequence[Bytes], scope: Scope) -> Iterator[InputImage]:
         """Yield each file as a compiled transform takes it."""
-        return (Source.of_pixels(np.asarray(self.image(data, scope))) for data in files)
+        return (InputImage.of_pixels(np.asarray(self.image(data, scope))) for data in files)
 
     @abstractmethod
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Any:

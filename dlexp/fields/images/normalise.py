@@ -1,4 +1,4 @@
-"""The last step of a recipe, for images that travel to the device as uint8."""
+"""The last step of a recipe under `dataset.normalise=device`, where images travel as uint8."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from dlexp.tally import Tally
 
 
 class Normalise:
+    """Converts the named uint8 images of a batch to normalised float32 on their device."""
+
     def __init__(self, device: str, names: Sequence[str] = ("image",)) -> None:
         self._names = names
         mean, std = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))

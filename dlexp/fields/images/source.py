@@ -26,7 +26,7 @@ from dlexp.errors import SampleError, UsageError
 from dlexp.fields.images.decoder import BadImage, Decoder
 from dlexp.fields.images.formats import DEEP_MODES, may_be_deep
 from dlexp.formats.per_file import PerFile
-from dlexp.imaging.sources import Source
+from dlexp.imaging.inputs import InputImage
 from dlexp.index import Array
 from dlexp.tally import Tally
 
@@ -199,7 +199,7 @@ class ImageSource(PerFile):
     def _whole(self, file: Bytes, sample: int, scope: Scope) -> Rows:
         if self.transform is None:
             return {"image": self.decoder.sample(file, sample, scope)}
-        given: Image.Image | Source
+        given: Image.Image | InputImage
         if self.transform.is_compiled:
             (given,) = self.decoder.sources([file], scope)
         else:

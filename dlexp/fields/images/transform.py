@@ -1,4 +1,4 @@
-"""A user's own transform in place of the recipe, compiled or as it is."""
+"""`dataset.transform`, the user's own transform, which runs compiled or as it is."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,18 @@ from dlexp.contracts import Rows, Scope
 from dlexp.errors import DlexpError, IncompatibleOptions, UsageError, describe
 from dlexp.fields.images.decoder import BadImage
 from dlexp.fields.images.views import columns_of
-from dlexp.imaging.sources import Source, address_of
+from dlexp.imaging import backend
+from dlexp.imaging.inputs import InputImage, in_groups
 from dlexp.index import Array
 from dlexp.runtime.user_code import build, call
 from dlexp.seeding import derive, drawing
 from dlexp.tally import Tally
 from dlexp.transforms.compiled import Compiled, finish, summary
 from dlexp.transforms.draws import GlobalDraws, SeededDraws
-from dlexp.transforms.picture import BYTES, IMAGE, Picture, Table, render
+from dlexp.transforms.picture import BYTES, IMAGE, Picture, render
 
-Fixed = list[tuple[Array, Table | None]]
-"""For each view of a transform that draws nothing: its grey levels, and their values."""
+Fixed = list[tuple[Array, torch.Tensor | None]]
+"""The uint8 levels and the lookup table of each view, for a transform that draws nothing."""
 _ADVICE = (
     "The target is imported and called once, and must return the transform. For a function that "
     "itself takes the image, add dataset.transform._partial_=true."
@@ -41,7 +43,7 @@ _PROBE = np.zeros((601, 803, 3), np.uint8)
 
 
 class _NotInKernels(Exception):
-    """This sample needs a step that runs as it is."""
+    """The back end cannot write this sample straight into the batch, so `one` must make it."""
 
 
 def _refuse(step: Any, value: Any) -> Any:
@@ -49,8 +51,19 @@ def _refuse(step: Any, value: Any) -> Any:
 
 
 class Transform:
+    """Builds the user's transform from its config, and applies it with each sample's own seed.
+
+    Args:
+        config: A config with a `_target_`, or a list of them for several views. A target may also
+            return a list or dict of transforms.
+        compile: Whether to compile the transform, if the target has not done so itself.
+        seed: The run's seed.
+
+    Example:
+        rows = Transform({"_target_": "my.make"}).one(image, sample, key, scope)
+    """
+
     def __init__(self, config: Any, compile: bool = False, seed: int = 0) -> None:
-        """`config` is one `_target_`, or a list of them. A target may return a list or dict."""
         if isinstance(config, list):
             made = [build(one, "dataset.transform", _ADVICE) for one in config]
         else:
@@ -67,22 +80,22 @@ class Transform:
         self.follow_changes()
 
     def follow_changes(self) -> None:
-        """Find out what the transform consists of now. A trainer may change it between passes."""
+        """Inspect the transform's steps again, since a trainer may change them between passes."""
         lines = self._compiled.lines() if self._compiled else []
         self.details = {"transform": summary(lines) if lines else "as it is"}
         self.is_compiled = any(not (line.reason or line.is_container) for line in lines)
         self.own_code = not self.is_compiled or any(line.reason for line in lines)
-        """Whether any of it runs as it is."""
+        """Whether any step runs as it is."""
         self.version: bytes | None = None
-        """If it draws nothing, so that `fixed` may keep its results: a digest of its settings."""
-        if not self.own_code and self._plan_without_draws(Source.of_pixels(_PROBE)) is not None:
+        """A digest of the transform's settings if `fixed` can keep its results, and else None."""
+        if not self.own_code and self._plan_without_draws(InputImage.of_pixels(_PROBE)) is not None:
             self.version = _digest(self._made)
 
     def _drawing(self, sample: int, epoch: int) -> AbstractContextManager[None]:
         return drawing(derive(self._seed, epoch, sample))
 
     def __call__(self, image: Image.Image, key: str, sample: int, epoch: int) -> torch.Tensor:
-        """Return the one row of a transform that is not compiled, for a loader of its own."""
+        """Apply the transform as it is, for a loader that decodes by itself. Return one row."""
         with self._drawing(sample, epoch):
             rows = self._guarded(partial(self._as_it_is, image), key)
         if "image" not in rows:
@@ -92,12 +105,12 @@ class Transform:
         row: torch.Tensor = rows["image"]
         return row
 
-    def one(self, given: Image.Image | Source, sample: int, key: str, scope: Scope) -> Rows:
-        """Return one sample's row of each view. A compiled transform takes a `Source`."""
+    def one(self, given: Image.Image | InputImage, sample: int, key: str, scope: Scope) -> Rows:
+        """Return one sample's row of each view. A compiled transform takes an `InputImage`."""
         with self._drawing(sample, scope.epoch):
             return self._guarded(partial(self._apply, given, scope), key)
 
-    def _apply(self, given: Image.Image | Source, scope: Scope) -> Any:
+    def _apply(self, given: Image.Image | InputImage, scope: Scope) -> Any:
         if isinstance(given, Image.Image):
             return _timed(scope.tally, Transform._as_it_is, self, given)
         assert self._compiled
@@ -112,7 +125,7 @@ class Transform:
         return call(self._made, image)
 
     def _guarded(self, apply: Any, key: str) -> Rows:
-        """The transform's errors are the code's, and never skipped."""
+        """Call `apply`, and report its errors as faults of the code, which are never skipped."""
         try:
             result = apply()
         except BadImage:
@@ -121,24 +134,25 @@ class Transform:
             raise DlexpError(f"dataset.transform failed on {key}: {describe(error)}") from error
         return {name: _row(view, key) for name, view in columns_of(result).items()}
 
-    def in_place(self, sources: Iterable[Source], ids: Iterable[int], scope: Scope) -> Rows | None:
-        """Return the samples' rows, made by the kernels alone in the scope's memory, or None."""
-        from dlexp.imaging.running import in_groups
+    def in_place(
+        self, images: Iterable[InputImage], ids: Iterable[int], scope: Scope
+    ) -> Rows | None:
+        """Write the rows of several samples straight into the scope's memory, and return them.
 
+        Return None if that is not possible. The caller then uses `one` for each sample.
+        """
         assert self._compiled
         plan = self._compiled.plan
         draws = (SeededDraws(derive(self._seed, scope.epoch, sample)) for sample in ids)
-        writer = _Writer(self._compiled, scope)
+        groups = ([plan(one, next(draws), _refuse) for one in group] for group in in_groups(images))
         try:
-            for group in in_groups(sources):
-                writer.write([plan(one, next(draws), _refuse) for one in group])
-        except (_NotInKernels, ValueError, RuntimeError):  # `one` then says what is wrong
+            return _run_into_columns(self._compiled, groups, scope)
+        except (_NotInKernels, ValueError, RuntimeError):  # `one` then reports any error
             return None
-        return writer.columns
 
-    def fixed(self, source: Source) -> Fixed | None:
-        """Return what the decoded cache keeps, if the sample comes out alike in every epoch."""
-        pictures = self._plan_without_draws(source) if self.version else None
+    def fixed(self, image: InputImage) -> Fixed | None:
+        """Return what the decoded cache keeps of a sample, or None if it varies between epochs."""
+        pictures = self._plan_without_draws(image) if self.version else None
         if pictures is None:
             return None
         tables = [picture.table for picture in pictures]
@@ -146,79 +160,63 @@ class Transform:
             picture.form, picture.table = BYTES, None
         return list(zip([view.numpy() for view in render(pictures)], tables, strict=True))
 
-    def _plan_without_draws(self, source: Source) -> list[Picture] | None:
+    def _plan_without_draws(self, image: InputImage) -> list[Picture] | None:
         assert self._compiled
         try:
-            pictures = self._compiled.plan(source, draws := SeededDraws(0), _refuse)
+            pictures = self._compiled.plan(image, draws := SeededDraws(0), _refuse)
         except (_NotInKernels, ValueError, RuntimeError):
             return None
         tensors = all(view.form != IMAGE and view.dtype in _NUMPY_TYPES for view in pictures)
         return pictures if draws.unused and tensors else None
 
     def from_fixed(self, samples: Iterable[Fixed], scope: Scope) -> Rows | None:
-        """Return the rows of what `fixed` gave, or None if they differ in shape."""
+        """Return the rows for results of `fixed`, or None if the samples differ in shape."""
         assert self._compiled
-        writer = _Writer(self._compiled, scope)
+        group = [[_picture_of(*view) for view in views] for views in samples]
         try:
-            writer.write([[_picture_of(*view) for view in views] for views in samples])
+            return _run_into_columns(self._compiled, [group], scope)
         except _NotInKernels:
             return None
-        return writer.columns
 
 
 def _digest(made: Any) -> bytes:
     try:
         return hashlib.sha256(pickle.dumps(made)).digest()
-    except Exception:  # it may then have changed at any time
+    except Exception:  # a transform that cannot be pickled must count as changed each time
         return os.urandom(32)
 
 
-def _picture_of(levels: Array, table: Table | None) -> Picture:
-    picture = Picture(Source.of_planes(levels), len(levels), BYTES)
+def _picture_of(levels: Array, table: torch.Tensor | None) -> Picture:
+    picture = Picture(InputImage.of_planes(levels), len(levels), BYTES)
     picture.table = table
     return picture
 
 
-class _Writer:
-    """Renders sample after sample into the rows of one scope's columns."""
+def _run_into_columns(
+    compiled: Compiled, groups: Iterable[list[list[Picture]]], scope: Scope
+) -> Rows:
+    """Run the views of each group of samples straight into the next rows of the scope's columns.
 
-    def __init__(self, compiled: Compiled, scope: Scope) -> None:
-        self._compiled, self._scope = compiled, scope
-        self.columns: Rows = {}
-        self._places: list[tuple[Array, int, Any]] = []
-        """For each view: its column, that one's address, and a row's shape and dtype."""
-        self._row = 0
-
-    def _allocate(self, views: list[Picture]) -> None:
-        for name, view in columns_of(self._compiled.arrange(views)).items():
-            if view.form == IMAGE or view.dtype not in _NUMPY_TYPES:
-                raise _NotInKernels
-            self.columns[name] = self._scope.empty(name, view.shape, _NUMPY_TYPES[view.dtype])
-            column = self.columns[name]
-            self._places.append((column, address_of(column), (view.shape, view.dtype)))
-
-    def write(self, samples: list[list[Picture]]) -> None:
-        from dlexp.imaging.running import run
-
-        if not self._places:
-            self._allocate(samples[0])
-        numbers: list[float] = []
-        sources: list[Source] = []
-        erased = []
-        for views in samples:
-            for view, (column, address, kind) in zip(views, self._places, strict=True):
-                if (view.shape, view.dtype) != kind or view.form == IMAGE:
+    Raises:
+        _NotInKernels: If a view is no tensor, or differs in shape or dtype from the first sample's.
+    """
+    columns: Rows = {}
+    kinds, done = [], 0
+    for samples in groups:
+        if not columns:
+            for name, view in columns_of(compiled.arrange(samples[0])).items():
+                if view.form == IMAGE or view.dtype not in _NUMPY_TYPES:
                     raise _NotInKernels
-                if not sources or view.source is not sources[-1]:
-                    sources.append(view.source)
-                    numbers += view.source.instruction
-                numbers += view.instructions(address + self._row * column.strides[0], True)
-                if view.patches:
-                    erased.append((view, column[self._row]))
-            self._row += 1
-        run(numbers, sources)
-        for view, row in erased:
-            view.patch(torch.from_numpy(row))
+                columns[name] = scope.empty(name, view.shape, _NUMPY_TYPES[view.dtype])
+                kinds.append((view.shape, view.dtype))
+        pictures = list(chain.from_iterable(samples))
+        for view, kind in zip(pictures, cycle(kinds)):
+            if view.form == IMAGE or (view.shape, view.dtype) != kind:
+                raise _NotInKernels
+        outputs = [column[done : done + len(samples)] for column in columns.values()]
+        backend.current().run(pictures, outputs)
+        done += len(samples)
+    return columns
 
 
 def _timed(tally: Tally, run: Any, step: Any, value: Any) -> Any:

@@ -1,7 +1,9 @@
-"""Decode just the window that the recipe needs, and run the recipe in kernels, into the batch."""
+"""`dataset.decoder=turbo`, which runs the built-in recipes as programs of `dlexp.imaging`.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+The back end decodes only the window that a recipe reads, and writes straight into the batch.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,128 +12,105 @@ from dlexp.contracts import Bytes, Scope
 from dlexp.fields.images import recipes
 from dlexp.fields.images.decoder import Decoder
 from dlexp.fields.images.recipes import Recipe
-from dlexp.imaging import codes, libraries, running
-from dlexp.imaging.codes import HEAD
-from dlexp.imaging.pass_order import pass_order, pillows_rule
-from dlexp.imaging.sources import Source, address_of, open_all
+from dlexp.imaging import backend, libraries
+from dlexp.imaging.inputs import InputImage, Opener, in_groups
+from dlexp.imaging.ops import Program
 from dlexp.index import Array
-from dlexp.native import compiled, compiled_with
+from dlexp.native import compiled_with
 
-PASSED_TO_LIBJPEG = "passed_to_libjpeg"
-_geometry, _pass_order = compiled(recipes.geometry), compiled_with(codes)(pass_order)
-
-
-@compiled_with(recipes, pass_order, codes)
-def _program(
-    sources: Array, ids: Array, recipe: tuple[int, int, int, int, int], rule: int, stores: Array
-) -> Array:
-    """Return the recipe's instructions between each sample's source and its store."""
-    numbers, size = [0.0][:0], recipe[2]
-    for n in range(len(ids)):
-        across, down, flip = _geometry(recipe, ids[n], int(sources[n, 2]), int(sources[n, 3]))
-        numbers.extend(sources[n])
-        if across[1] == across[2] and down[1] == down[2]:
-            left, top = across[0] + across[3], down[0] + down[3]
-            step = [HEAD + 6, codes.FRAME, size, size, left, top, codes.CONSTANT, 0, 0, 0]
-        else:
-            order = _pass_order(rule, across[1], down[1], across[2], down[2])
-            step = [HEAD + 10, codes.RESIZE, size, size]
-            step.extend(across + down + (codes.BILINEAR, order))
-        if flip:
-            step.extend((HEAD, codes.MIRROR, size, size))
-        numbers.extend([float(number) for number in step])
-        numbers.extend(stores[n])
-    return np.array(numbers)
+# In Python, drawing a crop would take about as long as decoding a tiny picture.
+_draw_view = compiled_with(nogil=False)(recipes.draw_view)
 
 
-@dataclass(frozen=True)
-class _Opener:
-    """Passes what the kernels do not decode to a library, and counts that."""
+class _CountingOpener(Opener):
+    """Applies the dataset's limits, and counts the files that go to a library or to Pillow."""
 
-    decoder: Decoder
-    scope: Scope
+    def __init__(self, decoder: Decoder, scope: Scope) -> None:
+        self._decoder, self._scope = decoder, scope
 
     @property
     def max_pixels(self) -> int:
-        return self.decoder.max_pixels
+        return self._decoder.max_pixels
 
     def header(self, data: Bytes) -> Image.Image:
-        return self.decoder.header(data)
+        return self._decoder.header(data)
 
     def pixels(self, data: Bytes) -> Array:
         header = self.header(data)  # Pillow refuses some metadata that libjpeg never looks at
         if (pixels := libraries.decode(data, header)) is None:
-            return np.asarray(self.decoder.pass_to_pillow(data, self.scope))
-        self.scope.tally.counts[f"passed_to_{libraries.library_for(header)}"] += 1
+            return np.asarray(self.image(data))
+        self._scope.tally.counts[f"passed_to_{libraries.library_for(header)}"] += 1
         return pixels
 
     def image(self, data: Bytes) -> Image.Image:
-        return self.decoder.pass_to_pillow(data, self.scope)
+        return self._decoder.pass_to_pillow(data, self._scope)
 
 
 class TurboDecoder(Decoder):
+    """Decodes files and applies the recipe to many samples in one call without the GIL.
+
+    Args:
+        recipe: The recipe to apply.
+        max_pixels: A picture with more pixels than this is refused.
+
+    Example:
+        images = TurboDecoder(recipe, 10**8).samples(files, ids, scope)
+    """
+
     gil_share = 0.05
 
     def __init__(self, recipe: Recipe, max_pixels: int) -> None:
         super().__init__(recipe, max_pixels)
-        self._table = recipe.table
+        self._table = recipe.table if recipe.normalise else None
         self._dtype = np.dtype(np.float32 if recipe.normalise else np.uint8)
         self._shape = (3, recipe.crop, recipe.crop)
-        running.compile_kernels()  # during start-up
-        _program(np.zeros((0, 6)), np.zeros(0, np.int64), recipe.numbers(0), 0, np.zeros((0, 9)))
+        # Compile now, so that the wait counts as start-up and forked workers inherit the code.
+        backend.current()
+        _draw_view(recipe.numbers(0), 0, 1, 1)
 
-    def sources(self, files: Sequence[Bytes], scope: Scope) -> Iterator[Source]:
-        return open_all(files, _Opener(self, scope))
+    def sources(self, files: Sequence[Bytes], scope: Scope) -> Iterator[InputImage]:
+        return backend.current().open(files, _CountingOpener(self, scope))
 
     def image(self, data: Bytes, scope: Scope) -> Image.Image:
-        (source,) = self.sources([data], scope)
-        if not source.is_encoded:
-            return Image.fromarray(source.memory)
-        return Image.merge("RGB", [*map(Image.fromarray, running.planes_of(source))])
+        (image,) = self.sources([data], scope)
+        if image.pixels is not None:
+            return Image.fromarray(image.pixels)
+        return Image.merge("RGB", [*map(Image.fromarray, backend.decode_planes(image))])
 
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Array:
-        return self.samples([data], np.array([sample]), scope)
+        return self._apply_recipe(self.sources([data], scope), [sample], scope)
 
     def samples(self, files: Sequence[Bytes], ids: Array, scope: Scope) -> Array:
-        out, done = scope.empty("image", self._shape, self._dtype), 0
-        for group in running.in_groups(self.sources(files, scope)):
-            self._render(group, ids[done : done + len(group)], scope.epoch, out[done:])
-            done += len(group)
-        return out
+        return self._apply_recipe(self.sources(files, scope), ids.tolist(), scope)
 
     def from_pixels(self, pixels: Array, sample: int, scope: Scope) -> Array:
-        return self.from_all_pixels([pixels], np.array([sample]), scope)
+        return self._apply_recipe([InputImage.of_pixels(pixels)], [sample], scope)
 
     def from_all_pixels(self, pictures: Sequence[Array], ids: Array, scope: Scope) -> Array:
-        out = scope.empty("image", self._shape, self._dtype)
-        self._render([*map(Source.of_pixels, pictures)], ids, scope.epoch, out)
-        return out
+        return self._apply_recipe(map(InputImage.of_pixels, pictures), ids.tolist(), scope)
 
     def from_crop(self, crop: Array, scope: Scope) -> Array:
         return self.from_crops([crop], scope)
 
     def from_crops(self, crops: Sequence[Array], scope: Scope) -> Array:
         out = scope.empty("image", self._shape, self._dtype)
-        sources, first = [Source.of_planes(crop[0]) for crop in crops], address_of(out)
-        numbers: list[float] = []
-        for n, source in enumerate(sources):
-            numbers += source.instruction + self._store(first + n * out.strides[0])
-        running.run(numbers, sources)
+        programs = [Program(InputImage.of_planes(crop[0]), [], self._table) for crop in crops]
+        backend.current().run(programs, [out[: len(programs)]])
         return out
 
-    def _store(self, address: int) -> tuple[int, ...]:
-        table = address_of(self._table) if self.recipe.normalise else 0
-        return HEAD + 5, codes.STORE, 0, 0, address, 3, table, self._dtype.itemsize, True
-
-    def _render(self, sources: list[Source], ids: Array, epoch: int, out: Array) -> None:
-        starts = np.array([source.instruction for source in sources], np.float64)
-        stores = np.array([self._store(address_of(out))], np.float64).repeat(len(ids), 0)
-        stores[:, HEAD] += np.arange(len(ids)) * out.strides[0]
-        running.run(
-            _program(starts, ids, self.recipe.numbers(epoch), pillows_rule(), stores), sources
-        )
+    def _apply_recipe(self, images: Iterable[InputImage], ids: list[int], scope: Scope) -> Array:
+        out, done = scope.empty("image", self._shape, self._dtype), 0
+        numbers, crop, samples = self.recipe.numbers(scope.epoch), self.recipe.crop, iter(ids)
+        for group in in_groups(images):
+            programs = []
+            for image in group:
+                view = _draw_view(numbers, next(samples), image.width, image.height)
+                programs.append(Program(image, recipes.operations(view, crop), self._table))
+            backend.current().run(programs, [out[done : done + len(group)]])
+            done += len(group)
+        return out
 
 
 def compile_kernels() -> None:
-    """Fill numba's cache on disk, which saves the first run the wait."""
+    """Compile the image kernels into their cache on disk, so that the first run need not wait."""
     TurboDecoder(Recipe(train=False, resize=8, crop=8, normalise=True, seed=0), 1)

@@ -1,4 +1,7 @@
-"""Several views of each image: a column for each, and in a batch a list or dict under `image`."""
+"""Carry several views of each image as separate columns, and gather them again in the batch.
+
+A list of views becomes the columns `image[]0`, `image[]1` and so on. A dict becomes `image{}name`.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ _LISTED, _NAMED = "image[]", "image{}"
 
 
 def columns_of(value: Any) -> dict[str, Any]:
-    """Return a transform's one result, or each of its views, by the name of its column."""
+    """Map column names to the result of a transform, or to each view if it has several."""
     if isinstance(value, list | tuple) and value:
         return {f"{_LISTED}{n}": view for n, view in enumerate(value)}
     if isinstance(value, dict) and value:
@@ -21,7 +24,7 @@ def columns_of(value: Any) -> dict[str, Any]:
 
 
 def gather_views(batch: Batch, field: str) -> None:
-    """Replace the columns of a field's views, if it has several, with their list or dict."""
+    """Replace the columns of a field's views, if it has several, with one list or dict of them."""
     listed, named = (field + prefix.removeprefix("image") for prefix in (_LISTED, _NAMED))
     views = {name: batch.pop(name) for name in list(batch) if name.startswith((listed, named))}
     if any(name.startswith(named) for name in views):
@@ -31,6 +34,8 @@ def gather_views(batch: Batch, field: str) -> None:
 
 
 class GatherViews(StackedRows):
+    """Stacks rows into batches, and then gathers the views of `image`."""
+
     def collate(self, batch: Batch) -> Batch:
         if "image" in batch:
             return batch

@@ -1,7 +1,7 @@
-"""Rotating, shearing and shifting.
+"""Plans for the steps that rotate, shear and shift.
 
-A matrix must equal the library's to the last bit, since it decides which pixel is the nearest. So
-the operations here come in the libraries' order.
+A matrix must equal the library's to the last bit, because it decides which pixel is the nearest.
+The floating-point operations here therefore come in the same order as in the libraries.
 """
 
 import math
@@ -21,7 +21,7 @@ def middle(picture: Picture) -> Pair:
 
 
 def _about(linear: tuple[float, float, float, float], centre: Pair, shift: Pair) -> Matrix:
-    """Return the matrix that takes the shift back, and then applies `linear` about the centre."""
+    """Return the matrix that undoes `shift`, and then applies `linear` about `centre`."""
     (a, b, d, e), x, y = linear, -centre[0] - shift[0], -centre[1] - shift[1]
     return a, b, a * x + b * y + centre[0], d, e, d * x + e * y + centre[1]
 
@@ -41,7 +41,7 @@ def warp(
     scale: float = 1,
     shear: Pair = (0, 0),
 ) -> Matrix:
-    """Return the matrix of torchvision's `affine`. The shears are angles too."""
+    """Return the matrix of torchvision's `affine`, in v1 or v2. `shear` is in degrees too."""
     angle, across, down = math.radians(degrees), math.radians(shear[0]), math.radians(shear[1])
     cos, sin, stretch = math.cos(angle - down), math.sin(angle - down), math.cos(down)
     slope = math.tan(across)

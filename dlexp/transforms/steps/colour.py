@@ -1,13 +1,14 @@
-"""Colour jitter, grey, blur, and the steps that apply one of Pillow's operations by chance."""
+"""Plans for colour jitter, greyscale, blur, and steps that apply one operation by chance."""
 
 from typing import Any
 
-from dlexp.imaging import codes
+from dlexp.imaging import ops
 from dlexp.transforms.draws import Draws
 from dlexp.transforms.picture import BYTES, IMAGE, Picture, Unsupported
 from dlexp.transforms.steps.registry import happens, is_v2, plans
 
-_JITTERS = (codes.BRIGHTNESS, codes.CONTRAST, codes.SATURATION, codes.HUE)
+_JITTERS = (ops.Brightness, ops.Contrast, ops.Saturation)
+_HUE = 3  # the position of the hue in torchvision's order, after those three
 
 
 @plans("ColorJitter", tolerance=1)
@@ -17,21 +18,21 @@ def color_jitter(step: Any, picture: Picture, draws: Draws) -> None:
     factors = [None if bounds is None else draws.between(*bounds) for bounds in ranges]
     for n in order:
         if (factor := factors[n]) is not None:
-            picture.add(_JITTERS[n], int(factor * 255) if _JITTERS[n] == codes.HUE else factor)
+            picture.add(ops.Hue(int(factor * 255)) if n == _HUE else _JITTERS[n](factor))
 
 
 @plans("Grayscale", seeds=1)
 def grayscale(step: Any, picture: Picture, draws: Draws) -> None:
     if step.num_output_channels not in (1, 3):
         raise Unsupported
-    picture.add(codes.SATURATION, 0)
+    picture.add(ops.Saturation(0))
     picture.planes = step.num_output_channels
 
 
 @plans("RandomGrayscale")
 def random_grayscale(step: Any, picture: Picture, draws: Draws) -> None:
     if happens(step, draws):
-        picture.add(codes.SATURATION, 0)
+        picture.add(ops.Saturation(0))
 
 
 @plans("v2.RGB", (IMAGE, BYTES), seeds=1)
@@ -43,42 +44,42 @@ def rgb(step: Any, picture: Picture, draws: Draws) -> None:
 def gaussian_blur(step: Any, picture: Picture, draws: Draws) -> None:
     width, height = step.kernel_size
     if width // 2 >= picture.width or height // 2 >= picture.height or min(step.sigma) <= 0:
-        raise Unsupported  # the original says what is wrong
-    picture.add(codes.GAUSSIAN_BLUR, draws.between(*step.sigma), width, height)
+        raise Unsupported  # the original step raises its own error
+    picture.add(ops.GaussianBlur(draws.between(*step.sigma), width, height))
 
 
-def _by_chance(step: Any, picture: Picture, draws: Draws, code: int, *arguments: float) -> None:
+def _by_chance(step: Any, picture: Picture, draws: Draws, operation: ops.Operation) -> None:
     if happens(step, draws) if is_v2(step) else draws.rand() < step.p:
-        picture.add(code, *arguments)
+        picture.add(operation)
 
 
 @plans("RandomSolarize", (IMAGE, BYTES))
 def solarize(step: Any, picture: Picture, draws: Draws) -> None:
-    _by_chance(step, picture, draws, codes.SOLARIZE, step.threshold)
+    _by_chance(step, picture, draws, ops.Solarize(step.threshold))
 
 
 @plans("RandomInvert", (IMAGE, BYTES))
 def invert(step: Any, picture: Picture, draws: Draws) -> None:
-    _by_chance(step, picture, draws, codes.SOLARIZE, 0)
+    _by_chance(step, picture, draws, ops.Solarize(0))
 
 
 @plans("RandomPosterize", (IMAGE, BYTES))
 def posterize(step: Any, picture: Picture, draws: Draws) -> None:
     if not 1 <= step.bits <= 8:
         raise Unsupported
-    _by_chance(step, picture, draws, codes.POSTERIZE, step.bits)
+    _by_chance(step, picture, draws, ops.Posterize(step.bits))
 
 
 @plans("RandomAdjustSharpness", tolerance=1)
 def sharpness(step: Any, picture: Picture, draws: Draws) -> None:
-    _by_chance(step, picture, draws, codes.SHARPNESS, step.sharpness_factor)
+    _by_chance(step, picture, draws, ops.Sharpness(step.sharpness_factor))
 
 
 @plans("RandomAutocontrast")
 def autocontrast(step: Any, picture: Picture, draws: Draws) -> None:
-    _by_chance(step, picture, draws, codes.AUTOCONTRAST)
+    _by_chance(step, picture, draws, ops.Autocontrast())
 
 
 @plans("RandomEqualize")
 def equalize(step: Any, picture: Picture, draws: Draws) -> None:
-    _by_chance(step, picture, draws, codes.EQUALIZE)
+    _by_chance(step, picture, draws, ops.Equalize())

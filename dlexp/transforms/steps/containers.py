@@ -1,4 +1,4 @@
-"""Steps that only choose which other steps run."""
+"""Rules for containers, the steps that only choose which other steps run."""
 
 from collections.abc import Iterable
 from typing import Any

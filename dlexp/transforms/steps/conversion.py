@@ -1,7 +1,7 @@
-"""Conversions and `Normalize`, which treat each value alike.
+"""Plans for dtype conversions and `Normalize`, which map each level to a value on its own.
 
-The step itself is run on all 256 grey levels, and its answers are kept as the picture's table. So
-the values are the library's to the bit, with any mean, std and dtype.
+The step itself is run on all 256 levels, and its results become the picture's lookup table. The
+values are therefore the library's to the bit, for any mean, standard deviation and dtype.
 """
 
 from collections.abc import Hashable
@@ -18,22 +18,21 @@ from dlexp.transforms.picture import (
     VALUES,
     WRAPPED,
     Picture,
-    Table,
     Unsupported,
     tensor_form,
     wrapped,
 )
 from dlexp.transforms.steps.registry import ANY_PICTURE, plans
 
-_MOST_TABLES = 4096  # a program might build a new `Normalize` for each sample
-_tables: dict[Hashable, tuple[int, Table | None] | None] = {}
+_MOST_TABLES = 4096  # this bounds the cache, since a script might make a `Normalize` per sample
+_tables: dict[Hashable, tuple[int, torch.Tensor | None] | None] = {}
 
 
 def _convert(step: Any, picture: Picture, *settings: Hashable) -> None:
-    """`settings` are all of the step that its answers depend on."""
+    """Give the picture the step's form and table. The table must depend only on `settings`."""
     key = (step.__class__, picture.form, picture.planes, picture.table, settings)
     try:
-        found = _tables[key]
+        found = _tables[key]  # a tensor is hashed by its identity
     except KeyError:
         if len(_tables) > _MOST_TABLES:
             _tables.clear()
@@ -43,14 +42,15 @@ def _convert(step: Any, picture: Picture, *settings: Hashable) -> None:
     picture.form, picture.table = found
 
 
-def _answers(step: Any, picture: Picture) -> tuple[int, Table | None] | None:
+def _answers(step: Any, picture: Picture) -> tuple[int, torch.Tensor | None] | None:
+    """Run the step on every level. Return the new form and table, or None if there is no table."""
     levels = torch.arange(256, dtype=torch.uint8, device="cpu").repeat(picture.planes, 1, 1)
-    given: Any = wrapped((picture.table.values if picture.table else levels).clone(), picture.form)
+    given: Any = wrapped((levels if picture.table is None else picture.table).clone(), picture.form)
     if picture.form == IMAGE:
         given = Image.fromarray(levels[0].numpy()).convert("RGB" if picture.planes == 3 else "L")
     try:
         values = step(given)
-    except Exception:  # it is raised again when the step runs as it is
+    except Exception:  # the step then runs as it is, and raises the same error to the user
         return None
     if (form := tensor_form(values)) is None or values.shape != levels.shape:
         return None
@@ -58,7 +58,7 @@ def _answers(step: Any, picture: Picture) -> tuple[int, Table | None] | None:
         return (form, None) if torch.equal(values, levels) else None
     if values.element_size() not in (2, 4, 8) or values.requires_grad:
         return None
-    return form, Table(values.as_subclass(torch.Tensor).contiguous())
+    return form, values.as_subclass(torch.Tensor).contiguous()
 
 
 @plans("ToTensor PILToTensor", seeds=1)
@@ -78,7 +78,7 @@ def to_dtype(step: Any, picture: Picture, draws: Draws) -> None:
 def _numbers(values: Any) -> Hashable:
     if isinstance(values, list | tuple):
         return tuple(values)
-    if getattr(values, "ndim", 0) > 1:  # it might differ from pixel to pixel
+    if getattr(values, "ndim", 0) > 1:  # such a mean or deviation may differ from pixel to pixel
         raise Unsupported
     return tuple(values.tolist()) if getattr(values, "ndim", 0) else float(values)
 
@@ -95,4 +95,4 @@ def to_pure_tensor(step: Any, picture: Picture, draws: Draws) -> None:
 
 @plans("v2.Identity", (*ANY_PICTURE, ERASED), seeds=1)
 def identity(step: Any, picture: Picture, draws: Draws) -> None:
-    """There is nothing to plan."""
+    """Leave the picture as it is."""

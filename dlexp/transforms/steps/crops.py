@@ -1,4 +1,4 @@
-"""Resizing, cropping, padding and flipping."""
+"""Plans for the steps that resize, crop, pad and flip."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from dlexp.imaging import codes
+from dlexp.imaging import ops
+from dlexp.imaging.ops import BLACK, Fill, Filter, Padding
 from dlexp.transforms.draws import Draws
-from dlexp.transforms.picture import BLACK, BYTES, IMAGE, Fill, Picture, Unsupported
+from dlexp.transforms.picture import BYTES, IMAGE, Picture, Unsupported
 from dlexp.transforms.steps.registry import (
     ANY_PICTURE,
     colour_of,
@@ -21,15 +22,16 @@ from dlexp.transforms.steps.registry import (
 )
 
 Box = tuple[int, int, int, int]
-"""Left, top, width and height."""
+"""A box is given as left, top, width and height."""
 ATTEMPTS = 10
-_PADDINGS = ("constant", "edge", "reflect", "symmetric")
+"""How often the libraries draw a random box before they give up on finding one that fits."""
+_PADDINGS = {padding.name.lower(): padding for padding in Padding}
 
 
-def _resize_filter(step: Any, picture: Picture) -> int:
-    """Of tensors, only v2's antialiased resize stays in uint8."""
+def _resize_filter(step: Any, picture: Picture) -> Filter:
+    """Return a step's filter. On a tensor, only a resize that torch does in uint8 is planned."""
     kind = filter_of(step.interpolation)
-    if picture.form != IMAGE and not (step.antialias and kind in (codes.BILINEAR, codes.BICUBIC)):
+    if picture.form != IMAGE and not (step.antialias and kind in (Filter.BILINEAR, Filter.BICUBIC)):
         raise Unsupported
     return kind
 
@@ -59,13 +61,13 @@ def _logarithms(ratio: tuple[float, ...]) -> list[float]:
 
 
 def log_ratio(step: Any) -> list[float]:
-    """Return the range of the aspect ratio's logarithm, in float32 as torchvision has it."""
+    """Return the range of the aspect ratio's logarithm, rounded to float32 as in torchvision."""
     found: list[float] = step._log_ratio.tolist() if is_v2(step) else _logarithms(tuple(step.ratio))
     return found
 
 
 def _central(picture: Picture, ratio: Sequence[float]) -> Box:
-    """Return the largest central box of an allowed shape, for when no draw fits."""
+    """Return the largest central box with an allowed aspect ratio, for when no draw fits."""
     width, height = picture.width, picture.height
     if width / height < min(ratio):
         height = round(width / min(ratio))
@@ -74,7 +76,7 @@ def _central(picture: Picture, ratio: Sequence[float]) -> Box:
     return (picture.width - width) // 2, (picture.height - height) // 2, width, height
 
 
-def _resized_crop(picture: Picture, box: Box, size: Sequence[int], kind: int) -> None:
+def _resized_crop(picture: Picture, box: Box, size: Sequence[int], kind: Filter) -> None:
     if min(box[2:]) < 1:
         raise ValueError(f"The crop of {picture.width} x {picture.height} pixels is empty.")
     picture.crop(*box)
@@ -113,29 +115,33 @@ def timm_resized_crop(step: Any, picture: Picture, draws: Draws) -> None:
     else:
         box = _central(picture, step.ratio)
     kind = random.choice(kinds) if several else kinds[0]
-    if min(box[2:]) < 1:  # timm lets a crop of a tiny picture be empty, which resizes to black
-        picture.resize(step.size[1], step.size[0], codes.NEAREST)
-        picture.add(codes.BRIGHTNESS, 0)
+    if min(box[2:]) < 1:  # timm may draw an empty crop of a tiny picture, which resizes to black
+        picture.resize(step.size[1], step.size[0], Filter.NEAREST)
+        picture.add(ops.Brightness(0))
     else:
         _resized_crop(picture, box, step.size, kind)
 
 
-def _check_padding(picture: Picture, sides: Sequence[int], padding: int) -> None:
-    """A table would change a fill, and torch mirrors a tensor at most once."""
-    if min(sides) < 0 or (picture.table and padding == codes.CONSTANT):
+def _check_padding(picture: Picture, sides: Sequence[int], padding: Padding) -> None:
+    """Raise `Unsupported` for padding that the operations cannot reproduce.
+
+    A fill colour added after a conversion would wrongly pass through the lookup table. On a tensor,
+    torch mirrors the picture at most once.
+    """
+    if min(sides) < 0 or (picture.table is not None and padding == Padding.CONSTANT):
         raise Unsupported
-    if picture.form != IMAGE and padding in (codes.REFLECT, codes.SYMMETRIC):
+    if picture.form != IMAGE and padding in (Padding.REFLECT, Padding.SYMMETRIC):
         left, top, right, bottom = sides
         if max(left, right) >= picture.width or max(top, bottom) >= picture.height:
             raise Unsupported
 
 
 def _sides(padding: int | Sequence[int]) -> Sequence[int]:
-    """Return left, top, right and bottom, from one, two or four numbers."""
+    """Expand one, two or four numbers to the padding on the left, top, right and bottom."""
     return [padding] * 4 if isinstance(padding, int) else list(padding) * (4 // len(padding))
 
 
-def _centre(picture: Picture, size: Sequence[int], padding: int, fill: Fill) -> None:
+def _centre(picture: Picture, size: Sequence[int], padding: Padding, fill: Fill) -> None:
     height, width = size
     wider, higher = max(width - picture.width, 0), max(height - picture.height, 0)
     if wider or higher:
@@ -148,32 +154,35 @@ def _centre(picture: Picture, size: Sequence[int], padding: int, fill: Fill) -> 
 
 @plans("CenterCrop", ANY_PICTURE, seeds=1)
 def center_crop(step: Any, picture: Picture, draws: Draws) -> None:
-    _centre(picture, step.size, codes.CONSTANT, BLACK)
+    _centre(picture, step.size, Padding.CONSTANT, BLACK)
 
 
 @plans("timm.CenterCropOrPad", seeds=1)
 def center_crop_or_pad(step: Any, picture: Picture, draws: Draws) -> None:
-    _centre(picture, step.size, _PADDINGS.index(step.padding_mode), colour_of(step.fill, picture))
+    _centre(picture, step.size, _PADDINGS[step.padding_mode], colour_of(step.fill, picture))
 
 
 @plans("Pad", ANY_PICTURE, seeds=1)
 def pad(step: Any, picture: Picture, draws: Draws) -> None:
-    sides, padding = _sides(step.padding), _PADDINGS.index(step.padding_mode)
+    sides, padding = _sides(step.padding), _PADDINGS[step.padding_mode]
     _check_padding(picture, sides, padding)
     picture.pad(sides, padding, fill_of(step, picture))
 
 
 def _crop_paddings(step: Any, picture: Picture, v2: bool) -> list[Sequence[int]]:
-    """Return what `RandomCrop` pads by. v1 pads up to three times, which shows when it mirrors."""
+    """Return the paddings that `RandomCrop` applies, in order.
+
+    v1 pads up to three times, which differs from padding once if the mode mirrors the picture.
+    """
     left, top, right, bottom = _sides(step.padding or 0)
-    if v2:  # it has put them in another order
+    if v2:  # v2 stores them as left, right, top and bottom
         top, right = right, top
     wider = max(step.size[1] - picture.width - left - right, 0)
     higher = max(step.size[0] - picture.height - top - bottom, 0)
     if not (wider or higher):
         return [(left, top, right, bottom)]
     if not step.pad_if_needed:
-        raise Unsupported  # the original says what is wrong
+        raise Unsupported  # the original step raises its own error
     if v2:
         return [(left + wider, top + higher, right + wider, bottom + higher)]
     return [(left, top, right, bottom), (wider, 0, wider, 0), (0, higher, 0, higher)]
@@ -183,13 +192,13 @@ def _crop_paddings(step: Any, picture: Picture, v2: bool) -> list[Sequence[int]]
 def random_crop(step: Any, picture: Picture, draws: Draws) -> None:
     (height, width), v2 = step.size, is_v2(step)
     if paddings := [sides for sides in _crop_paddings(step, picture, v2) if any(sides)]:
-        padding, fill = _PADDINGS.index(step.padding_mode), fill_of(step, picture)
+        padding, fill = _PADDINGS[step.padding_mode], fill_of(step, picture)
         for sides in paddings:
             _check_padding(picture, sides, padding)
         for sides in paddings:
             picture.pad(sides, padding, fill)
     spare_rows, spare_columns = picture.height - height, picture.width - width
-    if spare_rows or spare_columns:  # v2 draws nothing where there is no choice
+    if spare_rows or spare_columns:  # v2 draws nothing along an axis that leaves no choice
         top = draws.below(spare_rows + 1) if spare_rows or not v2 else 0
         left = draws.below(spare_columns + 1) if spare_columns or not v2 else 0
         picture.crop(left, top, width, height)
@@ -198,10 +207,10 @@ def random_crop(step: Any, picture: Picture, draws: Draws) -> None:
 @plans("RandomHorizontalFlip", ANY_PICTURE)
 def horizontal_flip(step: Any, picture: Picture, draws: Draws) -> None:
     if happens(step, draws):
-        picture.add(codes.MIRROR)
+        picture.add(ops.Mirror())
 
 
 @plans("RandomVerticalFlip", ANY_PICTURE)
 def vertical_flip(step: Any, picture: Picture, draws: Draws) -> None:
     if happens(step, draws):
-        picture.add(codes.UPSIDE_DOWN)
+        picture.add(ops.UpsideDown())

@@ -1,12 +1,13 @@
-"""Random erasing. Its patches are written over the finished tensor."""
+"""Plans for random erasing, whose patches are written over the finished tensor."""
 
 import math
 from typing import Any
 
 import torch
 
+from dlexp.imaging.ops import Patch
 from dlexp.transforms.draws import Draws
-from dlexp.transforms.picture import BYTES, ERASED, VALUES, Patch, Picture, Unsupported
+from dlexp.transforms.picture import BYTES, ERASED, VALUES, Picture, Unsupported
 from dlexp.transforms.steps.crops import ATTEMPTS, log_ratio
 from dlexp.transforms.steps.registry import happens, plans
 

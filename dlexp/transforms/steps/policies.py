@@ -1,27 +1,34 @@
-"""torchvision's TrivialAugment, RandAugment and AutoAugment. The magnitudes are the library's."""
+"""Plans for torchvision's TrivialAugment, RandAugment and AutoAugment.
+
+The magnitudes are read from the installed library rather than repeated here.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from dlexp.imaging import codes
+from dlexp.imaging import ops
 from dlexp.transforms.draws import Draws, as_float32
 from dlexp.transforms.picture import Picture, Unsupported
 from dlexp.transforms.steps.affine import middle, rotation, warp
 from dlexp.transforms.steps.registry import affine_filter_of, fill_of, is_v2, plans
 
 Space = Mapping[str, tuple[list[float] | None, bool]]
-"""For each operation: its magnitudes, if it has any, and whether they take a random sign."""
-_ENHANCERS = {
-    "Brightness": codes.BRIGHTNESS,
-    "Color": codes.SATURATION,
-    "Contrast": codes.CONTRAST,
-    "Sharpness": codes.SHARPNESS,
+"""Maps an augmentation's name to its magnitudes, if any, and to whether they get a random sign."""
+_ENHANCERS: dict[str, Callable[[float], ops.Operation]] = {
+    "Brightness": ops.Brightness,
+    "Color": ops.Saturation,
+    "Contrast": ops.Contrast,
+    "Sharpness": ops.Sharpness,
 }
-_PLAIN = {"AutoContrast": codes.AUTOCONTRAST, "Equalize": codes.EQUALIZE}
+_PLAIN: dict[str, ops.Operation] = {
+    "AutoContrast": ops.Autocontrast(),
+    "Equalize": ops.Equalize(),
+    "Invert": ops.Solarize(0),
+}
 _MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
-_NAMES = {*_ENHANCERS, *_PLAIN, *_MOVES, "Posterize", "Solarize", "Invert", "Identity"}
+_NAMES = {*_ENHANCERS, *_PLAIN, *_MOVES, "Posterize", "Solarize", "Identity"}
 _AUTO_AUGMENT_BINS = 10
 
 
@@ -40,7 +47,7 @@ def _space_v2(items: tuple[Any, ...], *arguments: int) -> Space:
 
 
 class _Policy:
-    """What the three share, for one picture."""
+    """Draws and applies the augmentations of any of the three policies, for one picture."""
 
     def __init__(self, step: Any, picture: Picture, draws: Draws, bins: int, sized: bool = True):
         self._picture, self._draws, self.v2 = picture, draws, is_v2(step)
@@ -68,15 +75,13 @@ class _Policy:
         if name in _MOVES:
             picture.affine(self._matrix(name, magnitude), self._kind, self._fill)
         elif name in _ENHANCERS:
-            picture.add(_ENHANCERS[name], 1.0 + magnitude)
+            picture.add(_ENHANCERS[name](1.0 + magnitude))
         elif name in _PLAIN:
             picture.add(_PLAIN[name])
         elif name == "Posterize":
-            picture.add(codes.POSTERIZE, int(magnitude))
+            picture.add(ops.Posterize(int(magnitude)))
         elif name == "Solarize":
-            picture.add(codes.SOLARIZE, 255.0 * magnitude if self.v2 else magnitude)
-        elif name == "Invert":
-            picture.add(codes.SOLARIZE, 0)
+            picture.add(ops.Solarize(255.0 * magnitude if self.v2 else magnitude))
 
     def _matrix(self, name: str, magnitude: float) -> tuple[float, ...]:
         if name == "Rotate":

@@ -1,4 +1,4 @@
-"""What `weights.transforms()` gives for torchvision's classifiers."""
+"""The plan for the preset that `weights.transforms()` returns for torchvision's classifiers."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 from dlexp.transforms.draws import Draws
 from dlexp.transforms.picture import Picture, Unsupported
 from dlexp.transforms.steps import conversion, crops
-from dlexp.transforms.steps.registry import Plan, plans
+from dlexp.transforms.steps.registry import PlanFunction, plans
 
 
 @lru_cache(maxsize=16)
 def _steps(
     resize: Any, interpolation: Any, crop: Any, mean: Any, std: Any
-) -> list[tuple[Plan, Any]]:
+) -> list[tuple[PlanFunction, Any]]:
     import torch
     from torchvision import transforms
 

@@ -1,52 +1,53 @@
-"""The decorators with which steps are registered, and what their plans share."""
+"""The decorators that register the rules for steps, and helpers that several rules share."""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from dlexp.imaging import codes
+from dlexp.imaging.ops import BLACK, Fill, Filter
 from dlexp.transforms.draws import Draws, as_float32
 from dlexp.transforms.picture import (
-    BLACK,
     BYTES,
     IMAGE,
     VALUES,
     WRAPPED,
-    Fill,
     Picture,
     Unsupported,
 )
 
-Plan = Callable[[Any, Picture, Draws], None]
-"""Given the library's own object, it draws what that would, and adds to the picture."""
-Choose = Callable[[Any, Draws], Iterable[Any]]
-F = TypeVar("F")
+PlanFunction = Callable[[Any, Picture, Draws], None]
+"""Takes the library's step, draws what that step would draw, and adds operations to the picture."""
+ChooseFunction = Callable[[Any, Draws], Iterable[Any]]
+"""Takes the library's container, and returns the steps that this sample passes through."""
 ANY_PICTURE = (IMAGE, BYTES, VALUES)
 
 
-class Step(NamedTuple):
-    plan: Plan
+class StepRule(NamedTuple):
+    """How to plan a class of steps that change the picture."""
+
+    plan: PlanFunction
     forms: tuple[int, ...]
-    """Those that it may be planned on."""
+    """The forms of picture on which the step may be planned."""
     tolerance: int
-    """The grey levels that it may differ by, where the library's arithmetic is not integer."""
+    """How many levels the probe lets the result be off, where the library computes in floats."""
     seeds: int
-    """How many a probe needs to see all its branches."""
+    """How many seeds the probe tries, which should be enough to reach each branch of the plan."""
 
 
-class Container(NamedTuple):
-    choose: Choose
-    """Given the library's own object, it returns the steps that this sample passes through."""
+class ContainerRule(NamedTuple):
+    """How to plan a class of steps that only choose which other steps run."""
+
+    choose: ChooseFunction
     attribute: str
-    """The one that holds its steps."""
+    """The name of the container's attribute that holds its steps."""
 
 
-KNOWN: dict[str, Step | Container] = {}
+KNOWN: dict[str, StepRule | ContainerRule] = {}
 
 
 @lru_cache(maxsize=1024)
 def library_of(kind: Any) -> str | None:
-    """Return `v1`, `v2`, `timm` or `torch` for a class or function of theirs."""
+    """Name the library of a class or function: `v1` or `v2` of torchvision, `timm` or `torch`."""
     module = f"{getattr(kind, '__module__', '')}."
     for prefix, library in (
         ("torchvision.transforms.v2.", "v2"),
@@ -64,72 +65,96 @@ def is_v2(step: Any) -> bool:
 
 
 def _qualified(names: str) -> Iterable[str]:
-    """A name without a library stands for both versions of torchvision."""
+    """Yield each name with its library. A bare name stands for both versions of torchvision."""
     for name in names.split():
         yield from [name] if "." in name else [f"v1.{name}", f"v2.{name}"]
 
 
 def plans(
     names: str, forms: tuple[int, ...] = (IMAGE,), tolerance: int = 0, seeds: int = 6
-) -> Callable[[Plan], Plan]:
-    def register(plan: Plan) -> Plan:
+) -> Callable[[PlanFunction], PlanFunction]:
+    """Return a decorator that registers a function as the plan for some classes of steps.
+
+    Args:
+        names: Class names separated by spaces, each optionally after a library, as in `v2.RGB`.
+        forms: The forms on which the plan works. For v2, the wrapped forms are added.
+        tolerance: How many levels the probe lets the result be off.
+        seeds: How many seeds the probe tries.
+
+    Example:
+        @plans("RandomVerticalFlip", ANY_PICTURE)
+        def vertical_flip(step, picture, draws): ...
+    """
+
+    def register(plan: PlanFunction) -> PlanFunction:
         for name in _qualified(names):
             wrapped = [form + WRAPPED for form in forms if form != IMAGE and name[:2] == "v2"]
-            KNOWN[name] = Step(plan, (*forms, *wrapped), tolerance, seeds)
+            KNOWN[name] = StepRule(plan, (*forms, *wrapped), tolerance, seeds)
         return plan
 
     return register
 
 
-def chooses(names: str, attribute: str = "transforms") -> Callable[[Choose], Choose]:
-    def register(choose: Choose) -> Choose:
-        KNOWN.update(dict.fromkeys(_qualified(names), Container(choose, attribute)))
+def chooses(
+    names: str, attribute: str = "transforms"
+) -> Callable[[ChooseFunction], ChooseFunction]:
+    """Return a decorator that registers a function as the rule for some containers.
+
+    Args:
+        names: Class names, as for `plans`.
+        attribute: The container's attribute that holds its steps.
+
+    Example:
+        @chooses("Compose")
+        def compose(step, draws): ...
+    """
+
+    def register(choose: ChooseFunction) -> ChooseFunction:
+        KNOWN.update(dict.fromkeys(_qualified(names), ContainerRule(choose, attribute)))
         return choose
 
     return register
 
 
 def happens(step: Any, draws: Draws) -> bool:
-    """Draw whether a step with a probability `p` is applied."""
+    """Draw whether a step that has a probability `p` is applied to this sample."""
     return draws.rand() < as_float32(step.p)
 
 
-_FILTERS: dict[str | int, int] = {
-    "nearest": codes.NEAREST,
-    "nearest-exact": codes.NEAREST,
-    "lanczos": codes.LANCZOS,
-    "bilinear": codes.BILINEAR,
-    "bicubic": codes.BICUBIC,
-    "box": codes.BOX,
-    "hamming": codes.HAMMING,
-    **{number: number for number in range(6)},
+_FILTERS: dict[str | int, Filter] = {
+    "nearest-exact": Filter.NEAREST,
+    **{kind.name.lower(): kind for kind in Filter},
+    **{kind.value: kind for kind in Filter},
 }
+_AFFINE_FILTERS = (Filter.NEAREST, Filter.BILINEAR, Filter.BICUBIC)
 
 
 @lru_cache(maxsize=64)
-def filter_of(interpolation: Any) -> int:
-    """Return Pillow's number for an `InterpolationMode`, its name, or that number."""
+def filter_of(interpolation: Any) -> Filter:
+    """Return the filter for an `InterpolationMode`, for its name, or for Pillow's number."""
     if (kind := _FILTERS.get(getattr(interpolation, "value", interpolation))) is None:
         raise Unsupported
     return kind
 
 
-def affine_filter_of(interpolation: Any) -> int:
-    if (kind := filter_of(interpolation)) not in (codes.NEAREST, codes.BILINEAR, codes.BICUBIC):
+def affine_filter_of(interpolation: Any) -> Filter:
+    """Return the filter as `filter_of` does, if it is one with which Pillow can warp."""
+    if (kind := filter_of(interpolation)) not in _AFFINE_FILTERS:
         raise Unsupported
     return kind
 
 
 def fill_of(step: Any, picture: Picture) -> Fill:
-    """Return a torchvision step's colour for what lies outside the picture."""
+    """Return the colour with which a torchvision step fills what lies outside the picture."""
     if not is_v2(step):
         return colour_of(step.fill, picture)
-    if len(step._fill) != 1 or "others" not in step._fill:  # it has one for each type of input
+    if len(step._fill) != 1 or "others" not in step._fill:  # the fill depends on the input's type
         raise Unsupported
     return colour_of(step._fill["others"], picture)
 
 
 def colour_of(fill: Any, picture: Picture) -> Fill:
+    """Convert a library's fill, which is None, one level or one for each plane, to RGB."""
     if fill is None or fill == 0:
         return BLACK
     levels = [fill] * picture.planes if isinstance(fill, int | float) else fill

@@ -1,10 +1,10 @@
-"""timm's `AugmentOp`, of which its RandAugment and AutoAugment are made."""
+"""The plan for timm's `AugmentOp`, from which its RandAugment and AutoAugment are built."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-from dlexp.imaging import codes
+from dlexp.imaging import ops
 from dlexp.transforms.draws import Draws
 from dlexp.transforms.picture import Picture, Unsupported
 from dlexp.transforms.steps.affine import middle, rotation
@@ -18,7 +18,8 @@ _SIGNED: dict[str, Callable[[Any], float]] = {
     "_translate_rel_level_to_arg": lambda hparams: hparams.get("translate_pct", 0.45),
     "_enhance_increasing_level_to_arg": lambda hparams: 0.9,
 }
-"""The level functions that draw a sign, with their value at the top level. Others draw nothing."""
+"""timm's level functions that draw a random sign, each with its magnitude at the top level. The
+other level functions draw nothing, so the plan calls them directly."""
 _MATRICES: dict[str, Callable[[Picture, float], tuple[float, ...]]] = {
     "rotate": lambda picture, degrees: rotation(degrees, middle(picture)),
     "shear_x": lambda picture, slope: (1, slope, 0, 0, 1, 0),
@@ -28,31 +29,32 @@ _MATRICES: dict[str, Callable[[Picture, float], tuple[float, ...]]] = {
     "translate_x_rel": lambda picture, share: (1, 0, share * picture.width, 0, 1, 0),
     "translate_y_rel": lambda picture, share: (1, 0, 0, 0, 1, share * picture.height),
 }
-_KERNELS: dict[str, Callable[[float, Any], tuple[Any, ...]]] = {
-    "auto_contrast": lambda _, random: (codes.AUTOCONTRAST,),
-    "equalize": lambda _, random: (codes.EQUALIZE,),
-    "invert": lambda _, random: (codes.SOLARIZE, 0),
-    "solarize": lambda threshold, random: (codes.SOLARIZE, threshold),
-    "solarize_add": lambda addend, random: (codes.SOLARIZE_ADD, 128, addend),
-    "posterize": lambda bits, random: (codes.POSTERIZE, min(max(bits, 0), 8)),
-    "brightness": lambda factor, random: (codes.BRIGHTNESS, factor),
-    "contrast": lambda factor, random: (codes.CONTRAST, factor),
-    "color": lambda factor, random: (codes.SATURATION, factor),
-    "sharpness": lambda factor, random: (codes.SHARPNESS, factor),
-    "desaturate": lambda share, random: (codes.SATURATION, min(1.0, max(0.0, 1.0 - share))),
-    "gaussian_blur": lambda sigma, random: (codes.BOX_BLUR, sigma),
-    "gaussian_blur_rand": lambda most, random: (codes.BOX_BLUR, random.uniform(0.1, 2.0 * most)),
+_OPERATIONS: dict[str, Callable[[float, Any], ops.Operation]] = {
+    "auto_contrast": lambda _, random: ops.Autocontrast(),
+    "equalize": lambda _, random: ops.Equalize(),
+    "invert": lambda _, random: ops.Solarize(0),
+    "solarize": lambda threshold, random: ops.Solarize(threshold),
+    "solarize_add": lambda addend, random: ops.SolarizeAdd(128, int(addend)),
+    "posterize": lambda bits, random: ops.Posterize(min(max(int(bits), 0), 8)),
+    "brightness": lambda factor, random: ops.Brightness(factor),
+    "contrast": lambda factor, random: ops.Contrast(factor),
+    "color": lambda factor, random: ops.Saturation(factor),
+    "sharpness": lambda factor, random: ops.Sharpness(factor),
+    "desaturate": lambda share, random: ops.Saturation(min(1.0, max(0.0, 1.0 - share))),
+    "gaussian_blur": lambda sigma, random: ops.BoxBlur(sigma),
+    "gaussian_blur_rand": lambda most, random: ops.BoxBlur(random.uniform(0.1, 2.0 * most)),
 }
 
 
 def _name(function: Any) -> str:
-    function = getattr(function, "func", function)  # of a `partial`
+    function = getattr(function, "func", function)  # unwrap a `functools.partial`
     if library_of(function) != "timm":
         raise Unsupported
     return str(function.__name__)
 
 
 def _amount(step: Any, level_function: str, random: Any) -> float:
+    """Draw the argument that timm would pass to the step's augmentation function."""
     level = step.magnitude
     if step.magnitude_std == math.inf:
         level = random.uniform(0, level)
@@ -75,10 +77,10 @@ def augment_op(step: Any, picture: Picture, draws: Draws) -> None:
         resample, fill = step.kwargs["resample"], step.kwargs["fillcolor"]
         several = isinstance(resample, list | tuple)
         kinds = [*map(affine_filter_of, resample if several else [resample])]
-        if type(fill) is not tuple:  # Pillow reads one number as packed bytes
+        if type(fill) is not tuple:  # Pillow would read a single number as packed RGB bytes
             raise Unsupported
         fill = colour_of(fill, picture)
-    elif name not in _KERNELS:
+    elif name not in _OPERATIONS:
         raise Unsupported
     if step.prob < 1.0 and random.random() > step.prob:
         return
@@ -87,4 +89,4 @@ def augment_op(step: Any, picture: Picture, draws: Draws) -> None:
         kind = random.choice(kinds) if several else kinds[0]
         picture.affine(_MATRICES[name](picture, amount), kind, fill)
     else:
-        picture.add(*_KERNELS[name](amount, random))
+        picture.add(_OPERATIONS[name](amount, random))

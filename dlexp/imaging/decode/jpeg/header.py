@@ -1,29 +1,30 @@
-"""Parse the marker segments before the scan (T.81 B.2).
+"""Parse the marker segments that come before the scan (T.81 B.2).
 
-It accepts baseline frames of one or three components, in one interleaved scan, with luma sampling
-factors of 1x1, 2x1 or 2x2.
+The parser accepts baseline frames of one or three components in one interleaved scan, with luma
+sampling factors of 1x1, 2x1 or 2x2.
 """
 
 import numpy as np
 
-from dlexp.imaging.jpeg.vectors import place
+from dlexp.imaging.decode.jpeg.vectors import place
 from dlexp.index import Array
 from dlexp.native import compiled, compiled_with
 
 PEEK = 11
-"""Bits of one table look-up: a code of up to 10 bits, and the first of its magnitude bits."""
+"""One table lookup reads this many bits: a code of up to 10 bits, and its first magnitude bit."""
 END_OF_BLOCK = 128
-"""What EOB adds to the zig-zag index. No valid run can reach it."""
-_EXIF_START = 1024  # bytes, which hold its first directory
-# Where the parts of a Huffman table start. First comes an entry for each PEEK-bit prefix. Longer
-# codes use F.2.2.3: two entries for each symbol, and by length MAXCODE + 1 and VALPTR - MINCODE.
+"""The EOB symbol adds this to the zig-zag index, which no valid run of zeros can reach."""
+_EXIF_START = 1024  # this many bytes of an Exif segment are searched for its first directory
+# A Huffman table begins with one entry for each prefix of PEEK bits. Longer codes are decoded as in
+# F.2.2.3, from three more parts. SYMBOLS is the offset of two entries for each symbol, LIMITS that
+# of MAXCODE + 1 for each length, and FIRSTS that of VALPTR - MINCODE. TABLE is the total size.
 SYMBOLS, LIMITS, FIRSTS, TABLE = (2**PEEK + n for n in (0, 512, 529, 546))
-# The fields of `frame`: X, Y, Nf, the luma's H and V, and the offset of the entropy-coded data.
+# The array `frame` begins with X, Y, Nf, the luma's H and V, and the offset of the coded data.
 WIDTH, HEIGHT, COMPONENTS, H_FACTOR, V_FACTOR, SCAN = range(6)
-# Then three of each, by component: Tq, and the rows of `huffman` that Td and Ta select.
+# Three lists by component follow: Tq, and the rows of `huffman` that Td and Ta select.
 QUANTISER, DC, AC = 6, 9, 12
 RESTART = 15
-"""The last field: Ri, the MCUs in a restart interval, or 0."""
+"""The last field of `frame` is Ri, the number of MCUs in a restart interval, or 0 for none."""
 _DRI = 0xDD
 _SOF0, _DHT, _SOS, _DQT, _APP0, _APP14, _APP15, _COM = (
     0xC0,
@@ -38,30 +39,32 @@ _SOF0, _DHT, _SOS, _DQT, _APP0, _APP14, _APP15, _COM = (
 
 
 def _zigzag_key(position: int) -> tuple[int, int]:
-    """Figure A.6: diagonal by diagonal, downward on the odd ones and upward on the even."""
+    """Sort positions as Figure A.6 does: by diagonal, down the odd ones and up the even ones."""
     diagonal = position // 8 + position % 8
     return diagonal, position if diagonal % 2 else -position
 
 
 ZIGZAG = np.full(256, 64, np.uint8)
-"""From the zig-zag index k to the coefficient's `place` in a block. Past 63, a spare place."""
+"""This table maps a zig-zag index to the coefficient's `place` in a block. An index past 63 maps to
+a spare place, so that a damaged file cannot make the decoder write outside the block."""
 ZIGZAG[:64] = [place(*divmod(n, 8)) for n in sorted(range(64), key=_zigzag_key)]
 
 
 @compiled
 def tables() -> tuple[Array, Array, Array]:
-    """Return memory for `parse`: the frame, the quantisation tables and the Huffman tables."""
+    """Allocate the arrays that `parse` fills: `frame`, `quantisers` and `huffman`."""
     frame = np.empty(RESTART + 1, np.int64)
     return frame, np.empty((4, 64), np.int16), np.empty((4, TABLE), np.int32)
 
 
 @compiled
 def _build_huffman(counts: Array, symbols: Array, is_ac: bool, table: Array) -> bool:
-    """Fill a table from BITS and HUFFVAL (Annex C). Return False if they are not valid.
+    """Fill a Huffman table from BITS and HUFFVAL (Annex C). Return False if they are not valid.
 
-    An entry's bits 0-7 are the code's length plus its magnitude bits. Bits 8-15 are the run plus 1,
-    or `END_OF_BLOCK`. Bits 16-31 are an offset which, added to all those bits read as a number,
-    performs EXTEND (F.2.2.1). That depends on the first magnitude bit, so a symbol has two entries.
+    Bits 0-7 of an entry hold the length of the code plus that of its magnitude. Bits 8-15 hold the
+    run plus 1, or `END_OF_BLOCK`. Bits 16-31 hold an offset. Adding it to the code and magnitude,
+    read as one number, performs EXTEND (F.2.2.1). The offset depends on the first magnitude bit, so
+    each symbol has two entries.
     """
     table[:] = 0
     code = n = 0
@@ -69,7 +72,7 @@ def _build_huffman(counts: Array, symbols: Array, is_ac: bool, table: Array) -> 
         table[FIRSTS + length] = n - code
         for _ in range(counts[length - 1]):
             run, size = divmod(np.int64(symbols[n]), 16)
-            all_ones = code + 1 >= 1 << length  # reserved as a prefix
+            all_ones = code + 1 >= 1 << length  # T.81 reserves the code that is all ones
             if size > (10 if is_ac else 11) or (run and not is_ac) or all_ones:
                 return False
             advance = run + 1 if size or run == 15 else END_OF_BLOCK
@@ -117,7 +120,7 @@ def _tables(marker: int, body: Array, quantisers: Array, huffman: Array) -> int:
 
 @compiled
 def _frame_header(body: Array, frame: Array) -> bool:
-    """Read the frame header (B.2.2) into `frame`. Return whether this decoder takes it."""
+    """Read the frame header (B.2.2) into `frame`, and return whether this decoder supports it."""
     if len(body) not in (9, 15) or len(body) != 6 + 3 * body[5] or body[0] != 8 or frame[WIDTH]:
         return False
     frame[HEIGHT], frame[WIDTH] = 256 * body[1] + body[2], 256 * body[3] + body[4]
@@ -132,7 +135,7 @@ def _frame_header(body: Array, frame: Array) -> bool:
 
 @compiled
 def _scan_header(body: Array, frame: Array, defined: int) -> bool:
-    """Read the scan header (B.2.3). Return whether it is sequential, with its tables defined."""
+    """Read the scan header (B.2.3), and return whether this decoder supports it."""
     count = frame[COMPONENTS]
     if not count or len(body) != 4 + 2 * count or body[0] != count:
         return False
@@ -148,12 +151,12 @@ def _scan_header(body: Array, frame: Array, defined: int) -> bool:
 
 @compiled
 def _pillow_may_refuse(marker: int, body: Array) -> bool:
-    """Whether an application segment is damaged in one of the ways that make Pillow give up."""
-    if marker == 0xE0 or marker == 0xE2:  # JFIF's version, or the count of an ICC profile's parts
+    """Tell whether an application segment is damaged in a way that makes Pillow refuse the file."""
+    if marker == 0xE0 or marker == 0xE2:  # a JFIF or ICC segment is too short for its header
         return len(body) < 14
-    if marker == 0xED and len(body) >= 6:  # Photoshop's, cut just after "8BIM" and a code
+    if marker == 0xED and len(body) >= 6:  # a Photoshop segment ends just after "8BIM" and a code
         return bool(body[-6] == 0x38 and body[-5] == 0x42 and body[-4] == 0x49)
-    if marker == 0xE1:  # Exif's XResolution (tag 0x011A) as bytes or text, in either byte order
+    if marker == 0xE1:  # Exif's XResolution (tag 0x011A) is not a rational, in either byte order
         for at in range(min(len(body) - 3, _EXIF_START)):
             if body[at] == 0x1A and body[at + 1] == 1 and body[at + 3] == 0 and body[at + 2] != 5:
                 return True
@@ -164,7 +167,7 @@ def _pillow_may_refuse(marker: int, body: Array) -> bool:
 
 @compiled
 def _has_end(data: Array, scan: int) -> bool:
-    """Whether EOI follows the scan's start. Cameras put previews and the like after it."""
+    """Tell whether an EOI marker follows the scan. Cameras may append previews after it."""
     at = len(data) - 2
     while at >= scan and not (data[at] == 0xFF and data[at + 1] == 0xD9):
         at -= 1
@@ -173,7 +176,7 @@ def _has_end(data: Array, scan: int) -> bool:
 
 @compiled_with(place)
 def parse(data: Array, frame: Array, quantisers: Array, huffman: Array) -> bool:
-    """Fill `frame` and the tables from a whole file. Return False to decline it."""
+    """Fill `frame` and the tables from a whole file. Return False to decline the file."""
     frame[:] = 0
     if len(data) < 4 or data[0] != 0xFF or data[1] != 0xD8:
         return False
@@ -191,9 +194,9 @@ def parse(data: Array, frame: Array, quantisers: Array, huffman: Array) -> bool:
         elif marker == _SOF0:
             if not _frame_header(body, frame):
                 return False
-        elif marker == _DRI and len(body) == 2:  # B.2.4.4
+        elif marker == _DRI and len(body) == 2:  # the restart interval (B.2.4.4)
             frame[RESTART] = 256 * body[0] + body[1]
-        elif marker == _APP14:  # Adobe's, which may say that the components are RGB
+        elif marker == _APP14:  # Adobe's segment may say that the components are RGB
             if len(body) < 12 or (body[11] != 1):
                 return False
         elif not (_APP0 <= marker <= _APP15 or marker == _COM) or _pillow_may_refuse(marker, body):

@@ -4,19 +4,23 @@ import math
 
 import numpy as np
 
-from dlexp.imaging import codes
-from dlexp.imaging.colour import blend
-from dlexp.imaging.geometry import frame
+from dlexp.imaging import ops
+from dlexp.imaging.cpu import codes
+from dlexp.imaging.cpu.colour import blend
+from dlexp.imaging.cpu.geometry import frame
 from dlexp.index import Array
 from dlexp.native import compiled_with
 
-_compiled = compiled_with(blend, frame, codes)
-_NEGLIGIBLE = 6  # sigmas, beyond which a weight is lost in float32's rounding
+_compiled = compiled_with(blend, frame, codes, ops)
+_NEGLIGIBLE = 6  # beyond this many sigmas, a weight is lost in float32's rounding
 
 
 @_compiled
 def sharpness(picture: Array, factor: float, out: Array) -> None:
-    """Scale each value's distance from Pillow's SMOOTH filter, which leaves the border alone."""
+    """Scale each level's distance from the result of Pillow's SMOOTH filter.
+
+    That filter leaves the outermost pixels unchanged.
+    """
     _, height, width = picture.shape
     frame(picture, 0, 0, codes.EDGE, np.zeros(3), out)
     sums = np.empty(width, np.int16)
@@ -33,7 +37,7 @@ def sharpness(picture: Array, factor: float, out: Array) -> None:
 
 @_compiled
 def _add_taps(values: Array, step: int, weights: Array, sums: Array) -> None:
-    """Set each sum to the weighted values that lie `step` apart from its own position on."""
+    """Convolve along one axis: `sums[n]` becomes the sum of `weights[k] * values[n + k * step]`."""
     sums[:] = 0
     for k in range(len(weights)):
         shifted, weight = values[k * step :], weights[k]
@@ -43,6 +47,7 @@ def _add_taps(values: Array, step: int, weights: Array, sums: Array) -> None:
 
 @_compiled
 def _bell(sigma: float, size: int) -> Array:
+    """Return the normalised weights of a Gaussian of at most `size` taps."""
     radius = min(size // 2, int(_NEGLIGIBLE * sigma))
     weights = np.empty(2 * radius + 1, np.float32)
     for k in range(len(weights)):
@@ -53,7 +58,11 @@ def _bell(sigma: float, size: int) -> Array:
 
 @_compiled
 def gaussian_blur(picture: Array, sigma: float, wide: int, high: int, out: Array) -> None:
-    """torchvision's, in two passes where it takes one. A sum near .5 may round otherwise."""
+    """Blur as torchvision does, with a kernel of `wide` x `high` pixels.
+
+    torchvision convolves once in two dimensions, and this kernel convolves along each axis in turn.
+    A sum whose fraction is close to one half may therefore round to the neighbouring level.
+    """
     across, down = _bell(sigma, wide), _bell(sigma, high)
     _, height, width = picture.shape
     step = width + len(across) - 1
@@ -72,9 +81,10 @@ def gaussian_blur(picture: Array, sigma: float, wide: int, high: int, out: Array
 
 @_compiled
 def _box(sigma: float) -> Array:
-    """Return the box, in 24 bits of fixed point, of which three passes have this deviation.
+    """Return the weights of a box filter that has the deviation `sigma` when it is applied thrice.
 
-    Its two outer weights are a fraction of the others (Gwosdek et al., SSVM 2011).
+    The weights are in fixed point with 24 fraction bits. The two outer weights are a fraction of
+    the others, which allows any radius (Gwosdek et al., SSVM 2011).
     """
     one, two, three = np.float32(1), np.float32(2), np.float32(3)
     variance = np.float32(sigma) * np.float32(sigma) / three
@@ -90,7 +100,7 @@ def _box(sigma: float) -> Array:
 
 @_compiled
 def box_blur(picture: Array, sigma: float, out: Array) -> None:
-    """Pillow's `GaussianBlur`: three box filters across, and then three down."""
+    """Blur as Pillow's `GaussianBlur` does, with three box filters along each axis."""
     weights = _box(sigma)
     _, height, width = picture.shape
     margin, sums = len(weights) // 2, np.empty(width, np.uint32)

@@ -1,18 +1,19 @@
-"""The inverse DCT and the colour conversion, in libjpeg's fixed-point arithmetic, on vectors."""
+"""The inverse DCT and the colour conversion, as SIMD code in libjpeg's fixed-point arithmetic."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 
-from dlexp.imaging.lanes import Lanes
 from dlexp.native.compiler import intrinsic, numba
+from dlexp.native.lanes import Lanes
 
 PIXELS = 16
-"""That `to_rgb` converts at once."""
+"""The number of pixels that one call of `to_rgb` converts."""
 ORDER = (0, 4, 2, 6, 1, 3, 5, 7)
-"""Frequencies whose terms are added first lie side by side."""
-# The weights of frequencies 1, 3, 5 and 7: cosines times 2**13.5, as Loeffler's steps round them.
+"""The order of frequencies in a block. Those whose terms are added first lie side by side."""
+# These are the weights of frequencies 1, 3, 5 and 7. Each is a cosine times 2**13.5, rounded as the
+# steps of Loeffler's algorithm round it.
 _ODD = (
     (11363, 9633, 6437, 2260),
     (9633, -2259, -11362, -6436),
@@ -22,13 +23,13 @@ _ODD = (
 
 
 def place(row: int, column: int) -> int:
-    """Return where a coefficient lies in a block: rows and columns in `ORDER`, rows paired."""
+    """Return a coefficient's index in a block, which is in `ORDER` with rows paired up."""
     pair, second = divmod(ORDER.index(row), 2)
     return 16 * pair + 2 * ORDER.index(column) + second
 
 
 def _inverse(pairs: Sequence[Lanes], offset: int, shift: int) -> Lanes:
-    """Eight transforms side by side, from the pairs of `ORDER`, to 8 x 8 int16."""
+    """Emit eight 1-D inverse DCTs, from frequencies paired by `ORDER` to 8 x 8 int16."""
     plus, minus = (pairs[0].pair_sums(8192, sign * 8192) + offset for sign in (1, -1))
     outer, inner = pairs[1].pair_sums(10703, 4433), pairs[1].pair_sums(4433, -10704)
     even = [plus + outer, minus + inner, minus - inner, plus - outer]
@@ -44,8 +45,9 @@ def _inverse(pairs: Sequence[Lanes], offset: int, shift: int) -> Lanes:
 def inverse_dct(_: Any, block: Any, quantiser: Any, target: Any, stride: Any) -> Any:
     """Dequantise a block, and write its inverse DCT (T.81 A.3.3) as 8 rows of 8 bytes.
 
-    `block` and `quantiser` are addresses of 64 int16, laid out by `place`. It clears the block.
-    It returns False for numbers that no picture gives, where libjpeg would overflow differently.
+    `block` and `quantiser` are the addresses of 64 int16 values each, laid out by `place`. The
+    block is cleared for its next use. The result is False for coefficients so large that no real
+    picture has them, because libjpeg would overflow on those in a different way.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -72,7 +74,7 @@ def inverse_dct(_: Any, block: Any, quantiser: Any, target: Any, stride: Any) ->
 
 @intrinsic
 def to_rgb(_: Any, luma: Any, blue: Any, red: Any, target: Any, step: Any) -> Any:
-    """Convert `PIXELS` samples at three addresses to R, G and B, `step` bytes apart."""
+    """Convert `PIXELS` pixels from YCbCr to RGB. The three target planes lie `step` bytes apart."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         y, cb, cr = (

@@ -1,23 +1,29 @@
-"""Run a program of `codes` in one call without the GIL. Addresses and sizes are not checked."""
+"""Execute the instructions of `codes` without the GIL. Addresses and sizes are not checked."""
 
 import numpy as np
 
-from dlexp.imaging import codes, colour, filters, geometry, png
-from dlexp.imaging.codes import HEAD
-from dlexp.imaging.jpeg import header, scan, vectors
-from dlexp.imaging.lanes import Lanes
-from dlexp.imaging.resize import Axis, reach, resize
-from dlexp.imaging.store import store
+from dlexp.imaging import ops
+from dlexp.imaging.cpu import codes, colour, filters, geometry
+from dlexp.imaging.cpu.codes import HEAD
+from dlexp.imaging.cpu.resize import reach, resize
+from dlexp.imaging.cpu.store import store
+from dlexp.imaging.decode import png
+from dlexp.imaging.decode.jpeg import header, scan, vectors
 from dlexp.index import Array
 from dlexp.native import array_at, compiled_with
+from dlexp.native.lanes import Lanes
 
-USED = (codes, colour, filters, geometry, png, header, scan, vectors, Lanes, resize, store)
-_compiled = compiled_with(*USED)
+_USED = (ops, codes, colour, filters, geometry, png, header, scan, vectors, Lanes, resize, store)
+_compiled = compiled_with(*_USED)
 
 
 @_compiled
 def measure(files: Array, library: Array) -> Array:
-    """From each file's address and length, return `png.parse`'s three numbers, for JPEGs too."""
+    """Read the header of each file, and return a row of verdict, width and height for each.
+
+    A row of `files` holds a file's address and length. The verdicts are those of `png.parse`, and a
+    JPEG that the kernels can decode is `png.PLAIN`. `library` is the result of `png.libdeflate`.
+    """
     found = np.zeros((len(files), 3), np.int64)
     frame, quantisers, huffman = header.tables()
     for n in range(len(files)):
@@ -30,27 +36,30 @@ def measure(files: Array, library: Array) -> Array:
 
 
 @_compiled
-def _axis(numbers: Array) -> Axis:
+def _axis(numbers: Array) -> ops.Axis:
     return int(numbers[0]), int(numbers[1]), int(numbers[2]), int(numbers[3])
 
 
 @_compiled
 def _window(program: Array, at: int) -> tuple[Array, int]:
-    """Return the box that the views of the source at `at` need, and where the next source is."""
-    width, height = int(program[at + 2]), int(program[at + 3])
+    """Return the part of a picture that its views read, and the offset of the next sample.
+
+    `at` is the offset of the picture's load instruction. The part is given as left, top, right and
+    bottom. Only a view that begins with a crop or a resize can read less than the whole picture.
+    """
+    width, height = int(program[at + HEAD]), int(program[at + HEAD + 1])
     window, opens_view = np.array([width, height, 0, 0]), True
     at += int(program[at])
     while at < len(program) and program[at + 1] >= codes.STORE:
-        code, wide, high = program[at + 1], int(program[at + 2]), int(program[at + 3])
-        arguments = program[at + HEAD :]
+        code, arguments = program[at + 1], program[at + HEAD :]
         if opens_view:
             left, top, right, bottom = 0, 0, width, height
             if code == codes.RESIZE:
-                left, right = reach(_axis(arguments), int(arguments[8]), wide)
-                top, bottom = reach(_axis(arguments[4:]), int(arguments[8]), high)
-            elif code == codes.FRAME and arguments[2] == codes.CONSTANT:
-                left, top = int(arguments[0]), int(arguments[1])
-                right, bottom = left + wide, top + high
+                left, right = reach(_axis(arguments[2:]), int(arguments[10]), int(arguments[0]))
+                top, bottom = reach(_axis(arguments[6:]), int(arguments[10]), int(arguments[1]))
+            elif code == codes.FRAME and arguments[4] == codes.CONSTANT:
+                left, top = int(arguments[2]), int(arguments[3])
+                right, bottom = left + int(arguments[0]), top + int(arguments[1])
             window[0], window[1] = min(window[0], left), min(window[1], top)
             window[2], window[3] = max(window[2], right), max(window[3], bottom)
         opens_view = code == codes.STORE
@@ -62,22 +71,25 @@ def _window(program: Array, at: int) -> tuple[Array, int]:
 
 
 @_compiled
-def _load(source: Array, window: Array, scratch: Array, library: Array) -> Array:
-    """Return the picture of a source's instruction, or an empty one if its file is declined."""
-    code, width, height, address = source[1], int(source[2]), int(source[3]), source[HEAD]
+def _load(load: Array, window: Array, scratch: Array, library: Array) -> Array:
+    """Run a load instruction. Return the picture, or an empty array if the file is declined.
+
+    Only the pixels inside `window` are valid.
+    """
+    code, width, height, address = load[1], int(load[HEAD]), int(load[HEAD + 1]), load[HEAD + 2]
     shape, size = (3, height, width), 3 * height * width
     if code == codes.PLANES:
         picture: Array = array_at(address, shape, np.uint8)
         return picture
     if code == codes.INTERLEAVED:
-        channels = int(source[HEAD + 1])
+        channels = int(load[HEAD + 3])
         rows = array_at(address, (height, width * channels), np.uint8)
         memory = scratch if size <= len(scratch) else np.empty(size, np.uint8)
         picture = memory[:size].reshape(shape)
         for y in range(window[1], window[3]):
             png.separate(rows[y], channels, picture, y, window[0], window[2])
         return picture
-    data = array_at(address, int(source[HEAD + 1]), np.uint8)
+    data = array_at(address, int(load[HEAD + 3]), np.uint8)
     if data[0] == 0xFF:
         frame, quantisers, huffman = header.tables()
         done = header.parse(data, frame, quantisers, huffman)
@@ -89,18 +101,18 @@ def _load(source: Array, window: Array, scratch: Array, library: Array) -> Array
 
 @_compiled
 def _apply(code: int, a: Array, picture: Array, out: Array) -> None:
-    """Run one kernel with the arguments `a`."""
+    """Run the kernel of one operation. `a` holds its arguments, and `out` has the result's size."""
     planes, new_planes = picture.reshape(3, -1), out.reshape(3, -1)
     if code == codes.FRAME:
-        geometry.frame(picture, int(a[0]), int(a[1]), int(a[2]), a[3:], out)
+        geometry.frame(picture, int(a[2]), int(a[3]), int(a[4]), a[5:], out)
     elif code == codes.RESIZE:
-        resize(picture, _axis(a), _axis(a[4:]), int(a[8]), int(a[9]), out)
+        resize(picture, _axis(a[2:]), _axis(a[6:]), int(a[10]), int(a[11]), out)
     elif code == codes.MIRROR:
         geometry.mirror(picture, out)
     elif code == codes.UPSIDE_DOWN:
         geometry.upside_down(picture, out)
     elif code == codes.AFFINE:
-        geometry.affine(picture, a, int(a[6]), a[7:], out)
+        geometry.affine(picture, a[2:], int(a[8]), a[9:], out)
     elif code in (codes.BRIGHTNESS, codes.CONTRAST):
         grey = colour.mean_luma(planes) if code == codes.CONTRAST else 0
         colour.from_grey(planes, grey, a[0], new_planes)
@@ -128,26 +140,30 @@ def _apply(code: int, a: Array, picture: Array, out: Array) -> None:
 
 @_compiled
 def execute(program: Array, scratch: Array, library: Array) -> int:
-    """Return -1, or stop at the first file that is declined and return its instruction's offset.
+    """Execute instructions, and return -1 once all of them have run.
 
-    `scratch` is the calling thread's own, and holds each source. Kernels fill two buffers in turn.
+    If a decoder declines a file, execution stops there, and the result is the offset of that file's
+    load instruction. `scratch` receives each loaded picture, so no other thread may use it
+    meanwhile. The operations write into two buffers in turn.
     """
     buffers = np.empty((2, 0), np.uint8)
     at = turn = 0
     while at < len(program):
         window, end = _window(program, at)
-        picture = source = _load(program[at:], window, scratch, library)
-        if not source.size:
+        picture = loaded = _load(program[at:], window, scratch, library)
+        if not loaded.size:
             return at
         at += int(program[at])
         while at < end:
             code, a = int(program[at + 1]), program[at + HEAD :]
             if code == codes.STORE:
                 planes = picture.reshape(3, -1)[: int(a[1])]
-                store(planes, int(a[0]), int(a[2]), int(a[3]), a[4] != 0)
-                picture = source
+                store(planes, int(a[0]), int(a[2]), int(a[3]))
+                picture = loaded
             else:
-                width, height = int(program[at + 2]), int(program[at + 3])
+                _, height, width = picture.shape
+                if code in (codes.FRAME, codes.RESIZE, codes.AFFINE):
+                    width, height = int(a[0]), int(a[1])
                 size = 3 * width * height
                 if size > buffers.shape[1]:
                     buffers = np.empty((2, size), np.uint8)

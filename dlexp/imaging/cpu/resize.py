@@ -1,7 +1,7 @@
 """Crop, resize and crop again, in the fixed-point arithmetic of Pillow's antialiased `resize`.
 
-Only the pixels that are kept are computed. Both passes blend whole rows: the horizontal one works
-on a band that is turned on its side, and fits in the first-level cache.
+Only the pixels that the last crop keeps are computed. Both passes blend whole rows, which suits
+SIMD. For that, the horizontal pass transposes a band of rows that fits in the first-level cache.
 """
 
 import math
@@ -9,26 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from dlexp.imaging import codes
-from dlexp.imaging.lanes import Lanes
+from dlexp.imaging import ops
+from dlexp.imaging.cpu import codes
+from dlexp.imaging.ops import Axis
 from dlexp.index import Array
 from dlexp.native import array_at, compiled_with, inlined
 from dlexp.native.compiler import cgutils, intrinsic, numba
+from dlexp.native.lanes import Lanes
 
-Axis = tuple[int, int, int, int]
-"""Take `length` pixels from `start`, resize them to `resized`, and keep those from `origin` on."""
 Taps = tuple[Array, Array, int]
-"""For each output: its first input, and a row of weights. Then the weights' fraction bits."""
+"""The filter taps of one pass: the first input pixel of each output pixel, a row of fixed-point
+weights for each output pixel, and the number of fraction bits in those weights."""
 _TILE, _BAND = 16, 32
 _PILLOW_BITS = 22
-_SUPPORT = np.array([0, 3, 1, 2, 0.5, 1])  # by filter
+_SUPPORT = np.array([0, 3, 1, 2, 0.5, 1])  # the radius of each filter, by its number
 _HAMMING = float(np.float32(0.54)), float(np.float32(0.46))
-_compiled = compiled_with(Lanes, codes)
+_compiled = compiled_with(Lanes, codes, ops)
 
 
 @intrinsic
 def _turn_tile(_: Any, source: Any, step: Any, target: Any, stride: Any) -> Any:
-    """Move 16 x 16 bytes, rows to columns."""
+    """Transpose 16 x 16 bytes. `step` and `stride` are the source's and target's row strides."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def row(first: int, n: int) -> Any:
@@ -77,7 +78,7 @@ def _sinc(x: float) -> float:
 
 @inlined
 def _weight(kind: int, x: float) -> float:
-    """The filter at a distance. The order of the operations is Pillow's, since it rounds."""
+    """Return the filter's weight at distance `x`, with the operations in Pillow's order."""
     far = abs(x)
     if kind == codes.BILINEAR:
         return max(1.0 - far, 0.0)
@@ -96,7 +97,7 @@ def _weight(kind: int, x: float) -> float:
 
 @inlined
 def _inputs(axis: Axis, kind: int, position: int) -> tuple[int, int]:
-    """Return the range of inputs, counted from the axis's start, that one output is made from."""
+    """Return the range of input pixels that an output pixel reads, from the axis's start."""
     scale = axis[1] / axis[2]
     centre, support = (position + 0.5) * scale, _SUPPORT[kind] * max(scale, 1.0)
     return max(int(centre - support + 0.5), 0), min(int(centre + support + 0.5), axis[1])
@@ -104,14 +105,17 @@ def _inputs(axis: Axis, kind: int, position: int) -> tuple[int, int]:
 
 @_compiled
 def reach(axis: Axis, kind: int, size: int) -> tuple[int, int]:
-    """Return the range of the picture's rows or columns that `size` outputs are made from."""
+    """Return the range of the picture's rows or columns that `size` output pixels read."""
     first, last = _inputs(axis, kind, axis[3]), _inputs(axis, kind, axis[3] + size - 1)
     return axis[0] + first[0], axis[0] + last[1]
 
 
 @_compiled
 def _fractions(axis: Axis, kind: int, size: int) -> tuple[Array, Array]:
-    """Return each output's first input, and its weights. Zeros pad them within `reach`."""
+    """Return the first input pixel of each output pixel, and its weights as floats.
+
+    All rows of weights are padded with zeros to one length, on whichever side stays within `reach`.
+    """
     scale, taps = axis[1] / axis[2], 1
     for n in range(size):
         low, high = _inputs(axis, kind, axis[3] + n)
@@ -133,11 +137,12 @@ def _fractions(axis: Axis, kind: int, size: int) -> tuple[Array, Array]:
 
 @_compiled
 def _taps(axis: Axis, kind: int, size: int, arithmetic: int) -> Taps:
-    if axis[1] == axis[2]:  # the libraries leave this pass out
+    """Return the taps of one pass, with the weights rounded to fixed point as the library does."""
+    if axis[1] == axis[2]:  # Pillow and torch skip a pass that does not change the size
         return np.arange(size) + axis[0] + axis[3], np.ones((size, 1), np.int32), 0
     firsts, fractions = _fractions(axis, kind, size)
     bits = _PILLOW_BITS
-    if arithmetic == codes.AS_TORCH:  # as many bits as leave the largest weight an int16
+    if arithmetic == codes.AS_TORCH:  # torch takes the most bits with which the weights fit int16
         largest = _fractions((axis[0], axis[1], axis[2], 0), kind, axis[2])[1].max()
         while int(0.5 + largest * (1 << bits)) >= 1 << 15:
             bits -= 1
@@ -149,7 +154,7 @@ def _taps(axis: Axis, kind: int, size: int, arithmetic: int) -> Taps:
 
 @_compiled
 def _turn(source: int, step: int, rows: int, columns: int, target: int, stride: int) -> None:
-    """Transpose bytes. The last tile of a row or column overlaps the one before it."""
+    """Transpose a block of bytes in tiles. The last tile along each axis overlaps its neighbour."""
     if min(rows, columns) < _TILE:
         given = array_at(source, (rows - 1) * step + columns, np.uint8)
         turned = array_at(target, (columns - 1) * stride + rows, np.uint8)
@@ -166,7 +171,7 @@ def _turn(source: int, step: int, rows: int, columns: int, target: int, stride: 
 
 @_compiled
 def _down(source: int, step: int, width: int, taps: Taps, target: int) -> None:
-    """Resize `width` columns vertically. `source` is where their row 0 would be."""
+    """Resize `width` columns vertically. `source` is the address that their row 0 would have."""
     firsts, weights, bits = taps
     count, table = weights.shape[1], np.int64(weights.ctypes.data)
     for y in range(len(firsts)):
@@ -186,7 +191,7 @@ def _down(source: int, step: int, width: int, taps: Taps, target: int) -> None:
 
 @_compiled
 def _across(source: int, step: int, height: int, taps: Taps, target: int, band: Array) -> None:
-    """Resize `height` rows horizontally. `source` is where their column 0 would be."""
+    """Resize `height` rows horizontally. `source` is the address that their column 0 would have."""
     left, width = taps[0][0], len(taps[0])
     columns = taps[0][-1] + taps[1].shape[1] - left
     turned = np.int64(band.ctypes.data)
@@ -202,7 +207,7 @@ def _across(source: int, step: int, height: int, taps: Taps, target: int, band: 
 def resize(
     picture: Array, across: Axis, down: Axis, kind: int, arithmetic: int, out: Array
 ) -> None:
-    """Fill `out`. Nothing of `picture` outside `reach` is read."""
+    """Run an `ops.Resize` into `out`. No pixel of `picture` outside `reach` is read."""
     _, height, width = out.shape
     columns, rows = _taps(across, kind, width, arithmetic), _taps(down, kind, height, arithmetic)
     left, top, step = columns[0][0], rows[0][0], picture.shape[2]
@@ -218,4 +223,4 @@ def resize(
         else:
             _across(source + top * step, step, high, columns, half_way, band)
             _down(half_way - top * width, width, width, rows, target)
-    between[0] = 0  # or numba would free it once its address is taken
+    between[0] = 0  # this last use stops numba from freeing the array too early

@@ -4,24 +4,25 @@ import math
 
 import numpy as np
 
-from dlexp.imaging import codes
+from dlexp.imaging import ops
+from dlexp.imaging.cpu import codes
 from dlexp.index import Array
 from dlexp.native import array_at, compiled_with, copy_bytes, inlined
 
-_compiled = compiled_with(codes)
-_MARGIN = 2  # pixels that a bicubic filter reaches past the edge
+_compiled = compiled_with(codes, ops)
+_MARGIN = 2  # a bicubic filter reads this many pixels past the edge
 
 
 @inlined
 def _padded(position: int, size: int, padding: int) -> int:
-    """Return the row or column that stands at a position, as `numpy.pad` has it. -1 is the fill."""
+    """Map a position in the padded picture to a row or column, or to -1 for the fill colour."""
     if 0 <= position < size:
         return position
     if padding == codes.CONSTANT:
         return -1
     if padding == codes.EDGE or size == 1:
         return 0 if position < 0 else size - 1
-    twice = 1 if padding == codes.SYMMETRIC else 0  # whether the edge itself is mirrored
+    twice = 1 if padding == codes.SYMMETRIC else 0  # symmetric padding repeats the edge pixel
     period = 2 * (size - 1 + twice)
     position %= period
     return position if position < size else period - twice - position
@@ -29,7 +30,7 @@ def _padded(position: int, size: int, padding: int) -> int:
 
 @_compiled
 def frame(picture: Array, left: int, top: int, padding: int, fill: Array, out: Array) -> None:
-    """Copy the box at (left, top), and pad what of it lies outside the picture."""
+    """Copy the box at (left, top) into `out`, and pad where the box leaves the picture."""
     _, height, width = picture.shape
     wide = out.shape[2]
     start = min(max(-left, 0), wide)
@@ -70,11 +71,13 @@ def upside_down(picture: Array, out: Array) -> None:
 
 @inlined
 def _fixed(value: float) -> int:
+    """Convert a number to fixed point with 16 fraction bits."""
     return math.floor(value * 65536.0 + 0.5)
 
 
 @_compiled
 def _fits_fixed_point(m: Array, width: int, height: int) -> bool:
+    """Tell whether the matrix maps every corner into the range of 16.16 fixed point."""
     farthest = 0.0
     for x, y in ((0, 0), (width, 0), (0, height), (width, height)):
         farthest = max(farthest, abs(x * m[0] + y * m[1] + m[2]), abs(x * m[3] + y * m[4] + m[5]))
@@ -83,12 +86,17 @@ def _fits_fixed_point(m: Array, width: int, height: int) -> bool:
 
 @_compiled
 def _nearest(picture: Array, m: Array, fill: Array, out: Array) -> None:
-    """Pillow steps along in 16.16 fixed point, or in floats if it only scales and shifts."""
+    """Warp with the nearest-neighbour filter.
+
+    Pillow adds up its coordinates in 16.16 fixed point, unless they are too large or the matrix
+    only scales and shifts. This kernel accumulates the same rounding errors, so it picks the same
+    pixels.
+    """
     _, height, width = picture.shape
     _, high, wide = out.shape
     fixed = (m[1] != 0 or m[3] != 0) and _fits_fixed_point(m, wide, high)
     a, b, d, e = m[0], m[1], m[3], m[4]
-    if fixed:  # floats hold these numbers and their sums exactly
+    if fixed:  # float64 holds these fixed-point numbers and their sums exactly
         a, b, d, e = _fixed(a) / 65536, _fixed(b) / 65536, _fixed(d) / 65536, _fixed(e) / 65536
         row_x = _fixed(m[2] + m[0] * 0.5 + m[1] * 0.5) / 65536
         row_y = _fixed(m[5] + m[3] * 0.5 + m[4] * 0.5) / 65536
@@ -114,7 +122,7 @@ def _nearest(picture: Array, m: Array, fill: Array, out: Array) -> None:
 
 @inlined
 def _cubic(a: float, b: float, c: float, d: float, t: float) -> float:
-    """Interpolate between `b` and `c`. The order of the operations is Pillow's."""
+    """Interpolate between `b` and `c`, with the floating-point operations in Pillow's order."""
     return b + t * ((c - a) + t * ((2 * (a - b) + c - d) + t * (b - a - c + d)))
 
 
@@ -135,7 +143,11 @@ def _linear_of(word: int, t: float) -> float:
 
 @_compiled
 def _interpolated(picture: Array, m: Array, cubic: bool, fill: Array, out: Array) -> None:
-    """Each output row first gathers its 4 x 4 neighbourhoods, so that the rest is on vectors."""
+    """Warp with the bilinear or bicubic filter.
+
+    For each output row, the kernel first gathers the 4 x 4 neighbourhood of each pixel into four
+    words. LLVM can then vectorise the interpolation.
+    """
     _, height, width = picture.shape
     wide, step = out.shape[2], width + 2 * _MARGIN
     padded = np.empty((3, height + 2 * _MARGIN, step), np.uint8)
@@ -169,12 +181,12 @@ def _interpolated(picture: Array, m: Array, cubic: bool, fill: Array, out: Array
                     upper, lower = _linear_of(words[1, x], dx[x]), _linear_of(words[2, x], dx[x])
                     level = upper + (lower - upper) * dy[x]
                     line[x] = np.int32(level if corners[x] >= 0 else value)
-    padded[0, 0, 0] = 0  # or numba would free it once its address is taken
+    padded[0, 0, 0] = 0  # this last use stops numba from freeing the array too early
 
 
 @_compiled
 def affine(picture: Array, matrix: Array, kind: int, fill: Array, out: Array) -> None:
-    """Give each pixel of `out` the picture's value at the point that `matrix` maps it to."""
+    """Give each pixel of `out` the picture's value at the point to which `matrix` maps it."""
     if kind == codes.NEAREST:
         _nearest(picture, matrix, fill, out)
     else:

@@ -1,6 +1,7 @@
-"""Kernels that change each pixel's colour, as Pillow's `ImageEnhance` and `ImageOps` do.
+"""Kernels that change the colour of each pixel, as Pillow's `ImageEnhance` and `ImageOps` do.
 
-They take their pictures as 3 x N. Which numbers are float32 and which float64 follows Pillow.
+They take each picture as planes of 3 x N levels. They use float32 where Pillow does and float64
+where Pillow does, because the precision decides how a level is rounded.
 """
 
 import numpy as np
@@ -11,20 +12,20 @@ from dlexp.native import compiled, inlined
 
 @inlined
 def blend(plain: int, value: int, factor: float) -> int:
-    """Return the grey level `factor` of the way from `plain` to `value`."""
+    """Return the level that lies `factor` of the way from `plain` to `value`, clipped to a byte."""
     level = np.float32(plain) + np.float32(factor) * (np.float32(value) - np.float32(plain))
     return int(np.int32(min(max(level, np.float32(0)), np.float32(255))))
 
 
 @inlined
 def _luma(red: int, green: int, blue: int) -> int:
-    """ITU-R BT.601, in 16 bits of fixed point."""
+    """Return the luma of ITU-R BT.601, computed in fixed point with 16 fraction bits."""
     return int(np.int32(red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16)
 
 
 @compiled
 def from_grey(planes: Array, grey: int, factor: float, out: Array) -> None:
-    """Scale each value's distance from a grey level. From black, that is brightness."""
+    """Scale each level's distance from `grey`, which changes the brightness or the contrast."""
     given, scaled = planes.ravel(), out.ravel()
     for n in range(len(given)):
         scaled[n] = blend(np.int32(grey), given[n], factor)
@@ -32,6 +33,7 @@ def from_grey(planes: Array, grey: int, factor: float, out: Array) -> None:
 
 @compiled
 def mean_luma(planes: Array) -> int:
+    """Return the picture's mean luma, rounded to a level."""
     red, green, blue, total = planes[0], planes[1], planes[2], 0
     for n in range(len(red)):
         total += _luma(red[n], green[n], blue[n])
@@ -40,6 +42,7 @@ def mean_luma(planes: Array) -> int:
 
 @compiled
 def saturation(planes: Array, factor: float, out: Array) -> None:
+    """Scale each level's distance from the luma of its own pixel."""
     red, green, blue = planes[0], planes[1], planes[2]
     for c in range(3):
         given, scaled = planes[c], out[c]
@@ -49,7 +52,7 @@ def saturation(planes: Array, factor: float, out: Array) -> None:
 
 @inlined
 def _hue_of(red: float, green: float, blue: float, most: float, spread: float) -> int:
-    """Return the hue in 255ths of a turn."""
+    """Return a colour's hue, in 255ths of a turn. `most` is its largest level."""
     r, g, b = (most - red) / spread, (most - green) / spread, (most - blue) / spread
     if red == most:
         sixths = np.float32(b - g)
@@ -63,7 +66,7 @@ def _hue_of(red: float, green: float, blue: float, most: float, spread: float) -
 
 @compiled
 def hue(planes: Array, steps: int, out: Array) -> None:
-    """Go to 8-bit HSV, add to the hue, and come back."""
+    """Convert each pixel to 8-bit HSV, add `steps` to its hue, and convert it back."""
     reds, greens, blues = planes[0], planes[1], planes[2]
     new_reds, new_greens, new_blues = out[0], out[1], out[2]
     one = np.float32(1)
@@ -87,7 +90,10 @@ def hue(planes: Array, steps: int, out: Array) -> None:
 
 @inlined
 def _in_sector(sector: int, top: int, falling: int, low: int, rising: int) -> int:
-    """Return red's value in a sixth of the colour circle. Blue is two ahead, and green four."""
+    """Return the red level in one of the six sectors of the colour circle.
+
+    Blue follows the same pattern two sectors ahead, and green four sectors ahead.
+    """
     sector = sector - 6 if sector >= 6 else sector
     value = top
     value = falling if sector == 1 else value
@@ -97,6 +103,7 @@ def _in_sector(sector: int, top: int, falling: int, low: int, rising: int) -> in
 
 @compiled
 def posterize(planes: Array, bits: int, out: Array) -> None:
+    """Keep the highest `bits` bits of each level."""
     given, coarse, mask = planes.ravel(), out.ravel(), np.uint8(0xFF00 >> bits)
     for n in range(len(given)):
         coarse[n] = given[n] & mask
@@ -104,7 +111,7 @@ def posterize(planes: Array, bits: int, out: Array) -> None:
 
 @compiled
 def solarize(planes: Array, threshold: float, out: Array) -> None:
-    """Invert the values from the threshold up."""
+    """Invert the levels at or above the threshold."""
     given, changed, limit = planes.ravel(), out.ravel(), np.int16(_whole(threshold))
     for n in range(len(given)):
         changed[n] = given[n] if given[n] < limit else 255 - given[n]
@@ -112,7 +119,7 @@ def solarize(planes: Array, threshold: float, out: Array) -> None:
 
 @compiled
 def solarize_add(planes: Array, threshold: float, addend: int, out: Array) -> None:
-    """Brighten the values below the threshold."""
+    """Add `addend` to the levels below the threshold."""
     given, changed, limit = planes.ravel(), out.ravel(), np.int16(_whole(threshold))
     for n in range(len(given)):
         changed[n] = min(given[n] + np.uint8(addend), 255) if given[n] < limit else given[n]
@@ -120,12 +127,13 @@ def solarize_add(planes: Array, threshold: float, addend: int, out: Array) -> No
 
 @inlined
 def _whole(threshold: float) -> int:
+    """Return the lowest whole level that is not below a threshold, from 0 to 256."""
     return int(np.ceil(min(max(threshold, 0.0), 256.0)))
 
 
 @compiled
 def autocontrast(planes: Array, out: Array) -> None:
-    """Stretch each plane to the whole range."""
+    """Stretch each plane so that its darkest level becomes 0 and its lightest 255."""
     for c in range(3):
         given, stretched = planes[c], out[c]
         darkest, lightest = given[0], given[0]
@@ -141,12 +149,13 @@ def autocontrast(planes: Array, out: Array) -> None:
 
 @compiled
 def equalize(planes: Array, out: Array) -> None:
-    """Spread each plane's values so that each grey level has about as many."""
+    """Equalise the histogram of each plane."""
     counts, table = np.empty((4, 256), np.int32), np.empty(256, np.uint8)
     for c in range(3):
         given, spread = planes[c], out[c]
         counts[:] = 0
-        for n in range(len(given)):  # equal neighbours would wait for one counter
+        # There are four histograms, because equal neighbours would stall on a single counter.
+        for n in range(len(given)):
             counts[n & 3, given[n]] += 1
         lightest = 0
         for level in range(256):

@@ -1,7 +1,8 @@
-"""Decode a window of a PNG of 8 bits without interlacing. Sections are those of ISO/IEC 15948.
+"""Decode a window of an 8-bit PNG that is not interlaced. Section numbers refer to ISO/IEC 15948.
 
-libdeflate inflates it. The rest is here, since a call from Python for each tiny file would cost
-more than its decoding. Whatever is unusual or damaged is declined, and goes to Pillow.
+libdeflate inflates the data. Everything else is done here, because for a tiny file a library call
+from Python would cost more than the decoding. An unusual or damaged file is declined, and Pillow
+then decodes it.
 """
 
 import ctypes
@@ -18,8 +19,8 @@ _SIGNATURE = np.frombuffer(b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR", np.uint8)
 _IHDR, _PLTE, _IDAT, _IEND, _ANIMATION, _FRAME, _TEXT, _TIME = (
     int.from_bytes(name) for name in b"IHDR PLTE IDAT IEND acTL fcTL tEXt tIME".split()
 )
-_AFTER_HEADER, _COLOUR_TYPE = 33, 25  # offsets in the file
-_CHANNELS = np.array([1, 0, 3, 1, 2, 0, 4])  # by colour type
+_AFTER_HEADER, _COLOUR_TYPE = 33, 25  # byte offsets in the file
+_CHANNELS = np.array([1, 0, 3, 1, 2, 0, 4])  # the channels of each colour type, or 0 if invalid
 _INDEXED = 3
 _SUB, _UP, _AVERAGE, _PAETH = range(1, 5)
 _FUNCTIONS = ("alloc_decompressor", "zlib_decompress", "free_decompressor", "crc32")
@@ -28,7 +29,10 @@ _ALLOCATE, _INFLATE, _FREE, _CRC = range(4)
 
 @cache
 def libdeflate() -> Array:
-    """Return the addresses of `_FUNCTIONS`, from the library that imagecodecs is linked to."""
+    """Return the addresses of `_FUNCTIONS` in the libdeflate that imagecodecs is linked to.
+
+    The kernels take this array as their argument `library`.
+    """
     library = ctypes.CDLL(import_module("imagecodecs._deflate").__file__)
     found = (ctypes.cast(library[f"libdeflate_{name}"], ctypes.c_void_p) for name in _FUNCTIONS)
     return np.array([function.value for function in found], np.int64)
@@ -36,11 +40,13 @@ def libdeflate() -> Array:
 
 @inlined
 def _number(data: Array, at: int) -> int:
+    """Read a big-endian 32-bit integer."""
     return int(np.int64(data[at]) << 24 | data[at + 1] << 16 | data[at + 2] << 8 | data[at + 3])
 
 
 @compiled
 def _is_intact(data: Array, chunk: int, library: Array) -> bool:
+    """Tell whether the chunk at an offset has the right CRC."""
     size = _number(data, chunk) + 4
     crc = call_c(library[_CRC], (0, np.int64(data.ctypes.data) + chunk + 4, size))
     return bool(crc & 0xFFFFFFFF == _number(data, chunk + 4 + size))
@@ -48,9 +54,10 @@ def _is_intact(data: Array, chunk: int, library: Array) -> bool:
 
 @compiled
 def parse(data: Array, library: Array) -> tuple[int, int, int]:
-    """Walk the chunks (5.3), and return a verdict, the width and the height.
+    """Walk the chunks of a file (5.3), and return a verdict, the width and the height.
 
-    Pillow refuses some metadata, so ask it about a file `WITH_METADATA`.
+    `decode` may be called unless the verdict is `DECLINED`. Pillow refuses some metadata, so the
+    caller should first let Pillow open a file whose verdict is `WITH_METADATA`.
     """
     if len(data) < _AFTER_HEADER:
         return DECLINED, 0, 0
@@ -89,13 +96,16 @@ def _paeth(left: int, above: int, corner: int) -> int:
 
 @compiled
 def _unfilter(method: int, row: Array, above: Array, channels: int) -> None:
-    """Reconstruct a row in place (9.2). A channel's last value stays in a register."""
+    """Undo the filter of one row in place (9.2), for all channels but alpha.
+
+    The previous pixel is kept in local variables, so that it stays in registers.
+    """
     if method == _UP:
         for x in range(len(row)):
             row[x] += above[x]
     elif method and channels >= 3:
         red = green = blue = above_red = above_green = above_blue = np.int64(0)
-        for pixel in range(len(row) // channels):  # alpha is not needed
+        for pixel in range(len(row) // channels):
             r, g, b = (
                 np.uint64(pixel * channels),
                 np.uint64(pixel * channels + 1),
@@ -139,7 +149,11 @@ def separate(row: Array, channels: int, picture: Array, y: int, left: int, right
 
 @compiled
 def decode(data: Array, window: Array, scratch: Array, library: Array) -> bool:
-    """Leave the picture at the start of `scratch`, as the JPEG decoder does. `parse` goes first."""
+    """Decode a file that `parse` accepted, and return False if it must be declined after all.
+
+    The picture is left at the start of `scratch` as 3 x H x W. Only the pixels inside `window`,
+    which is left, top, right and bottom, are valid.
+    """
     width, height, channels = _number(data, 16), _number(data, 20), _CHANNELS[data[_COLOUR_TYPE]]
     step, start = 1 + width * channels, 3 * width * height
     joined = start + (height + 1) * step
@@ -163,7 +177,7 @@ def decode(data: Array, window: Array, scratch: Array, library: Array) -> bool:
     failed = call_c(library[_INFLATE], arguments) & 0xFF
     call_c(library[_FREE], (state,))
     rows = scratch[start:joined].reshape((height + 1, step))
-    rows[0] = 0  # what lies above the first row
+    rows[0] = 0  # the filters assume a row of zeros above the first row
     if failed or rows[:, 0].max() > _PAETH:
         return False
 

@@ -1,18 +1,18 @@
-"""Decode the entropy-coded data (T.81 F.2.2) into the window's pixels.
+"""Decode the entropy-coded data (T.81 F.2.2) into the pixels of a window.
 
-The bit reader is three values that are passed along, so that they stay in registers: `bits` has
-the next bits at its top, `count` says how many are accounted for, and `at` is the next address.
+The bit reader consists of three values that are passed from function to function, so that they stay
+in registers. `bits` has the next bits of the stream at its top, `count` says how many of them are
+accounted for, and `at` is the address from which to refill.
 """
 
 from typing import Any
 
 import numpy as np
 
-from dlexp.imaging.jpeg import header as h
-from dlexp.imaging.jpeg import vectors
-from dlexp.imaging.jpeg.header import END_OF_BLOCK, PEEK, ZIGZAG
-from dlexp.imaging.jpeg.vectors import PIXELS, inverse_dct, to_rgb
-from dlexp.imaging.lanes import Lanes
+from dlexp.imaging.decode.jpeg import header as h
+from dlexp.imaging.decode.jpeg import vectors
+from dlexp.imaging.decode.jpeg.header import END_OF_BLOCK, PEEK, ZIGZAG
+from dlexp.imaging.decode.jpeg.vectors import PIXELS, inverse_dct, to_rgb
 from dlexp.index import Array
 from dlexp.native import (
     compiled,
@@ -22,25 +22,27 @@ from dlexp.native import (
     load_big_endian,
     shift_in_zeros,
 )
+from dlexp.native.lanes import Lanes
 
-_SPARE = 512  # a block is at most 216 bytes
+_SPARE = 512  # bytes of slack after the data, enough for a block, which takes at most 216
 _RST0, _EOI = 0xD0, 0xD9
 _ONES = 0x0101010101010101
 
 
 @compiled
 def _unstuff(data: Array, at: int, out: Array, starts: Array) -> bool:
-    """Copy the data from `at` up to EOI, without markers or the zero after each 0xFF (B.1.1.5).
+    """Copy the data from `at` to EOI, without markers and the zero that follows 0xFF (B.1.1.5).
 
-    `starts` gets the offset in `out` of each restart interval, and then of the end. Return False
-    if the markers are not those. `out` needs `_SPARE` more bytes than there is data.
+    `starts` receives the offset in `out` of each restart interval, and then the offset of the end.
+    Return False if the markers are not the expected restart markers followed by EOI. `out` must be
+    `_SPARE` bytes longer than the data.
     """
     source, target, end = np.int64(data.ctypes.data), np.int64(out.ctypes.data), len(data) - 1
     starts[0] = n = intervals = 0
     while at < end:
         if at + 8 <= end:
             word = load_big_endian(source + at)
-            if not (~word - _ONES) & word & _ONES << 7:  # none is 0xFF
+            if not (~word - _ONES) & word & _ONES << 7:  # none of the eight bytes is 0xFF
                 copy_bytes(target + n, source + at, 8)
                 at, n = at + 8, n + 8
                 continue
@@ -66,15 +68,15 @@ def _unstuff(data: Array, at: int, out: Array, starts: Array) -> bool:
 
 @inlined
 def _peek(tables: Array, row: int, bits: int) -> int:
-    """Return the table's entry for the next bits. It is 0 for a long or invalid code."""
+    """Look the next bits up in a Huffman table. The entry is 0 for a long or invalid code."""
     return int(np.int64(tables[np.uint64(row + shift_in_zeros(bits, 64 - PEEK))]))
 
 
 @inlined
 def _long_code(tables: Array, row: int, bits: int) -> int:
-    """Return the entry of a code of 11 to 16 bits (F.2.2.3).
+    """Return the table entry of a code of 11 to 16 bits (F.2.2.3).
 
-    For an invalid code it moves the zig-zag index past 63, which the caller rejects.
+    For an invalid code, the entry moves the zig-zag index past 63, which the caller rejects.
     """
     for length in range(PEEK, 17):
         code = shift_in_zeros(bits, 64 - length)
@@ -92,7 +94,7 @@ def _extend(bits: int, entry: int) -> Any:
 
 @inlined
 def _refill(bits: int, count: int, at: int) -> tuple[int, int, int]:
-    """Top up the bit reader. All 64 bits are then valid: two symbols, and the peek at a third."""
+    """Refill the bit reader. All 64 bits are then valid, enough for two symbols and a peek."""
     return bits | shift_in_zeros(load_big_endian(at), count), count | 56, at + ((63 - count) >> 3)
 
 
@@ -100,9 +102,9 @@ def _refill(bits: int, count: int, at: int) -> tuple[int, int, int]:
 def _ac_coefficients(
     tables: Array, row: int, bits: int, count: int, at: int, block: Array, wanted: bool
 ) -> tuple[int, int, int, int]:
-    """Decode a block's AC coefficients (F.2.2.2), into `block` if it is `wanted`.
+    """Decode the AC coefficients of a block (F.2.2.2), and store them in `block` if it is `wanted`.
 
-    Return the bit reader and the last zig-zag index. Nearly all the time is spent here.
+    Return the bit reader and the last zig-zag index. The decoder spends nearly all its time here.
     """
     k = 0
     while True:
@@ -143,10 +145,11 @@ def _decode_mcus(
     planes: Array,
     block: Array,
 ) -> bool:
-    """Decode the MCUs of one restart interval, from `numbers[0]` up to `numbers[1]`.
+    """Decode the MCUs of one restart interval, from number `numbers[0]` up to `numbers[1]`.
 
-    Those from `mcus[:2]` (x, y) up to `mcus[2:]` go into the components' planes. Others are only
-    stepped over, keeping the DC predictors. Return False on damage.
+    `mcus` is the window in MCUs, as left, top, right and bottom. The MCUs inside it are written to
+    the planes of their components. The others are only parsed, to keep the DC predictors right.
+    Return False if the data is damaged.
     """
     at = np.int64(stream.ctypes.data)
     end, stride = at + len(stream), planes.shape[2]
@@ -179,7 +182,7 @@ def _decode_mcus(
             else:
                 bits, count, at, k = _ac_coefficients(tables, row, bits, count, at, block, False)
             bits, count, at = _refill(bits, count, at)
-            # An invalid DC code, a run past the block's end, or bits from past the data's.
+            # Reject an invalid DC code, a run past the end of the block, and reads past the data.
             if not entry & 63 or 63 < k < END_OF_BLOCK or 8 * (at - end) > count:
                 return False
         x += 1
@@ -190,9 +193,10 @@ def _decode_mcus(
 
 @compiled
 def _upsample(plane: Array, frame: Array, y: int, first: int, sums: Array, out: Array) -> None:
-    """Upsample one row of a chroma plane from column `first` on, as libjpeg's triangle filter does.
+    """Upsample one row of a chroma plane from column `first` on, with libjpeg's triangle filter.
 
-    Each sample is 3/4 of the nearer one and 1/4 of the next, along each subsampled axis.
+    Along each subsampled axis, a value is 3/4 of the nearest stored value and 1/4 of the next
+    nearest.
     """
     count, subsampled = len(out) // 2, frame[h.V_FACTOR] == 2
     other = min(max((y >> 1) + (1 if y & 1 else -1), 0), (frame[h.HEIGHT] - 1) >> 1)
@@ -228,16 +232,17 @@ def _colours(planes: Array, frame: Array, window: Array, picture: Array) -> None
         for start in range(0, count, PIXELS):
             x = min(start, count - PIXELS)
             to_rgb(luma + x, blue + x, red + x, target + x, picture.strides[0])
-    chroma[0, 0] = 0  # or numba would free it once its address is taken
+    chroma[0, 0] = 0  # this last use stops numba from freeing the array too early
 
 
 @compiled_with(h, vectors, Lanes)
 def decode(
     data: Array, frame: Array, quantisers: Array, huffman: Array, window: Array, scratch: Array
 ) -> bool:
-    """Leave the picture, 3 x H x W, at the start of `scratch`. Only the window of it is right.
+    """Decode a file that `header.parse` accepted. Return False to decline it after all.
 
-    `window` is left, top, right and bottom, all inside the picture.
+    The picture is left at the start of `scratch` as 3 x H x W. Only the pixels inside `window` are
+    valid. The window is left, top, right and bottom, and must lie inside the picture.
     """
     width, height = frame[h.WIDTH], frame[h.HEIGHT]
     shape = (3, (height + 15) & -16, (width + 15) & -16)
@@ -257,7 +262,7 @@ def decode(
     starts = np.empty(-(-total // span) + 1, np.int64)
     if not _unstuff(data, frame[h.SCAN], stream, starts):
         return False
-    block = np.zeros(80, np.int16)  # 64 coefficients, the spare place, and the DC predictors
+    block = np.zeros(80, np.int16)  # holds 64 coefficients, the spare place and the DC predictors
     tables = huffman.ravel()
     for n in range(len(starts) - 1):
         numbers = n * span, _last_wanted((n + 1) * span, across, mcus) + 1
