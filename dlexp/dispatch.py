@@ -6,7 +6,8 @@ from pkgutil import resolve_name
 from typing import Any
 
 from dlexp.cluster.launch import Launch
-from dlexp.config.jobs import Command, expand
+from dlexp.config.command import Command
+from dlexp.config.jobs import expand
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError
 from dlexp.results.schema import Result

@@ -8,7 +8,8 @@ from typing import Any
 from dlexp.checking import services
 from dlexp.checking.findings import Finding, NotTried
 from dlexp.checking.limits import limits
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
+from dlexp.config.jobs import variant
 from dlexp.contracts import Device, Place
 from dlexp.display.console import Screen
 from dlexp.errors import DlexpError
@@ -86,7 +87,7 @@ class _Checks:
         if not words:
             chosen = self._job.options["device"]
             words = ["device=auto" if chosen == "cpu" else f"device={chosen}"]
-        return words, self._command.variant(words, self._command.folder)
+        return words, variant(self._command, words, self._command.folder)
 
     def all(self) -> Iterator[Finding]:
         (words, job), experiment = self._device(), self._job.experiment

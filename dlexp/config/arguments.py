@@ -1,7 +1,6 @@
 """Turn the arguments of the Python API into the overrides of the command line."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
@@ -11,11 +10,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from dlexp import given
 from dlexp.config.compose import AXES, CONF
+from dlexp.config.overrides import BARE
 from dlexp.errors import UsageError
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
-_BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 _KEYS = {
     "dataset": "dataset.factory",
     "transform": "dataset.transform",
@@ -128,7 +127,7 @@ def _value(value: Any, key: str) -> str:
         return str(value)
     if isinstance(value, str | os.PathLike):
         text = os.fspath(value)
-        return text if _BARE.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
+        return text if BARE.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{k}:{_value(v, key)}" for k, v in value.items()) + "}"
     if isinstance(value, Sequence) and not isinstance(value, bytes):

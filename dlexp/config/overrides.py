@@ -13,13 +13,11 @@ from hydra.errors import HydraException
 from dlexp.errors import UsageError
 from dlexp.runtime.secrets import is_credential, is_secret, is_text, redact_override
 
-# Their values are taken as typed. Hydra would choke on `a=b` or `é`, and read `007` as a number.
-_TEXT_KEY = re.compile(
-    r"(^|\.)(path|root|uri|dir)$|^tracking\.experiment$"
-    r"|^dataset\.(list|delimiter|\w+_pattern|image_key|label_key|manifest)$"
-    r"|^loader\.address$|^sampler\.weights$|^dataset\.(tokenizer$|fields\.)"
-    r"|^storage\.(endpoint|etcd|etcd_user|master|mount|ufs_root|profile|project)$"
-)
+# Keys with these names are text wherever they stand, also among the arguments of a user's factory.
+_LOCATION_KEY = re.compile(r"(^|\.)(path|root|uri|dir)$")
+# Hydra reads such a value as the text that it is, so it needs no quotes.
+BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
+_NUMBER_OR_BOOL = re.compile(r"-?[\d.]+|true|false")
 _COMMA = re.compile(r",(?![^{]*\})")  # one inside braces belongs to a pattern
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 
@@ -36,8 +34,20 @@ class Setting(NamedTuple):
     """Which of the key's values in a sweep it is."""
 
 
-def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setting]:
-    """The settings that one argument stands for: several if it is swept."""
+def parse(
+    word: str,
+    sweep: bool,
+    is_group: Callable[[str], bool],
+    is_text_field: Callable[[str, str], bool] = lambda key, value: False,
+) -> list[Setting]:
+    """Return the settings that one argument stands for. A swept key gives several.
+
+    Args:
+        word: An argument such as `loader.workers=2,4`.
+        sweep: Whether a list of values is allowed.
+        is_group: Tells whether a key is a config group.
+        is_text_field: Tells whether the field of a key takes this value as text.
+    """
     name, equals, value = word.partition("=")
     key = name.lstrip("+~")
     if not key or not (equals or name.startswith("~")):
@@ -45,8 +55,9 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
     if name.startswith("~"):
         return [Setting(key, word, word)]
     credential = is_credential(word)
-    one_name = key == "dataset.classes" and not value.startswith("[")
-    if (credential or one_name or _TEXT_KEY.search(key)) and not _HYDRA_SYNTAX.match(value):
+    if not _HYDRA_SYNTAX.match(value) and (
+        credential or _LOCATION_KEY.search(key) or is_text_field(key, value)
+    ):
         one = not sweep or key.startswith("hydra.") or os.path.exists(os.path.expanduser(value))
         one = one or value == "," or credential
         one = one or ("@" in value and _has_login(word))  # its comma may be the password's
@@ -67,6 +78,22 @@ def parse(word: str, sweep: bool, is_group: Callable[[str], bool]) -> list[Setti
     return settings
 
 
+def can_be_drafted(word: str, is_group: Callable[[str], bool]) -> bool:
+    """Return whether an argument can be parsed before the class of its option is known."""
+    name, _, value = word.partition("=")
+    key = name.lstrip("+")
+    if "." not in key or key.startswith(("hydra", "~")) or chooses_a_class(key, is_group):
+        return True
+    return bool(
+        _LOCATION_KEY.search(key) or BARE.fullmatch(value) or _NUMBER_OR_BOOL.fullmatch(value)
+    )
+
+
+def chooses_a_class(key: str, is_group: Callable[[str], bool]) -> bool:
+    """Return whether the key's value decides which class some option has."""
+    return is_group(key) or key.endswith("._target_")
+
+
 def _has_login(word: str) -> bool:
     """Whether it is one address with a password."""
     return redact_override(word) != word and word.count("://") < 2
@@ -79,7 +106,9 @@ def offers_choice(word: str) -> bool:
 
 
 def _quoted(text: str) -> str:
-    return text if text == "null" else QuotedString(text, Quote.single).with_quotes()
+    if text == "null" or BARE.fullmatch(text):
+        return text
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def _expand(word: str, sweep: bool) -> list[str]:

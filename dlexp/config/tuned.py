@@ -7,8 +7,9 @@ from typing import Any
 
 import yaml
 
+from dlexp.config.command import Command
 from dlexp.config.compose import GROUPS
-from dlexp.config.jobs import Command
+from dlexp.config.jobs import variant
 from dlexp.errors import writing
 from dlexp.runtime.secrets import redact
 
@@ -17,7 +18,7 @@ NAME = "tuned"
 
 def write(command: Command, words: Sequence[str]) -> list[str]:
     """Return the keys that were left out because they hold secrets."""
-    job = command.variant(words, command.folder)
+    job = variant(command, words, command.folder)
     groups, values, left_out = {}, dict[str, Any](), []
     for key, _, text in (word.lstrip("+").partition("=") for word in job.overrides):
         *path, name = key.split(".")

@@ -14,6 +14,7 @@ from dlexp.contracts.device import Finish, Port
 from dlexp.contracts.option import Option
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Store
+from dlexp.contracts.text import Text
 from dlexp.index import Index
 
 
@@ -50,7 +51,7 @@ class Dataset(Option):
     path: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=1)] | None = None
     subset: Literal["first", "random"] = "first"
-    manifest: Annotated[str, Field(min_length=1)] | None = None
+    manifest: Text | None = None
     stale_manifest: Literal["fail", "relist", "keep"] = "fail"
     synthetic: Synthetic | None = None
 

@@ -12,6 +12,7 @@ from dlexp.contracts.option import Option
 from dlexp.contracts.sampler import Sampler
 from dlexp.contracts.storage import Storage
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
+from dlexp.contracts.text import Text
 from dlexp.errors import UsageError, require
 from dlexp.runtime.patience import STALL_TIMEOUT_S
 
@@ -19,7 +20,7 @@ from dlexp.runtime.patience import STALL_TIMEOUT_S
 class Tracking(Part):
     enabled: bool = True
     uri: Annotated[str, Field(min_length=1)] = "sqlite:///mlflow.db"
-    experiment: Annotated[str, Field(min_length=1)] = "dlexp"
+    experiment: Text = "dlexp"
 
     def check(self) -> None:
         if self.enabled and self.uri.startswith("databricks") and self.experiment[0] != "/":

@@ -228,10 +228,9 @@ class Loader(Option):
         """How it needs to reach the data."""
         return "store"
 
-    @property
-    def workers_are_local(self) -> bool:
-        """False if they run on other machines, and so take none of the rank's CPUs."""
-        return True
+    def local_workers(self, ran: Mapping[str, str]) -> int:
+        """Return how many workers ran on a rank's own node, given the open parts' `details`."""
+        return self.workers
 
     def one_worker(self) -> list[str]:
         """Return the overrides that leave one worker, with which `explain` times a user's code."""

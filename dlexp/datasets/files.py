@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from dlexp.contracts import UNKNOWN_LENGTH, Bytes, Context, Dataset, Read, Rows, Scope, Store, Task
+from dlexp.contracts.text import TEXT, Text
 from dlexp.errors import SampleError, UsageError
 from dlexp.formats.lists import index_list
 from dlexp.formats.notes import mixed_splits
@@ -19,8 +20,8 @@ from dlexp.tally import Tally
 
 
 class Files(Dataset):
-    list: Annotated[str, Field(min_length=1)] | None = None
-    delimiter: Annotated[str, Field(pattern=r"^(auto|tab|space|[^\"\n])$")] = "auto"
+    list: Text | None = None
+    delimiter: Annotated[str, Field(pattern=r"^(auto|tab|space|[^\"\n])$"), TEXT] = "auto"
     column: Annotated[int, Field(ge=1)] | Annotated[str, Field(min_length=1)] = 1
     windows_paths: bool = False
 

@@ -19,6 +19,7 @@ from dlexp.contracts import (
     Source,
     Store,
 )
+from dlexp.contracts.text import Text
 from dlexp.errors import UsageError
 from dlexp.fields.images.decoder import Decoder
 from dlexp.fields.images.recipes import Recipe
@@ -140,7 +141,7 @@ class Images(ImageOptions):
     source: ClassVar[type[ImageSource]] = ImageSource
 
     extensions: Annotated[list[Name], Field(min_length=1)] | None = None
-    classes: Name | Annotated[list[Name], Field(min_length=1)] | None = None
+    classes: Text | Annotated[list[Name], Field(min_length=1)] | None = None
 
     @field_validator("extensions", mode="before")
     @classmethod

@@ -22,6 +22,7 @@ from dlexp.contracts import (
     Task,
     WholeFile,
 )
+from dlexp.contracts.text import TEXT
 from dlexp.errors import SampleError, UsageError
 from dlexp.fields.npy import BadArray, view
 from dlexp.formats.folder.pairs import index_pairs
@@ -32,7 +33,7 @@ _MOSTLY_PADDING = (
     "crop(s) are mostly padding. Lower dataset.crop, or if the last axis holds channels, set "
     "dataset.channels_last=true."
 )
-Pattern = Annotated[str, Field(pattern=r"^[^*]*\*[^*]*$")]
+Pattern = Annotated[str, Field(pattern=r"^[^*]*\*[^*]*$"), TEXT]
 
 
 class Volumes(Dataset):
@@ -40,8 +41,8 @@ class Volumes(Dataset):
 
     image_pattern: Pattern = "*_x.npy"
     label_pattern: Pattern | None = "*_y.npy"
-    image_key: str | None = None
-    label_key: str | None = None
+    image_key: Annotated[str, TEXT] | None = None
+    label_key: Annotated[str, TEXT] | None = None
     crop: Annotated[list[Side], Field(min_length=1)] | None = None
     random_crop: bool = False
     channels_last: bool = False

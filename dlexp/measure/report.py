@@ -76,7 +76,7 @@ def rank_epoch(
 ) -> Epoch:
     """Return an `Epoch` with one rank's raw figures. `merge` derives the rest from all ranks."""
     size = tally.bytes_read if rank_input.experiment.form == "tasks" else None
-    servers = reads.servers(tally)
+    servers, is_graph = reads.servers(tally), rank_input.experiment.dataset.is_graph
     rank = Rank(
         rank=place.rank,
         node=place.node,
@@ -118,10 +118,10 @@ def rank_epoch(
         stages_cpu=dict(tally.cpu_seconds),
         stages_blocked=dict(tally.blocked_seconds),
         counts=dict(tally.counts),
-        amounts={} if "edges" in tally.amounts else dict(tally.amounts),
+        amounts={} if is_graph else dict(tally.amounts),
         notices={text: Notice(**seen._asdict()) for text, seen in tally.notices.items()},
         decoded_on=dict(tally.decoded_on),
-        graph=_graph(tally) if "edges" in tally.amounts else None,
+        graph=_graph(tally) if is_graph and tally.amounts else None,
     )
 
 

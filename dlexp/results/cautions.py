@@ -15,8 +15,13 @@ BUSY_MACHINE = 0.10
 LATE_STEPS = 0.05
 
 
-def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
-    """Yield the warnings that hold whatever the parts are. Those add their own."""
+def cautions(result: Result, local_workers: int = 0) -> Iterator[str]:
+    """Yield the warnings that apply to any parts. Each part adds its own.
+
+    Args:
+        result: A job that succeeded, with its summary.
+        local_workers: How many workers each rank ran on its own node.
+    """
     used, summary = steady(result.epochs), result.summary
     brief = result.config.get("probe")  # a trial of explain or tune is short on purpose
     seconds = min(e.seconds for e in used)
@@ -28,12 +33,9 @@ def cautions(result: Result, workers_are_local: bool = True) -> Iterator[str]:
         )
     if is_flattered(summary) and not brief:
         yield _read_ahead_warning(result)
-    each = result.config["loader"]["workers"]
-    if result.ran.get("threads", "").isdigit():  # the loader has started fewer
-        each = int(result.ran["threads"])
-    crowds = [(each * node.ranks, node.cpus) for node in result.topology]
-    workers, cpus = max(crowds or [(each, result.environment.cpus)], key=lambda c: c[0] / c[1])
-    if workers > cpus and workers_are_local:
+    nodes = [(node.ranks, node.cpus) for node in result.topology] or [(1, result.environment.cpus)]
+    ranks, cpus = max(nodes, key=lambda node: node[0] / node[1])
+    if (workers := local_workers * ranks) > cpus:
         yield (
             f"{workers} workers share {cpus} usable CPU(s). That helps only while they wait for "
             "storage, and stage times include their wait for a CPU."

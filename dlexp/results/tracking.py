@@ -18,8 +18,7 @@ from urllib.parse import quote, unquote
 from filelock import FileLock
 
 from dlexp.errors import UsageError
-from dlexp.results.metrics import ROUNDED, allowed_name, points
-from dlexp.results.metrics import flatten as flatten
+from dlexp.results.metrics import ROUNDED, allowed_name, flatten, points
 from dlexp.results.schema import FILE_NAME, LocalServer, Result
 from dlexp.runtime import process_state
 

@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from pydantic import Field, PrivateAttr
+from pydantic import PrivateAttr
 
 from dlexp.contracts import Experiment, Ranges, Sampler, Samples
+from dlexp.contracts.text import LocalPath
 from dlexp.errors import IncompatibleOptions, UsageError
 from dlexp.index import Array
 
@@ -21,7 +22,7 @@ class Weighted(Sampler):
 
     repeats: ClassVar[bool] = True
 
-    weights: Annotated[str, Field(min_length=1)] = "balanced"
+    weights: LocalPath = "balanced"
     _ids: Array = PrivateAttr()
     _chances: Array = PrivateAttr()
 

@@ -10,7 +10,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.errors import DlexpError, UsageError
 from dlexp.results.schema import Result
 

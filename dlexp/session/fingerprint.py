@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dlexp.config.jobs import Job
+from dlexp.config.command import Job
 from dlexp.contracts import Store
 from dlexp.errors import DlexpError, UsageError
 from dlexp.index import Index

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from dlexp.cluster.transport import Message
-from dlexp.config.jobs import Command
+from dlexp.config.command import Command
+from dlexp.config.jobs import variant
 from dlexp.display.console import Screen
 from dlexp.results.schema import Result
 from dlexp.session.node import NodeRunner, Setup, open_node
@@ -39,7 +40,7 @@ def _run_order(runner: NodeRunner, command: Command, order: Message) -> None:
     """Rebuild the job that the order names, list its data, and run the repeat if it names one."""
     job = command.jobs[order["origin"]]
     if order["extra"]:
-        job = command.variant(order["extra"], job.folder)
+        job = variant(command, order["extra"], job.folder)
     job = replace(job.with_values(dict(order["changes"])), folder=Path(order["folder"]))
     runner.screen.detail(f"Running {order['name']}")
     job.experiment.check()

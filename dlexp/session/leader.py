@@ -1,7 +1,6 @@
 """Run a command's jobs: each trial in a fresh process, each result on disk before MLflow."""
 
 import itertools
-import os
 import shlex
 import shutil
 import time
@@ -9,26 +8,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.display import report
 from dlexp.display.console import Screen
 from dlexp.errors import CannotWrite, DlexpError, IncompatibleOptions, UsageError
 from dlexp.input.location import refuse_writing_into, select
-from dlexp.input.warnings import local_server_warning
-from dlexp.results.finding import name_jobs
-from dlexp.results.schema import FILE_NAME, Data, Node, Result, load, write_json
+from dlexp.results.schema import FILE_NAME, Node, Result, load, write_json
 from dlexp.results.tracking import database_file
 from dlexp.runtime import process_state
 from dlexp.runtime.secrets import redact
 from dlexp.session import fingerprint, submitting
 from dlexp.session.callbacks import HydraCallbacks
+from dlexp.session.changed_data import refuse_if_changed
 from dlexp.session.logbook import Logbook
-from dlexp.session.node import Listing, NodeRunner, Setup, open_node
-from dlexp.session.record import Recorder, blank_result, record_failure, save
-from dlexp.session.repeats import limit_reached, undecided
+from dlexp.session.measuring import measure_repeat
+from dlexp.session.node import Listing, NodeRunner, open_node
+from dlexp.session.record import blank_result, record_failure, save
 from dlexp.session.resume import CHECKPOINT, as_stored, earlier
+from dlexp.session.schedule import Schedule
 from dlexp.session.summary import conclude
-from dlexp.tally import profiling
 
 
 def execute(command: Command, screen: Screen) -> list[Result]:
@@ -93,9 +91,7 @@ class Session:
         self._runner = runner
         self._coordinator = runner.coordinator
         self._screen = runner.screen
-        self._jobs: list[Job] = []
-        self._begun: dict[int, Result] = {}
-        self._finished: dict[int, Result] = {}
+        self._schedule = Schedule()
         self._earlier: list[tuple[Job, Result]] = []
         """The jobs of a resumed sweep that have stored figures, each with those."""
         self.logbook = Logbook(self._screen, enabled=command.only is None)
@@ -103,39 +99,42 @@ class Session:
 
     @property
     def results(self) -> list[Result]:
-        return [self._finished[number] for number in sorted(self._finished)]
+        """The final results so far, in job order."""
+        return [result for _, result in sorted(self._schedule.finished.items())]
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
         """Repeats take turns across jobs, so that a slow minute of the machine hits all alike."""
-        first = len(self._jobs)
-        self._jobs += jobs
+        schedule, first = self._schedule, len(self._schedule.jobs)
+        schedule.jobs += jobs
         if self._command.resume:
             self._take_over(jobs, first)
-        self._command.save_config(self._jobs)
-        for number, job in enumerate(jobs, first):  # all at once, for --resume
-            if number not in self._finished:
+        self._command.save_config(schedule.jobs)
+        for number, job in enumerate(jobs, first):  # --resume needs the configs of all jobs
+            if number not in schedule.finished:
                 job.save_config()
             if not self._command.resume:  # the folder may be an earlier sweep's
                 _forget(job)
-        began, due = time.monotonic(), range(first, len(self._jobs))
+        began, numbers = time.monotonic(), range(first, len(schedule.jobs))
         try:
             for repeat in itertools.count():
-                if not (waiting := self._due(due, time.monotonic() - began)):
+                if not (due := schedule.due(numbers, time.monotonic() - began)):
                     break
-                for number in waiting:
-                    if self._repeats_done(number) <= repeat:  # a resumed job may be ahead
+                for number in due:
+                    if schedule.repeats_done(number) <= repeat:  # a resumed job may be ahead
                         self._coordinator.check_interrupt()
-                        count = f"[{number + 1}/{len(self._jobs)}] " if len(jobs) > 1 else ""
-                        self._take_turn(number, self._jobs[number], count)
+                        count = f"[{number + 1}/{len(schedule.jobs)}] " if len(jobs) > 1 else ""
+                        self._take_turn(number, schedule.jobs[number], count)
+            for number in schedule.unfinished():  # these are the jobs of repeats=auto
+                self._finish(number, None)
         except KeyboardInterrupt as interrupt:
-            for number in sorted(self._begun.keys() - self._finished.keys()):
+            for number in schedule.unfinished():
                 self._finish(number, interrupt)
             raise
         return self.results[first:]
 
     def submit(self, jobs: Sequence[Job]) -> list[Result]:
         """Have the launcher run each job that is still due, and take in what those have stored."""
-        command, self._jobs, due = self._command, list(jobs), {}
+        command, self._schedule.jobs, due = self._command, list(jobs), {}
         command.save_config(jobs)
         for number, job in enumerate(jobs):
             if not command.resume:
@@ -152,66 +151,21 @@ class Session:
         finally:
             for number, job in enumerate(jobs):
                 if (job.folder / FILE_NAME).exists():
-                    result = self._finished[number] = load(job.folder)
+                    result = self._schedule.finished[number] = load(job.folder)
                     if number in warnings:
                         result.warnings.append(warnings[number])
                         save(result, self._screen, with_page=False)
                     self._share(number, job, result)
-        if lost := len(jobs) - len(self._finished):
+        if lost := len(jobs) - len(self._schedule.finished):
             raise DlexpError(f"{lost} job(s) ended without a result.")
         return self.results
-
-    def _repeats_done(self, number: int) -> int:
-        return len(self._begun[number].trials) if number in self._begun else 0
-
-    def _due(self, numbers: range, spent_s: float) -> list[int]:
-        """The jobs that need another repeat. If none does, those of `repeats=auto` are finished.
-
-        They stay open until then, since a neighbour's next repeat may leave them undecided again.
-        """
-        unfinished = [number for number in numbers if number not in self._finished]
-        auto = [n for n in unfinished if self._jobs[n].experiment.repeats == "auto"]
-        if due := [n for n in unfinished if n not in auto or not self._repeats_done(n)]:
-            return due
-        measured = {n: r for n, r in self._finished.items() if n in numbers and r.status == "ok"}
-        close = undecided(measured | {n: self._begun[n] for n in auto}) if auto else set()
-        limits = {
-            number: limit_reached(self._jobs[number].experiment, self._begun[number], spent_s)
-            for number in auto
-            if number in close
-        }
-        if due := [number for number, limit in limits.items() if limit is None]:
-            return due
-        for number in auto:
-            if number in limits:
-                note = f"repeats=auto ended at {limits[number]}, with this job still undecided."
-                self._begun[number].notes.append(note)
-            self._finish(number, None)
-        return []
 
     def refuse_changed_data(self, jobs: Sequence[Job]) -> None:
         """List the data of the jobs that have stored figures, and raise if it is not the same."""
         self._earlier = [(job, result) for job in jobs if (result := earlier(job))]
         finished = sum(result.status == "ok" for _, result in self._earlier)
-        if finished == len(jobs) or self._command.only is not None:
-            return
-        for job, result in self._earlier:
-            if job.refusal or not (result.data and result.data.fingerprint):
-                continue
-            try:
-                now = self._list(job).fingerprint
-            except DlexpError as error:
-                if not self._command.launcher:
-                    raise fingerprint.refusal(result, f"it cannot be listed ({error})") from None
-                self._screen.say(f"The data of {job.name} is not visible here. Its jobs check it.")
-                continue
-            if how := fingerprint.difference(result.data.fingerprint, now):
-                raise fingerprint.refusal(result, how)
-        if any(r.data and not (r.data.synthetic or r.data.fingerprint) for _, r in self._earlier):
-            self._screen.say(
-                "The sweep has no fingerprint of its data, so only the number of samples and "
-                "their total size are compared."
-            )
+        if finished < len(jobs) and self._command.only is None:
+            refuse_if_changed(self._earlier, self._list, self._command, self._screen)
 
     def _list(self, job: Job) -> Listing:
         runner = self._runner
@@ -224,10 +178,10 @@ class Session:
         for number, (job, result) in enumerate([(job, earlier(job)) for job in jobs], first):
             if result and result.status == "ok":
                 self._screen.say(f"Keeping {job.name}")
-                self._finished[number] = result
+                self._schedule.finished[number] = result
                 self._share(number, job, result)
             elif result:
-                self._begun[number] = result
+                self._schedule.begun[number] = result
 
     def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
         order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
@@ -243,27 +197,29 @@ class Session:
             tracker.settle()
 
     def _take_turn(self, number: int, job: Job, count: str) -> None:
-        repeat, repeats = self._repeats_done(number), job.experiment.repeats
+        schedule, repeats = self._schedule, job.experiment.repeats
+        repeat = schedule.repeats_done(number)
         turn = f" (repeat {repeat + 1} of {repeats})" if repeats != 1 else ""
         self._screen.detail(f"{count}Running {job.name}{turn}")
-        if number not in self._begun:
+        if number not in schedule.begun:
             _forget(job)
             self.callbacks.job_starts(job, execute)
-            self._begun[number] = blank_result(job)
-            self._begun[number].command = self._command.as_typed()
+            schedule.begun[number] = blank_result(job)
+            schedule.begun[number].command = self._command.as_typed()
+        result = schedule.begun[number]
         try:
             if job.refusal:
                 raise IncompatibleOptions(job.refusal)
             with self._order(job, repeat), self._screen.working():
-                self._trial(job, self._begun[number], repeat)
+                measure_repeat(self._runner, self.logbook, job, result, repeat)
         except Exception as error:
             self._finish(number, error)
         else:
-            fingerprint.check_after_a_trial(job, self._begun[number], self._earlier)
+            fingerprint.check_after_a_trial(job, result, self._earlier)
             if repeat + 1 == repeats:
                 self._finish(number, None)
             else:
-                self._save_checkpoint(self._begun[number])
+                self._save_checkpoint(result)
 
     def _save_checkpoint(self, result: Result) -> None:
         try:
@@ -271,44 +227,13 @@ class Session:
         except CannotWrite as error:
             self._screen.warn(f"{error} Until then, --resume cannot keep finished repeats.")
 
-    def _trial(self, job: Job, result: Result, repeat: int) -> None:
-        runner, dataset = self._runner, job.experiment.dataset
-        result.topology = runner.topology(job)
-        job, location = runner.fit(job, result.topology)
-        result.config = job.config
-        if server := location.server:
-            result.environment.local_server = server
-            result.warnings = [local_server_warning(server.name, server.version, server.emulated)]
-        listing = runner.listing(job, location)
-        synthetic = dataset.path is None and dataset.synthetic is not None
-        where = location.where()
-        result.data = Data(location=where, synthetic=synthetic, **listing.timings._asdict())
-        result.data.fingerprint = listing.fingerprint
-        result.notes = [*job.notes, *listing.index.notes]
-        if synthetic:
-            result.notes.append("The data is synthetic. Set dataset.path to measure your own.")
-
-        tracker = self.logbook.tracker(job)
-        settle = tracker.settle if tracker else lambda: None
-        recorder = Recorder(job, result, repeat, self._screen, settle)
-        peak, stacks = runner.measure(
-            Setup(job, result.topology, location, listing), repeat, recorder, recorder.keep
-        )
-        result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
-        if job.experiment.profile:  # of the last repeat
-            try:
-                result.profile = profiling.write(stacks, job.folder, job.name).name
-            except CannotWrite as error:
-                self._screen.warn(str(error))
-            result.costliest = profiling.costliest(stacks)
-
     def _finish(self, number: int, error: BaseException | None) -> None:
-        job, result = self._jobs[number], self._begun[number]
+        job, result = self._schedule.jobs[number], self._schedule.begun[number]
         if error is None:
             conclude(job, result)
         else:
             record_failure(result, error, self._command.sweep)
-        result = self._finished[number] = result.redacted()
+        result = self._schedule.finished[number] = result.redacted()
         save(result, self._screen, with_page=not (self._command.sweep or job.experiment.probe))
         if error is None and not result.unsaved:
             (job.folder / CHECKPOINT).unlink(missing_ok=True)
@@ -331,11 +256,11 @@ class Session:
         trial.overrides = job.overrides
         job.save_config()
         save(trial, self._screen, with_page=True)
-        self._share(len(self._jobs), job, trial)
+        self._share(len(self._schedule.jobs), job, trial)
 
     def wrap_up(self) -> None:
         """Show a sweep's ranking and verdict, and write its report."""
-        folder, absent = self._command.folder, self._absent()
+        folder, absent = self._command.folder, self._schedule.absent(self._command.folder)
         self._screen.sweep_done(self.results, str(folder), absent)
         self.write_report()
         # A scheduler can end a job in ways that look like any other failure.
@@ -348,15 +273,11 @@ class Session:
         if not self.results:
             return
         try:
-            files = report.write(self.results, self._command.folder, self._absent())
+            files = report.write(
+                self.results, self._command.folder, self._schedule.absent(self._command.folder)
+            )
         except UsageError as error:
             self._screen.error(f"{error} Once it can, `dlexp report` writes it.")
             return
         self._screen.say(f"Report: {files[0]}")
         self.logbook.attach(files, str(self._command.folder))
-
-    def _absent(self) -> list[str]:
-        """Name the jobs that have no result, as `dlexp report` does from the sweep's folder."""
-        folders = [os.path.relpath(job.folder, self._command.folder) for job in self._jobs]
-        jobs = {name: job.overrides for name, job in zip(folders, self._jobs, strict=True)}
-        return name_jobs(jobs, [name for n, name in enumerate(folders) if n not in self._finished])

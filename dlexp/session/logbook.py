@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from dlexp.config.jobs import Job
+from dlexp.config.command import Job
 from dlexp.contracts import Tracking
 from dlexp.display import ui
 from dlexp.display.console import Screen

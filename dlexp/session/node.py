@@ -16,7 +16,7 @@ from dlexp.cluster.coordinator import Coordinator
 from dlexp.cluster.launch import Launch
 from dlexp.cluster.ranks import places, rank_environment
 from dlexp.cluster.rendezvous import joined
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.contracts import Device
 from dlexp.demo.servers import Servers, serve
 from dlexp.display.console import Screen

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from dlexp.config.jobs import Job
+from dlexp.config.command import Job
 from dlexp.contracts import ENDLESS
 from dlexp.display import report
 from dlexp.display.console import Screen

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from dlexp.cluster.launch import Launch
-from dlexp.config.jobs import CONFIG_FILE, Command, Job, expand
+from dlexp.config.command import CONFIG_FILE, Command, Job
+from dlexp.config.jobs import expand
 from dlexp.errors import UsageError, describe
 from dlexp.results.finding import read_sweep
 from dlexp.results.metrics import flatten

@@ -17,7 +17,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError, describe
 from dlexp.results.schema import FILE_NAME

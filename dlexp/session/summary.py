@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from dlexp.config.jobs import Job
+from dlexp.config.command import Job
 from dlexp.contracts import Measured
 from dlexp.contracts.device import UNLIKE
 from dlexp.errors import describe
@@ -79,11 +79,11 @@ def conclude(job: Job, result: Result) -> None:
             "The floor cannot be called met on synthetic samples that are smaller than those of "
             "the step's workload. Set dataset.path, or make dataset.synthetic as large."
         )
-    result.warnings += cautions(result, experiment.loader.workers_are_local)
+    seen = measured(job, result)
+    result.warnings += cautions(result, seen.experiment.loader.local_workers(result.ran))
     if repeated := max(epoch.audit.repeated for epoch in result.epochs):
         result.warnings.append(refill_warning(repeated))
     result.notes += remarks(result, experiment.form == "opaque")
-    seen = measured(job, result)
     for axis, option in seen.experiment.axes.items():
         try:
             result.warnings += map(str, option.result_warnings(seen))

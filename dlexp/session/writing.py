@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dlexp.config.command import Command, Job
 from dlexp.config.flags import config_flags
-from dlexp.config.jobs import Command, Job
 from dlexp.contracts import Experiment, Ranges, Store
 from dlexp.display.console import Screen
 from dlexp.errors import UsageError

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from dlexp.contracts import STALL_TIMEOUT_S, Bytes, Read, Served, versioned
+from dlexp.contracts.text import PATH, TEXT
 from dlexp.errors import UsageError, require
 from dlexp.runtime import forking, process_state
 from dlexp.storage.clients import PerProcess, disable_retries, raise_connection_limit
@@ -33,8 +34,8 @@ class Gcs(Remote, Served):
     local_servers: ClassVar[tuple[str, ...]] = ("gcs_emulator",)
     secret_keys: ClassVar[tuple[str, ...]] = ("token",)
 
-    token: str | None = None
-    project: str | None = None
+    token: Annotated[str, TEXT, PATH] | None = None
+    project: Annotated[str, TEXT] | None = None
     requester_pays: bool = False
 
     def check(self) -> None:

@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator
 
+from dlexp.contracts.text import TEXT
 from dlexp.errors import UsageError
 
 _READ_BY = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "file": "posix"}
@@ -137,6 +138,6 @@ def _url(text: str) -> str:
     return _host(text)
 
 
-Host = Annotated[str, AfterValidator(_host)]
+Host = Annotated[str, AfterValidator(_host), TEXT]
 """The type of a config key that holds a server's address. The scheme defaults to http."""
-Url = Annotated[str, AfterValidator(_url)]
+Url = Annotated[str, AfterValidator(_url), TEXT]

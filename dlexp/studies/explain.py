@@ -6,7 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 from statistics import fmean, geometric_mean
 
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.contracts import Bottleneck, Explain
 from dlexp.display import explain as wording
 from dlexp.display.console import Screen

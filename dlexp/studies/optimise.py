@@ -7,7 +7,8 @@ from typing import Any
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.utils import instantiate
 
-from dlexp.config.jobs import Command
+from dlexp.config.command import Command
+from dlexp.config.jobs import variant
 from dlexp.display.console import Screen
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.results.schema import Result
@@ -27,7 +28,7 @@ class _Launcher:
         answer = JobReturn(status=JobStatus.FAILED)
         folder, shown = self.command.folder / str(number), [*map(redact_override, words)]
         try:
-            job = self.command.variant(words, folder)
+            job = variant(self.command, words, folder)
         except UsageError as error:  # these values cannot run, and are listed as skipped
             fixed = self.command.jobs[0]
             overrides = [*fixed.overrides, *shown]

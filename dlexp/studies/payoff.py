@@ -1,6 +1,6 @@
 """Is a cache in front of a store worth it? Saturate each, and compare."""
 
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.display import verdicts
 from dlexp.display.console import Screen
 from dlexp.display.payoff import show

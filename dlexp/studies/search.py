@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from dlexp.config.jobs import Job
+from dlexp.config.command import Job
 from dlexp.contracts import Tunable
 from dlexp.results.schema import Result
 from dlexp.session.summary import cpus_of_a_rank, waits

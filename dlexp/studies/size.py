@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from statistics import fmean, geometric_mean
 
-from dlexp.config.jobs import Command, Job
+from dlexp.config.command import Command, Job
 from dlexp.contracts import Size
 from dlexp.display import sizing as wording
 from dlexp.display.console import Screen

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from dlexp.config.command import Command, Job
 from dlexp.config.compose import Composer, suggest
-from dlexp.config.jobs import Command, Job
+from dlexp.config.jobs import variant
 from dlexp.errors import DlexpError, UsageError
 from dlexp.results.schema import Result
 from dlexp.results.statistics import steady
@@ -90,14 +91,14 @@ class Trials:
     def job(self, words: Sequence[str]) -> Job | None:
         """Return the job with these overrides, or None if they do not go with the user's."""
         try:
-            return self.command.variant(words, self.command.folder)
+            return variant(self.command, words, self.command.folder)
         except UsageError:
             return None
 
     def refusal(self, words: Sequence[str]) -> str:
         """Return why the overrides do not go with the user's, or nothing if they do."""
         try:
-            self.command.variant(words, self.command.folder)
+            variant(self.command, words, self.command.folder)
         except UsageError as error:
             return str(error)
         return ""
@@ -119,7 +120,7 @@ class Trials:
         """
         seconds, start = seconds or self.seconds, time.monotonic()
         folder = self.command.folder / "trials" / str(len(self.session.results))
-        job = self.command.variant(words, folder)
+        job = variant(self.command, words, folder)
         loader = job.experiment.loader
         wave = loader.batch_size * max(loader.workers, 1)
         # A setting that is much faster would feel the page faults of its first batches.

@@ -4,7 +4,8 @@ import shlex
 from statistics import fmean
 
 from dlexp.config import tuned
-from dlexp.config.jobs import Command, Job, expand
+from dlexp.config.command import Command, Job
+from dlexp.config.jobs import expand
 from dlexp.contracts import Tune
 from dlexp.display.console import Screen
 from dlexp.display.tables import number, utilization

@@ -94,11 +94,10 @@ def test_significance_is_welchs():
 
 def test_cautions():
     result = made_up("a", [100, 101])
-    result.environment.cpus = result.config["loader"]["workers"] = 4
-    assert not list(cautions(result))
-    result.config["loader"]["workers"] = 5
+    result.environment.cpus = 4
+    assert not list(cautions(result, 4))
     result.epochs[1].other_cpu_share = 0.5
-    assert [text.split()[:2] for text in cautions(result)] == [
+    assert [text.split()[:2] for text in cautions(result, 5)] == [
         ["5", "workers"],
         ["Other", "programs"],
     ]

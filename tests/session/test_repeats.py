@@ -6,7 +6,7 @@ import pytest
 
 import dlexp
 from dlexp.cli import main
-from dlexp.session.leader import Session
+from dlexp.session import leader
 from tests.results.test_results import made_up
 
 WORDS = ["dataset=files", "dataset.synthetic.count=4", "repeats=auto", "tracking.enabled=false"]
@@ -17,16 +17,16 @@ def rates(monkeypatch):
     """From each job's seed to the rates of its repeats, which go round."""
     given = {}
 
-    def trial(session, job, result, repeat):
+    def trial(runner, logbook, job, result, repeat):
         rate = next(itertools.islice(itertools.cycle(given[job.experiment.seed]), repeat, None))
         if rate is None:
             raise KeyboardInterrupt
         one = made_up("", [rate, rate])
         result.epochs += [epoch.model_copy(update={"repeat": repeat}) for epoch in one.epochs]
         result.trials += one.trials
-        result.topology = session._runner.topology(job)
+        result.topology = runner.topology(job)
 
-    monkeypatch.setattr(Session, "_trial", trial)
+    monkeypatch.setattr(leader, "measure_repeat", trial)
     return given
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import dlexp
 from dlexp.config import tuned
-from dlexp.config.jobs import expand
+from dlexp.config.jobs import expand, variant
 from dlexp.contracts import Tune
 from dlexp.display.console import Screen
 from dlexp.results.schema import Node
@@ -39,7 +39,7 @@ class Modelled:
         self.command, self.model, self.count = expand([*words, "hydra.run.dir=."]), model, 0
 
     def job(self, words):
-        return self.command.variant(words, Path())
+        return variant(self.command, words, Path())
 
     def run(self, words, seconds=None):
         self.count += 1

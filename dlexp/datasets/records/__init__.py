@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from dlexp.contracts import Context, Finish, Port, Source, Store
+from dlexp.contracts.text import TEXT, LocalPath, Text
 from dlexp.datasets.images import ImageOptions
 from dlexp.errors import UsageError
 from dlexp.fields.naming import parse_field
@@ -17,9 +18,9 @@ from dlexp.index import Index
 
 class Records(ImageOptions):
     format: Literal["auto", "folder", "tar", "parquet", "jsonl"] = "auto"
-    fields: Annotated[dict[str, str], Field(min_length=1)] | None = None
-    json_field: Annotated[str, Field(min_length=1)] | None = None
-    tokenizer: Annotated[str, Field(min_length=1)] | None = None
+    fields: Annotated[dict[str, str], Field(min_length=1), TEXT] | None = None
+    json_field: Text | None = None
+    tokenizer: LocalPath | None = None
     seq_len: Annotated[int, Field(ge=1)] = 2048
     pad_id: int = 0
     sample_rate: Annotated[int, Field(ge=1000, le=768_000)] | None = None

@@ -51,6 +51,10 @@ class Pipeline(Loader):
         if self.processes > self.workers:
             raise UsageError("Each of loader.processes needs a thread. Raise loader.workers.")
 
+    def local_workers(self, ran: Mapping[str, str]) -> int:
+        started = ran.get("threads", "")
+        return int(started) if started.isdigit() else self.workers
+
     def threads(self, work: Work) -> int:
         """Return how many decode. More than there are CPUs only slow code that never waits."""
         if work.source.gil_share is not None:

@@ -1,11 +1,10 @@
 """Ray Data: over dlexp's tasks, or with its own readers."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
-
-from pydantic import Field
+from typing import ClassVar
 
 from dlexp.contracts import Access, Feed, Loader, Work
+from dlexp.contracts.text import Text
 from dlexp.errors import UsageError, require
 
 
@@ -13,7 +12,7 @@ class Ray(Loader):
     prefers: ClassVar[Mapping[str, str]] = {"decoder": "pillow"}
     encodings: ClassVar[tuple[str, ...]] = ("images", "table")
 
-    address: Annotated[str, Field(min_length=1)] | None = None
+    address: Text | None = None
     native: bool = False
 
     @property
@@ -24,9 +23,8 @@ class Ray(Loader):
     def access(self) -> Access:
         return "file" if self.native else "store"
 
-    @property
-    def workers_are_local(self) -> bool:
-        return self.address is None
+    def local_workers(self, ran: Mapping[str, str]) -> int:
+        return self.workers if self.address is None else 0
 
     def check(self) -> None:
         require("ray", "ray", "pyarrow", "pandas")

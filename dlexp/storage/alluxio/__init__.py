@@ -2,11 +2,12 @@
 
 import os
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import field_validator
 
 from dlexp.contracts import STALL_TIMEOUT_S, Access, Served, Store
+from dlexp.contracts.text import TEXT
 from dlexp.errors import UsageError, require
 from dlexp.storage.alluxio.cluster import Cluster
 from dlexp.storage.alluxio.counters import Counters
@@ -28,7 +29,7 @@ class _Namespace(Served):
     # `access_key` is not masked, because Alluxio takes it as a user name, which paths contain too.
     secret_keys: ClassVar[tuple[str, ...]] = ("secret_key", "etcd_password")
 
-    ufs_root: str | None = None
+    ufs_root: Annotated[str, TEXT] | None = None
 
     def check(self) -> None:
         super().check()
@@ -77,7 +78,7 @@ class _Workers(Remote, _Namespace):
 
     hosts: list[Host] | None = None
     etcd: Host | None = None
-    etcd_user: str | None = None
+    etcd_user: Annotated[str, TEXT] | None = None
     etcd_password: str | None = None
     properties: dict[str, Any] | None = None
     verify: Verify = True
@@ -215,7 +216,7 @@ class AlluxioFuse(_Counted):
     local_servers: ClassVar[tuple[str, ...]] = ("alluxio_fuse",)
     address_keys: ClassVar[tuple[str, ...]] = ("mount", "master")
 
-    mount: str | None = None
+    mount: Annotated[str, TEXT] | None = None
 
     def check(self) -> None:
         super().check()

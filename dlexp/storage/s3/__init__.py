@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AfterValidator
 
 from dlexp.contracts import STALL_TIMEOUT_S, Access, Served
+from dlexp.contracts.text import TEXT
 from dlexp.errors import UsageError, require
 from dlexp.storage.paths import Address, bucket_path
 from dlexp.storage.remote import Remote
@@ -36,7 +37,7 @@ class S3(Remote, Served):
 
     client: Literal["obstore", "s3fs", "boto3"] = "obstore"
     region: str | None = None
-    profile: str | None = None
+    profile: Annotated[str, TEXT] | None = None
     anonymous: bool = False
     access_key: str | None = None
     secret_key: str | None = None

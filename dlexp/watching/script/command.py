@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from dlexp.config.build import build
+from dlexp.config.command import Job
 from dlexp.config.flags import config_flags
-from dlexp.config.jobs import Job, single
+from dlexp.config.jobs import single
 from dlexp.contracts import Explain, Part
 from dlexp.display import script as wording
 from dlexp.display.console import Screen

@@ -1,0 +1,146 @@
+"""A validated job, and the command that holds one or more of them."""
+
+import copy
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, read_write
+
+from dlexp.config.build import build
+from dlexp.config.compose import resolve
+from dlexp.config.flags import config_flags
+from dlexp.contracts import Experiment
+from dlexp.errors import UsageError
+from dlexp.runtime.host import auto_workers
+from dlexp.runtime.secrets import redact, redact_override
+
+CONFIG_FILE = ".hydra/config.yaml"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    experiment: Experiment
+    config: dict[str, Any]
+    options: dict[str, str]
+    overrides: list[str]
+    folder: Path
+    env: dict[str, str]
+    notes: list[str]
+    refusal: str | None
+    """Why this combination cannot run, in a sweep where others can."""
+    asked: dict[str, Any]
+    """The config before this machine filled in any `auto`."""
+    origin: int = 0
+    extra: tuple[str, ...] = ()
+    changes: tuple[tuple[str, Any], ...] = ()
+    """More overrides and new values make this job of job `origin`. Other nodes get only those."""
+    composed: DictConfig | None = field(default=None, repr=False, compare=False)
+    """As Hydra has it, for its callbacks and its launcher."""
+
+    @property
+    def workdir(self) -> Path | None:
+        """Where its ranks work, with `hydra.job.chdir`."""
+        return self.folder if self.composed and self.composed.hydra.job.chdir else None
+
+    def sharing(self, ranks: int, cpus: int | None = None) -> "Job":
+        """With `loader.workers=auto` as one rank's share of the CPUs."""
+        if self.asked["loader"].get("workers", "auto") != "auto":
+            return self
+        config = _with(self.config, "loader.workers", auto_workers(ranks, cpus))
+        return replace(self, experiment=build(Experiment, config), config=config)
+
+    def changed(self, key: str, value: object, folder: Path) -> "Job":
+        """This job with another value for one key."""
+        return replace(
+            self.with_values({key: value}),
+            name=f"{self.name} {key}={value}",
+            overrides=[*self.overrides, f"{key}={value}"],
+            folder=folder,
+        )
+
+    def with_values(self, values: Mapping[str, object]) -> "Job":
+        """This job under its own name, with other values for some keys."""
+        config, asked = self.config, self.asked
+        for key, value in values.items():
+            config, asked = _with(config, key, value), _with(asked, key, value)
+        changes = (*self.changes, *values.items())
+        experiment = build(Experiment, config)
+        return replace(self, experiment=experiment, config=config, asked=asked, changes=changes)
+
+    def save_config(self) -> None:
+        _write_yaml(self.folder / CONFIG_FILE, self.config)
+        _write_yaml(self.folder / ".hydra/overrides.yaml", self.overrides)
+
+
+def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
+    name, dot, rest = key.partition(".")
+    return config | {name: _with(config.get(name) or {}, rest, value) if dot else value}
+
+
+@dataclass(frozen=True)
+class Command:
+    jobs: list[Job]
+    sweep: bool
+    folder: Path
+    words: Sequence[str] = field(repr=False)
+    """As typed, secrets included."""
+    config_dir: str | os.PathLike[str] | None
+    config_name: str
+    resume: bool = False
+    optimiser: tuple[DictConfig, list[str]] | None = None
+    """With Optuna: Hydra's config, and the overrides that it is to choose from."""
+    verb: str | None = None
+    only: int | None = None
+    """The one job that this allocation runs. Whoever submitted it does the rest of the sweep."""
+    variants: dict[tuple[str, ...], Job] = field(default_factory=dict, repr=False)
+    """The jobs that `jobs.variant` has composed so far, by their further overrides."""
+
+    @property
+    def launcher(self) -> dict[str, Any] | None:
+        """submitit's settings, if it is to run the jobs."""
+        config = self.jobs[0].composed
+        if self.only is not None or not config or "submitit_folder" not in config.hydra.launcher:
+            return None
+        config = copy.deepcopy(config)
+        with read_write(config.hydra):
+            config.hydra.sweep.dir = str(self.folder)
+        return dict(resolve(config, "hydra.launcher"))
+
+    def as_typed(self) -> str:
+        """Return the command line that repeats it, without secrets and without its folder."""
+        words = ["python", "-m", "dlexp", *filter(None, [self.verb]), *["--multirun"] * self.sweep]
+        words += config_flags(self.config_dir, self.config_name)
+        own = [word for word in self.words if not word.startswith(("hydra.run.", "hydra.sweep."))]
+        if self.optimiser:
+            own += ["hydra/sweeper=optuna", *self.optimiser[1]]
+        return shlex.join([*words, *map(redact_override, own)])
+
+    def save_config(self, jobs: Sequence[Job]) -> None:
+        """`jobs` are those that run, which a study chooses as it goes."""
+        if self.sweep and self.only is None:
+            each = {os.path.relpath(job.folder, self.folder): job.overrides for job in jobs}
+            typed = {
+                "overrides": [*map(redact_override, self.words)],
+                "config_name": self.config_name,
+                "config_dir": self.config_dir and os.path.abspath(self.config_dir),
+            }
+            _write_yaml(self.folder / "multirun.yaml", typed | {"jobs": each})
+
+
+def _write_yaml(path: Path, value: Any) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        text = yaml.safe_dump(redact(value), sort_keys=False, allow_unicode=True)
+        (partial := path.with_suffix(".partial")).write_text(text, "utf-8")
+        partial.replace(path)  # another job of the sweep may be reading it
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Run in another folder, or set hydra.run.dir "
+            "(hydra.sweep.dir for a sweep)."
+        ) from None

@@ -1,0 +1,59 @@
+"""Ask the class of a config's option what it declares about one of its keys."""
+
+import os
+from typing import Any, get_args, get_origin
+
+from omegaconf import DictConfig
+
+from dlexp.config.build import TARGET, nested_base, part_class
+from dlexp.config.compose import AXES
+from dlexp.contracts import Experiment, Part
+from dlexp.contracts.text import PATH, TEXT, is_marked
+
+
+def _class_of(config: DictConfig | dict[str, Any], name: str) -> type[Part] | None:
+    """Return the class that a top-level key is built as, or None if the key holds no part."""
+    base = nested_base(Experiment, name) if name in Experiment.model_fields else None
+    if base is None:
+        return None
+    keys = config.get(name)
+    if isinstance(keys, DictConfig | dict) and TARGET in keys:
+        return part_class(base, {TARGET: keys[TARGET]}, name)
+    return base
+
+
+def lacks(config: DictConfig, key: str) -> bool:
+    """Return whether `key` belongs to an axis whose chosen option does not have it."""
+    axis, *rest = key.split(".")
+    owner = _class_of(config, axis) if axis in AXES and rest and rest[0] != TARGET else None
+    return owner is not None and rest[0] not in owner.model_fields
+
+
+def takes_as_text(config: DictConfig, key: str, value: str) -> bool:
+    """Return whether the field of a dotted key is marked as text, and this value is meant as text.
+
+    If the field also takes a list or a dict, a value in brackets or braces is left to Hydra.
+    """
+    top, name, *inner = key.split(".")
+    owner = _class_of(config, top)
+    if owner is None or not is_marked(owner, name, TEXT):
+        return False
+    container = None if inner else {"[": list, "{": dict}.get(value[:1])
+    return container is None or not _admits(owner.model_fields[name].annotation, container)
+
+
+def _admits(annotation: Any, container: type) -> bool:
+    if get_origin(annotation) is container:
+        return True
+    return any(_admits(inner, container) for inner in get_args(annotation))
+
+
+def anchor_paths(config: dict[str, Any]) -> None:
+    """Make absolute the fields that are marked as paths, because the ranks will change folder."""
+    for axis in AXES:
+        owner = _class_of(config, axis)
+        if owner is None or not isinstance(config[axis], dict):
+            continue
+        for name, path in config[axis].items():
+            if is_marked(owner, name, PATH) and isinstance(path, str) and os.path.exists(path):
+                config[axis][name] = os.path.abspath(path)

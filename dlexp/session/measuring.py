@@ -1,0 +1,45 @@
+"""Measure one repeat of one job, on node 0."""
+
+from dlexp.config.command import Job
+from dlexp.errors import CannotWrite
+from dlexp.input.warnings import local_server_warning
+from dlexp.results.schema import Data, Result
+from dlexp.session.logbook import Logbook
+from dlexp.session.node import NodeRunner, Setup
+from dlexp.session.record import Recorder
+from dlexp.tally import profiling
+
+
+def measure_repeat(
+    runner: NodeRunner, logbook: Logbook, job: Job, result: Result, repeat: int
+) -> None:
+    """List the job's data, run its epochs in fresh processes, and add their figures to `result`."""
+    dataset = job.experiment.dataset
+    result.topology = runner.topology(job)
+    job, location = runner.fit(job, result.topology)
+    result.config = job.config
+    if server := location.server:
+        result.environment.local_server = server
+        result.warnings = [local_server_warning(server.name, server.version, server.emulated)]
+    listing = runner.listing(job, location)
+    synthetic = dataset.path is None and dataset.synthetic is not None
+    where = location.where()
+    result.data = Data(location=where, synthetic=synthetic, **listing.timings._asdict())
+    result.data.fingerprint = listing.fingerprint
+    result.notes = [*job.notes, *listing.index.notes]
+    if synthetic:
+        result.notes.append("The data is synthetic. Set dataset.path to measure your own.")
+
+    tracker = logbook.tracker(job)
+    settle = tracker.settle if tracker else lambda: None
+    recorder = Recorder(job, result, repeat, runner.screen, settle)
+    peak, stacks = runner.measure(
+        Setup(job, result.topology, location, listing), repeat, recorder, recorder.keep
+    )
+    result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
+    if job.experiment.profile:  # of the last repeat
+        try:
+            result.profile = profiling.write(stacks, job.folder, job.name).name
+        except CannotWrite as error:
+            runner.screen.warn(str(error))
+        result.costliest = profiling.costliest(stacks)
