@@ -1,8 +1,8 @@
 """Measure from Python."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from dlexp import given
@@ -16,20 +16,28 @@ from dlexp.runtime.scratch import Scratch
 from dlexp.runtime.secrets import masked_errors
 
 
-@contextmanager
-def _words(overrides: Overrides, objects: Mapping[str, Any]) -> Iterator[list[str]]:
-    """Yield the overrides, with which the measuring processes find the objects meanwhile."""
-    words = words_of(overrides, objects)
-    if not objects:
-        yield words
-        return
-    with Scratch() as scratch:
-        given.write(objects, file := scratch.path / "given.pickle")
-        yield [*words, *words_of({f"+hydra.job.env_set.{given.FILE_VARIABLE}": file}, {})]
-
-
 @masked_errors()
 @keeping_random()
+def _perform(
+    verb: str | None,
+    overrides: Overrides,
+    config_dir: str | os.PathLike[str] | None,
+    config_name: str,
+    quiet: bool,
+    objects: tuple[Any, Any, Any],
+) -> list[Result]:
+    """Run a command. The measuring processes find the user's objects in a temporary pickle."""
+    by_role = objects_of(*objects)
+    words = words_of(overrides, by_role)
+    with ExitStack() as stack:
+        if by_role:
+            given.write(by_role, file := stack.enter_context(Scratch()).path / "given.pickle")
+            words += words_of({f"+hydra.job.env_set.{given.FILE_VARIABLE}": file}, {})
+        if verb == "sweep":
+            return perform(expand(words, True, config_dir, config_name), Screen(quiet))
+        return perform(single(words, config_dir, config_name), Screen(quiet), verb)
+
+
 def run(
     overrides: Overrides = (),
     *,
@@ -44,12 +52,10 @@ def run(
 
     A bad config raises `UsageError`. A run that fails returns `status="failed"` and its `error`.
     """
-    with _words(overrides, objects_of(dataset, transform, collate_fn)) as words:
-        return perform(single(words, config_dir, config_name), Screen(quiet))[0]
+    objects = dataset, transform, collate_fn
+    return _perform(None, overrides, config_dir, config_name, quiet, objects)[0]
 
 
-@masked_errors()
-@keeping_random()
 def explain(
     overrides: Overrides = (),
     *,
@@ -61,12 +67,10 @@ def explain(
     collate_fn: Any = None,
 ) -> Result:
     """Do what `python -m dlexp explain` does. The answer is the result's `verdict`."""
-    with _words(overrides, objects_of(dataset, transform, collate_fn)) as words:
-        return perform(single(words, config_dir, config_name), Screen(quiet), "explain")[0]
+    objects = dataset, transform, collate_fn
+    return _perform("explain", overrides, config_dir, config_name, quiet, objects)[0]
 
 
-@masked_errors()
-@keeping_random()
 def tune(
     overrides: Overrides = (),
     *,
@@ -78,12 +82,10 @@ def tune(
     collate_fn: Any = None,
 ) -> Result:
     """Do what `python -m dlexp tune` does. The answer is the result's `tuning`."""
-    with _words(overrides, objects_of(dataset, transform, collate_fn)) as words:
-        return perform(single(words, config_dir, config_name), Screen(quiet), "tune")[0]
+    objects = dataset, transform, collate_fn
+    return _perform("tune", overrides, config_dir, config_name, quiet, objects)[0]
 
 
-@masked_errors()
-@keeping_random()
 def size(
     overrides: Overrides = (),
     *,
@@ -95,12 +97,10 @@ def size(
     collate_fn: Any = None,
 ) -> Result:
     """Do what `python -m dlexp size` does. The answer is the result's `sizing`."""
-    with _words(overrides, objects_of(dataset, transform, collate_fn)) as words:
-        return perform(single(words, config_dir, config_name), Screen(quiet), "size")[0]
+    objects = dataset, transform, collate_fn
+    return _perform("size", overrides, config_dir, config_name, quiet, objects)[0]
 
 
-@masked_errors()
-@keeping_random()
 def sweep(
     overrides: Sequence[str] = (),
     *,
@@ -112,5 +112,5 @@ def sweep(
     collate_fn: Any = None,
 ) -> list[Result]:
     """Do what `--multirun` does. The results are in job order, failed ones included."""
-    with _words(overrides, objects_of(dataset, transform, collate_fn)) as words:
-        return perform(expand(words, True, config_dir, config_name), Screen(quiet))
+    objects = dataset, transform, collate_fn
+    return _perform("sweep", overrides, config_dir, config_name, quiet, objects)

@@ -15,6 +15,7 @@ from dlexp.contracts import Tracking
 from dlexp.errors import DlexpError, UsageError, describe
 from dlexp.processes.groups import end_groups
 from dlexp.results.tracking import OFFLINE, connect, database_file, full_uri, table_path
+from dlexp.runtime.lifeline import Lifeline
 from dlexp.runtime.secrets import redact
 
 _HOST = "127.0.0.1"
@@ -35,31 +36,21 @@ def serve(tracking: Tracking, port: int | None, say: Callable[[str], None]) -> N
         say(f"MLflow UI: {redact(tracking.uri).rstrip('/')}{table}")
         return
     port = _free_port(port)
-    with tempfile.TemporaryFile("w+") as output:
+    words = [sys.executable, "-m", "mlflow", "server", f"--host={_HOST}", f"--port={port}"]
+    # The URI may hold a password, so it must not be on the server's command line.
+    variables = OFFLINE | dict(os.environ) | {"MLFLOW_BACKEND_STORE_URI": full_uri(tracking.uri)}
+    variables["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"  # its job runners would take 3 GB
+    with tempfile.TemporaryFile("w+") as output, Lifeline() as lifeline:
         server = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "mlflow",
-                "server",
-                f"--host={_HOST}",
-                f"--port={port}",
-                "--workers=1",
-            ],
-            env={
-                **OFFLINE,
-                **os.environ,
-                "MLFLOW_BACKEND_STORE_URI": full_uri(
-                    tracking.uri
-                ),  # not in argv: it may hold a password
-                "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # 3 GB of job runners
-            },
+            [*words, "--workers=1"],
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             start_new_session=True,
         )
         try:
+            lifeline.run_if_killed('kill -s TERM -- "-$1"', str(server.pid))
             if _becomes_ready(server, port):
                 say(f"MLflow UI: http://{_HOST}:{port}{table}")
                 say("Press Ctrl-C to stop it.")

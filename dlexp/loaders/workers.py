@@ -19,6 +19,7 @@ from torch.utils.data._utils import signal_handling
 from dlexp.errors import DlexpError
 from dlexp.loaders.starting import children_allowed
 from dlexp.runtime import process_state
+from dlexp.runtime.lifeline import when_cut
 from dlexp.runtime.patience import Pulse, wait_for
 
 _LONGEST_SOCKET_FOLDER = 80
@@ -41,7 +42,9 @@ def follow_the_trainer(scratch: str | None) -> None:
     if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
         process: Any = multiprocessing.current_process()
         process._config["tempdir"] = _short_name(scratch)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    when_cut(trainer.sentinel, lambda: os._exit(1), parent=os.getppid())
 
 
 def _unshare_file_positions() -> None:
@@ -70,18 +73,6 @@ def _short_name(folder: str) -> str:
     if sys.platform == "linux":
         return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_RDONLY)}"
     return "/tmp"
-
-
-def _end_with(parent_id: int) -> None:
-    """Exit when the trainer has ended.
-
-    Its pipe stays open for as long as a fork of it lives, so the parent's id is checked as well.
-    """
-    trainer = multiprocessing.parent_process()
-    assert trainer is not None
-    while trainer.is_alive() and os.getppid() == parent_id:
-        trainer.join(1)
-    os._exit(1)
 
 
 def portable(error: DlexpError) -> DlexpError:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from dlexp.errors import DlexpError, describe, is_full_disk, kind_of
+from dlexp.runtime.lifeline import when_cut
 
 _DEFER_S = 6
 
@@ -88,7 +89,7 @@ class Link:
 
 def main(connection: Connection, lifeline_fd: int) -> None:
     folder = connection.recv()
-    threading.Thread(target=_die_with_supervisor, args=(lifeline_fd, folder), daemon=True).start()
+    when_cut(lifeline_fd, lambda: _die_with_descendants(folder))
     link = Link(connection, counter(Path(folder, "progress")))
     outcome: Returned | Raised
     try:
@@ -108,8 +109,6 @@ def main(connection: Connection, lifeline_fd: int) -> None:
     threading.Event().wait()  # to be ended with our descendants, while they can still be found
 
 
-def _die_with_supervisor(lifeline_fd: int, folder: str) -> None:
-    """Even when it is killed outright: its end of the pipe closes then."""
-    os.read(lifeline_fd, 1)
+def _die_with_descendants(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)

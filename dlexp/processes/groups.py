@@ -40,7 +40,7 @@ def end_groups(processes: Sequence["subprocess.Popen[bytes] | forkserver.Forked"
             with suppress(psutil.Error):
                 member.send_signal(number)
         deadline = time.monotonic() + _GRACE_S
-        while any(map(_alive, members.values())) and time.monotonic() < deadline:
+        while any(map(is_alive, members.values())) and time.monotonic() < deadline:
             time.sleep(0.01)
     for process in processes:
         with suppress(ProcessLookupError, PermissionError):
@@ -51,7 +51,7 @@ def end_groups(processes: Sequence["subprocess.Popen[bytes] | forkserver.Forked"
             segment.unlink(missing_ok=True)
 
 
-def _alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

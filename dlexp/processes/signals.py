@@ -2,13 +2,14 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
-        super().__init__(f"Interrupted by {signal.Signals(number).name}.")
+        super().__init__(f"Interrupted by {signal_name(number)}.")
         self.number = number
 
 
@@ -26,14 +27,29 @@ def deferred_signals(at_once: bool = False) -> Iterator[Callable[[], None]]:
         if at_once or len(received) > 2:
             check()
 
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                previous[number] = signal.signal(number, handle)
-    try:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    with handling(numbers if in_main_thread else (), handle):
         yield check
         check()
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Install `handler` for these signals, and put the earlier handlers back afterwards."""
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def signal_name(number: int) -> str:
+    """Return a name such as SIGTERM. Real-time signals have only a number."""
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

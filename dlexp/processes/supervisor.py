@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 from dlexp.errors import DlexpError, StallError, of_kind, writing
 from dlexp.processes import forkserver
 from dlexp.processes.child import Activity, AtBarrier, Awaiting, Link, Raised, Returned, counter
+from dlexp.processes.clock import AwakeClock
 from dlexp.processes.groups import end_groups
 from dlexp.processes.memory import PeakMemory
 from dlexp.processes.sampling import Sampler
 from dlexp.runtime import heartbeat
+from dlexp.runtime.lifeline import Lifeline
 from dlexp.runtime.scratch import TMPDIR_REMEDY
 from dlexp.runtime.watchdog import SLOW_START_S
 
@@ -48,21 +50,6 @@ class Call(NamedTuple):
     """That it is bound to. If there are none, it has ours."""
 
 
-class _AwakeClock:
-    """Seconds in which this process ran. It must be read at every tick.
-
-    A longer gap between two readings means that the job was suspended, and counts as one second.
-    """
-
-    def __init__(self) -> None:
-        self._read_at, self._seconds = time.monotonic(), 0.0
-
-    def __call__(self) -> float:
-        before, self._read_at = self._read_at, time.monotonic()
-        self._seconds += min(self._read_at - before, _LONGEST_STEP_S)
-        return self._seconds
-
-
 def _with_heartbeat(link: Link, file: Path, function: Callable[..., Any], *arguments: Any) -> Any:
     """Run a child's function, and count its heartbeats in a file that the supervisor maps."""
     beats = counter(file)
@@ -83,7 +70,7 @@ class _Child:
     beats_file: Path
     beats: Sequence[int]
     beats_seen: int = 0
-    clock: _AwakeClock = field(default_factory=_AwakeClock)
+    clock: AwakeClock = field(default_factory=AwakeClock)
     activity: Activity = field(default_factory=lambda: Activity(""))
     count: int = 0
     moved: float = 0
@@ -99,14 +86,14 @@ class _Child:
             self.connection.send_bytes(pickle.dumps(message))
         except ConnectionError:
             raise self.died() from None
-        self.arrived, self.moved = None, self.clock()
+        self.arrived, self.moved = None, self.clock.read(_LONGEST_STEP_S)
 
     def receive(self) -> None:
         try:
             message = self.connection.recv()
         except (EOFError, ConnectionError):
             raise self.died() from None
-        self.moved = self.clock()
+        self.moved = self.clock.read(_LONGEST_STEP_S)
         match message:
             case Raised(text, "run", str() as trace):
                 raise ChildError(self.named(text), trace)
@@ -122,7 +109,7 @@ class _Child:
     def check(self, limit: float | None) -> None:
         if self.process.poll() is not None:  # its workers may hold the pipe open
             raise self.died()
-        now, activity = self.clock(), self.activity
+        now, activity = self.clock.read(_LONGEST_STEP_S), self.activity
         if self.progress[0] != self.count or self.beats[0] != self.beats_seen or self.arrived:
             self.count, self.beats_seen, self.moved = self.progress[0], self.beats[0], now
         # Loaders time out first and name the key. This is for those that cannot.
@@ -132,7 +119,7 @@ class _Child:
             raise StallError(self.named(str(stall)))
 
     def check_start_up(self, limit: float | None, say: Callable[[str], None]) -> None:
-        waited = self.clock()
+        waited = self.clock.read(_LONGEST_STEP_S)
         if not self.awaiting or self.arrived:
             return
         if limit and waited > limit:
@@ -239,13 +226,12 @@ class Supervisor:
             progress.write_bytes(bytes(8))
             beats.write_bytes(bytes(8))
         ours, theirs = Pipe()
-        their_lifeline, lifeline = Pipe(duplex=False)
         stack.enter_context(ours)
-        stack.enter_context(lifeline)
+        lifeline = stack.enter_context(Lifeline())
         # TMPDIR, because killed workers leave temporary files.
         env = {**os.environ, "TMPDIR": folder, **self.env, **call.env}
-        with theirs, their_lifeline:
-            fds = [theirs.fileno(), their_lifeline.fileno()]
+        with theirs:
+            fds = [theirs.fileno(), lifeline.read_end]
             process = forkserver.fork(modules, env, ours, fds, self.check_interrupt)
         if call.cpus:
             os.sched_setaffinity(process.pid, call.cpus)

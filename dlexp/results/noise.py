@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from statistics import fmean, median, variance
 from typing import Literal, NamedTuple
 
-from dlexp.results.intervals import reach
 from dlexp.results.schema import Ratio
 
 EQUAL_WITHIN = 0.05
@@ -44,6 +43,21 @@ class Estimate(NamedTuple):
 class _Pool(NamedTuple):
     variance: float
     freedom: int
+
+
+def _half_width(total_variance: float, freedom: float, alpha: float) -> float:
+    """Return half the width of Student's interval."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 1 - alpha / 2)) * math.sqrt(total_variance)
+
+
+def interval(centre: float, values: Sequence[float]) -> list[float] | None:
+    """Return the 95% interval of the values' mean, around `centre`, or None for one value."""
+    if (count := len(values)) < 2:
+        return None
+    half = _half_width(variance(map(math.log, values)) / count, count - 1, 0.05)
+    return [centre * math.exp(-half), centre * math.exp(half)]
 
 
 def _pooled(groups: Sequence[Sequence[float]]) -> _Pool:
@@ -89,7 +103,7 @@ def _of_repeats(logs: list[float], repeats: _Pool) -> Estimate:
     alone = Estimate(fmean(logs), measured / count, repeats.freedom)
     at_least = max(measured, _PROCESS_DEVIATION**2)
     helped = Estimate(fmean(logs), at_least / count, repeats.freedom + _PROCESS_FREEDOM)
-    return min(alone, helped, key=lambda found: reach(found.variance, found.freedom, 0.01))
+    return min(alone, helped, key=lambda found: _half_width(found.variance, found.freedom, 0.01))
 
 
 def _of_one_process(logs: list[float], foreign: float, epochs: _Pool, repeats: _Pool) -> Estimate:
@@ -117,8 +131,14 @@ def ratio_of(before: Estimate, after: Estimate, alpha: float = 0.05) -> Ratio:
     if total:
         welch = total**2 / sum(side.variance**2 / side.freedom for side in (before, after))
         # Both variances may come from one pool, and then their degrees of freedom do not add up.
-        half = reach(total, min(welch, max(before.freedom, after.freedom)), alpha)
+        half = _half_width(total, min(welch, max(before.freedom, after.freedom)), alpha)
     return Ratio(value=math.exp(gap), low=math.exp(gap - half), high=math.exp(gap + half))
+
+
+def ratio(before: Observed, after: Observed, alpha: float = 0.05) -> Ratio:
+    """Return the rate of `after` over that of `before`, with the noise that these two show."""
+    first, second = estimates([before, after])
+    return ratio_of(first, second, alpha)
 
 
 def is_equal(found: Ratio) -> bool:

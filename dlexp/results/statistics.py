@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dlexp.results import floors, noise
-from dlexp.results.intervals import interval
+from dlexp.results.noise import interval
 from dlexp.results.schema import Epoch, OwnCode, Percentiles, Result, Summary, Trial
 
 MOST_AUTO_REPEATS = 20
@@ -156,13 +156,13 @@ def foreign_share(result: Result) -> float:
     return stolen_share(used) if result.environment.local_server else others_share(used)
 
 
-def _observed(result: Result) -> noise.Observed:
+def observed_in(result: Result) -> noise.Observed:
     return noise.Observed(rates(result.epochs), len(result.trials) > 1, foreign_share(result))
 
 
 def apart(first: Result, second: Result) -> bool:
     """Whether one of two jobs is faster. With a single epoch of each, it takes a wide gap."""
-    jobs = [_observed(first), _observed(second)]
+    jobs = [observed_in(first), observed_in(second)]
     lone = all(len(job.rates) == 1 for job in jobs)
     slower, faster = sorted(map(noise.assumed, jobs) if lone else noise.estimates(jobs))
     return noise.outcome(slower, faster, noise.risk_of_a_pair(2)) == noise.FASTER
@@ -187,7 +187,7 @@ def rank_all(results: Sequence[Result]) -> list[Standing]:
     unranked = _incomparable(results)
     ranked = [result for result in results if not any(result is other for other in unranked)]
     ranked.sort(key=lambda result: -throughput(steady(result.epochs)))
-    found = noise.estimates([_observed(result) for result in ranked])
+    found = noise.estimates([observed_in(result) for result in ranked])
     alpha = noise.risk_of_a_pair(len(ranked))
     if any(result.config.get("repeats") == "auto" for result in ranked):
         alpha *= _RISK_OF_ONE_LOOK

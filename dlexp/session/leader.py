@@ -253,7 +253,7 @@ class Session:
             shutil.move(Path(trial.folder, trial.trace), self._command.folder / trial.trace)
         trial.folder = str(self._command.folder)
         trial.config |= {"probe": None, "tracking": redact(job.config["tracking"])}
-        trial.overrides = job.overrides
+        trial.overrides, trial.warnings = job.overrides, redact(trial.warnings)
         job.save_config()
         save(trial, self._screen, with_page=True)
         self._share(len(self._schedule.jobs), job, trial)

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from dlexp.contracts import Experiment
-from dlexp.results.intervals import interval
-from dlexp.results.noise import UNDECIDED, is_equal
+from dlexp.results.noise import UNDECIDED, interval, is_equal
 from dlexp.results.schema import Ratio, Result
 from dlexp.results.statistics import MOST_AUTO_REPEATS, rank_all, rates
 

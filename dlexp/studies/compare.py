@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from dlexp.display.console import Screen
 from dlexp.display.tables import UNKNOWN, number, table
 from dlexp.errors import UsageError
-from dlexp.results.intervals import ratio
 from dlexp.results.metrics import flatten
-from dlexp.results.noise import EQUAL, EQUAL_WITHIN, UNDECIDED, is_equal
+from dlexp.results.noise import EQUAL, UNDECIDED, is_equal, ratio
 from dlexp.results.schema import Ratio, Result
-from dlexp.results.statistics import foreign_share, rates, steady, stolen_share
+from dlexp.results.statistics import foreign_share, observed_in, steady, stolen_share
 
 THRESHOLD = 0.05
 _DISTURBED = 0.05  # of the CPUs; a loss of this size can pass for a slow-down, or hide one
@@ -50,13 +49,11 @@ def judge(pair: Pair, threshold: float, among: int) -> Finding:
     if a.status != "ok" or b.status != "ok":
         who = " and ".join(side for side, r in (("A", a), ("B", b)) if r.status != "ok")
         return Finding(None, f"no figures in {who}", a.status == "ok")
-    found = ratio(rates(a.epochs), rates(b.epochs), 0.05 / among)
+    found = ratio(observed_in(a), observed_in(b), 0.05 / among)
     if found.low is None or found.high is None:
         return Finding(found, UNDECIDED)
-    repeated = min(len(a.trials), len(b.trials)) > 1
-    if found.low <= 1 <= found.high or (not repeated and abs(found.value - 1) < EQUAL_WITHIN):
-        equal = repeated and is_equal(found)  # epochs of one process agree too well to show that
-        return Finding(found, f"not significant: {EQUAL if equal else UNDECIDED}")
+    if found.low <= 1 <= found.high:
+        return Finding(found, f"not significant: {EQUAL if is_equal(found) else UNDECIDED}")
     if found.value > 1:
         return Finding(found, "faster")
     past = found.value < 1 - threshold
@@ -117,7 +114,9 @@ def compare(a: list[Result], b: list[Result], threshold: float, screen: Screen) 
         screen.say("Config and environment are the same.")
     if any(len(result.trials) < 2 for pair in measured for result in pair):
         screen.say(
-            "Warning: epochs of one process agree too well. Use repeats=5 to gate on.", "yellow"
+            "Warning: a job that ran once can show only a gap of about a quarter or more. "
+            "Use repeats=5 to gate on smaller ones.",
+            "yellow",
         )
     for text in filter(None, map(doubt, found)):
         screen.say(f"Warning: {text}", "yellow")

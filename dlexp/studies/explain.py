@@ -4,21 +4,19 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from importlib.util import find_spec
-from statistics import fmean, geometric_mean
+from statistics import fmean
 
 from dlexp.config.command import Command, Job
 from dlexp.contracts import Bottleneck, Explain
 from dlexp.display import explain as wording
 from dlexp.display.console import Screen
-from dlexp.results import noise
-from dlexp.results.schema import OwnCode, Ratio, Result, Suggestion, Verdict
-from dlexp.results.statistics import foreign_share, own_code, steady
-from dlexp.session.leader import open_session
+from dlexp.results.schema import OwnCode, Result, Verdict
+from dlexp.results.statistics import own_code, steady
 from dlexp.session.summary import busy_share, measured
+from dlexp.studies.gains import GainSearch
 from dlexp.studies.remedies import remedies
-from dlexp.studies.trials import Trials, check_loaders, only_job, rate, succeeded
+from dlexp.studies.trials import JobTrials, only_job, open_trials, rate, succeeded
 
-WORTHWHILE = 1.1
 _CREDIBLE = 0.8
 _FED, _NEARLY_FED = 0.95, 0.85
 
@@ -26,37 +24,22 @@ _FED, _NEARLY_FED = 0.95, 0.85
 def explain(command: Command, screen: Screen) -> list[Result]:
     job = only_job(command, "explain")
     options = job.experiment.explain or Explain()
-    with open_session(command, screen, brief=True) as session:
-        screen.say(f"Explaining {job.name}", "bold")
-        check_loaders(command, "explain.loaders", options.loaders)
-        trials = Trials(session, command, options.trial_s)
+    screen.say(f"Explaining {job.name}", "bold")
+    with open_trials(command, screen, "explain", options) as trials:
         result = _Inquiry(trials, job, screen, options).result()
-        session.publish(job, result)
+        trials.publish("explain", result)
         wording.show(result, screen)
     return [result]
 
 
 class _Inquiry:
-    def __init__(self, trials: Trials, job: Job, screen: Screen, options: Explain) -> None:
+    """Times each stage alone to find the bottleneck, and then tries the remedies for it."""
+
+    def __init__(self, trials: JobTrials, job: Job, screen: Screen, options: Explain) -> None:
         self._trials, self._job, self._screen, self._options = trials, job, screen, options
-        self._tried: dict[tuple[str, ...], list[Result]] = {}
-        """The trials that succeeded, by their overrides."""
-        self._failed: dict[tuple[str, ...], str | None] = {}
-        self._refused: dict[str, str] = {}
-        trials.pilot()
-        self._whole = succeeded(self._try([]))
-
-    def _try(self, words: list[str]) -> Result:
-        self._screen.say(f"  trying {' '.join(words) or 'it as it is'}")
-        result = self._trials.run(words)
-        if result.status == "ok":
-            self._tried.setdefault(tuple(words), []).append(result)
-        else:
-            self._failed[tuple(words)] = result.error
-        return result
-
-    def _rate(self, words: tuple[str, ...]) -> float:
-        return geometric_mean(map(rate, self._tried[words]))
+        self._search = GainSearch(trials, screen.say)
+        self._search.measure(())
+        self._whole = succeeded(trials.latest)
 
     def _alone(self, stage: str, share: float = 1) -> Result:
         self._screen.say(f"  timing the stage '{stage}' alone")
@@ -67,9 +50,6 @@ class _Inquiry:
             result = max(result, succeeded(trial()), key=rate)
         return result
 
-    def _has_time(self, trials: int) -> bool:
-        return self._trials.spent_s + trials * self._trials.usual_s < self._options.budget_s
-
     def result(self) -> Result:
         whole = self._whole
         own = own_code(whole.summary) and self._own_code()
@@ -79,20 +59,21 @@ class _Inquiry:
         if whole.summary.stage_s_per_sample.get("step") is not None:
             ceilings["step"] = rate(self._alone("step", 0.5))
         bottleneck = _bottleneck(ceilings, self._sustained_utilization(ceilings))
-        suggestions = self._suggestions(bottleneck)
+        seen = measured(self._job, whole)
+        self._search.try_changes(remedies(bottleneck, seen, self._trials, self._options.loaders))
+        suggestions = self._search.suggestions()
         if own:
             self._scale(own)
         setups = [epoch.setup_s for epoch in steady(whole.epochs) if epoch.setup_s is not None]
         whole.verdict = Verdict(
             bottleneck=bottleneck,
-            samples_per_s=self._rate(()),
+            samples_per_s=self._search.rate(),
             ceilings=ceilings,
             suggestions=suggestions,
             own_code=own,
             setup_s=fmean(setups) if setups else None,
         )
-        whole.name = f"explain {self._job.name}"
-        whole.warnings += self._cautions()
+        whole.warnings += [*self._search.warnings, *self._cautions()]
         return whole
 
     def _sustained_utilization(self, ceilings: dict[Bottleneck, float]) -> float:
@@ -141,63 +122,19 @@ class _Inquiry:
             own.costliest = profiled.costliest
         return own
 
-    def _gains(self) -> dict[tuple[str, ...], Ratio]:
-        """Over the start, of the overrides that never failed. All trials show the noise."""
-        observed = [
-            noise.Observed([*map(rate, results)], len(results) > 1, foreign_share(results[0]))
-            for results in self._tried.values()
-        ]
-        estimates = dict(zip(self._tried, noise.estimates(observed), strict=True))
-        return {
-            words: noise.ratio_of(estimates[()], estimate)
-            for words, estimate in estimates.items()
-            if words and words not in self._failed
-        }
-
-    def _worthwhile(self) -> list[tuple[tuple[str, ...], Ratio]]:
-        """The best first."""
-        gains = [(words, gain) for words, gain in self._gains().items() if gain.value >= WORTHWHILE]
-        return sorted(gains, key=lambda pair: -pair[1].value)
-
-    def _suggestions(self, bottleneck: Bottleneck) -> list[Suggestion]:
-        seen = measured(self._job, self._whole)
-        for words in remedies(bottleneck, seen, self._trials, self._options.loaders):
-            if refusal := self._trials.refusal(words):
-                self._refused[" ".join(words)] = refusal
-            elif len(self._tried) == 1 or self._has_time(3):
-                self._try(words)
-        # The best of several noisy trials flatters itself, so it is measured again. That also
-        # shows the noise, without which no gain has an interval: the budget cannot cut it.
-        for again in range(2):
-            if (found := self._worthwhile()) and (not again or self._has_time(2)):
-                self._try([])
-                self._try(list(found[0][0]))
-        return [
-            Suggestion(
-                overrides=list(words),
-                gain=gain.value,
-                gain_interval=[gain.low, gain.high] if gain.low and gain.high else None,
-                samples_per_s=self._rate(words),
-            )
-            for words, gain in self._worthwhile()
-        ]
-
     def _scale(self, own: OwnCode) -> None:
-        workers = self._whole.config["loader"]["workers"]
-        other = ["loader.workers=1" if workers > 1 else "loader.workers=2"]
-        if tuple(other) not in self._tried and self._trials.job(other):
-            self._try(other)
-        for words in self._tried:
-            if all(word.startswith("loader.workers=") for word in words):
-                count = words[0].partition("=")[2] if words else str(workers)
-                own.scaling[count] = self._rate(words)
+        """Fill in the rate for each number of workers that was tried, trying a second if needed."""
+        search, workers = self._search, self._whole.config["loader"]["workers"]
+        other = ("loader.workers=1" if workers > 1 else "loader.workers=2",)
+        if other not in (*search.speeds, *search.failures) and not self._trials.refusal(other):
+            search.measure(other)
+        for change in search.speeds:
+            if all(word.startswith("loader.workers=") for word in change):
+                count = change[0].partition("=")[2] if change else str(workers)
+                own.scaling[count] = search.rate(change)
 
     def _cautions(self) -> Iterator[str]:
         whole, trials, experiment = self._whole, self._trials, self._job.experiment
-        for words, error in self._failed.items():
-            yield f"A trial of {' '.join(words) or 'it as it is'} failed, and is left out: {error}"
-        for remedy, refusal in self._refused.items():
-            yield f"{remedy} might help, and was not tried: {refusal}"
         if (setup_s := whole.verdict and whole.verdict.setup_s) and setup_s > wording.NOTABLE_S:
             yield "The summary is of a short trial with its set-up. The verdict's rates are steady."
         samples, ranks = (whole.data and whole.data.samples) or 0, len(whole.epochs[0].ranks)

@@ -10,7 +10,7 @@ from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from dlexp.contracts.device import UNLIKE
-from dlexp.results.intervals import interval
+from dlexp.results.noise import interval
 from dlexp.results.sizing import Hardware, Needs, Range
 from dlexp.studies.capacity import Capacity
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from dlexp.contracts import Bottleneck, Measured
-from dlexp.studies.trials import Trials
+from dlexp.studies.gains import Change
+from dlexp.studies.trials import JobTrials
 
 
 def remedies(
-    bottleneck: Bottleneck, measured: Measured, trials: Trials, loaders: Sequence[str]
-) -> list[list[str]]:
+    bottleneck: Bottleneck, measured: Measured, trials: JobTrials, loaders: Sequence[str]
+) -> list[Change]:
     """Return what the parts suggest, and a change to each of `loaders`."""
     if bottleneck == "step":
         return []
@@ -19,11 +20,11 @@ def remedies(
         for remedy in option.suggest_remedies(bottleneck, measured)
     ]
     found = [*own, *switches] if bottleneck == "transfer" else [*switches, *own]
-    return [remedy.split() for remedy in dict.fromkeys(found)]
+    return [tuple(remedy.split()) for remedy in dict.fromkeys(found)]
 
 
 def _other_loaders(
-    bottleneck: Bottleneck, measured: Measured, trials: Trials, loaders: Sequence[str]
+    bottleneck: Bottleneck, measured: Measured, trials: JobTrials, loaders: Sequence[str]
 ) -> Iterator[str]:
     """Each with its fastest decoding, and a worker for each CPU."""
     experiment = measured.experiment

@@ -13,16 +13,15 @@ from dlexp.results.schema import Epoch, Result
 from dlexp.results.sizing import Hardware, Sizing
 from dlexp.results.statistics import steady
 from dlexp.runtime.host import auto_workers
-from dlexp.session.leader import open_session
 from dlexp.session.summary import measured
 from dlexp.studies import needs
 from dlexp.studies.capacity import Capacity, Load, find_capacity, free_cores, load_of
+from dlexp.studies.gains import WORTHWHILE, Change
 from dlexp.studies.remedies import remedies
-from dlexp.studies.trials import Trials, check_loaders, only_job, ran_out_of_rows, rate, succeeded
+from dlexp.studies.trials import JobTrials, only_job, open_trials, ran_out_of_rows, rate, succeeded
 
 _REPEATS = 3
 _SATURATED = 0.8
-_WORTHWHILE = 1.1
 
 
 def size(command: Command, screen: Screen) -> list[Result]:
@@ -33,14 +32,10 @@ def size(command: Command, screen: Screen) -> list[Result]:
             "size needs to know how fast an accelerator is. Give your step's time, as in "
             "step=sleep step.ms=120, or a preset such as step=resnet50_h100."
         )
-    check_loaders(command, "size.loaders", options.loaders)
-    with open_session(command, screen, brief=True) as session:
-        screen.say(f"Sizing {job.name}", "bold")
-        trials = Trials(session, command, options.trial_s)
-        trials.pilot()
+    screen.say(f"Sizing {job.name}", "bold")
+    with open_trials(command, screen, "size", options) as trials:
         result = _Study(trials, job, options, screen).result()
-        result.name = f"size {job.name}"
-        session.publish(job, result)
+        trials.publish("size", result)
         wording.show(result, screen)
     return [result]
 
@@ -91,7 +86,7 @@ def _computes(result: Result) -> bool:
 
 
 class _Study:
-    def __init__(self, trials: Trials, job: Job, options: Size, screen: Screen) -> None:
+    def __init__(self, trials: JobTrials, job: Job, options: Size, screen: Screen) -> None:
         self._trials, self._job, self._options, self._screen = trials, job, options, screen
         self._per_node = min(options.per_node, options.accelerators)
         self._whole = self._run([], "whole", "everything together")
@@ -146,7 +141,7 @@ class _Study:
         )
         has_best = best_words and not cluster.unlike
         whole.sizing = Sizing(
-            **dict(self._hardware(cluster, [], own)),
+            **dict(self._hardware(cluster, (), own)),
             accelerators=options.accelerators,
             accelerators_per_node=self._per_node,
             cores_per_node=self._cores,
@@ -196,15 +191,14 @@ class _Study:
         cpu_s = geometric_mean(r.summary.cpu_s_per_sample or 1 / rate(r) for r in results)
         return min(self._rank_ceiling(results) / self._demand, 1) ** 2 / cpu_s
 
-    def _search(self, own: list[Result]) -> tuple[list[str], list[Result]]:
+    def _search(self, own: list[Result]) -> tuple[Change, list[Result]]:
         """Return the overrides that do best and their trials, or none and `own`."""
         trials, seen = self._trials, measured(self._job, own[0])
-        found: list[tuple[list[str], list[Result]]] = []
+        found: list[tuple[Change, list[Result]]] = []
         for words in remedies(
             "decode" if _computes(own[0]) else "storage", seen, trials, self._options.loaders
         ):
-            has_time = trials.spent_s + 5 * trials.usual_s < self._options.budget_s
-            if not trials.refusal(words) and (has_time or not found):
+            if not trials.refusal(words) and (not found or trials.has_time(5)):
                 self._screen.say(f"  trying {' '.join(words)}")
                 if (result := trials.run(words, "load")).status == "ok":
                     found.append((words, [result]))
@@ -214,11 +208,11 @@ class _Study:
                     )
         if found:
             words, first = max(found, key=lambda pair: self._score(pair[1]))
-            if self._score(first) > _WORTHWHILE * self._score(own):
+            if self._score(first) > WORTHWHILE * self._score(own):
                 again = self._load(words)  # the first was picked for its luck
-                if self._score(again) > _WORTHWHILE * self._score(own):
+                if self._score(again) > WORTHWHILE * self._score(own):
                     return words, again
-        return [], own
+        return (), own
 
     def _rank_ceiling(self, results: Sequence[Result]) -> float:
         """Return the most that one rank could load with these settings, if it had all it needs."""
@@ -242,7 +236,7 @@ class _Study:
         return (auto_workers(self._per_node, self._cores) if is_auto else workers) / sample_s
 
     def _hardware(
-        self, cluster: needs.Cluster, words: list[str], results: Sequence[Result]
+        self, cluster: needs.Cluster, words: Change, results: Sequence[Result]
     ) -> Hardware:
         first = results[0]
         # One busy core means that threads queue for the GIL, and not for reads.
@@ -250,6 +244,6 @@ class _Study:
         ceiling = needs.RankCeiling(self._rank_ceiling(results), waits)
         # Workers also wait for a store that is full. Where the store could not be measured, only
         # settings that were faster show that these ones are the limit.
-        beaten = self._fastest > _WORTHWHILE * fmean(map(rate, results))
+        beaten = self._fastest > WORTHWHILE * fmean(map(rate, results))
         is_known = cluster.store is not None or beaten or not waits
         return needs.hardware(cluster, [*map(_cost, results)], ceiling if is_known else None, words)

@@ -1,17 +1,21 @@
 """Run short trials of a command with more overrides, each on data that no earlier one has read."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from dlexp.config.command import Command, Job
 from dlexp.config.compose import Composer, suggest
 from dlexp.config.jobs import variant
+from dlexp.contracts import Explain, Size, Tune
+from dlexp.display.console import Screen
 from dlexp.errors import DlexpError, UsageError
 from dlexp.results.schema import Result
-from dlexp.results.statistics import steady
-from dlexp.session.leader import Session
+from dlexp.results.statistics import foreign_share, steady
+from dlexp.session.leader import Session, open_session
+from dlexp.studies.gains import Change, Failure, Speed
 
 _MOST_EPOCHS = 16
 _HEADROOM = 8  # a trial may be this much faster than the start before it needs another epoch
@@ -36,40 +40,62 @@ def only_job(command: Command, verb: str) -> Job:
     return command.jobs[0]
 
 
-def check_loaders(command: Command, key: str, names: Sequence[str]) -> None:
-    """Refuse a name that is no option of the group. It would otherwise never be tried."""
-    known = Composer(command.config_dir, command.config_name).options("loader")
-    for name in names:
-        if name not in known:
-            raise UsageError(f"{key} names {name}, which is no loader. {suggest(name, known)}")
-
-
 def succeeded(result: Result) -> Result:
     if result.status != "ok":
         raise (UsageError if result.error_kind == "usage" else DlexpError)(result.error)
     return result
 
 
+@contextmanager
+def open_trials(
+    command: Command, screen: Screen, verb: str, options: Explain | Tune | Size
+) -> Iterator["JobTrials"]:
+    """Open a session for a study of the command's one job, and yield its trials after a pilot.
+
+    Args:
+        command: The command, which must not be a sweep.
+        screen: Where the session reports.
+        verb: The study's name, which is also the key of its options.
+        options: Those options.
+    """
+    known = Composer(command.config_dir, command.config_name).options("loader")
+    for name in options.loaders:
+        if name not in known:  # it would silently never be tried
+            advice = suggest(name, known)
+            raise UsageError(f"{verb}.loaders names {name}, which is no loader. {advice}")
+    with open_session(command, screen, brief=True) as session:
+        trials = JobTrials(session, command, options.trial_s, options.budget_s)
+        trials.pilot()
+        yield trials
+
+
 @dataclass
-class Trials:
+class JobTrials:
+    """The `Trials` of a config. Each is a job in fresh processes, and can time one stage alone."""
+
     session: Session
     command: Command
     seconds: float
+    """The usual length of a trial."""
+    budget_s: float
     began: float = field(default_factory=time.monotonic)
     read_rows: int = 0
     """How many rows one rank has read in all trials so far."""
     evicting: bool = False
+    """Whether the pilot found the files cold, so that each trial evicts what it will read."""
+    latest: Result = field(init=False)
+    """The result of the last trial."""
     _rate: float = 0
     _expected_rate: float = 0
     _durations: list[float] = field(default_factory=list)
 
-    @property
-    def usual_s(self) -> float:
-        """What a trial takes, start-up included. The first also imports torch."""
-        return fmean(self._durations[1:] or self._durations)
+    def has_time(self, trials: int, extra_s: float = 0) -> bool:
+        """Return whether that many more trials, and `extra_s` seconds, fit into the budget."""
+        usual_s = fmean(self._durations[1:] or self._durations)  # the first also imported torch
+        return time.monotonic() - self.began + trials * usual_s + extra_s < self.budget_s
 
     def pilot(self) -> None:
-        """Find the pace, and the state of the page cache, which all trials must then find too."""
+        """Run a short trial to find the pace and the state of the page cache."""
         self.session.prepare(self.command.jobs[0])
         self.began = time.monotonic()  # generating and listing count toward no budget
         pilot = succeeded(self.run(seconds=self.seconds / 3))
@@ -78,22 +104,21 @@ class Trials:
             pilot.epochs[0].cache == "cold" and self.command.jobs[0].config["cache"] == "keep"
         )
 
+    def publish(self, verb: str, result: Result) -> None:
+        """Store a trial's result, to which the study has added its answer, as the study's own."""
+        job = self.command.jobs[0]
+        result.name = f"{verb} {job.name}"
+        self.session.publish(job, result)
+
     def expect(self, samples_per_s: float) -> bool:
         """Give later trials enough rows for one rank at this rate. Return whether that adds any."""
         before = max(self._expected_rate, self._rate * _HEADROOM)
         self._expected_rate = 2 * samples_per_s
         return self._expected_rate > before
 
-    @property
-    def spent_s(self) -> float:
-        return time.monotonic() - self.began
-
     def job(self, words: Sequence[str]) -> Job | None:
         """Return the job with these overrides, or None if they do not go with the user's."""
-        try:
-            return variant(self.command, words, self.command.folder)
-        except UsageError:
-            return None
+        return None if self.refusal(words) else variant(self.command, words, self.command.folder)
 
     def refusal(self, words: Sequence[str]) -> str:
         """Return why the overrides do not go with the user's, or nothing if they do."""
@@ -102,6 +127,13 @@ class Trials:
         except UsageError as error:
             return str(error)
         return ""
+
+    def speed(self, change: Change) -> Speed | Failure:
+        """Run one trial of the whole job with these overrides."""
+        result = self.run(change)
+        if result.status != "ok":
+            return Failure(result.error or "")
+        return Speed(rate(result), foreign_share(result))
 
     def run(
         self,
@@ -152,4 +184,5 @@ class Trials:
         elif stage not in ("transfer", "step"):
             self.read_rows += read
         self._durations.append(time.monotonic() - start)
+        self.latest = result
         return result

@@ -11,13 +11,13 @@ from dlexp.display.console import Screen
 from dlexp.display.tables import number, utilization
 from dlexp.errors import DlexpError, UsageError
 from dlexp.results import floors
-from dlexp.results.intervals import ratio
+from dlexp.results.noise import Observed, ratio
 from dlexp.results.schema import Result, Tuning
 from dlexp.runtime.host import usable_memory
-from dlexp.session.leader import open_session
 from dlexp.session.summary import cpus_of_a_rank, waits
-from dlexp.studies.search import Choice, Search, pinned
-from dlexp.studies.trials import Trials, check_loaders, only_job, ran_out_of_rows, rate, succeeded
+from dlexp.studies.climbing import Climb, pinned
+from dlexp.studies.gains import Change
+from dlexp.studies.trials import JobTrials, only_job, open_trials, ran_out_of_rows, rate, succeeded
 
 _CONFIRMATIONS = 3
 _FLOOR = 0.9
@@ -33,23 +33,18 @@ def tune(command: Command, screen: Screen) -> list[Result]:
         raise UsageError(
             "tune.accelerators needs a step, such as step=sleep step.ms=120 or step=resnet50_h100."
         )
-    check_loaders(command, "tune.loaders", options.loaders)
-    with open_session(command, screen, brief=True) as session:
-        screen.say(f"Tuning {job.name}, for up to {options.budget_s:g} s", "bold")
-        trials = Trials(session, command, options.trial_s)
-        trials.pilot()
-        result = (_accelerators if options.accelerators else _settings)(
-            trials, job, options, screen
-        )
-        result.name = f"tune {job.name}"
-        session.publish(job, result)
+    screen.say(f"Tuning {job.name}, for up to {options.budget_s:g} s", "bold")
+    with open_trials(command, screen, "tune", options) as trials:
+        study = _accelerators if options.accelerators else _settings
+        result = study(trials, job, options, screen)
+        trials.publish("tune", result)
         screen.remarks([result])
         screen.where_saved(result)
     return [result]
 
 
-def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result:
-    def say(choice: Choice, result: Result, fits: bool) -> None:
+def _settings(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Result:
+    def say(choice: Change, result: Result, fits: bool) -> None:
         figures = (
             f"{number(rate(result))} samples/s, {number(result.summary.peak_memory_bytes, 1e-6)} MB"
         )
@@ -58,7 +53,7 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
 
     cap = (options.memory_gb or 0) * 1e9 or 0.8 * usable_memory().available
     fixed = pinned(job, expand([]).jobs[0])
-    search = Search(trials, options.loaders, fixed, cap, options.budget_s, 2 * _CONFIRMATIONS, say)
+    search = Climb(trials, options.loaders, fixed, cap, 2 * _CONFIRMATIONS, say)
     winner, start = search.best(), succeeded(search.results[()][0])
     if not search.score(winner):
         raise DlexpError(
@@ -72,7 +67,7 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
         screen.say("  confirming on fresh runs")
         turns = [[succeeded(trials.run(c)) for c in ((), winner)] for _ in range(_CONFIRMATIONS)]
         before, after = ([rate(turn[side]) for turn in turns] for side in (0, 1))
-        gain = tuning.gain = ratio(before, after)
+        gain = tuning.gain = ratio(Observed(before, True), Observed(after, True))
         tuning.confirmed_samples_per_s = [fmean(before), fmean(after)]
         if (gain.low or 0) > 1 or not search.fits(start):
             tuning.overrides, result = list(winner), turns[-1][1]
@@ -89,14 +84,14 @@ def _settings(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result
     return result
 
 
-def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Result:
+def _accelerators(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Result:
     """Double the ranks until they starve, and then bisect."""
     results: dict[int, Result] = {}
     seconds = max(options.trial_s, 10 * (job.experiment.step.known_seconds() or 0))
     fed, starved = 0, options.max_accelerators + 1
-    while fed + 1 < starved and (not results or trials.spent_s + trials.usual_s < options.budget_s):
+    while fed + 1 < starved and (not results or trials.has_time(1)):
         count = (fed + starved) // 2 if starved in results else min(2 * fed or 1, starved - 1)
-        result = results[count] = _held_to_the_floor(trials, count, seconds, options.budget_s)
+        result = results[count] = _held_to_the_floor(trials, count, seconds)
         screen.say(f"  ranks={count}: {utilization(result)}")
         fed, starved = (count, starved) if result.summary.meets_floor else (fed, count)
     result, above = results[fed or 1], results.get(fed + 1)
@@ -111,7 +106,7 @@ def _accelerators(trials: Trials, job: Job, options: Tune, screen: Screen) -> Re
     return result
 
 
-def _held_to_the_floor(trials: Trials, ranks: int, seconds: float, budget_s: float) -> Result:
+def _held_to_the_floor(trials: JobTrials, ranks: int, seconds: float) -> Result:
     """Run a trial on this many ranks, and longer ones while read-ahead hides the answer."""
     while True:
         result = succeeded(trials.run([f"ranks={ranks}"], seconds=seconds))
@@ -124,7 +119,7 @@ def _held_to_the_floor(trials: Trials, ranks: int, seconds: float, budget_s: flo
             summary.utilization_floor = _FLOOR
             summary.meets_floor = floors.meets(summary.utilization, summary.utilization_low, _FLOOR)
         seconds *= _LONGER
-        may_grow = not ran_out_of_rows(result) and trials.spent_s + seconds < budget_s
+        may_grow = not ran_out_of_rows(result) and trials.has_time(0, seconds)
         if not (_is_too_short(result) and may_grow):
             return result
 

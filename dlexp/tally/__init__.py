@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter, thread_time
 from typing import Any
@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from dlexp.tally import live
-from dlexp.tally.clocks import scheduler_statistics, thread_time_without_the_gil
+from dlexp.tally.clocks import thread_time_without_the_gil
 from dlexp.tally.notices import NoticeCount, add_notice
 from dlexp.tally.slow import SLOW_S, SlowSpan, keep_slowest
+from dlexp.watching.attached.blocking import BlockedTime
 
 _BINS = 50  # histogram bins for each factor of e in latency, so each bin is 2% wide
 # After a lap with less CPU time than this, releasing the GIL to read the clock costs more than it
@@ -112,13 +113,10 @@ class Tally:
         On a busy machine, code that only computes also spends much of its time off the CPU. So time
         in the run queue is subtracted, and code that never slept counts as not blocked.
         """
-        before = scheduler_statistics()
-        self.start()
-        yield
-        blocked = self.lap(stage)
-        if before and (after := scheduler_statistics()):
-            blocked = blocked - (after[1] - before[1]) if after[0] > before[0] else 0
-        self.blocked_seconds[stage] += max(blocked, 0)
+        with closing(BlockedTime()) as blocked:
+            self.start()
+            yield
+            self.blocked_seconds[stage] += blocked.part_of(self.lap(stage))
 
     def notice(self, text: str, sample: int, name: str, count: int = 1) -> None:
         """Record a warning about a sample that is still delivered.

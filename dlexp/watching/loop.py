@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
+from dlexp.watching.share import NEGLIGIBLE, wait_share
+
 T = TypeVar("T")
-NEGLIGIBLE = 0.05
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Waiting:
     def wait_share(self) -> float | None:
         """Without the first batch and the first step, which start workers and compile."""
         wait, step = self.wait_s - self.first_batch_s, self.step_s - self.first_step_s
-        return wait / (wait + step) if self.steps > 1 and wait + step else None
+        return wait_share(wait, self.batches - 1, step, self.steps - 1)
 
     @property
     def step_ms(self) -> float | None:

@@ -8,7 +8,7 @@ from scipy.stats import ttest_ind
 import dlexp
 from dlexp.display.console import Screen
 from dlexp.results.cautions import cautions
-from dlexp.results.intervals import ratio
+from dlexp.results.noise import Observed, ratio
 from dlexp.results.statistics import ranking, summarise
 
 STORED = Path(__file__).with_name("format1.json")
@@ -82,14 +82,13 @@ def test_a_noisy_leader_does_not_tie_jobs_that_differ():
     ]
 
 
-def test_significance_is_welchs():
+def test_with_enough_repeats_of_equal_noise_significance_is_students():
     rng = np.random.default_rng(0)
     for _ in range(200):
-        a, b = rng.normal(0, 1, rng.integers(2, 6)), rng.normal(2, 2, rng.integers(2, 6))
-        found = ratio(np.exp(a / 9), np.exp(b / 9))
-        assert (not found.low <= 1 <= found.high) == (
-            ttest_ind(a, b, equal_var=False).pvalue < 0.05
-        )
+        a, b = rng.normal(0, 0.01, 8), rng.normal(0.01, 0.01, 8)
+        found = ratio(Observed(np.exp(a), True), Observed(np.exp(b), True))
+        theirs = np.exp(ttest_ind(b, a).confidence_interval())
+        assert (found.low, found.high) == pytest.approx(theirs, abs=2e-4)
 
 
 def test_cautions():

@@ -38,7 +38,8 @@ def test_false_alarms_and_catches_at_five_repeats():
         ([[800], [810], [790]], ["--threshold", "25%"], 0, "slower, within the threshold"),
         ([[500], [1100], [900]], [], 0, "not significant"),
         ([[1200], [1210]], [], 0, "faster"),
-        ([[10]], [], 2, "too few runs to tell"),
+        ([[500]], [], 1, "slower"),
+        ([[900, 901]], [], 0, "too few runs to tell"),  # steady epochs of one process prove little
     ],
 )
 def test_the_gate(repeats, flags, status, words, capsys):
@@ -49,6 +50,12 @@ def test_the_gate(repeats, flags, status, words, capsys):
     assert main(["compare", "a", "b/result.json", *flags]) == status
     output = capsys.readouterr().out
     assert words in output and "77" in output and "environment.versions.torch" in output
+
+
+def test_nothing_is_decided_if_nothing_was_measured_twice(capsys):
+    saved("a", "a", [[1000]])
+    saved("b", "b", [[10]])
+    assert main(["compare", "a", "b"]) == 2 and "too few runs to tell" in capsys.readouterr().out
 
 
 def test_sweeps_are_matched_by_name_and_a_new_failure_is_a_regression(capsys):

@@ -1,6 +1,5 @@
 """Planted bottlenecks are sleeps, or far apart, so that a busy machine does not move them."""
 
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +14,7 @@ from dlexp.measure.setup_time import SetupTime
 from dlexp.studies.explain import _bottleneck
 from dlexp.tally import Tally
 from tests.datasets.test_custom import custom
+from tests.studies import modelled
 from tests.support import SMALL, mlflow_runs, noted, noting, results_here
 
 BRIEF = ["explain.trial_s=0.3", "explain.budget_s=0.1", "tracking.enabled=false"]
@@ -24,6 +24,7 @@ FILES = ["dataset=files", "dataset.synthetic.size_kb=1", "loader=pipeline", "loa
 @pytest.mark.alone
 def test_slow_storage_is_named_and_no_trial_reads_anothers_files(tmp_path, capsys):
     words = [*FILES, "storage.delay_ms=40", "loader.readers=1", *noting(tmp_path)]
+    words += ["device._target_=tests.fakes.SlowLink"]
     words += [f"dataset.path={tmp_path}/data", f"dataset.list={tmp_path}/list"]
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.bin").write_bytes(b"x")
@@ -32,7 +33,8 @@ def test_slow_storage_is_named_and_no_trial_reads_anothers_files(tmp_path, capsy
     *trials, result = sorted(results_here(), key=lambda result: result["verdict"] is not None)
     verdict, output = result["verdict"], capsys.readouterr().out
     assert verdict["bottleneck"] == "storage" and 0 < verdict["ceilings"]["storage"] <= 25
-    assert verdict["ceilings"]["decode"] > verdict["ceilings"]["storage"]
+    for stage in ("decode", "transfer", "step"):
+        assert verdict["ceilings"][stage] > verdict["ceilings"]["storage"]
     (idea,) = verdict["suggestions"]
     assert idea["overrides"] == ["loader.readers=32"]
     assert idea["gain_interval"][0] < idea["gain"] < idea["gain_interval"][1]
@@ -47,50 +49,77 @@ def test_slow_storage_is_named_and_no_trial_reads_anothers_files(tmp_path, capsy
     assert [run.data.tags["dlexp.bottleneck"] for run in mlflow_runs()[1]] == ["storage"]
 
 
-@pytest.mark.alone
-def test_cold_files_stay_cold_for_every_trial_and_input_may_not_be_the_problem(tmp_path):
-    for n in range(12):
-        with (tmp_path / f"{n}").open("wb") as file:
-            file.write(bytes(9000))
-            file.flush()
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    words = [*FILES, f"dataset.path={tmp_path}", "step=sleep", "step.ms=100"]
-    result = dlexp.explain([*words, *BRIEF])
+def stages(**ceilings):
+    """Return a model in which the whole job is as fast as its slowest stage."""
+    ceilings = {"read": 1000, "decode": 1000, "transfer": 1000} | ceilings
+
+    def model(job, result):
+        summary, own = result.summary, dict(ceilings)
+        if job.config["dataset"].get("normalise") == "device":
+            own["transfer"] *= 4
+        summary.stage_s_per_sample = {"transfer": 1, "step": own.get("step")}
+        if "step" in own:
+            summary.utilization = summary.utilization_low = min(own.values()) / own["step"]
+        return own.get(job.experiment.probe.stage, min(own.values()))
+
+    return model
+
+
+def test_cold_files_stay_cold_for_every_trial_and_input_may_not_be_the_problem(monkeypatch):
+    def model(job, result):
+        result.epochs[0].cache = "cold"
+        return stages(step=40)(job, result)
+
+    session = modelled.install(monkeypatch, model)
+    result = dlexp.explain([*FILES, "step=sleep"])
     assert (result.verdict.bottleneck, result.verdict.suggestions) == ("step", [])
-    assert 0 < result.verdict.ceilings["step"] <= 40.1  # a pause is never short
-    assert {epoch.cache for epoch in result.epochs} == {"cold"}
+    caches = {job.experiment.probe.stage: job.experiment.cache for job in session.jobs}
+    assert [stage for stage, cache in caches.items() if cache == "cold"] == ["whole", "read"]
     assert any("found it cold" in warning for warning in result.warnings)
 
 
-@pytest.mark.alone
-def test_a_slow_link_gets_fewer_bytes(numbered):
-    words = [f"dataset.path={numbered}", "device._target_=tests.fakes.SlowLink", "loader=pipeline"]
-    verdict = dlexp.explain([*words, "loader.batch_size=8", *BRIEF]).verdict
-    assert verdict.bottleneck == "transfer" and verdict.ceilings["transfer"] < 84
+def test_a_slow_link_gets_fewer_bytes(monkeypatch):
+    modelled.install(monkeypatch, stages(transfer=80))
+    verdict = dlexp.explain(["loader=pipeline"]).verdict
+    assert (verdict.bottleneck, verdict.ceilings["transfer"]) == ("transfer", 80)
     assert verdict.suggestions[0].overrides == ["dataset.normalise=device"]
 
 
-@pytest.mark.alone
-@pytest.mark.parametrize(
-    ("name", "bottleneck", "function"),
-    [("Squares", "storage", "__getitem__ (user_code.py"), ("Augmented", "decode", "augment (user")],
-)
-def test_own_code_that_waits_or_computes(name, bottleneck, function):
-    words = ["dataset=custom", f"dataset.factory._target_=tests.user_code.{name}"]
-    words += ["dataset.factory.count=900", "dataset.factory.pause=0.01", "loader.batch_size=4"]
-    verdict = dlexp.explain([*words, "loader.workers=1", *BRIEF]).verdict
-    assert verdict.bottleneck == bottleneck and len(verdict.own_code.scaling) > 1
-    assert next(iter(verdict.own_code.costliest)).startswith(function)
+def test_a_users_loader_with_only_some_of_the_pipelines_keys(tmp_path, monkeypatch):
+    modelled.install(monkeypatch, stages(read=10))
+    (tmp_path / "loader").mkdir()
+    (tmp_path / "loader/own.yaml").write_text("_target_: tests.fakes.OwnLoader\nworkers: 1")
+    verdict = dlexp.explain([*FILES, "loader=own"], config_dir=tmp_path).verdict
+    assert verdict.bottleneck == "storage"
+
+
+@pytest.mark.parametrize(("blocked_s", "bottleneck"), [(0.01, "storage"), (0, "decode")])
+def test_own_code_that_waits_or_computes_and_a_trial_that_fails(monkeypatch, blocked_s, bottleneck):
+    def model(job, result):
+        result.summary.stage_blocked_s_per_sample = {"dataset": blocked_s}
+        result.summary.stage_cpu_s_per_sample = {"dataset": 0.001}
+        return None if job.extra == ("loader.workers=2",) else 100 * job.config["loader"]["workers"]
+
+    modelled.install(monkeypatch, model)
+    result = dlexp.explain(custom("Squares", "loader.workers=1"))
+    assert result.verdict.bottleneck == bottleneck
+    assert any("loader.workers=2 failed, and is left out" in text for text in result.warnings)
+    assert result.verdict.own_code.scaling["1"] == pytest.approx(100)
+    assert "2" not in result.verdict.own_code.scaling
 
 
 @pytest.mark.alone
-def test_a_datasets_set_up_is_told_from_its_steady_rate(capsys):
-    words = custom("SlowToStart", "loader.workers=1", "loader.batch_size=4", setup_s=1, pause=0.002)
-    verdict = dlexp.explain([*words, *BRIEF, "loader.prefetch=1"], quiet=False).verdict
+def test_a_real_datasets_set_up_is_told_from_its_steady_rate(capsys):
+    words = custom(
+        "SlowToStart", "loader.workers=1", "loader.batch_size=4", setup_s=0.6, pause=0.002
+    )
+    words += [*BRIEF, "loader.prefetch=1", "explain.loaders=[]"]
+    verdict = dlexp.explain(words, quiet=False).verdict
     assert verdict.bottleneck == "decode"  # with the set-up, it is blocked most of the time
-    assert verdict.setup_s > 0.5 and "s to set up in each epoch" in capsys.readouterr().out
+    assert verdict.setup_s > 0.3 and "s to set up in each epoch" in capsys.readouterr().out
     assert verdict.own_code.blocked_s_per_sample < verdict.own_code.cpu_s_per_sample
+    assert len(verdict.own_code.scaling) > 1
+    assert any("user_code.py" in function for function in verdict.own_code.costliest)
 
 
 def test_set_up_is_what_the_first_batches_took_beyond_the_later_ones(monkeypatch):
@@ -107,23 +136,6 @@ def test_set_up_is_what_the_first_batches_took_beyond_the_later_ones(monkeypatch
     assert len(list(setup.watch(batches(), plan, tally))) == 6
     assert (setup.seconds, plan.deadline) == (2, 3.5)
     assert (tally.seconds["dataset"], tally.seconds["setup"]) == (6, 4)
-
-
-@pytest.mark.alone
-def test_a_failed_trial_is_named_and_is_no_figure():
-    words = custom("OnlyForOneWorker", "loader.workers=1", count=900, pause=0.01)
-    result = dlexp.explain([*words, *BRIEF])
-    assert any("loader.workers=2 failed, and is left out" in text for text in result.warnings)
-    assert "2" not in result.verdict.own_code.scaling and result.verdict.suggestions
-    assert all(idea.overrides != ["loader.workers=2"] for idea in result.verdict.suggestions)
-
-
-@pytest.mark.alone
-def test_a_users_loader_with_only_some_of_the_pipelines_keys(tmp_path):
-    (tmp_path / "loader").mkdir()
-    (tmp_path / "loader/own.yaml").write_text("_target_: tests.fakes.OwnLoader\nworkers: 1")
-    words = [*FILES, "loader=own", "storage.delay_ms=20", *BRIEF]
-    assert dlexp.explain(words, config_dir=tmp_path).verdict.bottleneck == "storage"
 
 
 def test_a_step_that_waits_for_data_is_not_the_bottleneck():

@@ -3,11 +3,10 @@ import pytest
 import dlexp
 from tests.support import QUICK
 
-pytestmark = pytest.mark.alone
-
 BRIEF = ["size.trial_s=0.4", "size.budget_s=0.1", "size.memory_gb=1000"]
 
 
+@pytest.mark.alone
 def test_needs_follow_from_the_step_and_the_cost_of_a_sample(numbered):
     words = [f"dataset.path={numbered}", *QUICK, "step=sleep", "step.ms=20", "storage.delay_ms=20"]
     result = dlexp.size([*words, "size.accelerators=64", "size.cores=512", *BRIEF])
@@ -24,6 +23,7 @@ def test_needs_follow_from_the_step_and_the_cost_of_a_sample(numbered):
     assert "loader=pipeline" in sizing.best.overrides
 
 
+@pytest.mark.alone
 def test_a_full_store_is_the_limit_and_its_queue_is_not_its_latency(tmp_path, capsys):
     for number in range(400):
         (tmp_path / f"{number}.bin").write_bytes(bytes(1000))
@@ -42,9 +42,3 @@ def test_a_full_store_is_the_limit_and_its_queue_is_not_its_latency(tmp_path, ca
 def test_without_a_step_there_is_no_demand(numbered):
     with pytest.raises(dlexp.UsageError, match=r"step=sleep step\.ms="):
         dlexp.size([f"dataset.path={numbered}", *QUICK])
-
-
-def test_tune_counts_accelerators_for_any_step_and_names_the_limit(numbered):
-    words = [f"dataset.path={numbered}", *QUICK, "step=sleep", "step.ms=5", "storage.delay_ms=20"]
-    tuning = dlexp.tune([*words, "tune.accelerators=true", "tune.trial_s=0.4"]).tuning
-    assert tuning.accelerators == 0 and tuning.limit.startswith("the storage")

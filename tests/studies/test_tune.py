@@ -1,16 +1,13 @@
+import itertools
 from pathlib import Path
 
 import pytest
 
 import dlexp
 from dlexp.config import tuned
-from dlexp.config.jobs import expand, variant
-from dlexp.contracts import Tune
-from dlexp.display.console import Screen
-from dlexp.results.schema import Node
-from dlexp.studies import tune
-from dlexp.studies.search import pinned
-from tests.results.test_results import made_up
+from dlexp.config.jobs import expand
+from dlexp.studies.climbing import pinned
+from tests.studies import modelled
 
 
 @pytest.mark.alone
@@ -30,70 +27,67 @@ def test_the_tuned_config_is_faster_and_runs_and_trains(tmp_path):
         assert [len(batch["id"]) for batch in found] == [4, 4, 1]
 
 
-class Modelled:
-    """A stand-in for `Trials`, whose figures come from a function of the config."""
+@pytest.fixture
+def tuning(monkeypatch):
+    """Return a function that runs `tune` on a model of the trials."""
 
-    spent_s = usual_s = covered_s = 0
+    def tune(model, *words):
+        modelled.install(monkeypatch, model)
+        return dlexp.tune([*words, "hydra.run.dir=."]).tuning
 
-    def __init__(self, model, *words):
-        self.command, self.model, self.count = expand([*words, "hydra.run.dir=."]), model, 0
-
-    def job(self, words):
-        return variant(self.command, words, Path())
-
-    def run(self, words, seconds=None):
-        self.count += 1
-        job = self.job(words)
-        speed, megabytes = self.model(job.config, self.count)
-        result = made_up("trial", [speed])
-        result.config, result.options, result.ran = job.config, job.options, {}
-        result.topology = [Node(node=0, host="h", ranks=1, cpus=2)]
-        result.summary.peak_memory_bytes, result.summary.cpu_s_per_sample = megabytes * 10**6, 1e-6
-        # Read-ahead hides a lack of data in a trial that is shorter than `covered_s`.
-        busy = result.summary.utilization_low = min(speed / 100, 1)
-        result.summary.utilization = 1 if (seconds or 0) < self.covered_s else busy
-        return result
-
-    def tuned(self, how=tune._settings, **options):
-        return how(self, self.command.jobs[0], Tune(**options), Screen(quiet=True)).tuning
+    return tune
 
 
-def test_it_climbs_until_memory_runs_out():
-    def model(config, count):
-        readers = config["loader"].get("readers", 1)
-        return 10 * readers + count % 3, 10 * readers
+def test_it_climbs_until_memory_runs_out(tuning):
+    def model(job, result):
+        readers = job.config["loader"].get("readers", 1)
+        result.summary.peak_memory_bytes = readers * 10**7
+        return 10 * readers
 
-    words = Modelled(model, "dataset=files").tuned(memory_gb=1.5).overrides
-    assert words == ["loader=pipeline", "loader.readers=128"]
+    found = tuning(model, "dataset=files", "tune.memory_gb=1.5")
+    assert found.overrides == ["loader=pipeline", "loader.readers=128"]
     with pytest.raises(dlexp.DlexpError, match="Nothing that was tried fits"):
-        Modelled(model, "dataset=files").tuned(memory_gb=0.001)
+        tuning(model, "dataset=files", "tune.memory_gb=0.001")
 
 
-def test_a_gain_that_fresh_runs_do_not_confirm_is_dropped():
-    lucky = Modelled(
-        lambda config, count: (300 if count == 2 else 100 + count % 5, 1), "dataset=files"
-    )
-    tuning = lucky.tuned()
-    assert tuning.overrides == [] and tuning.gain.low < 1
+def test_a_gain_that_fresh_runs_do_not_confirm_is_dropped(tuning):
+    counts = itertools.count()
+    found = tuning(lambda *_: 300 if (n := next(counts)) == 2 else 100 + n % 5, "dataset=files")
+    assert found.overrides == [] and found.gain.low < 1
     assert "pipeline" not in Path("tuned.yaml").read_text()
 
 
+def shared_supply(supply, covered_s=0):
+    """Each rank takes 100 samples a second. Read-ahead hides a lack for `covered_s`."""
+
+    def model(job, result):
+        rate = supply / (1 if job.config["ranks"] == "auto" else job.config["ranks"])
+        summary = result.summary
+        busy = summary.utilization_low = min(rate / 100, 1)
+        summary.utilization = 1 if job.experiment.duration_s < covered_s else busy
+        return rate
+
+    return model
+
+
+ACCELERATORS = ["step=sleep", "tune.accelerators=true"]
+
+
 @pytest.mark.parametrize(
-    ("supply", "most", "found"), [(500, 16, (5, True)), (50, 16, (0, True)), (900, 6, (6, False))]
+    ("supply", "most", "count", "limit"),
+    [(500, 16, 5, "the storage"), (50, 16, 0, "the storage"), (900, 6, 6, "tune.max_accelerators")],
 )
-def test_how_many_accelerators_are_fed(supply, most, found):
-    trials = Modelled(lambda config, count: (supply / config["ranks"], 1), "step=resnet50_h100")
-    tuning = trials.tuned(tune._accelerators, max_accelerators=most)
-    assert (tuning.accelerators, tuning.accelerators_exact) == found
+def test_how_many_accelerators_are_fed(tuning, supply, most, count, limit):
+    found = tuning(shared_supply(supply), *ACCELERATORS, f"tune.max_accelerators={most}")
+    assert (found.accelerators, found.accelerators_exact) == (count, count < most)
+    assert found.limit.startswith(limit)
 
 
-@pytest.mark.parametrize(("budget_s", "exact"), [(120, True), (5, False)])
-def test_ranks_that_read_ahead_covered_do_not_count_as_fed(budget_s, exact):
-    trials = Modelled(lambda config, count: (300 / config["ranks"], 1), "step=resnet50_h100")
-    trials.covered_s = 20
-    tuning = trials.tuned(tune._accelerators, budget_s=budget_s)
-    assert (tuning.accelerators, tuning.accelerators_exact) == (3, exact)
-    assert ("read-ahead" in tuning.limit) != exact
+@pytest.mark.parametrize(("budget_s", "exact"), [(10_000, True), (1000, False)])
+def test_ranks_that_read_ahead_covered_do_not_count_as_fed(tuning, budget_s, exact):
+    found = tuning(shared_supply(300, covered_s=1000), *ACCELERATORS, f"tune.budget_s={budget_s}")
+    assert (found.accelerators, found.accelerators_exact) == (3, exact)
+    assert ("read-ahead" in found.limit) != exact
 
 
 def test_what_a_preset_sets_is_left_alone_and_secrets_are_not_written():

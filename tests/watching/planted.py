@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 CAUSE, TRAINER, START = [*sys.argv[1:], *["", "plain", "fork"][len(sys.argv) - 1 :]]
-STEP_S = 0.1 if CAUSE == "none" else 0.02  # receiving a batch can take 4 ms on a noisy machine
+STEP_S = 0.02
 
 
 def compute(seconds):
@@ -61,10 +61,6 @@ def collate(samples):
     return default_collate(samples)
 
 
-def start_worker(number):
-    time.sleep(0.6 * (CAUSE == "restarts"))
-
-
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -78,10 +74,10 @@ class Model(torch.nn.Module):
 
 
 def make_loaders():
-    options = {"collate_fn": collate, "worker_init_fn": start_worker}
+    options = {"collate_fn": collate}
     if CAUSE != "workers":
         options |= {"num_workers": 2, "multiprocessing_context": START}
-        options["persistent_workers"] = CAUSE != "restarts"
+        options["persistent_workers"] = True
     if CAUSE == "set-up":
         return DataLoader(Stream(), 4, **options), None
     training = DataLoader(Rows(130), 4, shuffle=True, **options)

@@ -3,12 +3,29 @@
 import sys
 
 import pytest
+from torch.utils.data import DataLoader
 
 from dlexp.demo.servers.daemon import free_ports
-from tests.support import slow
-from tests.watching.support import PLANTED, TIMM, finished, line_of, losses, watched
+from dlexp.watching.attached import trials
+from dlexp.watching.script.causes import causes_of
+from tests.watching.support import PLANTED, TIMM, finished, line_of, losses, seen_loader, watched
 
-pytestmark = pytest.mark.alone
+
+@pytest.mark.parametrize(
+    ("seen", "kinds"),
+    [
+        ({"wait_share": 0.01}, []),
+        ({"wait_share": 0.01, "startup_s": 1}, ["worker restarts"]),
+        ({"wait_share": 0.01, "startup_s": 1, "persistent_workers": True}, []),
+        ({"num_workers": 0, "kind": "read"}, ["too few workers", "read"]),
+        ({"cpu_ms": 100, "kind": "transform"}, ["transform", "too few workers"]),
+        ({"cpu_ms": 100, "kind": "collate", "num_workers": 4}, ["collate"]),
+        ({"cpu_ms": 0.1}, ["receiving"]),
+        ({"startup_s": 4}, ["worker restarts", "dataset"]),
+    ],
+)
+def test_causes_follow_from_the_figures(seen, kinds):
+    assert [cause.kind for cause in causes_of(seen_loader(**seen), cpus=4)] == kinds
 
 
 def torchrun():
@@ -20,36 +37,41 @@ def torchrun():
     ("words", "kind", "costliest"),
     [
         ("transform lightning", "transform", "Warp"),
-        ("read plain spawn", "read", "read"),
         ("collate transformers", "collate", "collate"),
-        ("workers", "too few workers", "read"),
-        ("restarts", "worker restarts", None),
-        ("set-up", "set-up", "set-up"),
-        ("none accelerate", None, None),
+        ("set-up plain spawn", "set-up", "set-up"),
     ],
 )
+@pytest.mark.alone
 def test_the_cause_is_named(words, kind, costliest):
     done, result = watched(PLANTED, *words.split())
     (main,) = (loader for loader in result["loaders"] if loader["role"] == "training")
-    assert [cause["kind"] for cause in main["causes"][:1]] == [kind] * bool(kind)
-    assert (main["causes"][0]["text"] if kind else "Input is not the problem") in done.stderr
-    assert costliest in (None, main["costliest"][0]["name"])
+    assert main["causes"][0]["kind"] == kind and main["causes"][0]["text"] in done.stderr
+    assert main["costliest"][0]["name"] == costliest
     assert [epoch["samples"] for epoch in result["epochs"]] == [96 if kind == "set-up" else 130] * 2
-    if "lightning" in words or "accelerate" in words:
-        places = {loader["role"]: loader["where"] for loader in result["loaders"]}
-        assert len(result["loaders"]) == 2
-        assert places["training"] == line_of(PLANTED, "Rows(130)")
-        assert places["validation"] == line_of(PLANTED, "Rows(16)")
+    if "lightning" in words:
+        check_places(result)
 
 
+def check_places(result):
+    """A loader that a trainer has rebuilt keeps the place where the script made it."""
+    assert sorted((loader["role"], loader["where"]) for loader in result["loaders"]) == [
+        ("training", line_of(PLANTED, "Rows(130)")),
+        ("validation", line_of(PLANTED, "Rows(16)")),
+    ]
+
+
+@pytest.mark.alone
 def test_a_slow_rank_is_named():
     _, result = watched(*torchrun(), PLANTED, "rank", "accelerate")
     main = result["loaders"][0]
     assert main["causes"][0]["text"].startswith("Rank 1 is slow")
     assert [rank["batches"] for rank in main["ranks"]] == [34, 34]
+    assert main["costliest"][0]["name"] == "read"
+    check_places(result)
 
 
-@pytest.mark.parametrize("workers", [slow(0), 2])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.alone
 def test_timm_is_compiled_to_the_same_losses(numbered, workers):
     bare = finished([sys.executable, TIMM, str(numbered), str(workers)])
     done, result = watched("watch.compile=true", TIMM, numbered, workers)
@@ -58,6 +80,7 @@ def test_timm_is_compiled_to_the_same_losses(numbered, workers):
     assert "compiled transform" in [cost["name"] for cost in result["loaders"][0]["costliest"]]
 
 
+@pytest.mark.alone
 def test_timms_steps_are_named(numbered):
     _, result = watched(TIMM, numbered)
     (loader,) = result["loaders"]
@@ -67,22 +90,26 @@ def test_timms_steps_are_named(numbered):
     assert sum(cost["share"] for cost in loader["costliest"]) == pytest.approx(1)
 
 
-@pytest.mark.parametrize(
-    ("words", "advice"),
-    [
-        slow("read accelerate", "num_workers="),
-        ("restarts", "persistent_workers=True"),
-        ("none", None),
-    ],
-)
-def test_explain_advises_and_saves_nothing(words, advice):
-    launcher = torchrun() if "accelerate" in words else []
-    quick = ["explain.trial_s=0.5", "explain.budget_s=1"]
-    done, result = watched(*quick, *launcher, PLANTED, *words.split(), verb="explain")
+@pytest.mark.alone
+def test_explain_pauses_two_ranks_advises_and_saves_nothing():
+    quick = ["explain.trial_s=0.3", "explain.budget_s=1"]
+    done, result = watched(*quick, *torchrun(), PLANTED, "read", "accelerate", verb="explain")
     assert losses(done) and "saved" not in done.stdout
-    verdict = result["verdict"]
-    if advice:
-        assert verdict["suggestions"][0]["overrides"][0].startswith(advice)
-        assert f"At {line_of(PLANTED, 'Rows(130)')}, use {advice}" in done.stderr
-    else:
-        assert (verdict["bottleneck"], verdict["suggestions"]) == ("step", [])
+    assert result["verdict"]["suggestions"][0]["overrides"][0].startswith("num_workers=")
+    assert f"At {line_of(PLANTED, 'Rows(130)')}, use num_workers=" in done.stderr
+
+
+@pytest.mark.parametrize(("persistent", "starts"), [(False, 1), (True, 0)])
+def test_a_trial_counts_starting_the_workers_unless_they_persist(persistent, starts, monkeypatch):
+    began = []
+
+    def timed_pass(trial, *rest):
+        began.append(trial._iterator is None)
+        return {"batches": [batch.tolist() for batch in trial]}
+
+    monkeypatch.setattr(trials, "_timed_pass", timed_pass)
+    loader = DataLoader(range(6), 2)
+    settings = {"num_workers": 1, "prefetch_factor": 2, "persistent_workers": persistent}
+    order = {"settings": settings | {"compiled": False}}
+    answer = trials._trial(loader, trials._Indices(loader._index_sampler), 3, order)
+    assert sum(began) == starts and sorted(answer["batches"]) == [[0, 1], [2, 3], [4, 5]]

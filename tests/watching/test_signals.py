@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dlexp.processes.groups import is_alive
 from dlexp.watching.script.evidence import WINDOW_S
-from dlexp.watching.script.family import is_alive
 from tests.support import eventually, read_until, results_here
 from tests.watching import signalled
 from tests.watching.support import command

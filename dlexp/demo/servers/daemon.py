@@ -16,6 +16,7 @@ import psutil
 
 from dlexp.demo.servers import reaper
 from dlexp.errors import DlexpError
+from dlexp.runtime.lifeline import Lifeline
 from dlexp.storage.faults import Fault
 from dlexp.storage.http import Http
 from dlexp.storage.paths import Address
@@ -71,9 +72,10 @@ class Daemon:
 
     def start(self, command: Sequence[object], env: Mapping[str, str] | None = None) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_FOREIGN)}
+        self._lifeline = Lifeline()
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-S", reaper.__file__, self.folder, *map(str, command)],
-            stdin=subprocess.PIPE,
+            stdin=self._lifeline.read_end,
             stdout=subprocess.PIPE,
             bufsize=0,
             env={**inherited, "AWS_EC2_METADATA_DISABLED": "true", **(env or {})},
@@ -120,8 +122,5 @@ class Daemon:
         if self._reaper is None:
             shutil.rmtree(self.folder, ignore_errors=True)
         elif self._reaper.returncode is None:
-            assert self._reaper.stdin is not None
-            with suppress(BrokenPipeError), self._reaper.stdin as lifeline:
-                # closing the pipe is not enough, as forked workers hold it open
-                lifeline.write(b".")
+            self._lifeline.close()
             self._reaper.wait()

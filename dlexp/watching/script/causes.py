@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from statistics import median
 
 from dlexp.results.script import Cause, Cost, ScriptLoader
+from dlexp.watching.share import NEGLIGIBLE
 
-NEGLIGIBLE = 0.05
 _STARTUP_SHARE, _STARTUP_S = 0.1, 0.1
 _SLOW_RANK = 1.5
 _IDLE = 0.4

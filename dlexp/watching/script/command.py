@@ -17,6 +17,7 @@ from dlexp.contracts import Explain, Part
 from dlexp.display import script as wording
 from dlexp.display.console import Screen
 from dlexp.errors import DlexpError, UsageError, describe
+from dlexp.processes.signals import Interrupted, handling, signal_name
 from dlexp.results.events import event_warnings
 from dlexp.results.schema import Node, Result, Trial
 from dlexp.results.script import ScriptLoader
@@ -25,15 +26,18 @@ from dlexp.runtime import process_state, secrets
 from dlexp.runtime.scratch import Scratch
 from dlexp.session.logbook import Logbook
 from dlexp.session.record import blank_result, save
+from dlexp.session.summary import cpus_of_a_rank
+from dlexp.studies.gains import GainSearch
 from dlexp.watching.attached import log
 from dlexp.watching.script.causes import causes_of
-from dlexp.watching.script.confinement import Signalled, confined
+from dlexp.watching.script.confinement import confined
 from dlexp.watching.script.figures import epochs_of, figures_of, timeline_of
-from dlexp.watching.script.inquiry import Inquiry, await_pause
-from dlexp.watching.script.launch import CAUGHT, exit_like, handling, ignored_signals, signal_name
+from dlexp.watching.script.launch import CAUGHT, exit_like, ignored_signals
 from dlexp.watching.script.logs import read_logs
+from dlexp.watching.script.paused import ScriptTrials, await_pause
 from dlexp.watching.script.relay import run_watched
 from dlexp.watching.script.shown import shown_command
+from dlexp.watching.script.verdict import verdict_of
 
 _KEYS = ("tracking", "hydra", "explain", "stall_timeout_s")
 _WORDS = {"true": True, "false": False, "null": None}
@@ -102,7 +106,7 @@ class _Patience:
     def on_signal(self, number: int, frame: object) -> None:
         self._requests += number in (signal.SIGINT, signal.SIGTERM)
         if self._requests > 2:
-            raise Signalled(number)
+            raise Interrupted(number)
 
 
 @contextmanager
@@ -140,19 +144,21 @@ def _explain(
             assert main is not None
             screen.say(f"dlexp has paused the script, to try settings of {main.where}.")
             options = job.experiment.explain or Explain()
-            inquiry = Inquiry(script, folder, paused, main, options, screen)
-            result.verdict = inquiry.verdict(_cpus(result), job.experiment.stall_timeout_s)
+            limit_s = job.experiment.stall_timeout_s
+            trials = ScriptTrials(script, folder, paused, main, options, limit_s)
+            search = GainSearch(trials, screen.say)
+            result.verdict = verdict_of(search, main, trials.step_ceiling, cpus_of_a_rank(result))
     except UsageError:
         raise
-    except (DlexpError, Signalled) as error:
+    except (DlexpError, Interrupted) as error:
         if not result.loaders:
             _fill(result, folder, watch, None, 1)
         result.status, result.error = "failed", str(error)
-        result.error_kind = "interrupted" if isinstance(error, Signalled) else "run"
-        return 128 + error.number if isinstance(error, Signalled) else 1
+        result.error_kind = "interrupted" if isinstance(error, Interrupted) else "run"
+        return 128 + error.number if isinstance(error, Interrupted) else 1
     logs = read_logs(folder)
     result.notes = logs.notes
-    result.warnings = list(dict.fromkeys([*result.warnings, *logs.warnings, *inquiry.warnings]))
+    result.warnings = list(dict.fromkeys([*result.warnings, *logs.warnings, *search.warnings]))
     return 0
 
 
@@ -175,10 +181,6 @@ def _job(
     config |= {key: job.config[key] for key in ("tracking", "explain")}
     name = " ".join([verb, *own, *shown])
     return replace(job, name=name, config=config, options={}, overrides=own + job.overrides), watch
-
-
-def _cpus(result: Result) -> int:
-    return max(result.environment.cpus // result.topology[0].ranks, 1)
 
 
 def _fill(
@@ -217,7 +219,7 @@ def _fill(
     machine = result.environment
     result.topology = [Node(node=0, host=machine.host, ranks=len(main.ranks), cpus=machine.cpus)]
     for loader in result.loaders:
-        loader.causes = causes_of(loader, _cpus(result))
+        loader.causes = causes_of(loader, cpus_of_a_rank(result))
     result.config["loader"], result.epochs = main.settings, epochs_of(logged)
     result.timeline = timeline_of(logged)
     result.warnings += event_warnings(result)

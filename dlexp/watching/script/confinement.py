@@ -16,19 +16,12 @@ from pathlib import Path
 
 import psutil
 
+from dlexp.processes.signals import Interrupted, handling
 from dlexp.watching import attached
 from dlexp.watching.script import launch
 from dlexp.watching.script.family import Family
 
 _HARMLESS = {signal.SIGCONT, signal.SIGWINCH, signal.SIGURG, getattr(signal, "SIGINFO", None)}
-
-
-class Signalled(KeyboardInterrupt):
-    """dlexp got a signal that ends `explain`."""
-
-    def __init__(self, number: int) -> None:
-        super().__init__(f"Interrupted by {launch.signal_name(number)}.")
-        self.number = number
 
 
 class Confined:
@@ -41,10 +34,10 @@ class Confined:
         self._signal: int | None = None
 
     def poll(self) -> int | None:
-        """Return the exit status, or None while the script runs. Raise `Signalled` on a signal."""
+        """Return the exit status, or None while the script runs. A signal raises `Interrupted`."""
         status = self.process.poll()
         if self._signal:
-            raise Signalled(self._signal)
+            raise Interrupted(self._signal)
         return status
 
     def on_signal(self, number: int, frame: object) -> None:
@@ -74,7 +67,7 @@ def confined(
     numbers = launch.CAUGHT - _HARMLESS - launch.ignored_signals()
     family = Family(folder)
     script = Confined(family)
-    with launch.handling(numbers, script.on_signal), family:
+    with handling(numbers, script.on_signal), family:
         script.process = launch.start(words, folder, variables, _leave_group_and_terminal)
         family.adopt(script.process.pid)
         try:

@@ -8,19 +8,13 @@ from typing import NoReturn, Self
 
 import psutil
 
-from dlexp.processes.groups import family
+from dlexp.processes.groups import family, is_alive
+from dlexp.runtime.lifeline import Lifeline
 from dlexp.watching import attached
 from dlexp.watching.script.launch import CAUGHT, rename_process
 
 _CLEANERS = ("resource_tracker import main;", "torch_shm_manager")
 """These helpers free the script's shared memory once it is gone, and then exit by themselves."""
-
-
-def is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 class Family:
@@ -34,11 +28,10 @@ class Family:
         self._known: set[psutil.Process] = set()
 
     def __enter__(self) -> Self:
-        theirs, self._lifeline = os.pipe()
+        self._lifeline = Lifeline()
         self._guard = os.fork()
         if not self._guard:
-            self._keep_guard(theirs)
-        os.close(theirs)
+            self._keep_guard()
         with suppress(OSError):
             os.setpgid(self._guard, self._guard)  # a SIGKILL to the job's group must not reach it
         return self
@@ -49,15 +42,14 @@ class Family:
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(self._guard, signal.SIGKILL)
             os.waitpid(self._guard, 0)
-        os.close(self._lifeline)
+        self._lifeline.close()
 
-    def _keep_guard(self, lifeline: int) -> NoReturn:
+    def _keep_guard(self) -> NoReturn:
         """Wait in the forked guard until the pipe closes, which means that dlexp has died."""
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT)
             rename_process("script-guard")  # `pkill -9 -f dlexp` must not match it
-            os.close(self._lifeline)
-            with open(lifeline, "rb") as pids:
+            with open(self._lifeline.read_end, "rb") as pids:
                 for pid in pids.read().split():
                     self._known.update(family(int(pid)))
             self.kill()
@@ -67,8 +59,7 @@ class Family:
     def adopt(self, pid: int) -> None:
         """Name the command's own process."""
         self._known.update(family(pid))
-        with suppress(BrokenPipeError):
-            os.write(self._lifeline, b"%d\n" % pid)
+        self._lifeline.send(b"%d\n" % pid)
 
     def members(self) -> list[psutil.Process]:
         """Return the living processes, parents before their children.

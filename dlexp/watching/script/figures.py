@@ -12,6 +12,7 @@ from dlexp.results.script import Cost, LoaderRank, ScriptLoader
 from dlexp.results.statistics import percentiles
 from dlexp.results.timeline import Timeline, TimelineBuilder
 from dlexp.watching.script.logs import Loader, Pass
+from dlexp.watching.share import wait_share
 
 
 def figures_of(loader: Loader) -> ScriptLoader:
@@ -41,14 +42,13 @@ def figures_of(loader: Loader) -> ScriptLoader:
 def _rank(rank: int, loader: Loader) -> LoaderRank:
     """Each pass's first batch and first step are left out, as in `dlexp.watch`."""
     passes = loader.ranks[rank]
-    waits = [wait for one in passes for wait in one.waits[1:]]
     steps = [step for one in passes for step in one.steps[1:]]
     step_s = sum(steps) / len(steps) if steps else None
     fetch_s = _later_fetch_s(loader.profiles[rank])
     return LoaderRank(
         rank=rank,
         batches=sum(len(one.waits) for one in passes),
-        wait_share=None if step_s is None else sum(waits) / (sum(waits) + step_s * len(waits)),
+        wait_share=_wait_share(passes),
         step_ms=None if step_s is None else 1000 * step_s,
         fetch_ms=None if fetch_s is None else 1000 * fetch_s,
     )
@@ -138,9 +138,10 @@ def timeline_of(loader: Loader) -> Timeline | None:
     return builder.timeline(len(ranks))
 
 
-def _utilization(one: Pass) -> float | None:
-    steps = sum(one.steps[1:])
-    return steps / (steps + sum(one.waits[1:])) if steps else None
+def _wait_share(passes: list[Pass]) -> float | None:
+    waits = [wait for one in passes for wait in one.waits[1:]]
+    steps = [step for one in passes for step in one.steps[1:]]
+    return wait_share(sum(waits), len(waits), sum(steps), len(steps))
 
 
 def _epoch(number: int, passes: tuple[Pass, ...]) -> Epoch:
@@ -153,7 +154,7 @@ def _epoch(number: int, passes: tuple[Pass, ...]) -> Epoch:
             samples=one.samples,
             bytes_read=None,
             waits_s=[round(wait, 7) for wait in one.waits],
-            utilization=_utilization(one),
+            utilization=None if (share := _wait_share([one])) is None else 1 - share,
             stalls=find_stalls(one.waits, _long_waits(one)),
         )
         for one in passes

@@ -5,10 +5,9 @@ import resource
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from dlexp.errors import UsageError
 from dlexp.watching import attached
@@ -36,17 +35,6 @@ def start(
         return subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=prepare)
     except OSError as error:
         raise UsageError(f"Cannot run {words[0]}: {error.strerror}.") from None
-
-
-@contextmanager
-def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Install `handler` for these signals, and put the earlier handlers back afterwards."""
-    before = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
 
 def ignored_signals() -> set[int]:
@@ -85,11 +73,3 @@ def exit_like(status: int) -> int:
         signal.raise_signal(-status)
         return 128 - status  # a container's first process survives its own signals
     return status
-
-
-def signal_name(number: int) -> str:
-    """Return a name such as SIGTERM. Real-time signals have only a number."""
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

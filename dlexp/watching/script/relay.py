@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from dlexp.display.console import Screen
+from dlexp.processes.signals import handling
 from dlexp.watching.script import launch
 from dlexp.watching.script.evidence import WINDOW_S, Receipts, Witness
 from dlexp.watching.script.family import Family
@@ -55,7 +56,7 @@ def run_watched(
     with ExitStack() as stack:
         family = Family(folder)
         relay = _Relay(family, folder)
-        stack.enter_context(launch.handling(launch.CAUGHT, relay.note))
+        stack.enter_context(handling(launch.CAUGHT, relay.note))
         stack.enter_context(family)
         relay.witnesses = [stack.enter_context(closing(Witness(own))) for own in (False, True)]
         if sys.orig_argv[-1] == words[-1]:  # `pkill -f train.py` must find the script alone

@@ -8,10 +8,9 @@ from dlexp.config.command import Job
 from dlexp.contracts import Tunable
 from dlexp.results.schema import Result
 from dlexp.session.summary import cpus_of_a_rank, waits
-from dlexp.studies.trials import Trials, rate
+from dlexp.studies.gains import Change
+from dlexp.studies.trials import JobTrials, rate
 
-Choice = tuple[str, ...]
-"""Overrides."""
 _STEP_GAIN = 1.04
 _CONTENDER = 0.75
 _FINALISTS = 3
@@ -31,34 +30,32 @@ def pinned(job: Job, plain: Job) -> set[str]:
 
 
 @dataclass
-class Search:
-    trials: Trials
+class Climb:
+    trials: JobTrials
     loaders: list[str]
     fixed: set[str]
     memory_bytes: float
-    budget_s: float
     reserved_trials: int
-    say: Callable[[Choice, Result, bool], None]
-    results: dict[Choice, list[Result]] = field(default_factory=dict)
+    say: Callable[[Change, Result, bool], None]
+    results: dict[Change, list[Result]] = field(default_factory=dict)
 
     def fits(self, result: Result) -> bool:
         return (
             result.status == "ok" and (result.summary.peak_memory_bytes or 0) <= self.memory_bytes
         )
 
-    def score(self, choice: Choice) -> float:
+    def score(self, choice: Change) -> float:
         results = self.results.get(choice, [])
         return fmean(map(rate, results)) if results and all(map(self.fits, results)) else 0
 
-    def _try(self, choice: Choice, again: bool = False, anyway: bool = False) -> float:
-        needed = (self.reserved_trials + 1) * self.trials.usual_s
-        in_time = anyway or self.trials.spent_s + needed < self.budget_s
+    def _try(self, choice: Change, again: bool = False, anyway: bool = False) -> float:
+        in_time = anyway or self.trials.has_time(self.reserved_trials + 1)
         if in_time and (again or choice not in self.results) and self.trials.job(choice):
             self.results.setdefault(choice, []).append(result := self.trials.run(choice))
             self.say(choice, result, self.fits(result))
         return self.score(choice)
 
-    def _families(self) -> Iterator[Choice]:
+    def _families(self) -> Iterator[Change]:
         """The start, and each loader with the fastest decoder that it may use."""
         yield ()
         own = self.results[()][0].options["loader"]
@@ -74,7 +71,7 @@ class Search:
     def _free(self, words: list[str]) -> list[str]:
         return [word for word in words if word.partition("=")[0] not in self.fixed]
 
-    def best(self) -> Choice:
+    def best(self) -> Change:
         families = [
             family
             for family in self._families()
@@ -97,7 +94,7 @@ class Search:
         top = max(map(self.score, self.results))
         return min((c for c in self.results if self.score(c) >= 0.99 * top), key=len)
 
-    def _climb(self, choice: Choice, lead: float) -> None:
+    def _climb(self, choice: Change, lead: float) -> None:
         job = self.trials.job(choice)
         assert job is not None
         tunable = [

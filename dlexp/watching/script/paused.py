@@ -1,0 +1,113 @@
+"""Order trials from a script that `explain` has paused. `attached.trials` runs them."""
+
+import itertools
+import time
+from ast import literal_eval
+from pathlib import Path
+from typing import Any
+
+from dlexp.contracts import Explain
+from dlexp.errors import DlexpError
+from dlexp.processes.clock import AwakeClock
+from dlexp.results.script import ScriptLoader
+from dlexp.runtime.secrets import redact_foreign
+from dlexp.studies.gains import Change, Failure, Speed
+from dlexp.watching.attached import log
+from dlexp.watching.script.confinement import Confined
+
+COMPILE = "dlexp.compile(dataset)"
+"""The change that compiles the Dataset. Every other change is an argument of DataLoader."""
+_GATHERING_S = 20
+_POLL_S = 0.05
+
+
+def await_pause(script: Confined, folder: Path) -> dict[str, dict[str, Any]]:
+    """Wait for all ranks to pause, and return their reports by process id.
+
+    The result is empty if the script ends first.
+    """
+    first_at = None
+    while script.poll() is None:
+        _raise_failure(folder)
+        files = folder.glob("paused-*.json")
+        if paused := {file.stem.partition("-")[2]: log.read(file) for file in files}:
+            first_at = first_at or time.monotonic()
+            ranks = max(len([*folder.glob("*.rank")]), *(p["ranks"] for p in paused.values()))
+            if len(paused) >= ranks or time.monotonic() > first_at + _GATHERING_S:
+                return paused
+        time.sleep(_POLL_S)
+    return {}
+
+
+def _raise_failure(folder: Path) -> None:
+    if failure := log.read(folder / log.FAILURE):
+        raise DlexpError(f"The paused script could not run its trials: {redact_foreign(failure)}")
+
+
+class ScriptTrials:
+    """The `Trials` of a paused script. All ranks run each trial at once, on their own Datasets."""
+
+    def __init__(
+        self,
+        script: Confined,
+        folder: Path,
+        paused: dict[str, dict[str, Any]],
+        loader: ScriptLoader,
+        options: Explain,
+        stall_timeout_s: float,
+    ) -> None:
+        self._script, self._folder, self._processes = script, folder, list(paused)
+        self._loader, self._options, self._stall_timeout_s = loader, options, stall_timeout_s
+        # A rank that waits for another's data does so inside its step, so the shortest step counts.
+        self._step = min((report["step"] for report in paused.values()), key=sum)
+        self._rows = len(paused) * loader.samples / loader.batches
+        self._numbers, self._began = itertools.count(), time.monotonic()
+        self._usual_s = 0.0
+        self.step_ceiling: float = self._rows / max(sum(self._step), 1e-9)
+        """The samples a second that all ranks would take if they never waited."""
+
+    def refusal(self, change: Change) -> str:
+        settings = self._loader.settings
+        if (
+            "num_workers" in _arguments(change)
+            and settings["iterable"]
+            and settings["num_workers"] < 2
+        ):
+            return (
+                "each worker would repeat the whole IterableDataset, unless it shards itself by "
+                "get_worker_info()."
+            )
+        return ""
+
+    def has_time(self, trials: int) -> bool:
+        return time.monotonic() - self._began + trials * self._usual_s < self._options.budget_s
+
+    def speed(self, change: Change) -> Speed | Failure:
+        name, number = " ".join(change) or "it as it is", next(self._numbers)
+        settings = self._loader.settings | _arguments(change)
+        settings["prefetch_factor"] = settings["prefetch_factor"] or 2
+        order = {"settings": settings, "step": self._step, "seconds": self._options.trial_s}
+        log.write(self._folder / f"order-{number}.json", order)
+        files = [self._folder / f"answer-{number}-{process}.json" for process in self._processes]
+        clock = AwakeClock()
+        waited_s = 0.0
+        while not all(file.exists() for file in files):
+            _raise_failure(self._folder)
+            if self._script.poll() is not None:
+                raise DlexpError(f"The script ended during the trial of {name}.")
+            if waited_s > self._stall_timeout_s + self._options.trial_s:
+                raise DlexpError(f"The trial of {name} did not end. Raise stall_timeout_s.")
+            time.sleep(_POLL_S)
+            waited_s = clock.read(longest_step_s=1)
+        self._usual_s = self._usual_s or waited_s
+        answers = [log.read(file) for file in files]
+        if errors := [answer["error"] for answer in answers if "error" in answer]:
+            return Failure(redact_foreign(errors[0]))
+        return Speed(min(answer["batches_per_s"] for answer in answers) * self._rows)
+
+
+def _arguments(change: Change) -> dict[str, Any]:
+    """Return a change as the settings that `attached.trials` reads."""
+    pairs = [word.split("=") for word in change if word != COMPILE]
+    settings = {key: literal_eval(value) for key, value in pairs}
+    return settings | {"compiled": True} if COMPILE in change else settings
