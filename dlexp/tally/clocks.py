@@ -1,4 +1,4 @@
-"""Read the calling thread's CPU clock and scheduler statistics."""
+"""Read the calling thread's CPU clock."""
 
 import ctypes
 from time import CLOCK_THREAD_CPUTIME_ID
