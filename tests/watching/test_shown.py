@@ -49,6 +49,7 @@ def test_ordinary_settings_are_kept(line):
         f"--password=a={WORD}",
         f"--password -{WORD}",
         f"-p {WORD}",
+        *(f"--x {WORD}", f"--x={WORD}", f"x={WORD}", WORD),  # nothing says what these are
         f"-u me:{WORD}",
         f"logger.wandb.api_key={WORD}",
         f"--env AZURE_STORAGE_KEY={WORD}",

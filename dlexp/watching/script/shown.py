@@ -1,7 +1,8 @@
 """Reduce a script's command line to what tells one run from another, without its secrets.
 
 dlexp cannot know what a script's arguments mean. So a value is kept only if its flag does not
-suggest a secret and it looks like an ordinary setting: a number, a few words, or a path.
+suggest a secret, and if it is a number, a path or an address. Nothing tells a plain word from a
+password, so such a word is kept only under a flag that is known to take a setting.
 """
 
 import os
@@ -20,6 +21,21 @@ _SECRET_WORDS = re.compile(
 )
 _SECRET_LETTERS = ("-p", "-P", "-k", "-H")
 """Short flags that commonly take a password, a key or a header. Numbers after them are kept."""
+_SETTING_WORDS = re.compile(
+    r"(?:^|_)(?:m|model|arch|architecture|backbone|net|data|dataset|split|task|config|cfg|conf|recipe"
+    r"|opt|optim|optimizer|sched|scheduler|loss|method|mode|type|format|precision|dtype|amp|device"
+    r"|accelerator|backend|strategy|loader|sampler|aug|augment|aa|interpolation|tokenizer|name|tag"
+    r"|project|experiment|exp|run|dir|folder|path|file|root|out|output|endpoint|addr|partition"
+    r"|gres|size|workers|epochs|steps)s?$"
+)
+"""Matches the names of flags whose values are settings, even if they are plain words."""
+_COMMAND_WORDS = re.compile(
+    r"(?:python|pypy)[\d.]*|torchrun|accelerate|deepspeed|srun|mpirun|uv|poetry|conda|env|nohup|cd"
+    r"|launch|run|exec|fit|train|test|validate|predict|wandb|login|true|false|none|null|auto|"
+    + "|".join(_SHELLS),
+    re.IGNORECASE,
+)
+_PLACE = re.compile(r"/|:\d+$|\.(?:py|sh|ya?ml|jsonl?|toml|txt|csv|pth?|ckpt|tar|parquet)$")
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w./@-]*)=(.*)", re.DOTALL)
 _SEPARATORS = re.compile(r"[-+_./\\:,=~*\[\](){} ]+")
@@ -52,11 +68,12 @@ def _shown_words(words: Sequence[str]) -> list[str]:
             shown.append(word if _is_ordinary(word) else MASK)
             flag = word
         else:
-            shown.append(_shown_value(flag, word))
+            shown.append(_shown_value(flag, word, is_program=not shown))
             if not flag or os.path.basename(word).startswith(("python", *_SHELLS)):
                 program = os.path.basename(word)
             # yacs and many tools take a name and its value as two plain words.
-            is_name = re.fullmatch(r"[\w.]+", shown[-1]) and not os.path.exists(word)
+            is_name = re.fullmatch(r"[\w.]+", word) and not os.path.exists(word)
+            is_name = is_name and not _is_secret(flag, word)
             flag = word if is_name and _is_secret_name(word) else ""
     return shown
 
@@ -77,7 +94,7 @@ def _shown_line(line: str) -> str:
     return " ".join(_shown_words(words))
 
 
-def _shown_value(flag: str, value: str) -> str:
+def _shown_value(flag: str, value: str, is_program: bool = False) -> str:
     if _is_secret(flag, value):
         secrets.remember(value)
         return MASK
@@ -85,7 +102,7 @@ def _shown_value(flag: str, value: str) -> str:
         return value
     assignment = _ASSIGNMENT.fullmatch(value)
     if assignment and assignment[2].strip("=") and _is_ordinary(assignment[1]):
-        return f"{assignment[1]}={_shown_value(*assignment.groups())}"
+        return f"{assignment[1]}={_shown_value(assignment[1], assignment[2])}"
     secrets.learn_from_text(value)
     if os.path.exists(value):
         return value
@@ -98,14 +115,26 @@ def _shown_value(flag: str, value: str) -> str:
     if " " in value.strip():  # such as a command for ssh, or a header
         return _shown_line(value) if " -" in value else _OMITTED
     if _is_ordinary(value) and not re.fullmatch(r"[^:/]+:(?!\d+$)[^:/]+", value):  # user:password
-        return value
+        return value if is_program or _is_a_setting(flag, value) else MASK
     if secrets.looks_random(value) or not re.search(r"^/.*[-_]|\.", value):  # it is no path
         secrets.remember(value)
     return MASK
 
 
+def _is_a_setting(flag: str, value: str) -> bool:
+    """Return whether something shows that an ordinary value is not a password."""
+    if not secrets.is_text(value) or not re.search("[^\\W\\d]", value):
+        return True
+    is_known = _PLACE.search(value) or _COMMAND_WORDS.fullmatch(value)
+    return bool(is_known or _SETTING_WORDS.search(_snake_case(flag)))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"[-./]+|(?<=[a-z])(?=[A-Z])", "_", name.strip("-+~")).lower()
+
+
 def _is_secret_name(name: str) -> bool:
-    words = re.sub(r"[-.]+|(?<=[a-z])(?=[A-Z])", "_", name.strip("-+~")).lower()
+    words = _snake_case(name)
     return secrets.is_secret(words) or _SECRET_WORDS.search(words) is not None
 
 
