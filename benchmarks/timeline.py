@@ -14,7 +14,7 @@ from statistics import median
 from timeit import timeit
 
 import dlexp
-from dlexp.processes.sampling import Sampler
+from dlexp.processes.sampling import TimelineRecorder
 from dlexp.tally import live
 
 WORDS = ["loader=pipeline", "epochs=5", "tracking.enabled=false"]
@@ -23,14 +23,14 @@ CALLS = 100_000
 
 def timed_sampler() -> list[float]:
     """Return a list that gets the CPU time of each sample."""
-    spent, sample = [], Sampler._sample
+    spent, sample = [], TimelineRecorder._sample
 
     def timed(*arguments):
         began = time.thread_time()
         sample(*arguments)
         spent.append(time.thread_time() - began)
 
-    Sampler._sample = timed
+    TimelineRecorder._sample = timed
     return spent
 
 

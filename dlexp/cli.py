@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: parse the arguments, run the command, and turn errors into an exit status."""
 
 import argparse
 import gc
@@ -108,7 +108,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
-    parser.add_argument("--resolve", action="store_true")  # Hydra's habit; --cfg always resolves
+    # Accepted as in Hydra, though --cfg always resolves.
+    parser.add_argument("--resolve", action="store_true")
     parser.add_argument("-cd", "--config-dir")
     parser.add_argument("-cn", "--config-name", default="config")
     parser.add_argument("--port", type=int)
@@ -120,11 +121,20 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status.
+
+    Args:
+        argv: The arguments without the program's name. The default is `sys.argv[1:]`.
+
+    Example:
+        status = main(["explain", "dataset.path=/data/val"])
+    """
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # `dlexp` finds a user's modules as `python -m dlexp` does
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack a path's letters
-    gc.set_threshold(50_000)  # imports make millions of objects and no garbage
+    # Imports create millions of objects and no garbage, so collect less often.
+    gc.set_threshold(50_000)
     screen = Screen()
     try:
         own, script = scripts.split(sys.argv[1:] if argv is None else argv)
@@ -181,11 +191,14 @@ def _dispatch(args: argparse.Namespace, script: list[str] | None, screen: Screen
         writing.generate(command, screen)
     else:
         status = _status(perform(command, screen, verb), command.sweep)
-        return 0 if Launch.find().spare else status  # or torchrun would cut its node's output short
+        # A spare process exits with 0, or torchrun would kill its node's main process while it
+        # prints.
+        return 0 if Launch.find().spare else status
     return 0
 
 
 def _status(results: Sequence[Result], sweep: bool) -> int:
+    """Return 2 if no job could run as configured, 1 if any failed or is unsaved, and else 0."""
     kinds = {result.error_kind for result in results}
     if kinds == {"skipped" if sweep else "usage"}:
         return 2
@@ -225,7 +238,7 @@ def _help(args: argparse.Namespace) -> str:
 
 
 def _pack(args: argparse.Namespace, screen: Screen) -> int:
-    """The storage applies to each side that is a URL, or to the target if neither is."""
+    """Run `pack`. The storage applies to each side that is a URL, or else to the target."""
     if len(args.words) < 2 or not (args.shard_mb is None or 0 < args.shard_mb <= 4000):
         raise UsageError("pack takes an image folder, an empty place, and --shard-mb up to 4000.")
     source, target, *words = args.words

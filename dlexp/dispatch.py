@@ -24,7 +24,16 @@ _STUDIES = {
 
 
 def perform(command: Command, screen: Screen, study: str | None = None) -> list[Result]:
-    """Run the command's jobs, or the study that the verb or the config asks for."""
+    """Run the command's jobs, or the study that the verb or the config asks for.
+
+    Args:
+        command: What `config.jobs.expand` returned.
+        screen: Where progress and tables are shown.
+        study: "explain", "tune" or "size", or None for a plain run or sweep.
+
+    Example:
+        results = perform(expand(["loader=pipeline"]), Screen())
+    """
     if (launch := Launch.find()).rank:
         return follow(command, Screen(quiet=True) if launch.spare else screen, brief=bool(study))
     command = replace(command, verb=study)
@@ -40,7 +49,7 @@ def perform(command: Command, screen: Screen, study: str | None = None) -> list[
 
 
 def perform_one(sweep: dict[str, Any], number: int) -> list[Result]:
-    """Run one job that `session.submitting` has sent here, from its last whole repeat."""
+    """Run job `number` of a submitted sweep in this allocation. Finished repeats are kept."""
     command = expand(sweep["words"], True, *sweep["config"])
     folders = map(Path, sweep["folders"])
     jobs = [replace(job, folder=folder) for job, folder in zip(command.jobs, folders, strict=True)]

@@ -1,1 +1,1 @@
-"""From the command line to validated experiments, through Hydra."""
+"""Turn a command line into validated jobs, through Hydra."""

@@ -23,7 +23,7 @@ _KEYS = {
 
 
 def words_of(overrides: Overrides, objects: Mapping[str, Any]) -> list[str]:
-    """Return the overrides, and after them those that name the objects."""
+    """Return the overrides as a list, followed by overrides that name the Python objects."""
     words = list(_from_mapping(overrides)) if isinstance(overrides, Mapping) else _listed(overrides)
     keys = {word: word.lstrip("+").partition("=")[0] for word in words}
     if "dataset" in objects:
@@ -43,7 +43,7 @@ def words_of(overrides: Overrides, objects: Mapping[str, Any]) -> list[str]:
 
 
 def objects_of(dataset: Any, transform: Any, collate_fn: Any) -> dict[str, Any]:
-    """Return those that were given, by their roles. One of a wrong kind is refused."""
+    """Return the objects that were given, by their roles. An object of a wrong kind is refused."""
     if dataset is not None:
         _check_dataset(dataset)
         if transform is not None:

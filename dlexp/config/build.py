@@ -16,7 +16,7 @@ TARGET = "_target_"
 
 
 def part_class(base: type[P], config: Any, place: str) -> type[P]:
-    """The class that `config` names, which must be a kind of `base`."""
+    """Return the class that the config's `_target_` names. It must be a subclass of `base`."""
     if not isinstance(config, dict):
         raise UsageError(f"{place} must be a group of keys, not {config!r}.")
     if TARGET not in config:
@@ -35,13 +35,23 @@ def part_class(base: type[P], config: Any, place: str) -> type[P]:
 
 
 def nested_base(owner: type[Part], key: str) -> type[Part] | None:
-    """The kind of part that a key holds, if it holds one."""
+    """Return the class of part that a key holds, or None if it holds a plain value."""
     annotation = owner.model_fields[key].annotation
     kinds = (annotation, *get_args(annotation))
     return next((k for k in kinds if isinstance(k, type) and issubclass(k, Part)), None)
 
 
 def build(base: type[P], config: Any, place: str = "") -> P:
+    """Validate a config, and return the part that it describes, with any parts inside it.
+
+    Args:
+        base: The class that the part must derive from.
+        config: A dict of its keys, with an optional `_target_`.
+        place: Its key in the whole config, for error messages.
+
+    Example:
+        tracking = build(Tracking, {"enabled": False}, "tracking")
+    """
     cls = part_class(base, config, place)
     prefix = f"{place}." if place else ""
     values = {}
@@ -82,6 +92,7 @@ def _noting_secrets(owner: type[Part], key: str, value: Any) -> Any:
 
 
 def _problems(error: ValidationError, prefix: str) -> list[str]:
+    """Return one sentence for each key that has a bad value."""
     problems: dict[str, str] = {}
     for item in error.errors():
         key = prefix + "".join(map(str, item["loc"][:1]))
@@ -92,6 +103,6 @@ def _problems(error: ValidationError, prefix: str) -> list[str]:
 
 
 def dump(part: Part, config: dict[str, Any]) -> dict[str, Any]:
-    """The config as it is used: with defaults filled in, and counts in place of `auto`."""
+    """Return the config as it is used, with defaults filled in and counts in place of `auto`."""
     values = {k: dump(v, config.get(k, {})) if isinstance(v, Part) else v for k, v in part}
     return {TARGET: config[TARGET], **values} if TARGET in config else values

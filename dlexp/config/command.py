@@ -24,11 +24,16 @@ CONFIG_FILE = ".hydra/config.yaml"
 
 @dataclass(frozen=True)
 class Job:
+    """One combination of options, validated and ready to run."""
+
     name: str
     experiment: Experiment
     config: dict[str, Any]
+    """Every key as it is used, as plain data."""
     options: dict[str, str]
+    """The name of the option of each group."""
     overrides: list[str]
+    """What was typed for this job, with secrets masked."""
     folder: Path
     env: dict[str, str]
     notes: list[str]
@@ -37,26 +42,28 @@ class Job:
     asked: dict[str, Any]
     """The config before this machine filled in any `auto`."""
     origin: int = 0
+    """The position, in its command, of the job that this one was derived from."""
     extra: tuple[str, ...] = ()
+    """The overrides that were added to that job."""
     changes: tuple[tuple[str, Any], ...] = ()
-    """More overrides and new values make this job of job `origin`. Other nodes get only those."""
+    """The values that were then set. Other nodes rebuild the job from these three fields."""
     composed: DictConfig | None = field(default=None, repr=False, compare=False)
-    """As Hydra has it, for its callbacks and its launcher."""
+    """The config as Hydra composed it, for Hydra's callbacks and launcher."""
 
     @property
     def workdir(self) -> Path | None:
-        """Where its ranks work, with `hydra.job.chdir`."""
+        """The folder that the ranks change to, if `hydra.job.chdir` is set."""
         return self.folder if self.composed and self.composed.hydra.job.chdir else None
 
     def sharing(self, ranks: int, cpus: int | None = None) -> "Job":
-        """With `loader.workers=auto` as one rank's share of the CPUs."""
+        """Return this job with `loader.workers=auto` set to one rank's share of the CPUs."""
         if self.asked["loader"].get("workers", "auto") != "auto":
             return self
         config = _with(self.config, "loader.workers", auto_workers(ranks, cpus))
         return replace(self, experiment=build(Experiment, config), config=config)
 
     def changed(self, key: str, value: object, folder: Path) -> "Job":
-        """This job with another value for one key."""
+        """Return a new job in `folder`, with another value for one key, and named after it."""
         return replace(
             self.with_values({key: value}),
             name=f"{self.name} {key}={value}",
@@ -65,7 +72,7 @@ class Job:
         )
 
     def with_values(self, values: Mapping[str, object]) -> "Job":
-        """This job under its own name, with other values for some keys."""
+        """Return this job under the same name, with other values for some keys."""
         config, asked = self.config, self.asked
         for key, value in values.items():
             config, asked = _with(config, key, value), _with(asked, key, value)
@@ -85,25 +92,27 @@ def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Command:
+    """What the user asked for: one job, or the jobs of a sweep."""
+
     jobs: list[Job]
     sweep: bool
     folder: Path
     words: Sequence[str] = field(repr=False)
-    """As typed, secrets included."""
+    """The overrides as they were typed, secrets included."""
     config_dir: str | os.PathLike[str] | None
     config_name: str
     resume: bool = False
     optimiser: tuple[DictConfig, list[str]] | None = None
-    """With Optuna: Hydra's config, and the overrides that it is to choose from."""
+    """For an Optuna sweep: Hydra's config, and the overrides that offer Optuna a choice."""
     verb: str | None = None
     only: int | None = None
-    """The one job that this allocation runs. Whoever submitted it does the rest of the sweep."""
+    """The one job that this allocation runs. The process that submitted it handles the rest."""
     variants: dict[tuple[str, ...], Job] = field(default_factory=dict, repr=False)
     """The jobs that `jobs.variant` has composed so far, by their further overrides."""
 
     @property
     def launcher(self) -> dict[str, Any] | None:
-        """submitit's settings, if it is to run the jobs."""
+        """The settings of submitit, or None if this process runs the jobs itself."""
         config = self.jobs[0].composed
         if self.only is not None or not config or "submitit_folder" not in config.hydra.launcher:
             return None
@@ -122,7 +131,7 @@ class Command:
         return shlex.join([*words, *map(redact_override, own)])
 
     def save_config(self, jobs: Sequence[Job]) -> None:
-        """`jobs` are those that run, which a study chooses as it goes."""
+        """Write a sweep's multirun.yaml. It lists `jobs`, which a study may add to as it goes."""
         if self.sweep and self.only is None:
             each = {os.path.relpath(job.folder, self.folder): job.overrides for job in jobs}
             typed = {

@@ -1,4 +1,4 @@
-"""Hydra's composition, without its global state: dlexp also runs inside other Hydra programs."""
+"""Compose configs with Hydra, but without its global state, which may be the user's program's."""
 
 import os
 import secrets
@@ -32,12 +32,14 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 
 def suggest(word: str, known: Sequence[str]) -> str:
+    """Return a sentence that names the closest of the known words, or else all of them."""
     close = get_close_matches(word, known, 1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turn the errors of Hydra, OmegaConf and YAML into a short `UsageError`."""
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
@@ -52,7 +54,7 @@ def _explained() -> Iterator[None]:
 
 
 def _scaled(size: float, path: str | None, scale: Any) -> str:
-    """A size that was chosen for the real data set, in proportion for a synthetic one."""
+    """Scale a size that suits the real dataset to a synthetic one. YAML calls it `dlexp.scaled`."""
     factor = scale if path is None and isinstance(scale, int | float) and scale > 0 else 1
     return f"{size * factor:f}".rstrip("0").rstrip(".")
 
@@ -97,7 +99,7 @@ class Composer:
             self._hide_replaced_options()
 
     def _hide_replaced_options(self) -> None:
-        """Make Hydra find the user's file. It would take the built-in one, and say nothing."""
+        """Make Hydra find the user's files. It would silently prefer the built-in ones."""
         built_in: Any = next(s for s in self._loader.get_sources() if s.provider == "main")
         is_built_in = built_in.is_config
 
@@ -119,7 +121,7 @@ class Composer:
 
     @staticmethod
     def _refuse_own_main_config(folder: Path, config_name: str) -> None:
-        """Hydra would use dlexp's config.yaml, and say nothing."""
+        """Refuse a user's config.yaml, because Hydra would silently use dlexp's in its place."""
         main = folder / "config.yaml"
         asked = config_name.removesuffix(".yaml") == "config"
         if asked and main.exists() and not main.samefile(CONF / "config.yaml"):
@@ -143,6 +145,7 @@ class Composer:
         return next((line[2:] for line in lines if line[:2] == "# " and "@package" not in line), "")
 
     def compose(self, overrides: Sequence[str]) -> DictConfig:
+        """Return the config with these overrides, each of which must have a single value."""
         with _explained():
             overrides = [self._checked(override) for override in overrides]
             self._own_files_read.clear()
@@ -194,7 +197,7 @@ class Composer:
 
 
 def resolve(config: DictConfig, key: str | None = None, job: int = 0) -> Any:
-    """One key, or all but Hydra's own, as plain data with interpolations filled in."""
+    """Return one key, or all keys but Hydra's own, as plain data with interpolations filled in."""
     state = HydraConfig.instance()
     theirs = state.cfg
     try:

@@ -29,7 +29,19 @@ def expand(
     config_name: str = "config",
     to_train: bool = False,
 ) -> Command:
-    """Return the command's jobs. With `to_train`, a `dataset.path` drops `dataset.synthetic`."""
+    """Return the command that some overrides stand for, with all its jobs validated.
+
+    Args:
+        words: Overrides such as `loader.workers=2,4`.
+        sweep: Whether a key may list several values. An `experiment` can switch this on too.
+        config_dir: A folder with the user's own config files.
+        config_name: The name of the main config file.
+        to_train: Whether the job is for `dlexp.batches`. A `dataset.path` then drops
+            `dataset.synthetic`.
+
+    Example:
+        names = [job.name for job in expand(["loader=torch,pipeline"], sweep=True).jobs]
+    """
     if isinstance(words, str):
         raise UsageError(f"Give the overrides as a list: {words.split()}.")
     learn_from_environment()
@@ -46,7 +58,7 @@ def expand(
     if sweep and any(_swept_by_preset(config) != preset for config in configs):
         raise UsageError("These experiments sweep different things. Run them one at a time.")
     lacking = [{key for key in axes if lacks(config, key)} for config in configs]
-    nowhere = set.intersection(*lacking)  # these stay in, to be refused as unknown
+    nowhere = set.intersection(*lacking)  # keys that no option has stay in, and are refused
 
     folder = _folder(resolve(first, "hydra.sweep.dir" if sweep else "hydra.run.dir"))
     varied = {key for key, settings in axes.items() if len(settings) > 1}
@@ -130,7 +142,10 @@ def _optimised(
     config_dir: str | os.PathLike[str] | None,
     config_name: str,
 ) -> Command:
-    """Its one job is without the overrides that offer a choice."""
+    """Return the command of an Optuna sweep.
+
+    Its one job lacks the overrides that offer a choice.
+    """
     theirs = [
         word for word in words if word.lstrip("+").startswith(("hydra/sweeper", "hydra.sweeper"))
     ]
@@ -168,6 +183,7 @@ def _job(
     folder: Path,
     to_train: bool,
 ) -> Job:
+    """Validate one composed config. `absent` has the typed keys that its options do not have."""
     options = {axis: str(composed.hydra.runtime.choices.get(axis)) for axis in AXES}
     config = resolve(composed)
     if to_train and isinstance(config["dataset"], dict) and config["dataset"].get("path"):
@@ -207,7 +223,7 @@ def _job(
 
 
 def _name(settings: Sequence[Setting], varied: set[str]) -> str:
-    """What varies in the sweep, or else what was typed. Masked values are told apart by number."""
+    """Name a job by what the sweep varies, or else by what was typed. Masked values get numbers."""
     swept = [
         f"{setting.label}#{setting.number}" if MASK in setting.label else setting.label
         for setting in settings
@@ -235,6 +251,7 @@ def single(
     config_name: str,
     to_train: bool = False,
 ) -> Command:
+    """Return a command of one job, as `expand` does, and refuse a sweep."""
     command = expand(words, False, config_dir, config_name, to_train)
     if command.sweep:
         raise UsageError("This experiment is a sweep. Run it with dlexp.sweep or python -m dlexp.")

@@ -18,20 +18,20 @@ _LOCATION_KEY = re.compile(r"(^|\.)(path|root|uri|dir)$")
 # Hydra reads such a value as the text that it is, so it needs no quotes.
 BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
 _NUMBER_OR_BOOL = re.compile(r"-?[\d.]+|true|false")
-_COMMA = re.compile(r",(?![^{]*\})")  # one inside braces belongs to a pattern
+_COMMA = re.compile(r",(?![^{]*\})")  # a comma inside braces belongs to a pattern
 _HYDRA_SYNTAX = re.compile(r"""null$|['"]|choice\(""")
 
 
 class Setting(NamedTuple):
-    """One key at one value."""
+    """One value of one key."""
 
     key: str
     override: str
-    """For Hydra."""
+    """The text that Hydra gets."""
     label: str
-    """For people, so without secrets."""
+    """The text that people see, with secrets masked."""
     number: int = 1
-    """Which of the key's values in a sweep it is."""
+    """The position of this value among those that a sweep gives the key, counted from 1."""
 
 
 def parse(
@@ -68,7 +68,8 @@ def parse(
         except UsageError:
             if not (is_secret(key) and is_text(value)) or value.startswith(("{", "[")):
                 raise
-            values = [(_quoted(value), value)]  # no error can show how to quote a secret
+            # A secret is taken as typed, because no error message could show how to quote it.
+            values = [(_quoted(value), value)]
     # The schemas, not Hydra, refuse unknown keys: they know the keys of every option.
     prefix = name.removesuffix(key) if is_group(key) or key.startswith("hydra") else "++"
     settings = []
@@ -95,11 +96,12 @@ def chooses_a_class(key: str, is_group: Callable[[str], bool]) -> bool:
 
 
 def _has_login(word: str) -> bool:
-    """Whether it is one address with a password."""
+    """Return whether the argument holds a single address with a password."""
     return redact_override(word) != word and word.count("://") < 2
 
 
 def offers_choice(word: str) -> bool:
+    """Return whether the argument lists several values, or a range or interval of them."""
     with suppress(HydraException):
         return bool(OverridesParser.create().parse_overrides([word])[0].is_sweep_override())
     return False
@@ -112,6 +114,7 @@ def _quoted(text: str) -> str:
 
 
 def _expand(word: str, sweep: bool) -> list[str]:
+    """Return each value of an argument, as Hydra's grammar reads it."""
     shown = redact_override(word)
     try:
         (override,) = OverridesParser.create().parse_overrides([word])

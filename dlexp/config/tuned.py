@@ -17,7 +17,7 @@ NAME = "tuned"
 
 
 def write(command: Command, words: Sequence[str]) -> list[str]:
-    """Return the keys that were left out because they hold secrets."""
+    """Write tuned.yaml into the command's folder. Return the keys that it omits as secrets."""
     job = variant(command, words, command.folder)
     groups, values, left_out = {}, dict[str, Any](), []
     for key, _, text in (word.lstrip("+").partition("=") for word in job.overrides):

@@ -17,7 +17,15 @@ from dlexp.results.statistics import ranking
 
 
 class Screen:
-    """With `quiet`, only errors and warnings that no result holds are printed."""
+    """Prints everything that a command shows, with secrets masked.
+
+    Args:
+        quiet: Print only errors, and warnings that no result holds.
+        stderr: Print to stderr, which leaves stdout to a watched script.
+
+    Example:
+        Screen().run_done(dlexp.load("outputs/run"))
+    """
 
     def __init__(self, quiet: bool = False, stderr: bool = False) -> None:
         stream = sys.stderr if stderr else sys.stdout
@@ -30,6 +38,7 @@ class Screen:
         """Whether to leave out each job's lines, as a study of many short trials does."""
 
     def detail(self, text: str) -> None:
+        """Print a line about one job, unless the screen is `brief`."""
         if not self.brief:
             self.say(text)
 
@@ -48,7 +57,7 @@ class Screen:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Show `progress` inside this block. The bar has no thread: it is drawn only when told."""
+        """Show `progress` as a bar inside this block. No thread redraws it, only those calls do."""
         self._activity = ""
         if not self._out.is_interactive or self._out.quiet:
             yield
@@ -84,7 +93,7 @@ class Screen:
             self.say(f"    node {node.node}: {node.host}, {node.ranks} rank(s), {node.cpus} CPU(s)")
 
     def node_done(self, result: Result, node: int) -> None:
-        """What a node shows that does not write the result."""
+        """Print a finished job on a node other than node 0."""
         if result.status == "ok":
             self.say(
                 f"{result.name}: {number(result.summary.samples_per_s)} samples/s in all", "bold"
@@ -164,7 +173,7 @@ class Screen:
         self.say(f"Results: {folder}")
 
     def remarks(self, results: Sequence[Result]) -> None:
-        """Each once, naming its jobs unless it holds for all."""
+        """Print each note and warning once, and name its jobs unless it holds for all."""
         for kind, text, jobs in merged_remarks(results):
             whose = f" ({'; '.join(jobs)})" if jobs else ""
             self.say(f"{kind}{whose}: {text}", "yellow" if kind == "Warning" else "")

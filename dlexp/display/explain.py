@@ -1,11 +1,11 @@
-"""What `explain` prints."""
+"""Print the answer of `explain` on a config."""
 
 from dlexp.display.console import Screen
 from dlexp.display.tables import number, percent, table
 from dlexp.results.schema import OwnCode, Result, Verdict
 
 NOTABLE_S = 0.1
-"""A shorter set-up is not worth a line."""
+"""A dataset's set-up is reported only if it takes longer than this."""
 
 _TRIALS = {
     "storage": "reading, with no decoding",

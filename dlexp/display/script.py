@@ -1,4 +1,4 @@
-"""What `dlexp watch` and `dlexp explain` print of a script."""
+"""Print what `dlexp watch` and `dlexp explain` found out about a script."""
 
 from dlexp.display.console import Screen
 from dlexp.display.tables import gain, number, percent, table
@@ -33,6 +33,7 @@ def verdict(result: Result) -> list[str]:
 
 
 def answer(loader: ScriptLoader) -> str:
+    """Return why the loop waits for this loader, or that it does not."""
     if loader.wait_share is None:
         return f"{loader.batches} batch(es) are too few to judge."
     return " ".join(cause.text for cause in loader.causes) or "Input is not the problem."
@@ -46,6 +47,7 @@ def heading(loader: ScriptLoader) -> str:
 
 
 def costliest(loader: ScriptLoader) -> list[Cost]:
+    """Return the costs that are worth a row in the table."""
     return [cost for cost in loader.costliest[:_ROWS] if cost.share >= 0.005]
 
 

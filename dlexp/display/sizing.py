@@ -1,4 +1,4 @@
-"""What `dlexp size` says, in the console and in the report."""
+"""The tables and sentences of `dlexp size`, for the console and the report."""
 
 from typing import TYPE_CHECKING
 
@@ -30,6 +30,7 @@ FOOTNOTE = (
 
 
 def cell(found: Range | None, scale: float = 1) -> str:
+    """Return an estimate with its range, and with a star if it is extrapolated."""
     if found is None:
         return UNKNOWN
     ends = f" ({number(found.low, scale)} to {number(found.high, scale)})"
@@ -37,6 +38,7 @@ def cell(found: Range | None, scale: float = 1) -> str:
 
 
 def choices(sizing: Sizing) -> dict[str, Hardware]:
+    """Return the needs under the user's settings and under the best ones, by title."""
     best = {f"With {' '.join(sizing.best.overrides)}": sizing.best} if sizing.best else {}
     return {"With your settings": sizing, **best}
 

@@ -14,7 +14,7 @@ from dlexp.results.statistics import Standing, judged, own_code, ranking, steady
 from dlexp.runtime.secrets import redact
 
 UNKNOWN = "-"
-_LONGEST_WORD = 40  # characters; a longer fact gets a line of its own
+_LONGEST_WORD = 40  # a fact with more characters gets a line of its own
 _FLOOR_WORDS = {True: "meets", False: "is under", None: "not shown to meet"}
 _AUDITS = {
     "ids": "every planned sample arrived",
@@ -24,13 +24,13 @@ _AUDITS = {
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that stays text: no markup, no terminal control codes, no secrets."""
+    """Return text for rich with secrets masked, and with no markup or terminal control codes."""
     safe = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in redact(text))
     return Text("".join(safe), style)
 
 
 def number(value: float | None, scale: float = 1) -> str:
-    """Three figures, or all of a larger whole number."""
+    """Format a value with three significant digits, or with all its digits before the point."""
     if value is None:
         return UNKNOWN
     value *= scale
@@ -45,12 +45,14 @@ def percent(share: float | None) -> str:
 
 
 def gain(idea: Suggestion) -> str:
+    """Format a suggestion's gain, and say so if its interval includes no gain at all."""
     low, high = idea.gain_interval or (None, None)
     text = f"{Ratio(value=idea.gain, low=low, high=high)}, {number(idea.samples_per_s)} samples/s"
     return text if low and low > 1 else f"{text}; too few trials to be sure"
 
 
 def table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    """Return a table with the left-aligned columns `left` and the right-aligned columns `right`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in left:
         table.add_column(plain(header), overflow="fold")
@@ -62,6 +64,7 @@ def table(left: Sequence[str], right: Sequence[str], rows: Sequence[Sequence[str
 
 
 def what_ran(result: Result) -> str:
+    """Return the options of a job, and what each part chose where the config left a choice."""
     facts = result.options | result.ran
     sentences = {name: text for name, text in facts.items() if len(text) > _LONGEST_WORD}
     words = " ".join(f"{name}={text}" for name, text in facts.items() if name not in sentences)
@@ -69,7 +72,7 @@ def what_ran(result: Result) -> str:
 
 
 def _counts(epochs: Sequence[Epoch]) -> list[str]:
-    """Such as "3 passed to pillow": the most that any epoch counted."""
+    """Return each count at its highest in any epoch, such as "3 passed to pillow"."""
     names = sorted({name for epoch in epochs for name in epoch.counts})
     return [f"{max(e.counts.get(n, 0) for e in epochs):,} {n.replace('_', ' ')}" for n in names]
 
@@ -120,7 +123,7 @@ def _milliseconds(times: Percentiles | None) -> str | None:
 
 
 def _part_cells(result: Result) -> dict[str, str]:
-    """The figures that only some parts have."""
+    """Return the figures that only some parts have, by title."""
     return {
         "tokens/s": number(result.summary.tokens_per_s),
         "audio s/s": number(result.summary.audio_s_per_s),
@@ -172,7 +175,7 @@ def summary_table(result: Result) -> Table:
 
 
 def ranked_cells(places: Sequence[Standing]) -> list[dict[str, str]]:
-    """A row for each place, without the columns that no job has."""
+    """Return a row for each place, without the columns in which no job has a value."""
     titles = [title for place in places for title in _part_cells(place.result)]
     rows = [
         {
@@ -206,6 +209,7 @@ def ranked_table(results: Sequence[Result]) -> Table:
 
 
 def ranks_table(result: Result, node: int | None = None) -> Table:
+    """Return a table of all ranks, or only of those on `node`."""
     rows = [row for row in rank_rows(result) if node in (None, row.node)]
     columns = {
         "samples": [f"{row.samples:,.0f}" for row in rows],

@@ -23,14 +23,14 @@ _START_S = 120
 
 
 def command(tracking: Tracking) -> str:
-    """What to type to see these runs."""
+    """Return the command line that opens these runs in MLflow's UI."""
     changed = tracking.model_dump(exclude_defaults=True, exclude={"enabled"})
     words = [f"tracking.{key}={redact(value)}" for key, value in changed.items()]
     return shlex.join(["python", "-m", "dlexp", "ui", *words])
 
 
 def serve(tracking: Tracking, port: int | None, say: Callable[[str], None]) -> None:
-    """Run until interrupted. A tracking server has a UI of its own, so that is only linked to."""
+    """Serve the UI until interrupted. A tracking server has its own UI, so only print its link."""
     table = _find_table(tracking)
     if tracking.uri.startswith(("http://", "https://")):
         say(f"MLflow UI: {redact(tracking.uri).rstrip('/')}{table}")
@@ -81,6 +81,7 @@ def _find_table(tracking: Tracking) -> str:
 
 
 def _free_port(wanted: int | None) -> int:
+    """Return the wanted port if it is free. Without one, prefer 5000 and else take any."""
     for port in (5000, 0) if wanted is None else (wanted,):
         with socket.socket() as probe, suppress(OSError, OverflowError):
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -1,4 +1,4 @@
-"""The child's half of `process.Supervisor`."""
+"""The code that runs in a child of `supervisor.Supervisor`, and the messages that it sends."""
 
 import mmap
 import os
@@ -21,44 +21,57 @@ _DEFER_S = 6
 
 
 class Activity(NamedTuple):
+    """A message that the child has begun some work. An empty name means that the work is over."""
+
     name: str
     total: int = 0
     waits_for: str = ""
-    """If set, the supervisor ends the child when the count stands still, and blames this."""
+    """What the work depends on. If it is set, a count that stands still is reported as a stall."""
     timed: bool = False
+    """Whether the work is a timed epoch."""
 
 
 class Awaiting(NamedTuple):
-    """What the child's start-up waits for now. Empty once it is over."""
+    """A message that names what the child's start-up waits for.
+
+    It is empty once start-up is over.
+    """
 
     what: str
 
 
 class AtBarrier(NamedTuple):
-    """The child waits for a reply."""
+    """A message that the child has reached a barrier, and waits for the supervisor's reply."""
 
     topic: str
     value: Any
 
 
 class Returned(NamedTuple):
+    """A message with the value that the child's function returned."""
+
     value: Any
 
 
 class Raised(NamedTuple):
+    """A message with the error that the child's function raised.
+
+    An unexpected one has a traceback.
+    """
+
     message: str
     kind: str
     traceback: str | None
 
 
 def counter(path: Path) -> MutableSequence[int]:
-    """One shared integer. Writing it costs the timed loop no system call."""
+    """Map a file as one shared integer. Writing to it costs the timed loop no system call."""
     with path.open("r+b") as file:
         return cast(MutableSequence[int], memoryview(mmap.mmap(file.fileno(), 8)).cast("q"))
 
 
 class Link:
-    """How a child's function talks to its supervisor."""
+    """The object through which a child's function talks to its supervisor."""
 
     def __init__(self, connection: Connection, progress: MutableSequence[int]) -> None:
         self._connection = connection
@@ -88,6 +101,7 @@ class Link:
 
 
 def main(connection: Connection, lifeline_fd: int) -> None:
+    """Receive a function, run it, send its outcome, and wait to be ended."""
     folder = connection.recv()
     when_cut(lifeline_fd, lambda: _die_with_descendants(folder))
     link = Link(connection, counter(Path(folder, "progress")))
@@ -96,17 +110,19 @@ def main(connection: Connection, lifeline_fd: int) -> None:
         function, arguments = pickle.loads(connection.recv_bytes())
         outcome = Returned(function(link, *arguments))
     except BaseException as error:
-        if "/gloo/" in str(error):  # a peer is gone, and its supervisor is about to say why
+        # Another rank has died. Wait, so that its own error is the one that is reported.
+        if "/gloo/" in str(error):
             time.sleep(_DEFER_S)
         unexpected = not isinstance(error, DlexpError) or error.__cause__ is not None
         unexpected &= not is_full_disk(error)
-        unexpected |= hasattr(error, "__notes__")  # a worker's traceback
+        unexpected |= hasattr(error, "__notes__")  # the notes hold a worker's traceback
         trace = traceback.format_exc() if unexpected else None
         outcome = Raised(describe(error), kind_of(error), trace)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker dies
     sys.stdout.flush()
     link.send(outcome)
-    threading.Event().wait()  # to be ended with our descendants, while they can still be found
+    # Stay alive, so that the supervisor can still find our descendants and end them.
+    threading.Event().wait()
 
 
 def _die_with_descendants(folder: str) -> None:

@@ -1,5 +1,8 @@
-"""Fresh processes without the seconds of importing torch: each is forked from a server that has
-done the imports and nothing else. multiprocessing's own would run the user's script again."""
+"""Start fresh processes without spending seconds on importing torch in each.
+
+Each process is forked from a server that has done the imports and nothing else. The fork server of
+multiprocessing would run the user's script again.
+"""
 
 import gc
 import importlib
@@ -33,7 +36,7 @@ _AFTER_EXEC = (
     "from dlexp.processes.child import Connection, main; main(Connection(talk), lifeline)"
 )
 EXECS = sys.platform != "linux"
-"""macOS's libraries, Metal among them, do not survive a fork, so there a child starts anew."""
+"""Whether a child starts a new interpreter. Libraries on macOS, such as Metal, break in a fork."""
 _MOST_SERVERS = 4
 _TICK_S = 0.1
 _servers: dict[object, tuple["subprocess.Popen[bytes]", socket.socket]] = {}
@@ -41,7 +44,7 @@ _users: list[None] = []
 
 
 class Forked:
-    """A process that leads its own session. It is the server's child, which reports its end."""
+    """A process that leads its own session. Its parent is the server, which reports its exit."""
 
     def __init__(self, reports: Connection, server: int, check: Callable[[], None]) -> None:
         while not reports.poll(_TICK_S):
@@ -63,7 +66,7 @@ class Forked:
 
 @contextmanager
 def kept() -> Iterator[None]:
-    """Servers last until the outermost of these blocks ends."""
+    """Keep the servers running until the outermost of these blocks ends."""
     _users.append(None)
     try:
         yield
@@ -81,6 +84,10 @@ def _end(key: object) -> None:
 
 
 def _server(modules: Sequence[str], env: Mapping[str, str]) -> tuple[int, socket.socket]:
+    """Return the process id and socket of a server that suits this environment.
+
+    Start it if needed.
+    """
     if EXECS:
         modules = ()
     inherited = [resource.getrlimit(resource.RLIMIT_NOFILE), os.geteuid()]
@@ -115,7 +122,15 @@ def fork(
     theirs: Sequence[int],
     check: Callable[[], None],
 ) -> Forked:
-    """Run `child.main` with two descriptors, the first of which is `connection`'s other end."""
+    """Start a process that runs `child.main`.
+
+    Args:
+        modules: What the server imports before it forks.
+        env: The child's environment.
+        connection: Our end of the pipe to the child.
+        theirs: The descriptors of the child's end of that pipe, and of its lifeline.
+        check: Is called while the server starts, and may raise to give up.
+    """
     server, requests = _server(modules, env)
     reports, their_reports = Pipe(duplex=False)
     with their_reports:
@@ -126,9 +141,10 @@ def fork(
 
 
 def serve(requests_fd: int, modules: Sequence[str]) -> NoReturn:
+    """Import the modules, and then fork a child for each request until the socket closes."""
     gc.disable()  # imports make millions of objects and no garbage
     for name in modules:
-        with suppress(Exception):  # the child meets it again, and reports it
+        with suppress(Exception):  # the child will meet the same error, and report it
             importlib.import_module(name)
     gc.freeze()
     gc.enable()
@@ -163,7 +179,8 @@ def serve(requests_fd: int, modules: Sequence[str]) -> NoReturn:
 
 
 def _become_child(reports: Connection, out: int, err: int, talk: int, lifeline: int) -> None:
-    os.setsid()  # one signal ends it with all its workers
+    """Take on the requester's output, folder and environment, and run `child.main`."""
+    os.setsid()  # then one signal can end it with all its workers
     with reports:
         reports.send(os.getpid())
     for fd, number in ((out, 1), (err, 2)):

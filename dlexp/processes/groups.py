@@ -16,7 +16,7 @@ _GRACE_S = 2.0
 
 
 def family(pid: int) -> list[psutil.Process]:
-    """A process and its descendants."""
+    """Return a process and its descendants, or nothing if the process is gone."""
     try:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]
@@ -31,7 +31,7 @@ def end_groups(processes: Sequence["subprocess.Popen[bytes] | forkserver.Forked"
     """
     leaders = {process.pid for process in processes}
     members = {member.pid: member for pid in leaders for member in family(pid)}
-    for member in psutil.process_iter():  # orphans have left the family, but not the group
+    for member in psutil.process_iter():  # orphans are no descendants, but are still in the group
         with suppress(OSError):
             if os.getpgid(member.pid) in leaders:
                 members[member.pid] = member
@@ -44,9 +44,12 @@ def end_groups(processes: Sequence["subprocess.Popen[bytes] | forkserver.Forked"
             time.sleep(0.01)
     for process in processes:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # any that was forked meanwhile
+            # This ends any process that was forked meanwhile.
+            os.killpg(process.pid, signal.SIGKILL)
         process.poll()
-    for pid in members:  # torch names a segment for a moment, and a signal can fall into it
+    # Torch gives a shared segment a name for a moment. A kill in that moment leaves the file
+    # behind.
+    for pid in members:
         for segment in Path("/dev/shm").glob(f"torch_{pid}_*"):
             segment.unlink(missing_ok=True)
 

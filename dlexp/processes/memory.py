@@ -12,7 +12,7 @@ _FASTEST_S = 0.1
 
 
 class PeakMemory:
-    """The most memory that some trees were seen to hold, shared pages counted once. Linux only."""
+    """Tracks the peak memory of some process trees on Linux, with shared pages counted once."""
 
     def __init__(self, pids: list[int], forked_from: int = 0) -> None:
         self.bytes: int | None = None
@@ -30,7 +30,7 @@ class PeakMemory:
     def sample(self) -> None:
         pids = [process.pid for pid in self._pids for process in family(pid)]
         status = [_kilobytes(pid, "status") for pid in pids]
-        # The kernel keeps one process's own peak, so that much is exact and needs no luck.
+        # The kernel records each process's own peak, so sampling cannot miss that much.
         seen = [fields["VmHWM"] for fields in status if "VmHWM" in fields]
         if seen:
             maps = [_kilobytes(pid, "smaps_rollup") for pid in pids]
@@ -50,7 +50,7 @@ class PeakMemory:
 
 
 def _kilobytes(pid: int, name: str) -> dict[str, int]:
-    """The "Name: 12 kB" lines of a /proc file, in bytes."""
+    """Return the "Name: 12 kB" lines of a process's file in /proc, with their values in bytes."""
     try:
         lines = [line.split() for line in Path(f"/proc/{pid}/{name}").read_text().splitlines()]
     except OSError:
@@ -59,7 +59,11 @@ def _kilobytes(pid: int, name: str) -> dict[str, int]:
 
 
 def _open_segments(pids: list[int]) -> int:
-    """Shared memory by descriptor: a batch that waits in a DataLoader's queue is mapped nowhere."""
+    """Return the bytes of shared memory that the processes hold open.
+
+    A batch that waits in a DataLoader's queue is not mapped anywhere, so only its descriptor shows
+    it.
+    """
     sizes = {}
     for pid in pids:
         with suppress(OSError):

@@ -17,15 +17,18 @@ from dlexp.tally import live
 
 _EVERY_S = 0.2
 _DUTY = 0.004  # the share of one core that sampling may take
-_LIST_EVERY_S = 3  # finding a rank's processes reads all of the machine's
-_MOST_RANKS = 16  # that get a line of their own
+_LIST_EVERY_S = 3  # finding a rank's processes means reading all the machine's
+_MOST_RANKS = 16  # only this many ranks get a series of their own
 
 
-class Sampler:
-    """The supervisor calls `start` and `stop` around each epoch, and `sample_if_due` between."""
+class TimelineRecorder:
+    """Builds the timeline.
+
+    The supervisor calls `start` and `stop` around each epoch, and `sample_if_due` in between.
+    """
 
     def __init__(self, folders: Sequence[Path], batch_size: int) -> None:
-        """Each rank's processes keep their `dlexp.tally.live` files in its folder."""
+        """Take one folder for each rank, in which its processes keep their `tally.live` files."""
         self._folders, self._batch_size = folders, batch_size
         self._builder, self._epoch = TimelineBuilder(), -1
         self._ended: Counter[int] = Counter()
@@ -67,8 +70,9 @@ class Sampler:
         levels: dict[str, float | None] = {"memory_bytes": memory_bytes}
         levels["gpu_share"] = gpu_share(self._gpus)
         if totals[live.READS] or totals[live.IN_FLIGHT]:
-            # A look sees a read that is stuck, and the sum of their times sees the quick ones.
-            # A long read's time comes all at its end, when earlier looks have counted most of it.
+            # The count of reads in flight shows a stuck read, and the sum of read times shows the
+            # quick ones. A long read's time is added when it ends, so subtract what earlier samples
+            # have counted of it.
             uncounted_s = amounts["read_s"] - self._counted_early_s
             in_flight = max(totals[live.IN_FLIGHT], uncounted_s / seconds)
             self._counted_early_s = in_flight * seconds - uncounted_s

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
+    """A signal has ended the command. `number` is that signal."""
+
     def __init__(self, number: int) -> None:
         super().__init__(f"Interrupted by {signal_name(number)}.")
         self.number = number
@@ -15,7 +17,11 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def deferred_signals(at_once: bool = False) -> Iterator[Callable[[], None]]:
-    """Yield a function that raises `Interrupted` once a signal has come. A third raises at once."""
+    """Hold back Ctrl-C, SIGTERM and SIGHUP, and yield a function that checks for them.
+
+    The function raises `Interrupted` once a signal has come. A third signal raises straight from
+    its handler, and with `at_once` so does the first.
+    """
     received: list[int] = []
 
     def check() -> None:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from dlexp.errors import DlexpError, StallError, of_kind, writing
 from dlexp.processes import forkserver
 from dlexp.processes.child import Activity, AtBarrier, Awaiting, Link, Raised, Returned, counter
-from dlexp.processes.clock import AwakeClock
 from dlexp.processes.groups import end_groups
 from dlexp.processes.memory import PeakMemory
-from dlexp.processes.sampling import Sampler
+from dlexp.processes.sampling import TimelineRecorder
 from dlexp.runtime import heartbeat
+from dlexp.runtime.clock import AwakeClock
 from dlexp.runtime.lifeline import Lifeline
 from dlexp.runtime.scratch import TMPDIR_REMEDY
 from dlexp.runtime.watchdog import SLOW_START_S
@@ -32,7 +32,7 @@ _LONGEST_STEP_S = 1.0
 
 
 class ChildError(DlexpError):
-    """An error that was not foreseen. Its traceback is worth keeping."""
+    """An unexpected error in a child, with the traceback that it had there."""
 
     def __init__(self, message: str, traceback: str) -> None:
         super().__init__(message)
@@ -40,14 +40,14 @@ class ChildError(DlexpError):
 
 
 class Call(NamedTuple):
-    """What one of several children gets."""
+    """The arguments and surroundings of one child."""
 
     arguments: Sequence[Any]
     env: Mapping[str, str] = {}
     name: str = ""
-    """For messages, such as "Rank 3"."""
+    """The child's name in messages, such as "Rank 3"."""
     cpus: Sequence[int] = ()
-    """That it is bound to. If there are none, it has ours."""
+    """The ids of the CPUs that the child is pinned to. If empty, it inherits our affinity."""
 
 
 def _with_heartbeat(link: Link, file: Path, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -63,6 +63,8 @@ def _with_heartbeat(link: Link, file: Path, function: Callable[..., Any], *argum
 
 @dataclass
 class _Child:
+    """The supervisor's record of one child."""
+
     name: str
     process: forkserver.Forked
     connection: Connection
@@ -107,18 +109,21 @@ class _Child:
                 self.arrived = message
 
     def check(self, limit: float | None) -> None:
+        """Raise if the child has died, or has made no progress for `limit` seconds."""
         if self.process.poll() is not None:  # its workers may hold the pipe open
             raise self.died()
         now, activity = self.clock.read(_LONGEST_STEP_S), self.activity
         if self.progress[0] != self.count or self.beats[0] != self.beats_seen or self.arrived:
             self.count, self.beats_seen, self.moved = self.progress[0], self.beats[0], now
-        # Loaders time out first and name the key. This is for those that cannot.
+        # A loader's own timeout comes first, and names the file. This one is for loaders that have
+        # none.
         if activity.waits_for and limit and now - self.moved > limit + 2 * _GRACE_S:
             place = f"{self.count} {'samples' if activity.timed else 'files'} into {activity.name}"
             stall = StallError.after(limit, f"{activity.waits_for}, {place}")
             raise StallError(self.named(str(stall)))
 
     def check_start_up(self, limit: float | None, say: Callable[[str], None]) -> None:
+        """Raise if the child's start-up is past `limit`, and now and then say what it waits for."""
         waited = self.clock.read(_LONGEST_STEP_S)
         if not self.awaiting or self.arrived:
             return
@@ -138,17 +143,24 @@ class _Child:
 
 @dataclass
 class Supervisor:
+    """Runs functions in fresh processes, and ends them on a stall, an error or an interrupt.
+
+    Example:
+        supervisor = Supervisor(screen.progress, check_interrupt, stall_timeout_s=120)
+        index = supervisor.call(list_files, location)  # runs list_files(link, location)
+    """
+
     show: Callable[[str, int, int], None]
-    """Draws an activity, its count and its total."""
+    """Is called with an activity's name, count and total, to draw its progress."""
     check_interrupt: Callable[[], None]
     on_barrier: Callable[[str, list[Any], Callable[[], None]], Any] = lambda *given: None
-    """Gets the topic, each child's value, and a check to call while it waits. Returns the reply."""
+    """Returns the reply to a barrier, given its topic, each child's value, and a check to poll."""
     stall_timeout_s: float | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     startup_timeout_s: float | None = None
     say: Callable[[str], None] = lambda text: None
     peak_memory_bytes: int | None = None
-    sampler: Sampler | None = None
+    sampler: TimelineRecorder | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(link, *arguments)`, or raise its error."""
@@ -157,7 +169,10 @@ class Supervisor:
     def call_each(
         self, function: Callable[..., Any], calls: Sequence[Call], preload: Sequence[str] = ()
     ) -> list[Any]:
-        """The same in several processes at once. The first failure ends them all."""
+        """Run the function in one process for each call, and return their values in order.
+
+        The first failure ends them all. `preload` names the modules that the fork server imports.
+        """
         children: list[_Child] = []
         with forkserver.kept(), ExitStack() as stack:
             try:
@@ -228,7 +243,7 @@ class Supervisor:
         ours, theirs = Pipe()
         stack.enter_context(ours)
         lifeline = stack.enter_context(Lifeline())
-        # TMPDIR, because killed workers leave temporary files.
+        # The child gets a TMPDIR that we remove, because killed workers leave temporary files.
         env = {**os.environ, "TMPDIR": folder, **self.env, **call.env}
         with theirs:
             fds = [theirs.fileno(), lifeline.read_end]

@@ -1,1 +1,1 @@
-"""Results: their schema, their statistics, and where they are shown. No torch."""
+"""The schema of result.json, the statistics on it, and its copy in MLflow. No torch is imported."""

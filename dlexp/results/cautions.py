@@ -1,4 +1,4 @@
-"""Warnings on figures that would mislead. Each names its remedy."""
+"""The warnings and notes on figures that could mislead. Each names its remedy."""
 
 from collections.abc import Iterator
 
@@ -96,6 +96,7 @@ def _read_ahead_warning(result: Result) -> str:
 
 
 def _of_the_loop(result: Result) -> Iterator[str]:
+    """Yield warnings about steps that ended late, and about ranks that straggle."""
     used = steady(result.epochs)
     late = sum(epoch.stages.get("overrun") or 0 for epoch in used)
     if (share := late / sum(rank.seconds for e in used for rank in e.ranks)) > LATE_STEPS:
@@ -109,6 +110,7 @@ def _of_the_loop(result: Result) -> Iterator[str]:
 
 
 def remarks(result: Result, own_dataset: bool = False) -> Iterator[str]:
+    """Yield notes on what the job could not measure. `own_dataset` means a user's Dataset."""
     if result.summary.bytes_per_s is None:
         reader = "Your dataset" if own_dataset else "This loader"
         unknown = "bytes, read latency and the time of reading against decoding"

@@ -10,7 +10,7 @@ from dlexp.tally.slow import SLOW_S, SlowSpan
 STALL_S = 2 * SLOW_S
 _RARE, _MOST_STALLS = 4, 20
 _SIDE = 4
-"""The fewest points before and after a slow-down."""
+"""A slow-down needs at least this many points of the timeline before it and after it."""
 _STAGES = {
     "read": "reading",
     "decode": "decoding",
@@ -22,9 +22,16 @@ _STAGES = {
 def find_stalls(
     waits: Sequence[float], asked: dict[int, float], slow: Sequence[SlowSpan] = (), began: float = 0
 ) -> list[Stall]:
-    """Return the waits far above a pass's usual ones. `asked` has the times of the long ones.
+    """Return the waits that are far longer than a pass's usual ones, the longest first.
 
-    Workers finish in waves, so a long wait that comes regularly is no stall. Nor is the first.
+    Workers finish in waves, so a long wait that comes regularly does not count as a stall. Neither
+    does the wait for the first batch.
+
+    Args:
+        waits: The wait for each batch, in seconds.
+        asked: The time at which each long wait began, by the number of its batch.
+        slow: Slow reads and stages, which may explain a stall.
+        began: The time at which the pass began.
     """
     later = sorted(waits[1:], reverse=True)
     if len(later) < 2:
@@ -41,7 +48,7 @@ def find_stalls(
 
 
 def _cause(slow: Sequence[SlowSpan], start: float, stop: float) -> str | None:
-    """Name the work that covers most of the wait. One read says more than its whole stage."""
+    """Name the work that covers most of the wait. A single read is preferred to a whole stage."""
     covering = [s for s in slow if min(s.stop, stop) - max(s.start, start) > (stop - start) / 2]
     if not covering:
         return None
@@ -50,6 +57,7 @@ def _cause(slow: Sequence[SlowSpan], start: float, stop: float) -> str | None:
 
 
 def event_warnings(result: Result) -> Iterator[str]:
+    """Yield a warning about the result's stalls, and one about a lasting slow-down."""
     stalls = [(e, rank, stall) for e in result.epochs for rank in e.ranks for stall in rank.stalls]
     if stalls:
         epoch, rank, worst = max(stalls, key=lambda found: found[2].seconds)
@@ -69,7 +77,7 @@ def event_warnings(result: Result) -> Iterator[str]:
 
 
 def _slow_down(timeline: Timeline) -> str | None:
-    """Look over the whole run, and then within each epoch."""
+    """Describe a lasting slow-down, looking first at the whole run and then at each epoch."""
     every = range(len(timeline.end_s))
     epochs = [[n for n in every if timeline.epoch[n] == e] for e in dict.fromkeys(timeline.epoch)]
     for points in [list(every), *epochs]:
@@ -91,7 +99,10 @@ def _slow_down(timeline: Timeline) -> str | None:
 
 
 def _step_up(series: Series, points: list[int], factor: float) -> tuple[int, float, float] | None:
-    """Return the point from which nearly all values are that much higher, and both medians."""
+    """Find the point after which nearly all values are `factor` times higher.
+
+    Return that point and the medians before and after it, or None if there is no such point.
+    """
     known = [(n, value) for n in points if series and (value := series[n])]
     values = [value for _, value in known]
     best: tuple[float, int, float, float] | None = None

@@ -49,6 +49,7 @@ def name_jobs(jobs: Mapping[str, Sequence[str]], chosen: Sequence[str]) -> list[
 
 
 def read_sweep(folder: Path) -> dict[str, Any]:
+    """Return the content of a sweep's multirun.yaml."""
     try:
         stored = yaml.safe_load((folder / SWEEP_FILE).read_bytes())
         stored["overrides"] = [str(word) for word in stored["overrides"]]
@@ -61,6 +62,7 @@ def read_sweep(folder: Path) -> dict[str, Any]:
 
 
 def find(name: str, uri: str) -> tuple[list[Result], list[str]]:
+    """Return what `in_folder` does for a path, or the result of an MLflow run id under `uri`."""
     path = Path(name).expanduser()
     if path.exists():
         return in_folder(path)

@@ -1,4 +1,4 @@
-"""A result's figures as MLflow's metrics."""
+"""Turn a result's figures into MLflow metrics."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ ROUNDED = {
     "CPU ms": ("cpu_s_per_sample", 1e3),
     "peak MB": ("peak_memory_bytes", 1e-6),
 }
-"""Figures of the summary once more, short enough for a column of MLflow's table."""
+"""The summary's figures that are also logged rounded, to fit a column of MLflow's table."""
 _EPOCH_FIGURES = {
     *("samples_per_s", "bytes_per_s", "first_batch_s", "wait_s", "utilization", "seconds"),
     *("samples", "bytes_read", "retries", "cpu_s", "cached_share", "store_hit_rate"),
@@ -23,6 +23,8 @@ _SERIES = ("samples_per_s", "bytes_per_s", "reads_in_flight", "read_latency_s", 
 
 
 class Point(NamedTuple):
+    """One value of a metric. `at_s` is its time from the start of the run."""
+
     key: str
     value: float
     step: int = 0
@@ -30,6 +32,7 @@ class Point(NamedTuple):
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of a nested mapping with its dotted key."""
     for key, value in values.items():
         if isinstance(value, Mapping):
             yield from flatten(value, f"{prefix}{key}.")
@@ -38,13 +41,14 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def allowed_name(key: str) -> str:
+    """Return the key with only the characters and the length that MLflow accepts."""
     return re.sub(r"[^\w.\-/ ]", "_", key)[:250]
 
 
 def points(result: Result) -> Iterator[Point]:
-    """Yield the summary under its own names, and epochs as the steps of `epoch/`.
+    """Yield the summary's figures under their own names, and each epoch as a step of `epoch/`.
 
-    Those step on through the repeats. Several ranks are the steps of `rank/`.
+    The steps count on through the repeats. With several ranks, each is a step of `rank/`.
     """
     figures = [("", result.summary.model_dump() | _rounded(result), 0)]
     for step, epoch in enumerate(result.epochs):
@@ -75,7 +79,7 @@ def _rounded(result: Result) -> dict[str, float]:
 
 
 def _timeline(result: Result) -> Iterator[Point]:
-    """The names under `system/` fill MLflow's tab of system metrics."""
+    """Yield the timeline. The names under `system/` fill MLflow's tab of system metrics."""
     if not (timeline := result.timeline):
         return
     scaled: dict[str, tuple[str, float]] = {f"timeline/{name}": (name, 1) for name in _SERIES}

@@ -1,6 +1,7 @@
-"""Decide whether one rate is above another, given the noise that a whole sweep shows.
+"""The one test of significance: decide whether one rate is above another, given the noise.
 
-Noise in a rate is a factor, so all of this works on logarithms. docs/measurement.md has the method.
+Rankings, `compare`, `explain`, `tune` and the cache study all use it. Noise multiplies a rate, so
+everything here works on logarithms. docs/measurement.md describes the method.
 """
 
 import math
@@ -17,11 +18,12 @@ FASTER: Outcome = "faster"
 EQUAL: Outcome = "equal within 5%"
 UNDECIDED: Outcome = "too few runs to tell"
 
-# Epochs of one process cannot show how processes differ. They are taken to differ by this much.
+# The epochs of one process cannot show how processes differ. We assume that their log rates have
+# this standard deviation.
 _PROCESS_DEVIATION = 0.088
-_PROCESS_FREEDOM = 6  # what that assumption counts for, where noisy epochs raise it
+_PROCESS_FREEDOM = 6  # the degrees of freedom that this assumption counts for
 _BORROWED_FREEDOM = 4  # the most weight that the sweep's noise gets against a job's own
-_OUTLIER = 10  # times the median variance; a noisier job counts as that noisy in the pool
+_OUTLIER = 10  # in the pool, a job's variance is capped at this many times the median
 
 
 class Observed(NamedTuple):
@@ -61,6 +63,7 @@ def interval(centre: float, values: Sequence[float]) -> list[float] | None:
 
 
 def _pooled(groups: Sequence[Sequence[float]]) -> _Pool:
+    """Return the variance within the groups, in which no noisy group counts beyond `_OUTLIER`."""
     parts = [(variance(logs), len(logs) - 1) for logs in groups if len(logs) > 1]
     if not parts:
         return _Pool(0, 0)
@@ -70,7 +73,7 @@ def _pooled(groups: Sequence[Sequence[float]]) -> _Pool:
 
 
 def _blended(logs: Sequence[float], pool: _Pool) -> float:
-    """The variance of one observation: the job's own, drawn toward that of the sweep."""
+    """Return the variance of one of a job's observations, drawn toward that of the whole sweep."""
     own = len(logs) - 1
     if not own:
         return pool.variance
@@ -79,7 +82,7 @@ def _blended(logs: Sequence[float], pool: _Pool) -> float:
 
 
 def estimates(jobs: Sequence[Observed]) -> list[Estimate]:
-    """Each job's estimate. Its variance is infinite if nothing in the sweep was measured twice."""
+    """Return each job's estimate. All variances are infinite if nothing was measured twice."""
     logs = [[math.log(rate) for rate in job.rates] for job in jobs]
     repeats = _pooled([own for own, job in zip(logs, jobs, strict=True) if job.repeated])
     epochs = _pooled([own for own, job in zip(logs, jobs, strict=True) if not job.repeated])
@@ -95,9 +98,10 @@ def estimates(jobs: Sequence[Observed]) -> list[Estimate]:
 
 
 def _of_repeats(logs: list[float], repeats: _Pool) -> Estimate:
-    """From the repeats alone, or with the assumption about processes if that says more.
+    """Return the estimate of a job that ran several times.
 
-    Two repeats alone say so little of the noise that they would decide less than one does.
+    Two repeats say so little about the noise that they would decide less than a single run does. So
+    the assumed deviation between processes is used too, where it gives a narrower interval.
     """
     measured, count = _blended(logs, repeats), len(logs)
     alone = Estimate(fmean(logs), measured / count, repeats.freedom)
@@ -107,6 +111,7 @@ def _of_repeats(logs: list[float], repeats: _Pool) -> Estimate:
 
 
 def _of_one_process(logs: list[float], foreign: float, epochs: _Pool, repeats: _Pool) -> Estimate:
+    """Return the estimate of a job that ran once, with the assumed deviation between processes."""
     of_an_epoch = _blended(logs, epochs)
     assumed = _PROCESS_DEVIATION**2 + foreign**2
     total = of_an_epoch / len(logs) + max(assumed, of_an_epoch / 2, repeats.variance)
@@ -117,13 +122,13 @@ def _of_one_process(logs: list[float], foreign: float, epochs: _Pool, repeats: _
 
 
 def assumed(job: Observed) -> Estimate:
-    """For a lone observation, if epochs are taken to differ as much as processes do."""
+    """Return the estimate of a single epoch, assuming that epochs vary as much as processes do."""
     epochs = _Pool(_PROCESS_DEVIATION**2, 0)
     return _of_one_process([math.log(job.rates[0])], job.foreign_cpu_share, epochs, _Pool(0, 0))
 
 
 def ratio_of(before: Estimate, after: Estimate, alpha: float = 0.05) -> Ratio:
-    """After over before, with its interval if there is any measure of the noise."""
+    """Return the rate of `after` over that of `before`, with an interval if the noise is known."""
     gap, total = after.mean - before.mean, before.variance + after.variance
     if math.isinf(total):
         return Ratio(value=math.exp(gap))
@@ -142,21 +147,23 @@ def ratio(before: Observed, after: Observed, alpha: float = 0.05) -> Ratio:
 
 
 def is_equal(found: Ratio) -> bool:
-    """Whether the whole interval lies within 5% of 1."""
+    """Return whether the whole interval lies within 5% of 1."""
     if found.low is None or found.high is None:
         return False
     return found.low >= 1 / (1 + EQUAL_WITHIN) and found.high <= 1 + EQUAL_WITHIN
 
 
 def risk_of_a_pair(jobs: int) -> float:
-    """The share of a 5% risk of calling any equal jobs different that each pair of them gets.
+    """Return each pair's share of a 5% risk of calling any two equal jobs different.
 
-    A lone pair gets only half: a machine's slow minutes give noise heavier tails than a normal's.
+    A lone pair gets only half of the risk, because a machine's slow minutes give the noise heavier
+    tails than a normal distribution has.
     """
     return 0.05 / max(math.comb(jobs, 2), 2)
 
 
 def outcome(slower: Estimate, faster: Estimate, alpha: float) -> Outcome:
+    """Return whether the job with the higher rate is shown to be faster, equal, or neither."""
     if (ratio_of(slower, faster, alpha).low or 0) > 1:
         return FASTER
     return EQUAL if is_equal(ratio_of(slower, faster)) else UNDECIDED

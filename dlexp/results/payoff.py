@@ -13,6 +13,8 @@ FILE_NAME = "payoff.json"
 
 
 class Rung(Record):
+    """One job of the study: a number of readers, and the rate that they gave."""
+
     readers: int
     samples_per_s: float
     folder: str
@@ -37,12 +39,16 @@ class Side(Record):
 
 
 class Worker(Record):
+    """The load on one server of the cache."""
+
     name: str
     bytes_per_epoch: float
     read_p99_s: float | None
 
 
 class Report(Record):
+    """The content of payoff.json."""
+
     format: int = 1
     store: Side
     cache: Side

@@ -11,7 +11,7 @@ _NOTICEABLE_S = 0.1
 
 
 class RankRow(NamedTuple):
-    """Means for one epoch."""
+    """One rank's figures, as means for one epoch."""
 
     rank: int
     node: int
@@ -25,7 +25,7 @@ class RankRow(NamedTuple):
     read_p99_s: float | None
     utilization: float | None
     lag: float
-    """Its own time, without the barrier, over the median of the other ranks'."""
+    """The rank's time without the barrier, divided by the median of the other ranks' times."""
     straggler: bool
 
 
@@ -35,6 +35,7 @@ def _mean(values: list[float | None]) -> float | None:
 
 
 def rank_rows(result: Result) -> list[RankRow]:
+    """Return a row for each rank, from the epochs that the summary uses."""
     ranks: list[tuple[Rank, ...]] = list(
         zip(*(epoch.ranks for epoch in steady(result.epochs)), strict=True)
     )

@@ -4,6 +4,6 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
-    """Fields that a later release adds are kept."""
+    """A part of a result. It keeps unknown fields, which a later release may have added."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)

@@ -8,14 +8,19 @@ from dlexp.results.schema import Result
 
 
 class Remark(NamedTuple):
+    """A note or a warning, and the jobs that have it."""
+
     kind: str
     text: str
     jobs: list[str]
-    """Empty if it holds for all."""
+    """The names of those jobs. It is empty if all jobs have the remark."""
 
 
 def merged_remarks(results: Sequence[Result]) -> list[Remark]:
-    """Return each once, notes first. Of those that differ only in their figures, one is shown."""
+    """Return each remark once, notes first.
+
+    Remarks that differ only in their numbers are merged.
+    """
     alike: dict[tuple[str, str], list[tuple[str, str]]] = {}
     for result in results:
         for kind, texts in (("Note", result.notes), ("Warning", result.warnings)):

@@ -22,6 +22,8 @@ CacheState = Literal["cold", "warm", "mixed", "unknown"]
 
 
 class Audit(Record):
+    """How the samples that arrived in an epoch compare with those that were planned."""
+
     level: Literal["ids", "count", "none"]
     planned: int | None
     delivered: int
@@ -43,12 +45,14 @@ class Stall(Record):
 
     batch: int
     at_s: float
-    """How far into its epoch it began."""
+    """How far into its epoch the wait began."""
     seconds: float
     waiting_for: str | None = None
 
 
 class Rank(Record):
+    """One rank's figures for one epoch."""
+
     rank: int
     host: str
     seconds: float
@@ -78,7 +82,7 @@ class Skipped(Record):
 
 
 class Notice(Record):
-    """What decoding found odd in samples that it delivered."""
+    """How many delivered samples had one oddity, and which of them came first."""
 
     samples: int
     first_id: int
@@ -97,7 +101,7 @@ class ServerReads(Record):
     bytes_read: int
     read_latency_s: Percentiles | None
     histogram: dict[str, int]
-    """How many reads took each time, in seconds."""
+    """The number of reads for each latency. The keys are seconds."""
 
 
 class CacheServer(Record):
@@ -109,6 +113,8 @@ class CacheServer(Record):
 
 
 class GraphWork(Record):
+    """What sampling a graph and gathering its features did in one epoch."""
+
     edges: int
     nodes: int
     gather_bytes: int
@@ -118,6 +124,8 @@ class GraphWork(Record):
 
 
 class Epoch(Record):
+    """The raw figures of one epoch, over all ranks."""
+
     repeat: int
     epoch: int
     seconds: float
@@ -155,12 +163,16 @@ class Epoch(Record):
 
 
 class Trial(Record):
+    """The figures of one repeat that belong to none of its epochs."""
+
     repeat: int
     startup_s: float
     peak_memory_bytes: int | None = None
 
 
 class Summary(Record):
+    """The figures that are derived from the later epochs."""
+
     samples_per_s: float | None = None
     samples_per_s_stdev: float | None = None
     samples_per_s_interval: list[float] | None = None
@@ -188,10 +200,12 @@ class Summary(Record):
     stage_cpu_s_per_sample: dict[str, float | None] = {}
     stage_blocked_s_per_sample: dict[str, float | None] = {}
     figures: dict[str, float] = {}
-    """The parts' own, by title."""
+    """The figures that the parts added, by title."""
 
 
 class LocalServer(Record):
+    """A server that dlexp started on this machine for the job."""
+
     name: str
     version: str
     emulated: bool
@@ -216,9 +230,9 @@ class Fingerprint(Record):
 
     files: int
     names: str
-    """A digest of their names and sizes."""
+    """A digest of the files' names and sizes."""
     versions: str
-    """A digest of their modification times or ETags."""
+    """A digest of the files' modification times or ETags."""
 
 
 class Data(Record):
@@ -231,6 +245,8 @@ class Data(Record):
 
 
 class Ratio(Record):
+    """One rate over another, with its confidence interval if the noise is known."""
+
     value: float
     low: float | None = None
     high: float | None = None
@@ -240,6 +256,8 @@ class Ratio(Record):
 
 
 class Suggestion(Record):
+    """A change that `explain` has measured, and the factor by which it raised the rate."""
+
     overrides: list[str]
     gain: float
     gain_interval: list[float] | None = None
@@ -247,14 +265,18 @@ class Suggestion(Record):
 
 
 class OwnCode(Record):
+    """What a user's Dataset or transform costs."""
+
     cpu_s_per_sample: float
     blocked_s_per_sample: float
     scaling: dict[str, float] = {}
-    """Samples a second by the number of workers."""
+    """The samples a second for each number of workers that was tried."""
     costliest: dict[str, float] | None = None
 
 
 class Verdict(Record):
+    """The answer of `explain`."""
+
     bottleneck: Bottleneck
     samples_per_s: float
     ceilings: dict[Bottleneck, float]
@@ -264,6 +286,8 @@ class Verdict(Record):
 
 
 class Tuning(Record):
+    """The answer of `tune`."""
+
     overrides: list[str]
     tried: dict[str, float | None]
     gain: Ratio | None = None
@@ -277,6 +301,16 @@ class Tuning(Record):
 
 
 class Result(Record):
+    """Everything that one job measured. `dlexp.run` returns one, and `dlexp.load` opens one.
+
+    Check `status` first. `summary` has the headline figures, `epochs` has the raw ones, and
+    `warnings` says why a figure may mislead. docs/results.md defines every field.
+
+    Example:
+        result = dlexp.run(["loader=pipeline"])
+        print(result.summary.samples_per_s if result.status == "ok" else result.error)
+    """
+
     format: int = FORMAT
     status: Literal["ok", "failed"]
     error: str | None = None
@@ -323,11 +357,11 @@ class Result(Record):
 
     @property
     def unsaved(self) -> bool:
-        """Whether the last attempt to write it failed."""
+        """Whether the last attempt to write result.json failed."""
         return self._unsaved
 
     def redacted(self) -> "Result":
-        """A copy with secrets masked in each field that can hold a user's text."""
+        """Return a copy with secrets masked in each field that can hold a user's text."""
         values = self.model_dump()
         for name in ("name", "error", "overrides", "config", "ran", "data", "notes", "warnings"):
             values[name] = redact(values[name])
@@ -349,7 +383,7 @@ class Result(Record):
 
 
 def write_json(path: Path, value: Any) -> None:
-    """A reader sees the whole file or none of it."""
+    """Write a JSON file atomically, so that a reader sees either all of it or none."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
     with writing(path):
         try:
@@ -363,7 +397,14 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Result:
-    """Open a result.json, or the one in a job's folder."""
+    """Open a stored result. A file that is no result raises `UsageError`.
+
+    Args:
+        path: A result.json, or the folder of the job that wrote one.
+
+    Example:
+        print(dlexp.load("multirun/sweep/0").summary.samples_per_s)
+    """
     file = Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
     try:
         raw = json.loads(file.read_bytes())

@@ -6,6 +6,8 @@ from dlexp.results.record import Record
 
 
 class Cost(Record):
+    """The time that one named step of loading takes for a sample."""
+
     name: str
     kind: str
     share: float
@@ -14,11 +16,15 @@ class Cost(Record):
 
 
 class Cause(Record):
+    """One reason why the loop waits."""
+
     kind: str
     text: str
 
 
 class LoaderRank(Record):
+    """One rank's figures for one loader."""
+
     rank: int
     batches: int
     wait_share: float | None
@@ -27,6 +33,8 @@ class LoaderRank(Record):
 
 
 class ScriptLoader(Record):
+    """The figures of one DataLoader, over all its passes and ranks."""
+
     where: str
     role: Literal["training", "validation"] | None
     main: bool = False

@@ -6,11 +6,13 @@ from dlexp.results.record import Record
 
 
 class Range(Record):
+    """An estimate, with the bounds of its 95% interval."""
+
     low: float
     value: float
     high: float
     extrapolated: bool = False
-    """Whether it is for a higher rate than any trial ran at."""
+    """Whether the estimate is for a higher rate than any trial reached."""
 
     def times(self, factor: float, extrapolated: bool | None = None) -> "Range":
         scaled = {name: getattr(self, name) * factor for name in ("low", "value", "high")}
@@ -20,7 +22,7 @@ class Range(Record):
 
 
 class Needs(Record):
-    """What keeps some number of accelerators busy."""
+    """The resources that keep some number of accelerators busy."""
 
     samples_per_s: Range
     cores: Range | None
@@ -45,19 +47,23 @@ class Hardware(Needs):
     unmeasured: list[str] = []
     limit: str
     cause: str | None = None
-    """For the storage, `bandwidth` or `requests`. For the settings, `latency` or `workers`."""
+    """Why the limit is reached: `bandwidth` or `requests` for a store, else `latency` or `workers`.
+    """
     node_samples_per_s: float | None
-    """What one node would deliver with `cores_per_node`."""
+    """The rate that one node would deliver with `cores_per_node`."""
 
 
 class Sizing(Hardware):
+    """The planned cluster, and its needs under the user's own settings."""
+
     accelerators: int
     accelerators_per_node: int
     cores_per_node: int
     memory_bytes_per_node: float | None = None
     sample_bytes: float | None = None
-    """What the trials read for a sample."""
+    """The bytes that the trials read for a sample."""
     preset_sample_bytes: float | None = None
     sized_by: Literal["data", "preset"] = "data"
     """Which of the two sizes `bytes_per_s` is for."""
     best: Hardware | None = None
+    """The needs under the best settings that were tried, if any gained 10%."""

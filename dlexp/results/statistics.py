@@ -23,7 +23,7 @@ def percentiles(values: Sequence[float]) -> Percentiles | None:
 
 
 def histogram_percentiles(histograms: Iterable[Mapping[str, int]]) -> Percentiles | None:
-    """The least time within which that share of all the reads were done."""
+    """Return the percentiles of all the reads in some latency histograms."""
     steps = sorted((float(at), count) for part in histograms for at, count in part.items())
     if not steps:
         return None
@@ -33,12 +33,12 @@ def histogram_percentiles(histograms: Iterable[Mapping[str, int]]) -> Percentile
 
 
 def steady(epochs: Sequence[Epoch]) -> list[Epoch]:
-    """The epochs that a summary uses: all but each repeat's first, if that leaves any."""
+    """Return the epochs that a summary uses: all but each repeat's first, if that leaves any."""
     return [epoch for epoch in epochs if epoch.epoch > 0] or list(epochs)
 
 
 def rates(epochs: Sequence[Epoch]) -> list[float]:
-    """Observations of samples/s: one per repeat if there are several, else one per epoch."""
+    """Return the samples a second of each repeat, or of each later epoch if there is one repeat."""
     used = steady(epochs)
     repeats = [[e for e in used if e.repeat == r] for r in sorted({e.repeat for e in used})]
     groups = repeats if len(repeats) > 1 else [[epoch] for epoch in used]
@@ -50,7 +50,7 @@ def throughput(epochs: Sequence[Epoch]) -> float:
 
 
 def _per(values: Iterable[float | None], total: float) -> float | None:
-    """The sum over `total`. A sum with an unknown term is unknown."""
+    """Return the sum of the values divided by `total`, or None if any value is unknown."""
     terms = list(values)
     known = [term for term in terms if term is not None]
     return sum(known) / total if len(known) == len(terms) else None
@@ -77,6 +77,7 @@ def _amount(epochs: Sequence[Epoch], name: str, per: float) -> float | None:
 def summarise(
     epochs: Sequence[Epoch], trials: Sequence[Trial], floor: float | None = None
 ) -> Summary:
+    """Derive the summary of a job. `floor` is the utilization that its step demands, if any."""
     used = steady(epochs)
     seconds, samples = sum(e.seconds for e in used), sum(e.samples for e in used)
     observed = rates(epochs)
@@ -118,7 +119,7 @@ def summarise(
 
 
 def judged(result: Result) -> Summary:
-    """Return the summary. One that an earlier release stored gets its floor judged anew."""
+    """Return the summary, with the floor judged anew if it was stored without `utilization_low`."""
     summary = result.summary
     if summary.utilization_low is not None or result.loaders or result.status != "ok":
         return summary
@@ -128,7 +129,7 @@ def judged(result: Result) -> Summary:
 
 
 def own_code(summary: Summary) -> OwnCode | None:
-    """The time in a user's Dataset or transform, if one was timed."""
+    """Return the time spent in a user's Dataset or transform, if one was timed."""
     for stage, blocked in summary.stage_blocked_s_per_sample.items():
         cpu = summary.stage_cpu_s_per_sample[stage]
         return OwnCode(cpu_s_per_sample=cpu or 0, blocked_s_per_sample=blocked or 0)
@@ -136,32 +137,36 @@ def own_code(summary: Summary) -> OwnCode | None:
 
 
 def others_share(epochs: Sequence[Epoch]) -> float:
-    """Of the CPUs, what other programs are known to have taken over these epochs."""
+    """Return the share of the CPUs that other programs are known to have taken in these epochs."""
     taken = sum((epoch.other_cpu_share or 0) * epoch.seconds for epoch in epochs)
     return taken / sum(epoch.seconds for epoch in epochs)
 
 
 def stolen_share(epochs: Sequence[Epoch]) -> float:
-    """The part of `others_share` that the hypervisor gave to other machines."""
+    """Return the part of `others_share` that the hypervisor gave to other machines."""
     stolen = sum((epoch.stolen_cpu_share or 0) * epoch.seconds for epoch in epochs)
     return stolen / sum(epoch.seconds for epoch in epochs)
 
 
 def foreign_share(result: Result) -> float:
-    """Of the CPUs, what other programs and other virtual machines took from the summary's epochs.
+    """Return the share of the CPUs that others took from the summary's epochs.
 
-    A server that dlexp started is part of the experiment, so then only stolen time counts.
+    A server that dlexp started is part of the experiment, so with one only stolen time counts.
     """
     used = steady(result.epochs)
     return stolen_share(used) if result.environment.local_server else others_share(used)
 
 
 def observed_in(result: Result) -> noise.Observed:
+    """Return a job's rates in the form that the test of significance takes."""
     return noise.Observed(rates(result.epochs), len(result.trials) > 1, foreign_share(result))
 
 
 def apart(first: Result, second: Result) -> bool:
-    """Whether one of two jobs is faster. With a single epoch of each, it takes a wide gap."""
+    """Return whether either job is shown to be faster.
+
+    With one epoch each, that takes a wide gap.
+    """
     jobs = [observed_in(first), observed_in(second)]
     lone = all(len(job.rates) == 1 for job in jobs)
     slower, faster = sorted(map(noise.assumed, jobs) if lone else noise.estimates(jobs))
@@ -169,21 +174,26 @@ def apart(first: Result, second: Result) -> bool:
 
 
 class Standing(NamedTuple):
+    """One job's row in a ranking."""
+
     place: int | None
-    """None where a comparison would be one of emulators."""
+    """The rank, counted from 1. It is None for a job that cannot be compared with the others."""
     tied: bool
     result: Result
     against_next: noise.Outcome | None = None
-    """How it compares with the job below it."""
+    """How the job compares with the job below it."""
 
 
 def ranking(results: Iterable[Result]) -> list[Standing]:
-    """Finished jobs, fastest first."""
+    """Rank the jobs that succeeded, the fastest first."""
     return rank_all([result for result in results if result.status == "ok"])
 
 
 def rank_all(results: Sequence[Result]) -> list[Standing]:
-    """Jobs share a place only if none of them is faster than another."""
+    """Rank the jobs whatever their status.
+
+    They share a place only if none is shown to be faster.
+    """
     unranked = _incomparable(results)
     ranked = [result for result in results if not any(result is other for other in unranked)]
     ranked.sort(key=lambda result: -throughput(steady(result.epochs)))
@@ -209,7 +219,7 @@ def rank_all(results: Sequence[Result]) -> list[Standing]:
 
 
 def _incomparable(results: Sequence[Result]) -> list[Result]:
-    """An emulator's speed says nothing of the store that it imitates."""
+    """Return the jobs that get no rank, because an emulator's speed says nothing of a store's."""
     servers = [result.environment.local_server for result in results]
     stores = {(s and s.name, r.ran.get("storage")) for s, r in zip(servers, results, strict=True)}
     emulated = [r for s, r in zip(servers, results, strict=True) if s and s.emulated]

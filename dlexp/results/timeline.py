@@ -10,10 +10,10 @@ Series = list[float | None]
 
 
 class Timeline(Record):
-    """Each list has a value for each point. A figure that was never known has an empty one."""
+    """Lists with one value for each point in time. The list of an unknown figure is empty."""
 
     end_s: list[float]
-    """When the point ends. Epochs follow each other, without the time between them."""
+    """When each point ends. The time between epochs is left out."""
     epoch: list[int]
     samples_per_s: Series
     bytes_per_s: Series = []
@@ -27,7 +27,7 @@ class Timeline(Record):
 
 
 class TimelineBuilder:
-    """Adds up stretches of time. Once there are too many, neighbours are joined."""
+    """Collects stretches of time as points, and merges neighbours once there are too many."""
 
     def __init__(self) -> None:
         self._points: list[tuple[int, Counter[str]]] = []
@@ -40,7 +40,10 @@ class TimelineBuilder:
         amounts: Mapping[str, float],
         levels: Mapping[str, float] = {},
     ) -> None:
-        """`amounts` happened within the stretch, and `levels` held during it."""
+        """Add a stretch.
+
+        `amounts` are totals over it, and `levels` are values that held during it.
+        """
         totals: Counter[str] = Counter()
         totals.update({"seconds": seconds, **amounts})
         for name, level in levels.items():
@@ -58,7 +61,10 @@ class TimelineBuilder:
             )
 
     def _joins(self, last: tuple[int, Counter[str]], epoch: int, seconds: float) -> bool:
-        """An epoch's short last stretch would show a rate that never held."""
+        """Return whether to merge a stretch into the last point.
+
+        A very short one has no true rate.
+        """
         is_a_rest = epoch == last[0] and seconds < 0.1
         return is_a_rest or last[1]["seconds"] < self._shortest_s
 

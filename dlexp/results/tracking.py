@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Experiment
 
 OFFLINE = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
-"""MLflow contacts its maker unless these are set."""
+"""The environment variables that keep MLflow from contacting its maker's servers."""
 _SQLITE = "sqlite:///"
 _SHOWN, _RECENT = 20, 50
 # MLflow's table hides every metric and parameter, unless the link names a saved view.
@@ -40,26 +40,29 @@ _VIEW_COLUMNS = [
 
 
 def table_path(experiment: "Experiment") -> str:
-    """Where the UI shows the runs side by side. Its start page does not."""
+    """Return the path of the UI's page that shows the experiment's runs in a table."""
     view = "&viewStateShareKey=dlexp" if _VIEW_TAG in experiment.tags else ""
     return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning{view}"
 
 
 def database_file(uri: str) -> Path | None:
-    """The SQLite file that `tracking.uri` names, as a URI or as a plain path."""
+    """Return the SQLite file that `tracking.uri` names, as a URI or as a plain path, if any."""
     if uri.startswith(_SQLITE):
         return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])).expanduser().absolute()
     return Path(uri).expanduser().absolute() if uri.endswith(".db") and "://" not in uri else None
 
 
 def full_uri(uri: str) -> str:
-    """Absolute, since MLflow keeps one connection per URI and a program may change its folder."""
+    """Return the URI with an absolute path.
+
+    MLflow keeps one connection for each URI, and a program may change its working folder.
+    """
     file = database_file(uri)
     return uri if file is None else _SQLITE + re.sub(r"[%?]", lambda m: quote(m[0]), str(file))
 
 
 def _check_reachable(uri: str) -> None:
-    """MLflow's retries suit a rate limit, but would wait minutes for a server that is down."""
+    """Raise if a tracking server is down. MLflow's own retries would wait for minutes."""
     if uri.startswith(("http://", "https://")):
         import requests
 
@@ -68,6 +71,7 @@ def _check_reachable(uri: str) -> None:
 
 
 def connect(uri: str) -> "MlflowClient":
+    """Import MLflow with its telemetry off, and return a client for the URI."""
     for name, value in OFFLINE.items():
         process_state.default_variable(name, value)
     if find_spec("mlflow") is None:
@@ -80,9 +84,10 @@ def connect(uri: str) -> "MlflowClient":
 
 
 def _reset_if_half_made(file: Path) -> bool:
-    """Empty a database whose making was cut short, which MLflow can neither use nor finish.
+    """Empty a database whose creation was interrupted, and return whether it was one.
 
-    MLflow adds its default experiment last, so one that has none has never held a run.
+    MLflow can neither use nor finish such a database. It adds its default experiment last, so a
+    database without any experiment has never held a run.
     """
     with closing(sqlite3.connect(file)) as database:
         query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite_%'"
@@ -96,7 +101,7 @@ def _reset_if_half_made(file: Path) -> bool:
 
 
 class Tracker:
-    """An MLflow experiment. Opening one takes seconds, so that starts in the background."""
+    """Logs results to one MLflow experiment. Opening it takes seconds, so a thread does that."""
 
     def __init__(self, uri: str, experiment: str, warn: Callable[[str], None] = print) -> None:
         self._warn = warn
@@ -123,7 +128,7 @@ class Tracker:
         return self._opened
 
     def settle(self) -> None:
-        """Wait for the background work, which must not run beside a clock."""
+        """Wait until the experiment is open, so that opening it never runs during a measurement."""
         self._thread.join()
 
     def _ready(self) -> "tuple[MlflowClient, str]":
@@ -132,7 +137,11 @@ class Tracker:
         return self._opened or self._open(*self._open_arguments)
 
     def log(self, result: Result, once: bool = False) -> str:
-        """Return the run's id. With `once`, the job's unfinished runs make way for this one."""
+        """Log a result as a run, and return the run's id.
+
+        With `once`, the job's unfinished runs are deleted, and a result that is already logged is
+        not logged again.
+        """
         client, experiment_id = self._ready()
         query = f"tags.`dlexp.job` = '{_job_tag(result)}'"
         for run in client.search_runs([experiment_id], query) if once else ():
@@ -147,7 +156,7 @@ class Tracker:
             self._ready()[0].log_artifact(run, str(file))
 
     def log_report(self, name: str, note: str, figures: Mapping[str, Any], file: Path) -> None:
-        """A run that sums up several others."""
+        """Log a run that sums up several others, with `file` as its artifact."""
         client, experiment_id = self._ready()
         tags = {"mlflow.note.content": note}
         run = client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
@@ -167,7 +176,10 @@ def run_name(name: str, server: LocalServer | None) -> str:
 
 
 def _distinct(client: "MlflowClient", experiment_id: str, name: str) -> str:
-    """Return a name whose start, which is all that MLflow's table shows, no recent run has."""
+    """Return a name that starts unlike that of any recent run.
+
+    MLflow's table shows only the start.
+    """
     taken = {
         (run.info.run_name or "")[:_SHOWN]
         for run in client.search_runs([experiment_id], max_results=_RECENT)
@@ -255,5 +267,5 @@ def _log_dataset(client: "MlflowClient", run: str, result: Result) -> None:
 
 
 def _text(value: Any) -> str:
-    """Within MLflow's length limit, and valid UTF-8 even if a file name is not."""
+    """Return the value as text within MLflow's length limit, and as valid UTF-8."""
     return ("null" if value is None else str(value)).encode(errors="replace").decode()[:5000]

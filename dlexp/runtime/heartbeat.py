@@ -13,7 +13,7 @@ from typing import TypeVar
 T = TypeVar("T")
 _ITEMS_PER_BEAT = 16
 _TICK_S = 0.25
-_BUSY_S = 0.005  # of CPU in one tick; a thread that only polls takes less
+_BUSY_S = 0.005  # the CPU time in one tick that counts as work; polling takes less
 
 _count = 0
 _listeners: list[Callable[[], None]] = []

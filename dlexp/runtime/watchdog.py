@@ -1,8 +1,9 @@
-"""End a call in the user's own thread that has waited too long.
+"""Interrupt a call in the user's own thread that has waited too long.
 
-A run has a supervising process for that. In `dlexp.batches`, a read or a user's code may block the
-trainer's thread itself, and only a signal gets it out. The handler is there only during the call.
-Python runs handlers in the main thread alone, so other threads rely on the loaders' own timeouts.
+In a measured run, the supervising process does that. In `dlexp.batches`, a read or the user's code
+may block the trainer's own thread, and only a signal can interrupt it. The signal's handler is
+installed only during the call. Python runs handlers only in the main thread, so other threads rely
+on the loaders' own timeouts.
 """
 
 import os
@@ -19,29 +20,31 @@ from dlexp.runtime import heartbeat
 SLOW_START_S = 10
 """After this long, and again after each minute, a start-up says what it waits for."""
 
-_SIGNAL = signal.SIGURG  # ignored by default, so one that comes late does no harm
+_SIGNAL = signal.SIGURG  # it is ignored by default, so a late one does no harm
 _TICK_S = 0.25
-_AGAIN_S = 6  # cleaning up may hang as well
+_AGAIN_S = 6  # the signal is sent again, because cleaning up may hang too
 
 
 @dataclass
 class Wait:
-    """What is being waited for. The waiting thread may change any of it on the way."""
+    """Describes what a thread waits for. That thread may change any field while it waits."""
 
     what: str
     limit_s: float | None
     error: Callable[[float, str], DlexpError] = StallError.after
     grace_s: float = 0
-    """Time for a loader's own timeout to come first, which can name the file."""
+    """Extra time in which a loader's own timeout, which can name the file, may come first."""
     remind: Callable[[str], None] | None = None
+    """If it is set, this is a start-up, and the function is told now and then what it waits for."""
     progress: list[int] = field(default_factory=lambda: [0])
-    """The limit starts anew whenever this count moves, or the limit itself."""
+    """A counter. The time starts anew whenever it moves, or `limit_s` changes."""
     expired: bool = False
 
     def state(self) -> tuple[int, int, float | None]:
-        """Return what changes whenever the limit is to start anew.
+        """Return a value that changes whenever the time is to start anew.
 
-        Any heartbeat ends a stall. The limit of a start-up, which reminds, is on its whole length.
+        Any heartbeat ends a stall. Heartbeats do not extend a start-up, whose limit is on its whole
+        length.
         """
         return self.progress[0], 0 if self.remind else heartbeat.count(), self.limit_s
 
@@ -58,14 +61,15 @@ class Watchdog:
 
     @contextmanager
     def guard(self, wait: Wait) -> Iterator[None]:
-        """Raise the wait's error from the block when its limit is past."""
+        """Raise the wait's error inside the block once its limit has passed."""
 
         def interrupt(number: int, frame: object) -> None:
             if wait.expired:
                 raise Overdue
 
         in_main = threading.current_thread() is threading.main_thread()
-        theirs = signal.getsignal(_SIGNAL) if in_main else None  # None too if C code owns it
+        # The handler is also None if C code has installed it.
+        theirs = signal.getsignal(_SIGNAL) if in_main else None
         try:
             if theirs is not None:
                 signal.signal(_SIGNAL, interrupt)
@@ -82,7 +86,7 @@ class Watchdog:
                 signal.signal(_SIGNAL, theirs)
 
     def _watch(self) -> None:
-        """It counts its own ticks, so time in which the process was suspended does not count."""
+        """Count ticks rather than seconds, so that time spent suspended does not count."""
         watched, state, waited, signalled = None, None, 0.0, 0.0
         while not self._stopped.wait(_TICK_S):
             wait, target = self._wait, self._target
@@ -106,7 +110,7 @@ class Watchdog:
 
 
 def _explained(error: BaseException, wait: Wait) -> DlexpError:
-    """The loader's own error if it was cleaning up after one, or else where the thread stood."""
+    """Return the loader's own stall error if there was one, or else one that names the place."""
     first = error
     while first.__context__ is not None:
         first = first.__context__

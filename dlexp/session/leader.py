@@ -1,4 +1,4 @@
-"""Run a command's jobs: each trial in a fresh process, each result on disk before MLflow."""
+"""Run a command's jobs on node 0, and store each result on disk and then in MLflow."""
 
 import itertools
 import shlex
@@ -30,7 +30,13 @@ from dlexp.session.summary import conclude
 
 
 def execute(command: Command, screen: Screen) -> list[Result]:
-    """A job's failure is in its result. Only bad usage and interrupts raise."""
+    """Run or resume the command's jobs, and return their results.
+
+    A job's failure is recorded in its result. Only bad usage and interrupts raise.
+
+    Example:
+        results = execute(expand(["loader=pipeline"]), Screen())
+    """
     with open_session(command, screen) as session:
         jobs, notes = as_stored(command) if command.resume else (command.jobs, [])
         for note in notes:
@@ -52,7 +58,10 @@ def execute(command: Command, screen: Screen) -> list[Result]:
 
 @contextmanager
 def open_session(command: Command, screen: Screen, brief: bool = False) -> Iterator["Session"]:
-    """Its jobs share listings, local servers and MLflow clients."""
+    """Yield a session, whose jobs share listings, local servers and MLflow clients.
+
+    With `brief`, the screen leaves out each job's own lines.
+    """
     _check_places(command)
     screen.brief = brief
     with process_state.held(), open_node(command, screen) as runner:
@@ -67,10 +76,11 @@ def open_session(command: Command, screen: Screen, brief: bool = False) -> Itera
 
 
 def _check_places(command: Command) -> None:
+    """Refuse to write results or the MLflow database into a job's dataset."""
     for job in command.jobs:
         try:
             store, selection = select(job.experiment)
-        except UsageError:  # that fails the job, and only the job
+        except UsageError:  # this job will fail by itself, and the others still run
             continue
         settings = job.experiment.tracking
         database = database_file(settings.uri) if settings.enabled else None
@@ -84,7 +94,7 @@ def _forget(job: Job) -> None:
 
 
 class Session:
-    """Node 0, which chooses each job and alone writes results."""
+    """Runs jobs from node 0, which chooses each job and is the only node that writes results."""
 
     def __init__(self, command: Command, runner: NodeRunner) -> None:
         self._command = command
@@ -103,7 +113,10 @@ class Session:
         return [result for _, result in sorted(self._schedule.finished.items())]
 
     def run(self, jobs: Sequence[Job]) -> list[Result]:
-        """Repeats take turns across jobs, so that a slow minute of the machine hits all alike."""
+        """Run the jobs and return their results.
+
+        Repeats take turns across the jobs, so that a slow minute of the machine affects all alike.
+        """
         schedule, first = self._schedule, len(self._schedule.jobs)
         schedule.jobs += jobs
         if self._command.resume:
@@ -133,7 +146,7 @@ class Session:
         return self.results[first:]
 
     def submit(self, jobs: Sequence[Job]) -> list[Result]:
-        """Have the launcher run each job that is still due, and take in what those have stored."""
+        """Have the launcher run each job that is still due, and load the stored results."""
         command, self._schedule.jobs, due = self._command, list(jobs), {}
         command.save_config(jobs)
         for number, job in enumerate(jobs):
@@ -175,6 +188,7 @@ class Session:
             return runner.listing(*runner.fit(job, runner.topology(job)))
 
     def _take_over(self, jobs: Sequence[Job], first: int) -> None:
+        """Adopt the stored results and finished repeats of a resumed sweep."""
         for number, (job, result) in enumerate([(job, earlier(job)) for job in jobs], first):
             if result and result.status == "ok":
                 self._screen.say(f"Keeping {job.name}")
@@ -184,6 +198,7 @@ class Session:
                 self._schedule.begun[number] = result
 
     def _order(self, job: Job, repeat: int | None) -> AbstractContextManager[None]:
+        """Tell the other nodes to run a repeat of the job, or with None only to list its data."""
         order = {"origin": job.origin, "extra": job.extra, "changes": job.changes}
         return self._coordinator.turn(
             order | {"name": job.name, "repeat": repeat, "folder": str(job.folder)}
@@ -197,6 +212,7 @@ class Session:
             tracker.settle()
 
     def _take_turn(self, number: int, job: Job, count: str) -> None:
+        """Run the job's next repeat, and finish the job if that was its last or has failed."""
         schedule, repeats = self._schedule, job.experiment.repeats
         repeat = schedule.repeats_done(number)
         turn = f" (repeat {repeat + 1} of {repeats})" if repeats != 1 else ""
@@ -228,6 +244,7 @@ class Session:
             self._screen.warn(f"{error} Until then, --resume cannot keep finished repeats.")
 
     def _finish(self, number: int, error: BaseException | None) -> None:
+        """Conclude a job, as a failure if there is an `error`, and store its result."""
         job, result = self._schedule.jobs[number], self._schedule.begun[number]
         if error is None:
             conclude(job, result)
@@ -241,6 +258,7 @@ class Session:
         self.callbacks.job_ended(job, result)
 
     def _share(self, number: int, job: Job, result: Result) -> None:
+        """Send a final result to the other nodes and to MLflow."""
         self._coordinator.announce(
             {"kind": "result", "number": number, "result": result.model_dump()}
         )
@@ -248,7 +266,7 @@ class Session:
             self.logbook.log(job, result, once=self._command.resume)
 
     def publish(self, job: Job, trial: Result) -> None:
-        """Make one trial's result that of the whole study."""
+        """Store one trial's result as the result of the whole study."""
         if trial.trace:
             shutil.move(Path(trial.folder, trial.trace), self._command.folder / trial.trace)
         trial.folder = str(self._command.folder)

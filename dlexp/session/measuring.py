@@ -37,7 +37,7 @@ def measure_repeat(
         Setup(job, result.topology, location, listing), repeat, recorder, recorder.keep
     )
     result.trials[-1].peak_memory_bytes = None if recorder.elsewhere else peak
-    if job.experiment.profile:  # of the last repeat
+    if job.experiment.profile:  # each repeat overwrites the profile of the one before
         try:
             result.profile = profiling.write(stacks, job.folder, job.name).name
         except CannotWrite as error:

@@ -27,7 +27,7 @@ from dlexp.input.preparation import Timings, make_ready, place_copy
 from dlexp.measure.group import GroupAddress
 from dlexp.measure.trial import run_trial
 from dlexp.processes import forkserver
-from dlexp.processes.sampling import Sampler
+from dlexp.processes.sampling import TimelineRecorder
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Call, Supervisor
 from dlexp.results.schema import Fingerprint, Node
@@ -259,7 +259,7 @@ class NodeRunner:
             calls.append(Call(arguments, env, name, cpus))
         supervisor = self._supervisor(job)
         supervisor.on_barrier = on_barrier
-        sampler = supervisor.sampler = Sampler(folders, experiment.loader.batch_size)
+        sampler = supervisor.sampler = TimelineRecorder(folders, experiment.loader.batch_size)
         try:
             profiles = supervisor.call_each(run_trial, calls, [run_trial.__module__, "torch"])
         finally:

@@ -1,1 +1,1 @@
-"""Questions that take several jobs to answer, each chosen by the results so far."""
+"""Studies answer a question by running several jobs, each chosen by the results so far."""

@@ -11,12 +11,12 @@ _READERS = (1, 8, 32, 128, 512)
 _MOST_BYTES_IN_FLIGHT = 1e9
 _FLAT = 1.25  # a smaller gain from twice the reads in flight means that the store is full
 _SHORT_READ = 1 / 8
-_BUSY_CLIENT = 0.6  # of the one core that a process's Python threads can use
+_BUSY_CLIENT = 0.6  # a share of the one core that a process's Python threads can use
 _LEAST_FREE_CORES = 0.25
 
 
 class Load(NamedTuple):
-    """What a store did in one trial, for all ranks together."""
+    """What a store did in one trial. The figures are totals over all ranks."""
 
     bytes_per_s: float
     reads_per_s: float
@@ -27,12 +27,15 @@ class Load(NamedTuple):
 
 
 class Capacity(NamedTuple):
+    """A store's limit and its own latency, as `find_capacity` measured them."""
+
     bytes_per_s: float
     """The most that any trial read. It is only a lower bound unless the store was `full`."""
     seconds_per_byte: float
-    """The time that reads take when they do not queue behind each other."""
+    """The time that a read takes for each byte, when it does not queue behind other reads."""
     full: bool
     cause: Literal["bandwidth", "requests"] | None = None
+    """Which of its limits a full store has reached, if the trials could tell."""
 
 
 def free_cores(result: Result, cores: float) -> float:
@@ -87,6 +90,7 @@ def find_capacity(run: Callable[[int, float], Load | None]) -> Capacity | None:
 
 
 def _is_full(loads: list[Load]) -> bool:
+    """Return whether twice the reads in flight ever gained too little, with CPU time to spare."""
     return any(
         more.in_flight >= 2 * fewer.in_flight
         and more.bytes_per_s < _FLAT * fewer.bytes_per_s

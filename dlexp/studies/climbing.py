@@ -1,4 +1,4 @@
-"""Find fast settings in few trials: keep the better loaders, and climb each of their settings."""
+"""The search of `tune`: keep the faster loaders, and move each of their settings while it gains."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,10 @@ _FINALISTS = 3
 
 
 def pinned(job: Job, plain: Job) -> set[str]:
-    """The keys that the user typed, or that a config file of theirs moved from the default."""
+    """Return the keys that the user typed, or that a config file of theirs has changed.
+
+    `plain` is the job of a command without any overrides.
+    """
     keys = {word.lstrip("+").partition("=")[0] for word in job.overrides}
     if job.options["loader"] != plain.options["loader"]:
         keys.add("loader")
@@ -31,24 +34,32 @@ def pinned(job: Job, plain: Job) -> set[str]:
 
 @dataclass
 class Climb:
+    """A hill climb over the tunable keys of each promising loader."""
+
     trials: JobTrials
     loaders: list[str]
     fixed: set[str]
+    """The keys that the search must leave alone."""
     memory_bytes: float
     reserved_trials: int
+    """How many trials of the budget are kept for confirming the winner."""
     say: Callable[[Change, Result, bool], None]
+    """Is called after each trial, with its overrides, its result, and whether it fits."""
     results: dict[Change, list[Result]] = field(default_factory=dict)
 
     def fits(self, result: Result) -> bool:
+        """Return whether the trial succeeded within the memory cap."""
         return (
             result.status == "ok" and (result.summary.peak_memory_bytes or 0) <= self.memory_bytes
         )
 
     def score(self, choice: Change) -> float:
+        """Return the mean rate of the overrides, or 0 if any of their trials did not fit."""
         results = self.results.get(choice, [])
         return fmean(map(rate, results)) if results and all(map(self.fits, results)) else 0
 
     def _try(self, choice: Change, again: bool = False, anyway: bool = False) -> float:
+        """Return the score, after a trial if there is time. `anyway` ignores the budget."""
         in_time = anyway or self.trials.has_time(self.reserved_trials + 1)
         if in_time and (again or choice not in self.results) and self.trials.job(choice):
             self.results.setdefault(choice, []).append(result := self.trials.run(choice))
@@ -56,7 +67,7 @@ class Climb:
         return self.score(choice)
 
     def _families(self) -> Iterator[Change]:
-        """The start, and each loader with the fastest decoder that it may use."""
+        """Yield the starting points: the job as it is, and each loader with its fastest decoder."""
         yield ()
         own = self.results[()][0].options["loader"]
         for name in [own] if "loader" in self.fixed else self.loaders:
@@ -72,6 +83,7 @@ class Climb:
         return [word for word in words if word.partition("=")[0] not in self.fixed]
 
     def best(self) -> Change:
+        """Run the search. Return the shortest overrides that come within 1% of the top score."""
         families = [
             family
             for family in self._families()
@@ -79,7 +91,7 @@ class Climb:
         ]
         for family in sorted(dict.fromkeys(families), key=self.score, reverse=True):
             result, lead = self.results[family][0], max(map(self.score, self.results))
-            # One that is far behind with all CPUs busy cannot catch up.
+            # A loader that is far behind with all CPUs busy cannot catch up.
             hopeful = (
                 self.score(family) >= _CONTENDER * lead or waits(result) or not self.fits(result)
             )
@@ -95,6 +107,7 @@ class Climb:
         return min((c for c in self.results if self.score(c) >= 0.99 * top), key=len)
 
     def _climb(self, choice: Change, lead: float) -> None:
+        """Move each tunable key in turn, for as long as each move gains."""
         job = self.trials.job(choice)
         assert job is not None
         tunable = [

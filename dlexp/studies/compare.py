@@ -1,4 +1,4 @@
-"""Is B slower than A, and what differs between them?"""
+"""`dlexp compare`: decide whether B is slower than A, and list what differs between them."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,23 +12,28 @@ from dlexp.results.schema import Ratio, Result
 from dlexp.results.statistics import foreign_share, observed_in, steady, stolen_share
 
 THRESHOLD = 0.05
-_DISTURBED = 0.05  # of the CPUs; a loss of this size can pass for a slow-down, or hide one
+# Losing this share of the CPUs can pass for a slow-down, or hide one.
+_DISTURBED = 0.05
 
 
 class Pair(NamedTuple):
+    """The results of one job on both sides. A side that lacks the job has None."""
+
     name: str
     a: Result | None
     b: Result | None
 
 
 class Finding(NamedTuple):
+    """How B compares with A for one job: the ratio of their rates, and the same in words."""
+
     ratio: Ratio | None
     words: str
     regression: bool = False
 
 
 def pairs(a: list[Result], b: list[Result]) -> list[Pair]:
-    """One job is held against each of the other side. Sweeps are matched by their jobs' names."""
+    """Match two sweeps by their jobs' names, or pair a single job with each job of a sweep."""
     if len(a) == 1 or len(b) == 1:
         return [Pair((x if len(a) > 1 else y).name, x, y) for x in a for y in b]
     left, right = ({_key(result): result for result in side} for side in (a, b))
@@ -42,7 +47,13 @@ def _key(result: Result) -> tuple[str, ...]:
 
 
 def judge(pair: Pair, threshold: float, among: int) -> Finding:
-    """With `among` pairs each interval is wider, so that all of them together hold at 95%."""
+    """Decide whether B is faster or slower than A.
+
+    Args:
+        pair: The two results.
+        threshold: The share by which B must be slower to count as a regression.
+        among: How many pairs are judged. Each interval is widened so that all hold at 95%.
+    """
     _, a, b = pair
     if a is None or b is None:
         return Finding(None, f"only in {'A' if a else 'B'}")
@@ -61,7 +72,7 @@ def judge(pair: Pair, threshold: float, among: int) -> Finding:
 
 
 def doubt(pair: Pair) -> str | None:
-    """Why the pair's answer may be the machine's and not the jobs', if CPU time went elsewhere."""
+    """Return a warning if other programs took enough CPU time to change the pair's answer."""
     sides = [(side, r) for side, r in (("A", pair.a), ("B", pair.b)) if r and r.status == "ok"]
     losses = [
         f"{foreign_share(result):.0%} of the CPU time in {side} "
@@ -85,6 +96,7 @@ def _facts(result: Result) -> dict[str, Any]:
 
 
 def differences(a: Result, b: Result) -> Iterator[tuple[str, str, str]]:
+    """Yield each key of the config or the environment that differs, with its two values."""
     left, right = _facts(a), _facts(b)
     for key in left | right:
         same_option = key.endswith("._target_") and left.get(key[:-9]) != right.get(key[:-9])
@@ -93,7 +105,17 @@ def differences(a: Result, b: Result) -> Iterator[tuple[str, str, str]]:
 
 
 def compare(a: list[Result], b: list[Result], threshold: float, screen: Screen) -> bool:
-    """Return whether B has a regression."""
+    """Print the comparison, and return whether any job of B failed or regressed.
+
+    Args:
+        a: The results of the baseline.
+        b: The results to hold against it.
+        threshold: The share by which a job must be slower to count as a regression.
+        screen: Where the tables go.
+
+    Example:
+        regressed = compare([dlexp.load("old")], [dlexp.load("new")], 0.05, Screen())
+    """
     found = pairs(a, b)
     both = [(x, y) for _, x, y in found if x and y]
     measured = [(x, y) for x, y in both if x.status == y.status == "ok"]

@@ -1,4 +1,4 @@
-"""Which stage holds a run back, and what lifts it? Each answer comes from a trial."""
+"""`dlexp explain` on a config: find the stage that holds a job back, and what lifts it."""
 
 import math
 from collections.abc import Iterator
@@ -18,10 +18,13 @@ from dlexp.studies.remedies import remedies
 from dlexp.studies.trials import JobTrials, only_job, open_trials, rate, succeeded
 
 _CREDIBLE = 0.8
+"""A stage alone must reach this share of the whole job's rate, or its trial is repeated."""
 _FED, _NEARLY_FED = 0.95, 0.85
+"""The step is the bottleneck from this utilization on. The second applies if it is also slowest."""
 
 
 def explain(command: Command, screen: Screen) -> list[Result]:
+    """Run the study on the command's one job. Return one result, which has the `verdict`."""
     job = only_job(command, "explain")
     options = job.experiment.explain or Explain()
     screen.say(f"Explaining {job.name}", "bold")
@@ -42,6 +45,7 @@ class _Inquiry:
         self._whole = succeeded(trials.latest)
 
     def _alone(self, stage: str, share: float = 1) -> Result:
+        """Time one stage alone, for this share of a usual trial's length."""
         self._screen.say(f"  timing the stage '{stage}' alone")
         trial = partial(self._trials.run, (), stage, share * self._trials.seconds)
         result = succeeded(trial())
@@ -96,6 +100,7 @@ class _Inquiry:
         return sustained
 
     def _input_ceilings(self, own: OwnCode | None) -> dict[Bottleneck, float]:
+        """Return the rates of reading and decoding, or one rate if they cannot be told apart."""
         experiment = self._job.experiment
         if experiment.form == "tasks" and not experiment.dataset.is_graph:
             return {"storage": rate(self._alone("read")), "decode": rate(self._alone("decode"))}
@@ -112,7 +117,7 @@ class _Inquiry:
         return stages.get("transfer") != 0 or stages.get("step") is not None
 
     def _own_code(self) -> OwnCode | None:
-        """With one worker, which then does not wait for another's hold on the GIL."""
+        """Time the user's code with one worker, so that no wait for the GIL counts as blocked."""
         self._screen.say("  timing your code with one worker")
         loader = self._job.experiment.loader
         words = [*loader.one_worker(), f"loader.batch_size={min(loader.batch_size, 8)}"]

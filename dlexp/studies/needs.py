@@ -28,7 +28,7 @@ class Cost(NamedTuple):
     bytes_read: float | None
     requests: float | None
     memory_bytes: float | None
-    """The peak of one rank."""
+    """The peak memory of one rank, and not of one sample."""
 
 
 class RankCeiling(NamedTuple):
@@ -65,7 +65,7 @@ class Cluster:
 
 
 def _range(values: Sequence[float | None]) -> Range | None:
-    """Return the trials' mean and its 95% interval. A few that agree prove no more than 5%."""
+    """Return the trials' mean and its 95% interval, which is at least 5% wide on each side."""
     if not (known := [value for value in values if value]) or len(known) < len(values):
         return None
     value = geometric_mean(known)
@@ -90,7 +90,8 @@ def needs(cluster: Cluster, costs: Sequence[Cost], accelerators: int) -> Needs:
         return each.times(factor, demand > fastest) if each and not cluster.unlike else None
 
     memory = _range([cost.memory_bytes for cost in costs])
-    if memory:  # part of it is the workers', so more of them take at most their share more
+    # The workers hold only a part of it, so it grows at most in proportion to their number.
+    if memory:
         memory.high *= max(cluster.demand * costs[0].ranks / fastest, 1)
     store = cluster.store
     reading_s = _range([size.value * store.seconds_per_byte]) if size and store else None
@@ -134,7 +135,7 @@ def hardware(
         ceiling = None  # other samples, or the store, set the pace of those trials
     if (
         ceiling and ceiling.samples_per_s < cluster.demand
-    ):  # no rank keeps up, however few there are
+    ):  # then no rank keeps up, however few ranks there are
         feeds["loader settings"] = ceiling.samples_per_s / cluster.demand
     # Only a limit on bandwidth holds for samples of another size too.
     is_exact = store is not None and is_full and (store.cause == "bandwidth" or not cluster.unlike)

@@ -18,6 +18,8 @@ from dlexp.session.leader import Session, open_session
 
 @dataclass
 class _Launcher:
+    """What Hydra's sweeper takes for a launcher. It runs each set of overrides as a job."""
+
     session: Session
     command: Command
 
@@ -40,6 +42,7 @@ class _Launcher:
 
 
 def optimise(command: Command, screen: Screen) -> list[Result]:
+    """Run the jobs that Optuna chooses, and return all their results."""
     import optuna
 
     assert command.optimiser is not None

@@ -1,4 +1,4 @@
-"""Is a cache in front of a store worth it? Saturate each, and compare."""
+"""`experiment=cache_payoff`: saturate a store and the cache in front of it, and compare them."""
 
 from dlexp.config.command import Command, Job
 from dlexp.display import verdicts
@@ -14,9 +14,10 @@ from dlexp.studies.trials import rate
 
 
 def study(command: Command, screen: Screen) -> list[Result]:
+    """Run the study on a command of two jobs, the store's first. Return the results of all jobs."""
     store, cache = _sides(command)
     with open_session(command, screen) as session:
-        (command.folder / FILE_NAME).unlink(missing_ok=True)  # an earlier study's, in this folder
+        (command.folder / FILE_NAME).unlink(missing_ok=True)  # an earlier study may have left one
         screen.say("Raising loader.readers until the store saturates, and then the cache", "bold")
         direct = _climb(session, command, store, store.config["loader"]["readers"])
         if direct[-1].status == "ok":
@@ -36,6 +37,7 @@ def study(command: Command, screen: Screen) -> list[Result]:
 
 
 def _sides(command: Command) -> tuple[Job, Job]:
+    """Return the store's job and the cache's, or raise if the command is no valid study."""
     if len(command.jobs) != 2 or not all(job.experiment.payoff for job in command.jobs):
         raise UsageError(
             "cache_payoff compares two storages, and sweeps nothing else: storage=STORE,CACHE."
@@ -82,6 +84,7 @@ def _climb(session: Session, command: Command, job: Job, readers: int) -> list[R
 
 
 def _keep(report: Report, session: Session, command: Command) -> None:
+    """Write the report to payoff.json, and log it as an MLflow run."""
     file = command.folder / FILE_NAME
     write_json(file, report.model_dump())
     name = run_name("cache payoff", report.cache.local_server or report.store.local_server)

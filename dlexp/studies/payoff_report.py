@@ -17,6 +17,7 @@ def fastest(results: Sequence[Result]) -> Result:
 
 
 def _side(name: str, results: Sequence[Result], first: Epoch) -> Side:
+    """Return one storage's figures, given its jobs in order and its first epoch."""
     best = fastest(results)
     summary, min_gain = best.summary, best.config["payoff"]["min_gain"]
     steps = [
@@ -48,6 +49,7 @@ def _side(name: str, results: Sequence[Result], first: Epoch) -> Side:
 
 
 def _cpu_limit(result: Result, cores: float) -> Literal["client", "one_core", "machine", "none"]:
+    """Return which CPU limit, if any, may have set the job's rate."""
     cpus, used = result.environment.cpus, steady(result.epochs)
     others = sum(epoch.other_cpu_share or 0 for epoch in used) / len(used)
     if cores / cpus >= _BUSY:
@@ -81,13 +83,19 @@ def _read_from_memory(result: Result) -> bool:
 
 
 def break_even(behind_s: float, gain_s: float) -> int:
-    """Return the epoch, counted from 1, by whose end the cache has made up for its fill."""
+    """Return the epoch, counted from 1, by whose end the cache has made up for its fill.
+
+    Args:
+        behind_s: How much longer the first epoch took with the cache.
+        gain_s: How much time the cache saves in each later epoch.
+    """
     return 1 + math.ceil(max(0, behind_s) / gain_s)
 
 
 def compare(
     store_name: str, direct: Sequence[Result], cache_name: str, cached: Sequence[Result]
 ) -> Report:
+    """Return the study's report, given the store's jobs and the cache's, each in order."""
     filling, plain = cached[0].epochs[0], fastest(direct).epochs[0]
     store, cache = _side(store_name, direct, plain), _side(cache_name, cached, filling)
     load_s = cached[0].data.load_s if cached[0].data else None

@@ -10,7 +10,7 @@ from dlexp.studies.trials import JobTrials
 def remedies(
     bottleneck: Bottleneck, measured: Measured, trials: JobTrials, loaders: Sequence[str]
 ) -> list[Change]:
-    """Return what the parts suggest, and a change to each of `loaders`."""
+    """Return the changes that the parts suggest, and a switch to each of `loaders`."""
     if bottleneck == "step":
         return []
     switches = list(_other_loaders(bottleneck, measured, trials, loaders))
@@ -26,7 +26,7 @@ def remedies(
 def _other_loaders(
     bottleneck: Bottleneck, measured: Measured, trials: JobTrials, loaders: Sequence[str]
 ) -> Iterator[str]:
-    """Each with its fastest decoding, and a worker for each CPU."""
+    """Yield the overrides for each loader, with its fastest decoding and a worker for each CPU."""
     experiment = measured.experiment
     if bottleneck == "storage" and experiment.form == "opaque":
         return  # such a dataset reads in the same way under every loader

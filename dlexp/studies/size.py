@@ -1,4 +1,4 @@
-"""How much hardware keeps some accelerators busy? Trials give the cost of a sample."""
+"""`dlexp size`: run the trials that show what a sample costs and what the store can deliver."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ _SATURATED = 0.8
 
 
 def size(command: Command, screen: Screen) -> list[Result]:
+    """Run the study on the command's one job. Return one result, which has the `sizing`."""
     job = only_job(command, "size")
     options = job.experiment.size or Size()
     if job.options["step"] == "none":
@@ -187,12 +188,12 @@ class _Study:
         return found._replace(full=False, cause=None) if found and _was_cached(trial) else found
 
     def _score(self, results: Sequence[Result]) -> float:
-        """Return the rate for each core, less if one rank cannot keep its accelerator busy."""
+        """Return the rate for each core, reduced if one rank cannot keep its accelerator busy."""
         cpu_s = geometric_mean(r.summary.cpu_s_per_sample or 1 / rate(r) for r in results)
         return min(self._rank_ceiling(results) / self._demand, 1) ** 2 / cpu_s
 
     def _search(self, own: list[Result]) -> tuple[Change, list[Result]]:
-        """Return the overrides that do best and their trials, or none and `own`."""
+        """Return the overrides that do best and their trials, or no overrides and `own`."""
         trials, seen = self._trials, measured(self._job, own[0])
         found: list[tuple[Change, list[Result]]] = []
         for words in remedies(
@@ -209,7 +210,7 @@ class _Study:
         if found:
             words, first = max(found, key=lambda pair: self._score(pair[1]))
             if self._score(first) > WORTHWHILE * self._score(own):
-                again = self._load(words)  # the first was picked for its luck
+                again = self._load(words)  # the first trial may have won by luck
                 if self._score(again) > WORTHWHILE * self._score(own):
                     return words, again
         return (), own

@@ -35,12 +35,14 @@ def ran_out_of_rows(trial: Result) -> bool:
 
 
 def only_job(command: Command, verb: str) -> Job:
+    """Return the command's one job, and refuse a sweep."""
     if command.sweep:
         raise UsageError(f"`dlexp {verb}` takes one config, and this is a sweep.")
     return command.jobs[0]
 
 
 def succeeded(result: Result) -> Result:
+    """Return the result, or raise its error if its job failed."""
     if result.status != "ok":
         raise (UsageError if result.error_kind == "usage" else DlexpError)(result.error)
     return result
@@ -121,7 +123,7 @@ class JobTrials:
         return None if self.refusal(words) else variant(self.command, words, self.command.folder)
 
     def refusal(self, words: Sequence[str]) -> str:
-        """Return why the overrides do not go with the user's, or nothing if they do."""
+        """Return why the overrides do not go with the user's, or "" if they do."""
         try:
             variant(self.command, words, self.command.folder)
         except UsageError as error:
@@ -155,7 +157,8 @@ class JobTrials:
         job = variant(self.command, words, folder)
         loader = job.experiment.loader
         wave = loader.batch_size * max(loader.workers, 1)
-        # A setting that is much faster would feel the page faults of its first batches.
+        # A much faster setting would be slowed by the page faults of its first batches, so the
+        # warm-up fills its buffers.
         buffers = min(4 * loader.batch_size, 2 * self._rate * seconds) if words else 0
         probe = {
             "stage": stage,

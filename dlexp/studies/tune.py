@@ -1,4 +1,4 @@
-"""Search for faster settings, confirm the gain on fresh runs, and write them down."""
+"""`dlexp tune`: search for faster settings, confirm the gain, and write them to tuned.yaml."""
 
 import shlex
 from statistics import fmean
@@ -27,6 +27,7 @@ _LONGER = 4
 
 
 def tune(command: Command, screen: Screen) -> list[Result]:
+    """Run the study on the command's one job. Return one result, which has the `tuning`."""
     job = only_job(command, "tune")
     options = job.experiment.tune or Tune()
     if options.accelerators and job.options["step"] == "none":
@@ -44,6 +45,8 @@ def tune(command: Command, screen: Screen) -> list[Result]:
 
 
 def _settings(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Result:
+    """Find the fastest settings, and keep them only if fresh runs confirm their gain."""
+
     def say(choice: Change, result: Result, fits: bool) -> None:
         figures = (
             f"{number(rate(result))} samples/s, {number(result.summary.peak_memory_bytes, 1e-6)} MB"
@@ -85,7 +88,7 @@ def _settings(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Res
 
 
 def _accelerators(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Result:
-    """Double the ranks until they starve, and then bisect."""
+    """Find the most ranks that meet the floor: double them until they starve, then bisect."""
     results: dict[int, Result] = {}
     seconds = max(options.trial_s, 10 * (job.experiment.step.known_seconds() or 0))
     fed, starved = 0, options.max_accelerators + 1

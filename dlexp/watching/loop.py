@@ -1,4 +1,4 @@
-"""How long does a real training loop wait for data?"""
+"""`dlexp.watch`: wrap a loader to measure how long a real training loop waits for it."""
 
 import os
 import sys
@@ -17,25 +17,26 @@ T = TypeVar("T")
 
 @dataclass
 class Waiting:
-    """One pass. Steps are the stretches between a batch's arrival and the next request."""
+    """The times of one pass. A step lasts from a batch's arrival until the next request."""
 
     clock: str
     batches: int = 0
     steps: int = 0
     first_batch_s: float = 0
     wait_s: float = 0
-    """For all batches, the first included."""
+    """The total wait for all batches, the first included."""
     step_s: float = 0
     first_step_s: float = 0
 
     @property
     def wait_share(self) -> float | None:
-        """Without the first batch and the first step, which start workers and compile."""
+        """The share of the time spent waiting, without the first batch and the first step."""
         wait, step = self.wait_s - self.first_batch_s, self.step_s - self.first_step_s
         return wait_share(wait, self.batches - 1, step, self.steps - 1)
 
     @property
     def step_ms(self) -> float | None:
+        """The mean time of a step, without the first."""
         later = self.steps - 1
         return 1000 * (self.step_s - self.first_step_s) / later if later > 0 else None
 
@@ -59,6 +60,8 @@ class Waiting:
 
 
 class _HostClock:
+    """Marks times on the host, after calling `sync` if there is one."""
+
     def __init__(self, sync: Callable[[], object] | None) -> None:
         self.name = "synchronised" if sync else "host"
         self._sync = sync
@@ -73,7 +76,7 @@ class _HostClock:
 
 
 class _CudaClock:
-    """Marks are events in the stream, so a wait counts only as far as the GPU ran dry in it."""
+    """Marks times with events in the CUDA stream, so a wait counts only while the GPU is idle."""
 
     name = "GPU"
 
@@ -104,7 +107,10 @@ class _Timer:
         self.passes: list[Waiting] = []
 
     def start(self, begin: Callable[[], Iterator[T]]) -> Iterator[T]:
-        """`begin` is called at once: a DataLoader draws a seed and starts its workers in `iter`."""
+        """Start a timed pass.
+
+        `begin` is called now, because a DataLoader draws its seed in `iter`.
+        """
         began = perf_counter()
         batches = begin()
         return _Pass(batches, self._timed(batches, perf_counter() - began))
@@ -117,7 +123,7 @@ class _Timer:
         self.passes.append(waiting)
 
         def count(wait: bool) -> None:
-            """Stretches take turns: a wait, and then a step."""
+            """Add up the stretches whose marks have passed. Waits and steps alternate."""
             while (
                 len(marks) > 1 and (seconds := clock.between(marks[0], marks[1], wait)) is not None
             ):
@@ -147,7 +153,7 @@ class _Timer:
 
 
 class _Remaining(Generic[T]):
-    """An iterator's items, without a second call of its `__iter__`, which may start it anew."""
+    """Iterates over an iterator without calling its `__iter__` again, which may restart it."""
 
     def __init__(self, batches: Iterator[T]) -> None:
         self._batches = batches
@@ -160,7 +166,7 @@ class _Remaining(Generic[T]):
 
 
 class _Pass(Generic[T]):
-    """The loader's own iterator, with its length and attributes, and timed."""
+    """A timed proxy of the loader's own iterator, with its length and attributes."""
 
     def __init__(self, theirs: Iterator[T], timed: Generator[T, None, None]) -> None:
         self._theirs, self._timed = theirs, timed
@@ -196,7 +202,7 @@ class _Pass(Generic[T]):
 
 
 class Watched(Generic[T], metaclass=ABCMeta):
-    """The loader, with its length and attributes. `passes` has a `Waiting` for each pass."""
+    """A proxy of a loader, with its length and attributes. `passes` has a `Waiting` per pass."""
 
     def __init__(self, loader: Iterable[T], sync: Callable[[], object] | None, quiet: bool) -> None:
         timer = _Timer(sync, quiet)
@@ -222,7 +228,7 @@ class Watched(Generic[T], metaclass=ABCMeta):
 
 
 class _WatchedWithState(Watched[T]):
-    """Trainers look for these methods on the class, where `__getattr__` does not reach."""
+    """A proxy with the methods for resuming, which trainers look for on the class itself."""
 
     def state_dict(self) -> Any:
         return self._loader.state_dict()
@@ -232,10 +238,10 @@ class _WatchedWithState(Watched[T]):
 
 
 def _watched_dataloader(kind: type, state: dict[str, Any], timer: _Timer) -> Any:
-    """A DataLoader of a subclass of `kind`, whose attributes are those in `state`, shared.
+    """Return a timed DataLoader of a new subclass of `kind`, which shares the attributes `state`.
 
-    Frameworks shard only what is a DataLoader. Lightning makes a new one of the same class, and
-    so the timer is the class's.
+    Frameworks shard only a real DataLoader. Lightning makes a new loader of the same class, so the
+    timer belongs to the class.
     """
 
     def iterate(self: Any) -> Iterator[Any]:
@@ -265,9 +271,21 @@ def _say_if_untimed(passes: list[Waiting], process: int) -> None:
 def watch(
     loader: Iterable[T], *, sync: Callable[[], object] | None = None, quiet: bool = False
 ) -> Watched[T]:
-    """Wrap any iterable of batches. After each pass it says how long the loop waited for them.
+    """Wrap a loader, to print after each pass how long the loop waited for its batches.
 
-    CUDA is timed on the GPU. For another device that works in the background, `sync` waits for it.
+    Use the returned object in place of the loader. Its `passes` has the figures of each pass.
+
+    Args:
+        loader: A DataLoader, or any other iterable of batches.
+        sync: A function that waits for a device that works in the background. CUDA needs none,
+            because it is timed on the GPU.
+        quiet: Set it to print nothing.
+
+    Example:
+        loader = dlexp.watch(DataLoader(dataset, batch_size=64))
+        for batch in loader:
+            step(batch)
+        print(loader.passes[-1].wait_share)
     """
     data = sys.modules.get("torch.utils.data")
     if data is None or not issubclass(type(loader), data.DataLoader):
@@ -276,6 +294,7 @@ def watch(
     timer = _Timer(sync, quiet)
     watched: Watched[T] = _watched_dataloader(type(loader), vars(loader), timer)
     if not quiet:
-        # On the class, which lives on in a rebuilt loader that is still timed.
+        # The finaliser is on the class, because the class lives on in a rebuilt loader that is
+        # still timed.
         weakref.finalize(type(watched), _say_if_untimed, timer.passes, os.getpid())
     return watched

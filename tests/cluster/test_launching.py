@@ -15,7 +15,7 @@ from dlexp.config.jobs import expand
 from dlexp.contracts import Place
 from dlexp.devices.cuda import Cuda
 from dlexp.processes import gpus
-from dlexp.processes.sampling import Sampler
+from dlexp.processes.sampling import TimelineRecorder
 from dlexp.runtime import process_state
 from dlexp.session import submitting
 from dlexp.tally import live
@@ -140,7 +140,7 @@ def test_the_timeline_has_the_use_of_the_ranks_own_gpus(monkeypatch, request, us
         monkeypatch.setenv(live.FOLDER_VARIABLE, str(folder))
         Cuda().open(Place(local_rank=gpu))
     monkeypatch.setattr(ctypes, "CDLL", lambda name: StandInNvml())
-    sampler = Sampler(folders, batch_size=4)
+    sampler = TimelineRecorder(folders, batch_size=4)
     sampler.start([os.getpid()] * 2)
     sampler.stop([4, 4], None)
     assert sampler.timeline.gpu_share == shares

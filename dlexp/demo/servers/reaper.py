@@ -1,6 +1,7 @@
 """Run one server, and remove every trace of it when dlexp ends, however that happens.
 
-A script: reaper.py FOLDER COMMAND... It prints the server's process id, and waits on its input.
+This is a script: reaper.py FOLDER COMMAND... It prints the server's process id, and waits until the
+`runtime.lifeline.Lifeline` on its standard input ends.
 """
 
 import os
@@ -14,7 +15,7 @@ LOG, MOUNT = "server.log", "mount"
 
 
 def _unmount(path: str) -> None:
-    """Lazily, since a reader may still have a file open."""
+    """Unmount lazily, because a reader may still have a file open."""
     for command in (["fusermount3", "-uz"], ["fusermount", "-uz"], ["umount", "-f"]):
         with suppress(OSError):
             if subprocess.run([*command, path], capture_output=True).returncode == 0:
@@ -36,7 +37,8 @@ def main(folder: str, *command: str) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)
         if server:
-            server.kill()  # first, so that nothing can be deleted through its mount
+            # Kill the server first, so that nothing can be deleted through its mount.
+            server.kill()
             server.wait()
         if MOUNT in os.listdir(folder):
             _unmount(os.path.join(folder, MOUNT))

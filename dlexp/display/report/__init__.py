@@ -1,4 +1,4 @@
-"""A run, a study or a sweep as one offline HTML page without scripts, and as CSV."""
+"""Write a run, a study or a sweep as CSV, and as one HTML page that needs no network or scripts."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,16 @@ _FLOOR = ("utilization_low", "utilization_floor", "meets_floor")
 
 
 def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -> list[Path]:
-    """Write the page and the table. `absent` names jobs that have not run."""
+    """Write report.html and report.csv, and return their paths.
+
+    Args:
+        results: The jobs that have a result.
+        folder: Where the files go.
+        absent: The names of the sweep's jobs that have not run.
+
+    Example:
+        page, table = write([dlexp.load(folder)], folder)
+    """
     page = write_page(results, folder, absent)
     others = [Standing(None, False, result) for result in results if result.status != "ok"]
     rows = _rows([*ranking(results), *others], charts.swept(results))
@@ -48,6 +57,7 @@ def write(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -
 
 
 def write_page(results: Sequence[Result], folder: Path, absent: Sequence[str] = ()) -> Path:
+    """Write only report.html, with the arguments of `write`, and return its path."""
     from jinja2 import Environment
 
     places, first = ranking(results), results[0]
@@ -99,6 +109,7 @@ def _created(path: Path) -> Iterator[TextIO]:
 
 
 def _rows(places: Sequence[Standing], swept: Sequence[str]) -> list[list[Any]]:
+    """Return the rows of the CSV, the header first. `swept` has the keys that vary."""
     rows: list[list[Any]] = [["rank", "tied", "job", "status", *swept, *_FIGURES]]
     rows[0] += ["samples_per_s_low", "samples_per_s_high", "error", "against_next"]
     titles = list(dict.fromkeys(t for place in places for t in place.result.summary.figures))
@@ -115,6 +126,6 @@ def _rows(places: Sequence[Standing], swept: Sequence[str]) -> list[list[Any]]:
 
 
 def _text(cell: Any) -> Any:
-    """A spreadsheet would take some text for a formula."""
+    """Put a quote before text that a spreadsheet would take for a formula."""
     formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if formula else cell

@@ -1,4 +1,4 @@
-"""The sentence or two with which a report opens, and what it says was measured."""
+"""The opening of a report: the verdict, what was measured, and the command that repeats it."""
 
 import shlex
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def _facts(result: Result) -> dict[str, str]:
 
 
 def command(results: Sequence[Result]) -> str:
-    """Return the command that repeats the results. Old ones store only their overrides."""
+    """Return the command that repeats the results, from their overrides if none is stored."""
     if results[0].command:
         return results[0].command
     values: dict[str, list[str]] = {}

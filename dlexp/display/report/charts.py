@@ -12,6 +12,8 @@ UNSET = "(none)"
 
 
 class Bar(NamedTuple):
+    """One bar. `low` and `high` are the ends of its interval, in the units of `length`."""
+
     label: str
     value: float | None
     length: float
@@ -35,11 +37,13 @@ def _values(results: Iterable[Result], key: str) -> list[str]:
 
 
 def swept(results: Sequence[Result]) -> list[str]:
+    """Return the keys that have different values among the jobs."""
     keys = dict.fromkeys(key for result in results for key in settings(result))
     return [key for key in keys if len(set(_values(results, key)) - {UNSET}) > 1]
 
 
 def bars(results: Sequence[Result], labels: Sequence[str] = (), top: float = 0) -> list[Bar]:
+    """Return a bar for each job's rate. The rate `top` fills the chart's width."""
     top = top or _top(results)
     found = []
     for at, result in enumerate(results):
@@ -50,7 +54,10 @@ def bars(results: Sequence[Result], labels: Sequence[str] = (), top: float = 0) 
 
 
 def _top(results: Sequence[Result]) -> float:
-    """A very wide interval runs off the chart, and does not shrink every bar."""
+    """Return the rate that fills the width.
+
+    A very wide interval is cut off, to keep bars readable.
+    """
     fastest = max(map(_rate, results), default=1)
     ends = [end for r in results for end in r.summary.samples_per_s_interval or ()]
     return min(max([fastest, *ends]), 1.3 * fastest)
@@ -73,7 +80,8 @@ def reads(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
         if (hits := result.summary.store_hit_rate) is not None:
             facts.append(f"{hits:.0%} hits in the store's cache")
         own = [
-            Bar(name, 1e3 * time, 0 if name == "max" else 100 * time / top)  # it would dwarf them
+            # The maximum gets no bar, because it would dwarf the others.
+            Bar(name, 1e3 * time, 0 if name == "max" else 100 * time / top)
             for name, time in times
             if time
         ]
@@ -82,7 +90,7 @@ def reads(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
 
 
 def scaling(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
-    """Return the rate by workers, wherever the other keys are held still."""
+    """Return the rate for each number of workers, among jobs that are otherwise alike."""
     key, keys = "loader.workers", swept(results)
     if len(results) == 1 and results[0].verdict and (own := results[0].verdict.own_code):
         counts = sorted(own.scaling, key=int)
@@ -102,6 +110,7 @@ def scaling(results: Sequence[Result]) -> list[tuple[str, list[Bar]]]:
 
 
 def ceilings(result: Result) -> list[Bar]:
+    """Return the bars of `explain`: each stage alone, the whole job, and each suggestion."""
     if not (verdict := result.verdict):
         return []
     rates = [

@@ -21,20 +21,24 @@ _PANELS = {
 
 
 class Panel(NamedTuple):
+    """One figure over time. `top` is the label of its highest value."""
+
     title: str
     top: str
     paths: list[str]
-    """Of SVG, one for each line."""
+    """One SVG path for each line."""
 
 
 class Chart(NamedTuple):
+    """The panels of one job's timeline."""
+
     name: str
     seconds: str
     panels: list[Panel]
     epochs: list[float]
-    """Where each later one begins."""
+    """Where each epoch after the first begins."""
     stalls: list[tuple[float, float]]
-    """The start and width of each."""
+    """The start and the width of each stall."""
 
 
 def timeline(result: Result) -> Chart | None:
@@ -64,7 +68,7 @@ def timeline(result: Result) -> Chart | None:
 
 
 def _steps(series: Series, edges: Sequence[float], top: float) -> str:
-    """Each point holds for its whole stretch. An unknown one leaves a gap."""
+    """Return an SVG path that holds each value for its stretch, with gaps for unknown ones."""
     path, drawing = [], False
     for value, (start, stop) in zip(series, pairwise(edges), strict=True):
         if value is not None:

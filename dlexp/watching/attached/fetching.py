@@ -26,7 +26,7 @@ _hooks = Hooks()
 
 
 class Profile:
-    """The fetches of one worker, or of one loader without workers."""
+    """Times the fetches of one worker, or of one loader without workers."""
 
     def __init__(self, loader: str | None) -> None:
         self._file = log.new_file(".costs")
@@ -37,7 +37,11 @@ class Profile:
         self.totals |= {"laters": 0, "laters_s": 0, "timed": 0}
 
     def fetch(self, fetcher: Any, fetch: Callable[[Any, Any], Any], index: Any) -> Any:
-        """A first fetch may set up: once in a process, or in each pass of an iterable."""
+        """Fetch one batch, and time its steps if the budget allows.
+
+        First fetches are counted apart, because they may include set-up. A process has one, and an
+        IterableDataset has one in each pass.
+        """
         totals, iterable = self.totals, hasattr(fetcher, "dataset_iter")
         setup_s = vars(fetcher).pop("_dlexp_setup_s", None)
         first = setup_s is not None or not totals["firsts"]
@@ -101,7 +105,7 @@ def _add_hooks(fetcher: Any) -> None:
 
 @functools.cache
 def worker_profile(process: int) -> Profile:
-    """Return this worker's profile. Its queue's thread pickles and sends: that is the hand-over."""
+    """Return this worker's profile. The CPU time of its queue's thread counts as the hand-over."""
     profile, pickler = Profile(None), queues._ForkingPickler  # type: ignore[attr-defined]
 
     class Timed(pickler):  # type: ignore[valid-type,misc]

@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
 
 class _Hook:
-    """What a stub calls."""
+    """The object that a stub calls. It runs the function's real code under the stopwatch."""
 
     def __init__(self, function: FunctionType, hooks: Hooks) -> None:
         self.function, self.code, self._hooks = function, function.__code__, hooks
@@ -58,7 +58,7 @@ class _Hook:
             self.function.__code__ = stub
 
     def __reduce__(self) -> Any:
-        """cloudpickle and dill store a lambda by its code, which then runs untimed."""
+        """Pickle as the untimed function, because cloudpickle and dill store a lambda's stub."""
         return functools.partial, (self._real,)
 
 
@@ -80,7 +80,7 @@ class Hooks:
         return True
 
     def add(self, target: Target) -> None:
-        """Time a function until `release`. The first name that it is given holds."""
+        """Time a function until `release`. If it is added twice, it keeps its first name."""
         function: Any = target.function  # mypy takes a function in a field for a method
         if function not in self._hooks:
             if function.__code__.co_flags & _SUSPENDS:
@@ -103,7 +103,7 @@ class Hooks:
         self._lock.release()
 
     def _forget_other_thread(self) -> None:
-        """After a fork, the thread that would have released the hooks no longer exists."""
+        """Release the hooks in a forked child, where the thread that held them no longer exists."""
         if self._lock.locked() and self.thread != threading.get_ident():
             self.release()
 

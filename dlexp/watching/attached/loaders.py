@@ -29,7 +29,7 @@ _pause = Pause()
 
 
 def patch(module: Any, name: str) -> None:
-    """Patch the loader class of that name, and with torch's own also what all of them share."""
+    """Patch the named loader class. For torch's own, also patch its iterators and fetchers."""
     _wrap(getattr(module, name), "__iter__", _iterate)
     if name == "DataLoader":
         fetch = module._utils.fetch
@@ -42,6 +42,7 @@ def patch(module: Any, name: str) -> None:
 
 
 def _wrap(kind: type, name: str, around: Callable[..., Any]) -> None:
+    """Replace a method by one that calls `around(original, ...)`."""
     original = getattr(kind, name)
 
     @functools.wraps(original)  # trainers read the signature
@@ -80,6 +81,8 @@ def _iterate(original: Any, loader: Any) -> Any:
 
 
 class _Pass:
+    """One pass over a loader. Creating it logs the loader's place and settings."""
+
     def __init__(
         self, loader: Any, iterator: Any, began: float, ready: float, is_compiled: bool
     ) -> None:
@@ -108,6 +111,7 @@ class _Pass:
         self.for_explain = _pause.watcher(loader, event) if log.options().get("explain") else None
 
     def rows(self, iterator: Any, batch: Any) -> int:
+        """Return the number of samples in the batch, from its indices if they are known."""
         if not self.iterable and (sizes := vars(iterator).get("_dlexp_sizes")):
             return int(sizes.popleft())
         try:
@@ -135,7 +139,7 @@ def _next_index(original: Any, iterator: Any) -> Any:
 
 
 def _next(original: Any, iterator: Any) -> Any:
-    """Log the pass, when the batch was asked for, when it came, and its rows: 0 at the end."""
+    """Log when each batch was requested, when it arrived, and its rows. The end has 0 rows."""
     watched: _Pass | None = vars(iterator).get("_dlexp_pass")
     if watched is None:
         return original(iterator)

@@ -23,13 +23,13 @@ from . import VARIABLE
 from .signals import open_for_appending
 
 FOLDER = Path(os.environ.get(VARIABLE, ""))
-"""As the script's processes see it."""
+"""The shared folder. It is set only in the script's processes."""
 FAILURE = "failure.json"
-"""Holds the error that keeps a paused process from running trials."""
+"""The name of the file that holds the error of a paused process that cannot run trials."""
 
 
 def read(file: Path) -> Any:
-    """Return its content, or None if it is not there."""
+    """Return the content of a JSON file, or None if the file is not there."""
     try:
         return json.loads(file.read_bytes())
     except FileNotFoundError:
@@ -37,7 +37,7 @@ def read(file: Path) -> Any:
 
 
 def write(file: Path, content: Any) -> None:
-    """A reader sees the whole file or none of it."""
+    """Write a JSON file atomically, so that a reader sees either all of it or none."""
     partial = file.with_suffix(f".{os.getpid()}.partial")
     partial.write_text(json.dumps(content))
     partial.replace(file)
@@ -58,11 +58,12 @@ def _descriptor(process: int) -> int:
 
 
 def append(line: str) -> None:
+    """Add a line to this process's log."""
     with suppress(OSError):  # a full disk must not end the training; the reader notices the gap
         os.write(_descriptor(os.getpid()), f"{line}\n".encode())
 
 
 @cache
 def note(text: str, kind: str = "notes") -> None:
-    """Add to the result's `notes` or `warnings`, once."""
+    """Add a text to the result's `notes` or `warnings`, once."""
     append(json.dumps({kind: text}))

@@ -1,8 +1,8 @@
 """For `explain`: stop every rank at the same batch, and never let the script go on.
 
-The first rank that has seen enough names a batch a little ahead in pause.json. So no rank is left
-inside a collective, and none is started. They pause within the first epoch, at whose end a script
-would write its checkpoint.
+The first rank that has seen enough writes the number of a batch a little ahead into pause.json. All
+ranks stop there, so none is left inside a collective, and dlexp starts no collective itself. They
+stop within the first epoch, because a script would write its checkpoint at the end of it.
 """
 
 from __future__ import annotations
@@ -21,22 +21,24 @@ _FEWEST, _USUAL, _AHEAD = 3, 12, 2
 
 
 class Pause:
+    """Whether this process is paused. The loaders of its trials are then not logged."""
+
     def __init__(self) -> None:
         self.active = False
 
     def watcher(self, loader: Any, event: dict[str, Any]) -> Watcher | None:
-        """Return what follows a pass, if its loader may be the one to explain."""
+        """Return a `Watcher` for a pass, if its loader may be the one to explain."""
         if wanted := log.options().get("loader"):
             if not event["where"].endswith(os.sep + os.path.normpath(wanted).lstrip(os.sep)):
                 return None
         elif not event["gradients"]:
             return None
-        (log.FOLDER / f"{event['rank']}.rank").touch()  # so that the watcher waits for it
+        (log.FOLDER / f"{event['rank']}.rank").touch()  # then dlexp waits for this rank to pause
         return Watcher(self, loader, event)
 
 
 class Watcher:
-    """One pass. It times the steps, with which the trials imitate the script."""
+    """Follows one pass until the pause. It times the script's steps, which the trials imitate."""
 
     def __init__(self, pause: Pause, loader: Any, event: dict[str, Any]) -> None:
         self._pause, self._loader, self._event = pause, loader, event
@@ -48,10 +50,12 @@ class Watcher:
             self._length = len(loader)
 
     def arrive(self) -> None:
+        """Note that a batch has arrived, and so a step begins."""
         self._first_at = self._first_at or perf_counter()
         self._step = Stopwatch(Name("step", "step"))
 
     def ask(self, iterator: Any) -> None:
+        """Note that the script wants the next batch, and pause if this is the agreed one."""
         if self._step:
             self._step.stop()
             self._steps += self._step.seconds.values()
@@ -71,7 +75,7 @@ class Watcher:
             self._stop(iterator)
 
     def _has_seen_enough(self) -> bool:
-        """The batches that were made ahead during the first step must be used up, too."""
+        """Return whether enough steps are timed, beyond those whose batches were prefetched."""
         settings, seconds = self._event["settings"], perf_counter() - self._first_at
         ahead = settings["num_workers"] * (settings["prefetch_factor"] or 0)
         if len(self._steps) >= _USUAL + 2 * ahead:
@@ -103,7 +107,7 @@ class Watcher:
 
 
 def _median(values: tuple[float, ...]) -> float:
-    """Importing `statistics` here might load a script's own module of that name."""
+    """Return the median. Importing `statistics` might load a script's own module of that name."""
     ordered = sorted(values)
     return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
 

@@ -1,4 +1,4 @@
-"""Where in the user's code a DataLoader was made."""
+"""Find the line of the user's code that made a DataLoader."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ _NOT_THE_USERS = (os.path.dirname(os.__file__) + os.sep, _DLEXP + os.sep, "<froz
 
 
 def is_users(file: str) -> bool:
+    """Return whether a file is the user's own, and not part of a library or of dlexp."""
     return "-packages" + os.sep not in file and not file.startswith(_NOT_THE_USERS)
 
 
 @dataclass
 class Place:
+    """Where a loader was made."""
+
     calls: tuple[str, ...]
     """Each of the user's lines on the stack, the innermost first."""
     sibling: int
@@ -31,7 +34,7 @@ _made: dict[int, Place] = {}
 
 
 def place_of(loader: Any) -> Place:
-    """Return where it was made. The first call decides: for a copy, that is its first pass."""
+    """Return where a loader was made. For a copy of a loader, that is where it was first used."""
     if id(loader) not in _made:
         _made[id(loader)] = _find(loader)
         weakref.finalize(loader, _made.pop, id(loader), None).atexit = False
@@ -53,7 +56,7 @@ def _find(loader: Any) -> Place:
                 return _made[id(value)]
     own = [frame for frame in frames if is_users(frame.f_code.co_filename)]
     if own and own[0].f_code.co_name == "__init__" and own[0].f_locals.get("self") is loader:
-        own = own[1:]  # of the user's subclass
+        own = own[1:]  # skip the `__init__` of the user's subclass
     calls = tuple(map(_line, own or frames[:1]))
     waiting = [p.sibling for p in list(_made.values()) if p.calls == calls and not p.used]
     return Place(calls, max(waiting, default=-1) + 1)

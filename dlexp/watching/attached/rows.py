@@ -7,7 +7,7 @@ from typing import Any
 
 
 def count_rows(batch: Any) -> int | None:
-    """Return the length of its first array, or else of its first list of plain values."""
+    """Return the length of the batch's first array, or else of its first list of plain values."""
     return _first_array(batch) or _first_list(batch)
 
 

@@ -1,4 +1,4 @@
-"""For `explain`: time the script's live Dataset under other settings, as the watcher orders."""
+"""For `explain`: time the script's live Dataset under other settings, as dlexp orders."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _WAVES = 3
 
 
 def serve(loader: Any, about: dict[str, Any]) -> None:
-    """Answer each order, until this process is killed or the watcher is gone."""
+    """Report the pause, and answer each order until this process is killed or dlexp is gone."""
     warnings.simplefilter("ignore")  # torch advises against more workers than CPUs
     indices = _Indices(loader._index_sampler)
     log.write(log.FOLDER / f"paused-{os.getpid()}.json", about)
@@ -37,7 +37,10 @@ def serve(loader: Any, about: dict[str, Any]) -> None:
 
 
 class _Indices:
-    """The script's own batches. Each pass goes on where the last stopped, so none is warm."""
+    """Yields the script's own indices.
+
+    Each trial continues the last, so its files are not cached.
+    """
 
     def __init__(self, sampler: Any) -> None:
         self._stream = itertools.chain.from_iterable(itertools.repeat(sampler))
@@ -48,6 +51,7 @@ class _Indices:
 
 
 def _like(loader: Any, indices: _Indices, settings: dict[str, Any]) -> Any:
+    """Return a DataLoader like the script's, with other settings."""
     data = sys.modules["torch.utils.data"]
     same = {name: getattr(loader, name) for name in ("collate_fn", "pin_memory", "worker_init_fn")}
     if isinstance(loader.dataset, data.IterableDataset):
@@ -70,7 +74,7 @@ def _trial(loader: Any, indices: _Indices, length: int | None, order: Any) -> di
             return {"error": "dlexp.compile finds nothing to compile in this Dataset"}
         trial = _like(loader, indices, settings)
         try:
-            if trial.persistent_workers:  # it is a later epoch that is to be timed
+            if trial.persistent_workers:  # start the workers first, to time a later epoch
                 indices.count = wave
                 list(itertools.islice(trial, wave))
             indices.count = length
@@ -81,7 +85,7 @@ def _trial(loader: Any, indices: _Indices, length: int | None, order: Any) -> di
 
 
 def _timed_pass(trial: Any, wave: int, length: int | None, order: Any) -> dict[str, Any]:
-    """Return the batches a second of a whole epoch. What is not run goes at the steady rate."""
+    """Return the batches a second over a whole epoch. The part that is not run is extrapolated."""
     began, arrivals = perf_counter(), []
     for _ in trial:
         arrivals.append(perf_counter())
@@ -99,8 +103,8 @@ def _timed_pass(trial: Any, wave: int, length: int | None, order: Any) -> dict[s
 
 
 def _step(cpu_s: float, blocked_s: float) -> None:
-    """Take as much of a CPU as the script's step does, and wait as long."""
+    """Imitate the script's step: use as much CPU time, and then wait as long."""
     until = thread_time() + cpu_s
     while thread_time() < until:
-        os.urandom(4096)  # without the GIL, which a pinning thread needs
+        os.urandom(4096)  # this releases the GIL, which a pinning thread needs
     time.sleep(blocked_s)

@@ -10,9 +10,9 @@ from dlexp.watching.share import NEGLIGIBLE
 _STARTUP_SHARE, _STARTUP_S = 0.1, 0.1
 _SLOW_RANK = 1.5
 _IDLE = 0.4
-"""Workers that are busy for less of the time are not what the loop waits for."""
+"""If the workers are busy for less than this share of the time, the loop does not wait for them."""
 _RECEIVING = 0.15
-"""Any DataLoader takes about a millisecond to receive a batch, which very short steps feel."""
+"""Receiving batches is blamed only above this wait share, since it always takes a millisecond."""
 _KINDS = {
     "read": "opening and reading files",
     "decode": "decoding",
@@ -24,7 +24,7 @@ _KINDS = {
 
 
 def causes_of(loader: ScriptLoader, cpus: int) -> list[Cause]:
-    """Return the weightiest first, and none if input is not the problem. `cpus` are one rank's."""
+    """Return why the loop waits, the weightiest cause first. `cpus` is the count for one rank."""
     starting, waiting = list(_of_starting(loader)), list(_of_waiting(loader, cpus))
     startup_s = sum(loader.startup_s)
     if startup_s > (loader.wait_share or 0) * (loader.seconds - startup_s):
@@ -33,10 +33,12 @@ def causes_of(loader: ScriptLoader, cpus: int) -> list[Cause]:
 
 
 def steady_costs(loader: ScriptLoader) -> list[Cost]:
+    """Return the costs that recur for each sample, which excludes set-up."""
     return [cost for cost in loader.costliest if cost.kind != "set-up"]
 
 
 def _of_starting(loader: ScriptLoader) -> Iterator[Cause]:
+    """Yield the cause of a long wait for each epoch's first batch."""
     settings, each = loader.settings, median(loader.startup_s[1:] or loader.startup_s)
     share = each * len(loader.startup_s) / loader.seconds
     if share < _STARTUP_SHARE or each < _STARTUP_S:
@@ -53,6 +55,7 @@ def _of_starting(loader: ScriptLoader) -> Iterator[Cause]:
 
 
 def _of_waiting(loader: ScriptLoader, cpus: int) -> Iterator[Cause]:
+    """Yield the causes of waiting in the rest of an epoch."""
     if (loader.wait_share or 0) < NEGLIGIBLE or not (costs := steady_costs(loader)):
         return
     *others, slowest = sorted(loader.ranks, key=lambda rank: rank.fetch_ms or 0)

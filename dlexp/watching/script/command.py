@@ -44,9 +44,11 @@ _WORDS = {"true": True, "false": False, "null": None}
 
 
 class Watch(Part):
+    """The keys under `watch`."""
+
     compile: bool = False
     loader: str | None = None
-    """The `file:line` of the loader that the summary and the trials are of."""
+    """The `file:line` of the loader that the summary describes, and that `explain` tries."""
 
 
 def split(argv: Sequence[str]) -> tuple[list[str], list[str] | None]:
@@ -73,7 +75,17 @@ def _runnable(words: Sequence[str]) -> list[str]:
 def run(
     verb: str, words: list[str], script: list[str] | None, config_dir: str | None, config_name: str
 ) -> int:
-    """Return the exit status: for `watch`, the script's own."""
+    """Watch or explain a script, and return the exit status. For `watch` it is the script's.
+
+    Args:
+        verb: "watch" or "explain".
+        words: dlexp's own overrides.
+        script: The command that runs the script.
+        config_dir, config_name: The user's own config, as for any command.
+
+    Example:
+        status = run("watch", [], ["python", "train.py"], None, "config")
+    """
     if not script:
         raise UsageError(f"Give the command after two dashes: dlexp {verb} -- python train.py ARGS")
     job, watch = _job(verb, words, script, config_dir, config_name)
@@ -98,7 +110,7 @@ def run(
 
 
 class _Patience:
-    """Lets signals pass while the result is written. A third Ctrl-C or SIGTERM ends that."""
+    """Ignores signals while the result is written, until the third Ctrl-C or SIGTERM."""
 
     def __init__(self) -> None:
         self._requests = 0
@@ -111,7 +123,7 @@ class _Patience:
 
 @contextmanager
 def _keeping_exit_status(screen: Screen) -> Iterator[None]:
-    """Report a failure to report, which must not turn a finished training into a failed job."""
+    """Print an error in reporting, and swallow it: a finished training must not fail for it."""
     try:
         yield
     except (Exception, SystemExit) as error:  # rich exits when its pipe is closed
@@ -120,7 +132,7 @@ def _keeping_exit_status(screen: Screen) -> Iterator[None]:
 
 
 def _check_writable(folder: Path) -> None:
-    """Refuse now a folder that cannot be made later. The script must not see it while it runs."""
+    """Refuse a folder that cannot be created. It is made later, so the script never sees it."""
     existing = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"Cannot write {folder}. Run in another folder, or set hydra.run.dir.")
@@ -165,6 +177,7 @@ def _explain(
 def _job(
     verb: str, words: list[str], script: list[str], config_dir: str | None, config_name: str
 ) -> tuple[Job, Watch]:
+    """Return the job under which the result is stored, and the `watch` keys."""
     own = [word.lstrip("+") for word in words if word.lstrip("+").startswith("watch.")]
     others = [word for word in words if word.lstrip("+") not in own]
     if odd := [word for word in others if not word.lstrip("+").startswith(_KEYS)]:
@@ -186,7 +199,7 @@ def _job(
 def _fill(
     result: Result, folder: Path, watch: Watch, paused_at: str | None, status: int
 ) -> ScriptLoader | None:
-    """Fill in what was watched, and return the main loader, of which the summary is."""
+    """Fill the result in from the logs, and return the main loader, which the summary describes."""
     logs = read_logs(folder)
     result.notes, result.warnings = logs.notes, logs.warnings
     result.loaders = [figures_of(loader) for loader in logs.loaders]

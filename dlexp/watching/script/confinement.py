@@ -25,7 +25,7 @@ _HARMLESS = {signal.SIGCONT, signal.SIGWINCH, signal.SIGURG, getattr(signal, "SI
 
 
 class Confined:
-    """The running script."""
+    """The running script. Signals to dlexp are noted, and raised by the next `poll`."""
 
     process: "subprocess.Popen[bytes]"
 
@@ -52,7 +52,10 @@ class Confined:
 
 
 def _leave_group_and_terminal() -> None:
-    """`setsid` would do both, but a session's leader may not call `setpgrp`, as scripts do."""
+    """Leave dlexp's process group and its terminal.
+
+    `setsid` would do both, but a session's leader may not call `setpgrp`, and some scripts do.
+    """
     os.setpgid(0, 0)
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)

@@ -1,4 +1,4 @@
-"""Evidence of who else got a signal that dlexp got. The kernel does not tell that."""
+"""Find out who else got a signal that dlexp got. The kernel does not tell that."""
 
 import os
 import subprocess

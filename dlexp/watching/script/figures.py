@@ -16,7 +16,7 @@ from dlexp.watching.share import wait_share
 
 
 def figures_of(loader: Loader) -> ScriptLoader:
-    """Ranks wait for each other, so the loader's figures are those of the one that waits most."""
+    """Return a loader's figures. They are those of the rank that waits most, as all wait for it."""
     ranks = [_rank(rank, loader) for rank in sorted(loader.ranks)]
     worst = max(ranks, key=lambda rank: rank.wait_share or 0)
     passes = loader.ranks[worst.rank]
@@ -40,7 +40,7 @@ def figures_of(loader: Loader) -> ScriptLoader:
 
 
 def _rank(rank: int, loader: Loader) -> LoaderRank:
-    """Each pass's first batch and first step are left out, as in `dlexp.watch`."""
+    """Return one rank's figures, without each pass's first batch and first step."""
     passes = loader.ranks[rank]
     steps = [step for one in passes for step in one.steps[1:]]
     step_s = sum(steps) / len(steps) if steps else None
@@ -64,14 +64,14 @@ def _later_fetch_s(profiles: list[dict[str, Any]]) -> float | None:
 
 
 def _setup_s(profiles: list[dict[str, Any]]) -> float | None:
-    """How much longer a worker's first batch takes than its later ones."""
+    """Return how much longer a worker's first batch takes than its later ones."""
     if (later_s := _later_fetch_s(profiles)) is None:
         return None
     return max(_total(profiles, "firsts_s") / _total(profiles, "firsts") - later_s, 0)
 
 
 def _costs(profiles: list[dict[str, Any]], rows: float, iterable: bool) -> list[Cost]:
-    """Return the seconds of a mean batch by name, the largest first."""
+    """Return the time of each named step for a sample, the largest first."""
     if not (batches := _total(profiles, "firsts") + _total(profiles, "laters")):
         return []
     table, count = ("later", "timed") if _total(profiles, "timed") else ("first", "firsts")
@@ -116,12 +116,13 @@ def _arrivals(one: Pass) -> list[float]:
 
 
 def _long_waits(one: Pass) -> dict[int, float]:
+    """Return how far into the pass each long wait began, by the number of its batch."""
     pairs = enumerate(zip(_arrivals(one), one.waits, strict=False))
     return {batch: arrived - wait for batch, (arrived, wait) in pairs if wait > STALL_S}
 
 
 def timeline_of(loader: Loader) -> Timeline | None:
-    """Return the rates, from the times that the loop logged. Nothing samples a script."""
+    """Return a timeline of the rates, from the times that the loop logged."""
     builder, ranks = TimelineBuilder(), sorted(loader.ranks)
     together = list(zip(*(loader.ranks[rank] for rank in ranks), strict=False))
     for epoch, passes in enumerate(together):

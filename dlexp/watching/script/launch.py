@@ -16,7 +16,7 @@ _NOT_CAUGHT = ("KILL", "STOP", "CHLD", "PIPE", "XFSZ", "TTIN", "TTOU", "SEGV", "
 CAUGHT = frozenset(map(int, signal.valid_signals())) - {
     signal.Signals[f"SIG{name}"] for name in _NOT_CAUGHT
 }
-"""Every signal but those that cannot be caught, and those about this process's own doings."""
+"""The signals that dlexp handles: all that can be caught, except those about its own actions."""
 
 
 def start(

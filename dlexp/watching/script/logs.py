@@ -20,9 +20,10 @@ class Pass:
     marks: list[list[float]] = field(default_factory=list)
     """For each request: when it was made, when it was answered, and its rows, or 0 at the end."""
     waits: list[float] = field(default_factory=list)
-    """For each batch. The first includes starting the pass."""
+    """The wait for each batch. The first includes starting the pass."""
     steps: list[float] = field(default_factory=list)
     ending_s: float = 0
+    """The wait for the request that ended the pass."""
 
     @property
     def samples(self) -> int:
@@ -35,6 +36,8 @@ class Pass:
 
 @dataclass
 class Loader:
+    """The passes of one loader, by rank."""
+
     key: str
     ranks: dict[int, list[Pass]] = field(default_factory=lambda: defaultdict(list))
     profiles: dict[int, list[dict[str, Any]]] = field(default_factory=lambda: defaultdict(list))
@@ -48,7 +51,7 @@ class Loader:
 @dataclass
 class Logs:
     loaders: list[Loader]
-    """In the order of their first use."""
+    """The loaders, in the order of their first use."""
     notes: list[str]
     warnings: list[str]
 
@@ -63,7 +66,7 @@ def read_logs(folder: Path) -> Logs:
         loaders.setdefault(key, Loader(key)).ranks[one.event["rank"]].append(one)
     _add_profiles(folder, passes, loaders)
     for loader in loaders.values():
-        for own in loader.ranks.values():  # a look at one batch is no epoch
+        for own in loader.ranks.values():  # a peek at one batch does not count as an epoch
             own[:] = [one for one in own if one.steps] or own
     notes, warnings = (map(redact_foreign, texts) for texts in (logs.notes, logs.warnings))
     return Logs([*loaders.values()], [*dict.fromkeys(notes)], [*dict.fromkeys(warnings)])
@@ -93,7 +96,10 @@ def _passes(file: Path, logs: Logs) -> list[Pass]:
 
 
 def _time(one: Pass, spans: Any) -> None:
-    """Fill in waits and steps. A pass within a step, such as a validation, is no part of it."""
+    """Fill in the waits and steps.
+
+    Another pass within a step, such as validation, is subtracted.
+    """
     asked, arrived, rows = np.array(one.marks).T
     count = int(np.argmin(np.append(rows, 0) > 0))
     waits = arrived - asked
@@ -108,7 +114,10 @@ def _time(one: Pass, spans: Any) -> None:
 
 
 def _add_profiles(folder: Path, passes: list[Pass], loaders: dict[str, Loader]) -> None:
-    """Give each to the pass that its process served. The system reuses ids, so time decides."""
+    """Give each profile to the loader that its process served.
+
+    The system reuses process ids, so the pass that began nearest in time is chosen.
+    """
     served = defaultdict(list)
     for event in (one.event for one in passes):
         served[event["process"], event["loader"]].append(event)

@@ -8,8 +8,8 @@ from typing import Any
 
 from dlexp.contracts import Explain
 from dlexp.errors import DlexpError
-from dlexp.processes.clock import AwakeClock
 from dlexp.results.script import ScriptLoader
+from dlexp.runtime.clock import AwakeClock
 from dlexp.runtime.secrets import redact_foreign
 from dlexp.studies.gains import Change, Failure, Speed
 from dlexp.watching.attached import log

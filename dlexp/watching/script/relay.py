@@ -28,7 +28,7 @@ from dlexp.watching.script.terminal import JobControl
 
 _TICK_S = 0.05
 _MERGED_S = 0.02
-"""`timeout` signals its child and then its group. A process takes those two for one, as a rule."""
+"""Signals this close together count as one. `timeout` signals its child and then its group."""
 _ORPHANS_GRACE_S = 2
 
 
@@ -94,7 +94,7 @@ class _Relay:
                 if job.is_stopped(asked=self._is_asked_to_stop()):
                     for arrival in list(self._waiting):
                         if arrival.number == signal.SIGTSTP:
-                            self._waiting.remove(arrival)  # or it would follow the `fg`
+                            self._waiting.remove(arrival)  # otherwise it would be sent after `fg`
                     job.stop_too()
                 for arrival in self._tick():
                     if arrival.number != signal.SIGWINCH:

@@ -19,7 +19,7 @@ class JobControl:
         self._has_lent_terminal = False
 
     def poll(self) -> int | None:
-        """Return the script's exit status, or minus its fatal signal. None means that it lives."""
+        """Return the script's exit status, minus the signal that killed it, or None if it lives."""
         changed, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if not changed:
             return None
