@@ -1,4 +1,4 @@
-"""The settings with which a sweep of an earlier release goes on as it began."""
+"""The defaults of earlier releases, with which their sweeps are resumed as they began."""
 
 from collections.abc import Collection
 from typing import Any
@@ -33,7 +33,7 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "dataset.json_field": None,
     },
 }
-"""One table for each release, oldest first.
+"""The changed defaults, in one table for each release, oldest first.
 
 A table lists the keys that the next version added or gave a new default, each with the value that
 behaves as this release did. Add a new key to the last table. tests/release checks the tables.
