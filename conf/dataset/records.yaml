@@ -12,8 +12,15 @@ decode: null # your own function of a sample's raw fields: dataset.decode._targe
 collate_fn: null # makes a batch of what that returns
 tokenizer: null # for the kind tokens: a tokenizer.json, or a name on the Hugging Face Hub
 seq_len: 2048 # tokens are cut here
-pad_id: 0
+pad_id: null # null: the tokenizer's own, or else 0
+padding_side: right # or left
+token_dtype: null # of token ids that are stored as an array's bytes, such as int64
+vocab_size: null # such ids are checked against it
 sample_rate: null # audio is resampled to this; null: as stored
+channels: null # 1 mixes audio down; null: as stored
+max_seconds: null # audio is cut here
+max_clip_mb: 1000 # a clip that decodes to more is refused
+max_padding_mb: 2000 # and so is a batch of audio that would need more padding
 frames: 16 # of a video, from its start
 frame_stride: 1
 decoder: auto # from here on as in dataset=images, for pictures and frames
@@ -25,6 +32,7 @@ crop: 224
 transform: null
 compile: auto
 max_pixels: 178956970
+pixel_range: null # black and white in pictures of over 8 bits, such as [0,4095]
 max_file_mb: 400 # a larger file, member or line is refused
 max_group_mb: 2000 # and so is a larger row group
 synthetic: null

@@ -14,6 +14,7 @@ crop: 224
 transform: null # your own, in place of the recipe: dataset.transform._target_=my_module.make
 compile: auto # run the transform in dlexp's kernels; auto is true on loader=pipeline
 max_pixels: 178956970 # a header that claims more is refused
+pixel_range: null # black and white in pictures of over 8 bits, such as [0,4095]
 max_file_mb: 400 # a larger image is refused unread
 extensions: null # such as [.jpg,.avif]; null: those of torchvision's ImageFolder
 classes: null # the order of the labels: a list, a file of names, or another folder

@@ -7,6 +7,7 @@ manifest: null # a file that keeps the listing, so that only the first start lis
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
 seq_len: 2048 # a sample has one token more, for the last target
 dtype: null # of a bare array, such as uint16
+vocab_size: null # a bare array's first ids are checked against it
 synthetic:
   _target_: dlexp.demo.records.SyntheticTokens
   count: 4 # files

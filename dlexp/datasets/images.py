@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, FiniteFloat, field_validator
 
 from dlexp.contracts import (
     Bottleneck,
@@ -55,6 +55,7 @@ class ImageOptions(Dataset):
     transform: dict[str, Any] | Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
     compile: bool | Literal["auto"] = "auto"
     max_pixels: Annotated[int, Field(ge=1)] = 178_956_970
+    pixel_range: tuple[FiniteFloat, FiniteFloat] | None = None
     max_file_mb: Annotated[float, Field(gt=0)] | None = 400
 
     @property
@@ -71,6 +72,10 @@ class ImageOptions(Dataset):
                     raise UsageError(
                         f"dataset.transform replaces the recipe: leave dataset.{key} out"
                     )
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise UsageError(
+                "dataset.pixel_range is the value of black, then a higher one of white."
+            )
         if self.normalise == "device" and self.dtype == "uint8":
             raise UsageError("dataset.normalise=device gives floats: leave dataset.dtype out")
         if self.recipe == "eval" and self.crop > self.resize:
@@ -125,7 +130,9 @@ class ImageOptions(Dataset):
             details = {"decoder": "libjpeg", "kernels": cause}
         floats = self.dtype == "float32" and self.normalise == "host"
         recipe = Recipe(self.recipe == "train", self.resize, self.crop, floats, context.seed)
-        decoder = resolve_name(_DECODERS[details["decoder"]])(recipe, self.max_pixels)
+        decoder = resolve_name(_DECODERS[details["decoder"]])(
+            recipe, self.max_pixels, self.pixel_range
+        )
         if self.transform is None:
             size = 3 * self.crop**2 * (4 if floats else 1)
             return decoder, None, details, size

@@ -28,6 +28,8 @@ class Setting:
     """Names a sample's file, and its place in there."""
     facts: dict[str, Any]
     """What the format found out."""
+    sources: tuple[str, ...] = ()
+    """The names under which the field is stored."""
 
 
 class Kind:
@@ -41,6 +43,7 @@ class Kind:
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.name = setting, setting.name
+        self.sources = setting.sources or (setting.name,)
         self.details: dict[str, str] = {}
 
     @property

@@ -9,6 +9,7 @@ from PIL import ExifTags, ImageOps
 
 from dlexp.columns import join
 from dlexp.contracts import Batch, Bytes, PlainScope, Rows, Scope, Task
+from dlexp.errors import Unsupported
 from dlexp.fields.base import Kind, Setting, as_bytes
 from dlexp.fields.images.decoder import BadImage
 from dlexp.fields.images.source import ImageSource
@@ -76,6 +77,8 @@ class Image(Kind):
             if decoder.header(file).getexif().get(ExifTags.Base.Orientation) not in range(2, 9):
                 return file
             ImageOps.exif_transpose(decoder.with_pillow(file)).save(plain := io.BytesIO(), "PPM")
+        except Unsupported:
+            raise
         except (BadImage, OSError, SyntaxError) as error:
             raise ValueError(error) from None
         return plain.getvalue()

@@ -26,8 +26,11 @@ _EXTENSIONS = {
     "json": "json jsn",
     "number": "cls cls2 class count index inx id",
     "array": "npy",
-    "audio": "wav flac mp3 ogg opus aiff aif",
-    "video": "mp4 mov mkv webm avi m4v ogv mpg mpeg flv",
+    "audio": (
+        "wav flac mp3 ogg opus aiff aif aifc m4a m4b aac oga mka weba wma amr ac3 mp2 au caf sph "
+        "w64 rf64 wv ape"
+    ),
+    "video": "mp4 mov mkv webm avi m4v ogv mpg mpeg flv wmv 3gp mts m2ts",
 }
 _BY_EXTENSION = {end: kind for kind, ends in _EXTENSIONS.items() for end in ends.split()}
 _MOST_FIELDS = 256

@@ -1,4 +1,4 @@
-"""The kinds number and array."""
+"""The kinds `number` and `array`."""
 
 import math
 from typing import Any
@@ -15,7 +15,10 @@ from dlexp.tally import Tally
 
 
 class Number(Kind):
-    """A table's numbers keep their type. Others are int64, or float64 if any has a fraction."""
+    """Gives one tensor of numbers.
+
+    A table's numbers keep their type. Others are int64, or float64 if any has a fraction.
+    """
 
     def decode(self, value: Any) -> Any:
         if not isinstance(value, int | float | np.generic):
@@ -33,7 +36,7 @@ class Number(Kind):
 
 
 class Arrays(Kind):
-    """From .npy files, or from lists of numbers. Those that differ in shape stay a list."""
+    """Stacks .npy files or lists of numbers. If their shapes differ, it gives a list of tensors."""
 
     def decode(self, value: Any) -> Array:
         if isinstance(value, bytes | memoryview):

@@ -1,4 +1,4 @@
-"""The kinds that stay lists: text, json and bytes."""
+"""The kinds whose values stay a list in the batch: `text`, `json` and `bytes`."""
 
 import json
 from typing import Any
@@ -7,6 +7,7 @@ from dlexp.fields.base import Kind
 
 
 def as_text(value: Any) -> str:
+    """Return a string as it is, and decode bytes as UTF-8. Raise `ValueError` for all else."""
     if isinstance(value, bytes | memoryview):
         return str(value, "utf-8")
     if not isinstance(value, str):

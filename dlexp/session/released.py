@@ -31,6 +31,15 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "dataset.stale_manifest": "fail",
         "dataset.add_inverse_edges": None,
         "dataset.json_field": None,
+        "dataset.pixel_range": None,
+        "dataset.pad_id": 0,
+        "dataset.padding_side": "right",
+        "dataset.token_dtype": None,
+        "dataset.vocab_size": None,
+        "dataset.channels": None,
+        "dataset.max_seconds": None,
+        "dataset.max_clip_mb": 1074,
+        "dataset.max_padding_mb": None,
     },
 }
 """The changed defaults, in one table for each release, oldest first.

@@ -114,20 +114,6 @@ def test_folders_that_do_not_look_like_classes(names, doubted, caplog):
     assert ("do not look like classes" in caplog.text) == doubted == bool(caplog.text)
 
 
-@pytest.mark.parametrize(
-    "mode", ["loader.decoded_cache=memory", "loader=torch", "dataset.decoder=torchvision", "seed=1"]
-)
-def test_deep_pixels_are_pillows_and_the_first_such_file_is_named(mode, caplog):
-    ramp = np.arange(64).reshape(8, 8) * 9
-    put("d/a/0.jpg")
-    put("d/a/0.tif", data=encoded(noise(8, 8), format="TIFF"))
-    Image.fromarray(ramp.astype(np.uint16)).save("d/a/1.png")
-    Image.fromarray(ramp.astype(np.float32)).save("d/a/2.tif")
-    ours = read("d", mode)["image"][2:].permute(0, 2, 3, 1)
-    assert np.array_equal(ours, [np.array(image) for image, _ in list(ImageFolder("d"))[2:]])
-    assert re.search(r"2 image\(s\) have 16-bit or float .* first is a/1\.png", caplog.text)
-
-
 @pytest.mark.slow
 def test_a_run_on_two_ranks_counts_them_once():
     Path("d/a").mkdir(parents=True)

@@ -132,6 +132,7 @@ def check(words, expected, loader):
             length = row.pop(f"{name}_length")
             assert not row[name][..., length:].any()
             row[name] = row[name][..., :length]
+            assert row.pop(f"{name}_rate", 8000) == 8000
         assert row.keys() == expected[sample].keys()
         assert not [name for name in row if not same(row[name], expected[sample][name])]
 

@@ -13,6 +13,7 @@ from dlexp.contracts.text import TEXT, LocalPath, Text
 from dlexp.datasets.images import ImageOptions
 from dlexp.errors import UsageError
 from dlexp.fields.naming import parse_field
+from dlexp.fields.token_types import TokenType
 from dlexp.index import Index
 
 
@@ -22,8 +23,15 @@ class Records(ImageOptions):
     json_field: Text | None = None
     tokenizer: LocalPath | None = None
     seq_len: Annotated[int, Field(ge=1)] = 2048
-    pad_id: int = 0
+    pad_id: int | None = None
+    padding_side: Literal["right", "left"] = "right"
+    token_dtype: TokenType | None = None
+    vocab_size: Annotated[int, Field(ge=1)] | None = None
     sample_rate: Annotated[int, Field(ge=1000, le=768_000)] | None = None
+    channels: Annotated[int, Field(ge=1, le=64)] | None = None
+    max_seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    max_clip_mb: Annotated[float, Field(gt=0)] = 1000
+    max_padding_mb: Annotated[float, Field(gt=0)] | None = 2000
     frames: Annotated[int, Field(ge=1, le=4096)] = 16
     frame_stride: Annotated[int, Field(ge=1)] = 1
     max_group_mb: Annotated[float, Field(gt=0)] = 2000

@@ -82,7 +82,14 @@ class RecordSource(Source):
         if not (isinstance(found, type) and issubclass(found, Kind)):
             raise UsageError(f"{field.kind} is no subclass of {Kind.__module__}.Kind.")
         return found(
-            Setting(field.name, options, context, self._container.place, self._container.facts)
+            Setting(
+                field.name,
+                options,
+                context,
+                self._container.place,
+                self._container.facts,
+                field.sources,
+            )
         )
 
     def _check_unused(self, options: "Records") -> None:

@@ -28,7 +28,7 @@ class KeptImages(Keeper):
         """If the crop is the same in every epoch: the decoder without its last step."""
         if not source.transform and not decoder.recipe.train:
             unnormalised = replace(decoder.recipe, normalise=False)
-            self._cropper = type(decoder)(unnormalised, decoder.max_pixels)
+            self._cropper = type(decoder)(unnormalised, decoder.max_pixels, decoder.pixel_range)
 
     def version(self) -> bytes | None:
         """A whole picture stays right under any transform, but a transform's result does not."""

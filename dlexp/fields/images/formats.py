@@ -1,45 +1,74 @@
-"""Tell from a file's first bytes what it is, where Pillow's answer would mislead."""
+"""Name the format of a file that Pillow cannot open, because Pillow only says "cannot identify"."""
 
 import io
 import re
+from typing import NamedTuple
 
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from dlexp.contracts import Bytes
 
-DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")
-"""Pillow's `convert` clips their values to 0..255, and does not scale them."""
-_FOREIGN = {
-    rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)": "HEIC, which Pillow cannot decode by itself",
-    rb"\xff\x0a|....JXL ": "JPEG XL, which Pillow cannot decode by itself",
+_CONVERT = "Convert it to JPEG or PNG"
+_AS_ARRAY = "Save it as .npy, and read that with dataset=records"
+_INTACT_FORMATS = {
+    rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)": f"HEIC, which Pillow cannot decode. {_CONVERT}",
+    rb"\xff\x0a|....JXL ": f"JPEG XL, which Pillow cannot decode. {_CONVERT}",
+    rb".{128}DICM": f"DICOM, which Pillow cannot decode. {_AS_ARRAY}",
+    rb"v/1\x01": f"OpenEXR, which Pillow cannot decode. {_AS_ARRAY}",
+    rb"\x93NUMPY": "a NumPy array. Read it with dataset=records, as a field of the kind array",
     rb"\x1f\x8b": "compressed with gzip, as an object with Content-Encoding: gzip is",
-    rb"version https://git-lfs": "a Git LFS pointer, and not the image itself",
-    rb"(?i)\s*<(!doctype )?html": "an HTML page, and not an image",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the image itself with `git lfs pull`",
 }
+_TIFF_NUMBER_TYPES = {1: "unsigned integers", 2: "signed integers", 3: "floats"}
 
 
-def may_be_deep(data: Bytes) -> bool:
-    """Whether it can have one of `DEEP_MODES`. This runs for every file, and opens none."""
-    if data[0] == 0x89:  # PNG
-        return data[24:26] == b"\x10\0"  # 16 bits of grey
-    return data[0] not in b"\xffRBG"  # JPEG, WebP, BMP and GIF
+class Diagnosis(NamedTuple):
+    reason: str
+    is_intact: bool
+    """Whether the file is probably good data in a form that Pillow does not read."""
 
 
-def why_unidentified(data: Bytes) -> str:
-    """`Image.open` drops the reason that a format's plugin gave."""
+def why_unidentified(data: Bytes) -> Diagnosis:
+    """Return why `Image.open` refused these bytes, as in `why_unidentified(data).reason`."""
     if not len(data):
-        return "the file is empty"
-    start = bytes(data[:64])
-    for magic, kind in _FOREIGN.items():
+        return Diagnosis("the file is empty", False)
+    start = bytes(data[:132])
+    for magic, description in _INTACT_FORMATS.items():
         if re.match(magic, start, re.DOTALL):
-            return f"it is {kind}"
+            return Diagnosis(f"it is {description}", True)
+    if re.match(rb"(?i)\s*<(!doctype )?html", start):
+        return Diagnosis("it is an HTML page, and not an image", False)
     for name, (plugin, accepts) in Image.OPEN.items():
         if name in ("JPEG", "TIFF", "PNG") and accepts and accepts(start[:16]):
             try:
-                plugin(io.BytesIO(data), "")
+                plugin(io.BytesIO(data), "")  # `Image.open` drops the error that this raises
             except Exception as error:
-                return (
-                    f"it is a {name} that is damaged, or has bands or bits that Pillow cannot "
-                    f"decode ({error})"
-                )
-    return "it is not an image"
+                return _diagnosis(name, str(error), data)
+    return Diagnosis("it is not an image", False)
+
+
+def _diagnosis(format: str, error: str, data: Bytes) -> Diagnosis:
+    if format == "JPEG" and (bits := re.search(r"(12|16)-bit", error)):
+        return Diagnosis(
+            f"it is a JPEG with {bits[0]} samples, which Pillow cannot decode. Convert it to an "
+            "8-bit JPEG or a 16-bit PNG",
+            True,
+        )
+    if format == "TIFF" and re.search("unknown pixel mode|samples per pixel", error):
+        return Diagnosis(
+            f"it is a TIFF with {_tiff_pixels(data)}, which Pillow cannot decode. {_AS_ARRAY}", True
+        )
+    return Diagnosis(f"it is a {format} that is damaged ({error})", False)
+
+
+def _tiff_pixels(data: Bytes) -> str:
+    """Return the number of bands and the type of values that a TIFF's tags state."""
+    file = io.BytesIO(data)
+    is_big_tiff = 43 in data[2:4]
+    tags = TiffImagePlugin.ImageFileDirectory_v2(file.read(16 if is_big_tiff else 8))
+    file.seek(tags.next)
+    tags.load(file)
+    bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
+    bits = tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
+    numbers = _TIFF_NUMBER_TYPES.get(tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0], "values")
+    return f"{bands} {'band' if bands == 1 else 'bands'} of {bits}-bit {numbers}"

@@ -1,4 +1,7 @@
-"""The plain library route, with none of dlexp's kernels: libjpeg-turbo or libwebp, then Pillow."""
+"""The decoder `libjpeg`: libjpeg-turbo or libwebp decodes, and Pillow applies the recipe.
+
+It uses none of dlexp's kernels, so it also runs where those do not compile.
+"""
 
 import torch
 from PIL import Image

@@ -1,4 +1,7 @@
-"""What `ImageFolder` scripts do, operation for operation. Importing torchvision takes seconds."""
+"""The decoder `pillow`, which runs the same operations as a script that uses `ImageFolder`.
+
+It calls Pillow and torch directly, because importing torchvision takes seconds.
+"""
 
 import numpy as np
 import torch
@@ -10,8 +13,8 @@ from dlexp.fields.images.pillow_settings import pillow_settings
 from dlexp.fields.images.recipes import MEAN, STD, View
 from dlexp.index import Array
 
-# A 1 x 60,000 image would be resized to 12 GB before its centre is cropped.
 MAX_RESIZED_PIXELS = 16_000_000
+"""Above this size only the crop is resized. A whole 1 x 60,000 picture would grow to 12 GB."""
 _MEAN, _STD = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
 
 
@@ -23,7 +26,8 @@ class PillowDecoder(Decoder):
         return self.finish(self.with_pillow(data), sample, scope.epoch)
 
     def finish(self, image: Image.Image, sample: int, epoch: int) -> torch.Tensor:
-        with pillow_settings(self.max_pixels):  # a crop is held to the limit too
+        """Apply the recipe to a decoded picture, and return its row."""
+        with pillow_settings(self.max_pixels):  # Pillow checks the size of a crop too
             image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
         return self._normalised(torch.from_numpy(np.array(image)).permute(2, 0, 1))
 
@@ -34,12 +38,13 @@ class PillowDecoder(Decoder):
         return self._normalised(torch.tensor(crop[0]))
 
     def _normalised(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.recipe.normalise:  # `ToTensor` and `Normalize`
+        if self.recipe.normalise:  # the operations of `ToTensor` and `Normalize`
             tensor = tensor.contiguous().to(torch.float32).div(255).clone().sub_(_MEAN).div_(_STD)
         return tensor[None]
 
 
 def _render(image: Image.Image, view: View, size: int) -> Image.Image:
+    """Crop, resize and flip the picture as the view says, to `size` x `size` pixels."""
     x, y, flip = view
     if (x.length, y.length) != image.size:
         image = image.crop((x.start, y.start, x.start + x.length, y.start + y.length))

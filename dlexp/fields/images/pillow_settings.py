@@ -1,4 +1,4 @@
-"""Pillow's limit and warnings belong to the whole process, so they change only while we decode."""
+"""Change Pillow's size limit and warnings only while dlexp decodes, because both are global."""
 
 import threading
 from collections.abc import Iterator
@@ -16,12 +16,14 @@ _HARMLESS = (
 
 _lock = threading.Lock()
 _raised = 0
-"""How many threads need the higher limit."""
+"""The number of threads that need the higher limit at the moment."""
 _theirs: int | None = None
+"""The limit that the program had set, which is restored when the last thread has finished."""
 
 
 @contextmanager
 def pillow_settings(max_pixels: int) -> Iterator[None]:
+    """Let Pillow open pictures of up to `max_pixels`, and hide its harmless warnings."""
     needed = -(-max_pixels // 2)  # Pillow refuses at twice its limit
     with ignoring(_HARMLESS, "PIL"):
         if _raised or (Image.MAX_IMAGE_PIXELS or needed) < needed:

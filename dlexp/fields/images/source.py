@@ -22,9 +22,9 @@ from dlexp.contracts import (
     Task,
     WholeFile,
 )
-from dlexp.errors import SampleError, UsageError
+from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields.images.decoder import BadImage, Decoder
-from dlexp.fields.images.formats import DEEP_MODES, may_be_deep
+from dlexp.fields.images.depth import DEEP_MODES, SCALED, may_be_deep
 from dlexp.formats.per_file import PerFile
 from dlexp.imaging.inputs import InputImage
 from dlexp.index import Array
@@ -36,10 +36,6 @@ if TYPE_CHECKING:
     from dlexp.fields.images.transform import Transform
 
 _PLANNING_SHARE = 0.05  # of a sample's time, in which a compiled transform holds the GIL
-_DEEP = (
-    "image(s) have 16-bit or float pixels. As in ImageFolder they are clipped to 0..255 and not "
-    "scaled, which leaves most white or black. Convert them to 8 bits."
-)
 
 
 @dataclass(frozen=True)
@@ -77,7 +73,7 @@ class ImageSource(PerFile):
 
     def check_size(self, sample: int) -> None:
         if (size := self.index.arrays["size"].item(sample)) > self.max_file_bytes:
-            raise SampleError(
+            raise Unsupported(
                 f"{self.name(sample)} has {size / 1e6:,.1f} MB, over "
                 f"dataset.max_file_mb={self.max_file_bytes / 1e6:g}."
             ) from None
@@ -117,9 +113,11 @@ class ImageSource(PerFile):
 
     def notice_depth(self, files: Sequence[Bytes], ids: Iterable[int], tally: Tally) -> None:
         """Call it once the files have been decoded."""
+        if self.decoder.pixel_range:
+            return
         for file, sample in zip(files, ids, strict=True):
             if may_be_deep(file) and self.decoder.header(file).mode in DEEP_MODES:
-                tally.notice(_DEEP, sample, self.name(sample))
+                tally.notice(SCALED, sample, self.name(sample))
 
     def _render(self, picture: Image.Image, sample: int, epoch: int) -> Array:
         if self.transform is None:
@@ -134,7 +132,8 @@ class ImageSource(PerFile):
             yield
         except BadImage as reason:
             self.check_size(sample)
-            raise SampleError(f"Cannot decode {self.name(sample)}: {reason}.") from None
+            error_type = Unsupported if isinstance(reason, Unsupported) else SampleError
+            raise error_type(f"Cannot decode {self.name(sample)}: {reason}.") from None
 
     def decode_all(
         self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope

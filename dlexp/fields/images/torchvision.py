@@ -1,4 +1,4 @@
-"""torchvision's `decode_image` with its v2 transforms on uint8 tensors."""
+"""The decoder `torchvision`: `decode_image`, then the v2 transforms on uint8 tensors."""
 
 import torch
 from PIL import Image
@@ -49,6 +49,7 @@ class TorchvisionDecoder(PillowDecoder):
         return tensor[None]
 
     def _decode(self, data: Bytes, header: Image.Image) -> torch.Tensor | None:
+        """Return the pixels as 3 x H x W, or None for a file that Pillow has to decode."""
         if header.format not in _FORMATS or header.mode not in _MODES:
             return None
         try:

@@ -52,6 +52,7 @@ class TurboDecoder(Decoder):
     Args:
         recipe: The recipe to apply.
         max_pixels: A picture with more pixels than this is refused.
+        pixel_range: The values of black and white in pictures with more than 8 bits.
 
     Example:
         images = TurboDecoder(recipe, 10**8).samples(files, ids, scope)
@@ -59,8 +60,10 @@ class TurboDecoder(Decoder):
 
     gil_share = 0.05
 
-    def __init__(self, recipe: Recipe, max_pixels: int) -> None:
-        super().__init__(recipe, max_pixels)
+    def __init__(
+        self, recipe: Recipe, max_pixels: int, pixel_range: tuple[float, float] | None = None
+    ) -> None:
+        super().__init__(recipe, max_pixels, pixel_range)
         self._table = recipe.table if recipe.normalise else None
         self._dtype = np.dtype(np.float32 if recipe.normalise else np.uint8)
         self._shape = (3, recipe.crop, recipe.crop)

@@ -1,74 +1,149 @@
-"""Index token files by their headers alone."""
+"""List token files, and find from the start of each where its samples lie."""
 
 import json
+import posixpath
+import re
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
-from dlexp.contracts import Store
-from dlexp.errors import BadFiles, SampleError, UsageError
+from dlexp.contracts import Read, Store
+from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles, UsageError
+from dlexp.fields.token_types import SAMPLE_BYTES
 from dlexp.formats.notes import LeftOut, mixed_splits
 from dlexp.formats.per_file import list_files
-from dlexp.formats.tokens.headers import Layout, of_file, of_megatron
+from dlexp.formats.tokens.headers import Layout, of_bare_array, of_datatrove, of_header, of_megatron
 from dlexp.index import Index, pack_keys, pack_versions
 
 _ENDINGS = (".bin", ".npy", ".tokens", ".raw", ".dat", ".ds")
+_INDEX_MAP = re.compile(
+    r"[-_]((doc|sample|shuffle)_idx|(document|sample|shuffle|dataset)_index)\.npy$|_indexmap_"
+)
+"""The names of the sample orders that Megatron and GPT-NeoX cache beside the data."""
+_LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 _AT_ONCE = 16
 
 
-def _layout(store: Store, sizes: dict[str, int], dtype: str | None, key: str) -> Layout | str:
-    """Return the file's layout, or the reason why it is bad."""
-    where, size = store.where(key), sizes[key]
+@dataclass(frozen=True)
+class _Inspector:
+    """Finds each file's layout from its header, or from the marker files beside it."""
+
+    store: Store
+    sizes: dict[str, int]
+    dtype: str | None
+    vocab_size: int | None
+
+    def layout_or_error(self, key: str) -> Layout | SampleError:
+        try:
+            return self._checked(key)
+        except SampleError as error:
+            return error
+
+    def _checked(self, key: str) -> Layout:
+        where, size, layout = self.store.where(key), self.sizes[key], self._layout(key)
+        if self.dtype not in (None, layout.dtype):
+            raise Unsupported(
+                f"The tokens of {where} are declared as {layout.dtype} ({layout.format}). Leave "
+                f"dataset.dtype={self.dtype} out."
+            )
+        if layout.offset + layout.tokens * np.dtype(layout.dtype).itemsize != size:
+            raise SampleError(
+                f"{where} has {size:,} bytes, which are not {layout.tokens:,} tokens of "
+                f"{layout.dtype} ({layout.format}). It is cut short, or of another type."
+            )
+        return layout
+
+    def _layout(self, key: str) -> Layout:
+        where, size = self.store.where(key), self.sizes[key]
+        if where.endswith(".bin") and (index := self._beside(key, ".bin", ".idx")):
+            with _naming(index[0].where(index[1])):
+                return of_megatron(*index)
+        metadata = self._beside(key, ".ds", ".ds.metadata") if where.endswith(".ds") else None
+        if metadata and (layout := of_datatrove(_head(*metadata))):
+            return layout
+        with _naming(where):
+            name = posixpath.basename(where)
+            if _LITDATA_CHUNK.fullmatch(name) and self._beside(key, name, "index.json"):
+                raise Unsupported(
+                    "it is a LitData chunk, in which offsets lie among the tokens. Read the "
+                    "folder with litdata.StreamingDataset as your own dataset"
+                )
+            head = _head(self.store, key, size)
+            return of_header(head) or of_bare_array(head, size, self.dtype, self.vocab_size)
+
+    def _beside(self, key: str, ending: str, other_ending: str) -> tuple[Store, str, int] | None:
+        """Return the store, key and size of a file's marker, also if the path left that out."""
+        if (name := key.removesuffix(ending) + other_ending) in self.sizes:
+            return self.store, name, self.sizes[name]
+        other = self.store.open_other(self.store.where(key).removesuffix(ending) + other_ending)
+        size = other.file_size() if other else None
+        return (other, "", size) if other and size is not None else None
+
+
+def _head(store: Store, key: str, size: int) -> bytes:
+    return bytes(store.read(Read(key, 0, min(size, SAMPLE_BYTES))))
+
+
+@contextmanager
+def _naming(where: str) -> Iterator[None]:
+    """Put the file's name before the reason that a function of `headers` raises."""
     try:
-        if beside := _index_of(store, sizes, key):
-            where = beside[0].where(beside[1])
-            layout = of_megatron(*beside)
-        else:
-            layout = of_file(store, key, size, dtype)
+        yield
+    except Unsupported as reason:
+        raise Unsupported(f"Cannot read {where}: {reason}.") from None
     except ValueError as reason:
-        return f"Cannot read {where}: {reason}."
-    except SampleError as error:
-        return str(error)
-    if dtype not in (None, layout.dtype):
-        return f"{where} says that its tokens are {layout.dtype}. Leave dataset.dtype={dtype} out."
-    if layout.offset + layout.tokens * np.dtype(layout.dtype).itemsize != size:
-        return (
-            f"{store.where(key)} has {size:,} bytes, which are not {layout.tokens:,} tokens of "
-            f"{layout.dtype} ({layout.format}). It is cut short, or of another type."
+        raise SampleError(f"Cannot read {where}: {reason}.") from None
+
+
+def _no_token_files(store: Store, keys: Collection[str], others: LeftOut) -> UsageError:
+    if any(".mds" in key for key in keys):
+        return UsageError(
+            f"{store.where()} holds MDS shards of Mosaic's Streaming, which dlexp does not read. "
+            "Read the folder with streaming.StreamingDataset as your own dataset."
         )
-    return layout
+    held = f" It holds other files {others.summary()}." if others.kinds else ""
+    return UsageError(
+        f"No token files in {store.where()}.{held} They end in {', '.join(_ENDINGS)}. Check "
+        "dataset.path: to a Megatron prefix, add .bin. For ids or text in Parquet or JSON lines, "
+        "use dataset=records."
+    )
 
 
-def _index_of(store: Store, sizes: dict[str, int], key: str) -> tuple[Store, str, int] | None:
-    """Return the Megatron index of a .bin, also if the path chose the .bin alone."""
-    if not store.where(key).endswith(".bin"):
-        return None
-    if (name := f"{key[:-4]}.idx") in sizes:
-        return store, name, sizes[name]
-    other = store.open_other(f"{store.where(key)[:-4]}.idx")
-    size = other.file_size() if other else None
-    return (other, "", size) if other and size is not None else None
+def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int | None) -> Index:
+    """Return the index of the store's token files, after reading the start of each.
 
+    Args:
+        store: One file, or a folder of them.
+        seq_len: The distance between samples in tokens. A sample has one token more.
+        dtype: The type of files that have no header or marker.
+        vocab_size: The bound for the ids in such files, if the user gave one.
 
-def index_tokens(store: Store, seq_len: int, dtype: str | None) -> Index:
+    Example:
+        index = index_tokens(store, 2048, "uint16", None)
+    """
     sizes = list_files(store)
     if store.where().endswith(".idx"):
         raise UsageError(f"{store.where()} is an index. Give the .bin beside it.")
-    keys = sorted(key for key in sizes if not key or key.lower().endswith(_ENDINGS))
-    pairs = {f"{key[:-4]}.idx" for key in keys}
-    others = LeftOut(sizes.keys() - keys - pairs)
+    keys = sorted(
+        key
+        for key in sizes
+        if not key or (key.lower().endswith(_ENDINGS) and not _INDEX_MAP.search(key))
+    )
+    markers = {name for key in keys for name in (f"{key[:-4]}.idx", f"{key}.metadata")}
+    others = LeftOut(sizes.keys() - keys - markers)
     if not keys:
-        held = f" It holds other files {others.summary()}." if others.kinds else ""
-        raise UsageError(
-            f"No token files in {store.where()}.{held} They end in {', '.join(_ENDINGS)}. Check "
-            "dataset.path: to a Megatron prefix, add .bin."
-        )
+        raise _no_token_files(store, sizes, others)
     versions = store.versions(keys)
+    inspector = _Inspector(store, sizes, dtype, vocab_size)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        found = dict(zip(keys, pool.map(partial(_layout, store, sizes, dtype), keys), strict=True))
-    if bad := {key: reason for key, reason in found.items() if isinstance(reason, str)}:
-        raise BadFiles(bad)
+        found = dict(zip(keys, pool.map(inspector.layout_or_error, keys), strict=True))
+    if bad := {key: error for key, error in found.items() if isinstance(error, SampleError)}:
+        has_intact_files = any(isinstance(error, Unsupported) for error in bad.values())
+        reasons = {key: str(error) for key, error in bad.items()}
+        raise UnsupportedFiles(reasons) if has_intact_files else BadFiles(reasons)
     layouts = {key: layout for key, layout in found.items() if isinstance(layout, Layout)}
     if len(types := {layout.dtype: key for key, layout in layouts.items()}) > 1:
         examples = " and ".join(f"{key} is {kind}" for kind, key in types.items())

@@ -1,0 +1,134 @@
+"""Load a Hugging Face tokenizer, and encode no more of a text than a sample keeps."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dlexp.errors import Unsupported, UsageError, require
+from dlexp.index import Array
+from dlexp.runtime import process_state
+
+_CONFIG_FILES = ("tokenizer_config.json", "special_tokens_map.json")
+_USUAL_PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
+_MARGIN_TOKENS = 256
+"""How many tokens a prefix must give beyond the kept ones. Cutting a text changes its last few."""
+_CHARACTERS_PER_TOKEN = (16, 64, 256, 1024)
+"""The lengths of the prefixes that are tried, in characters for each token that is needed."""
+
+
+class TokenRow(NamedTuple):
+    ids: Array
+    dropped: int = 0
+    """How many of the sample's tokens lie beyond `dataset.seq_len`."""
+    is_estimate: bool = False
+    """Whether `dropped` was extrapolated from a prefix of the text."""
+
+
+class Tokenizer:
+    """Gives the ids of `tokenizers` with truncation on, in memory that does not grow with the text.
+
+    Args:
+        name: A tokenizer.json, a folder that holds one, or a model on the Hugging Face Hub.
+        seq_len: The most tokens of a text that are kept, special tokens included.
+
+    Example:
+        (row,) = Tokenizer("openai-community/gpt2", 512).encode(["Hello"])
+    """
+
+    def __init__(self, name: str, seq_len: int) -> None:
+        require("text", "tokenizers")
+        # The loader has threads of its own. The library's would hang in a worker that is forked
+        # later, and their CPU time would be in no stage.
+        process_state.set_variable("TOKENIZERS_PARALLELISM", "false")
+        import tokenizers
+
+        try:
+            path, configs = _files_of(name)
+            self._tokenizer = tokenizers.Tokenizer.from_file(path)
+            self.pad_id = _declared_pad_id(self._tokenizer, configs)
+        except Exception as error:  # the library raises no narrower type
+            raise UsageError(
+                f"Cannot load dataset.tokenizer={name}: {str(error).splitlines()[0].rstrip('.')}. "
+                "Give a tokenizer.json, or a model's name on the Hugging Face Hub."
+            ) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._special_tokens = self._tokenizer.num_special_tokens_to_add(False)
+        self._room = seq_len - self._special_tokens
+        if self._room < 1:
+            raise UsageError(
+                f"dataset.seq_len={seq_len} leaves no room for text beside the tokenizer's "
+                f"{self._special_tokens} special token(s)."
+            )
+        self._prefixes = [n * (self._room + _MARGIN_TOKENS) for n in _CHARACTERS_PER_TOKEN]
+
+    def encode(self, texts: Sequence[str]) -> list[TokenRow]:
+        """Encode texts without the GIL. Raise `ValueError` if the tokenizer refuses one."""
+        encodings = self._encodings([text[: self._prefixes[0]] for text in texts])
+        return [self._row(*pair) for pair in zip(texts, encodings, strict=True)]
+
+    def _encodings(self, texts: list[str]) -> Any:
+        try:
+            return self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        except TypeError:  # JSON can hold a lone surrogate, which is no valid string in Rust
+            raise ValueError("it holds half of a Unicode surrogate pair") from None
+        except Exception as error:
+            raise ValueError(f"the tokenizer refuses it ({error})") from None
+
+    def _row(self, text: str, encoding: Any) -> TokenRow:
+        """Finish a text, given the encoding of its first prefix."""
+        prefix, *longer = self._prefixes
+        while prefix < len(text) and len(encoding) < self._room + _MARGIN_TOKENS:
+            if not longer:
+                raise Unsupported(
+                    f"its first {prefix:,} characters give only {len(encoding):,} tokens, and "
+                    "dlexp encodes no more of one text. Is dataset.tokenizer the right one?"
+                )
+            prefix = longer.pop(0)
+            (encoding,) = self._encodings([text[:prefix]])
+        is_estimate = prefix < len(text)
+        total = len(encoding) * len(text) // prefix if is_estimate else len(encoding)
+        if total > self._room:
+            encoding.truncate(self._room)
+        if self._special_tokens:
+            encoding = self._tokenizer.post_process(encoding)
+        return TokenRow(np.array(encoding.ids, np.int64), max(total - self._room, 0), is_estimate)
+
+
+def _files_of(name: str) -> tuple[str, list[Path]]:
+    """Return the path of tokenizer.json, and of the files beside it that can name a pad token."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        path = os.path.join(path, "tokenizer.json")
+    if path.endswith(".json") or os.path.exists(path):
+        return path, [file for n in _CONFIG_FILES if (file := Path(path).with_name(n)).is_file()]
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    path, configs = hf_hub_download(name, "tokenizer.json"), []
+    for config in _CONFIG_FILES:
+        try:
+            configs.append(Path(hf_hub_download(name, config)))
+        except EntryNotFoundError:
+            continue
+    return path, configs
+
+
+def _declared_pad_id(tokenizer: Any, configs: list[Path]) -> int | None:
+    """Return the padding id. As in transformers, the config files win over tokenizer.json."""
+    for config in configs:
+        token = json.loads(config.read_bytes()).get("pad_token")
+        if isinstance(token, dict):
+            token = token.get("content")
+        if token and (found := tokenizer.token_to_id(token)) is not None:
+            return int(found)
+    if tokenizer.padding:
+        return int(tokenizer.padding["pad_id"])
+    for token_id, token in sorted(tokenizer.get_added_tokens_decoder().items()):
+        if token.special and token.content in _USUAL_PAD_TOKENS:
+            return int(token_id)
+    return None
