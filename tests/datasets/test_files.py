@@ -1,6 +1,7 @@
 import csv
 import io
 import os
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -42,6 +43,7 @@ def parsed(data, delimiter="auto"):
         *map(each, ("/{}\n", "./{}\n", "x/../{}\n", "/data/val/{}\n", "\ufeff{}\n")),
         "sep=;\n" + each("{};1\n"),
         PLAIN.replace("1.jpg", "1.jpg;1"),
+        each("{},x\n").replace("png,x", "png,x\0"),
     ],
 )
 def test_every_way_of_saving_gives_the_clean_list(data):
@@ -75,6 +77,7 @@ def test_names_without_extensions_repeats_and_other_delimiters():
         ("s3://other/a.jpg\n", "Line 1 .* not in /data/val/"),
         ('a.jpg\n"b.jpg\nc.jpg\n', "Line 2 .* opens a quote"),
         ("\n \n", "No files"),
+        ("path,label\n", "No files"),
         (b"PK\x03\x04\x14\0\x06\0\x08\x01\x02\x03\x04\x05", "not text"),
     ],
 )
@@ -161,3 +164,48 @@ def test_names_that_only_look_misread_and_a_column_by_its_title(tmp_path):
     parsed("a.jpg 0\nd e.jpg 1\n")
     with pytest.raises(dlexp.UsageError, match=r"Line 2 .* d e\.jpg is\. .* double quotes"):
         whole_epoch(*words, "dataset.delimiter=space")
+
+
+def sizes_listed(files, data, *more):
+    """Write the files, each one byte longer than the one before, and read them by this list."""
+    for size, name in enumerate(files, 1):
+        os.makedirs(os.path.dirname(f"data/{name}"), exist_ok=True)
+        with open(f"data/{name}", "wb") as file:
+            file.write(bytes(size))
+    with open("list.csv", "wb") as file:
+        file.write(data if isinstance(data, bytes) else data.encode())
+    words = ["dataset=files", "dataset.path=data", "dataset.list=list.csv", "loader=pipeline"]
+    return whole_epoch(*words, "loader.workers=0", *more)["size"].tolist()
+
+
+@pytest.mark.parametrize(("stored", "listed"), [("NFC", "NFD"), ("NFD", "NFC")])
+def test_accents_in_the_other_unicode_form_find_their_files(stored, listed):
+    names = ["é.jpg", "a.jpg", "ü/한.jpg"]
+    files = [unicodedata.normalize(stored, name) for name in names]
+    assert sizes_listed(files, unicodedata.normalize(listed, "\n".join(names))) == [1, 2, 3]
+
+
+def test_a_first_name_without_an_extension_is_no_header_if_it_is_a_file():
+    assert sizes_listed(["LABELS", "a.jpg", "b.jpg"], "Export\nLABELS\na.jpg\nb.jpg\n") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("files", "data", "said"),
+    [
+        (["w,h/a.jpg", "b.jpg"], "w,h/a.jpg\nb.jpg\n", "Line 1 .* double quotes"),
+        (["001.jpg", "002.jpg"], "id,label\n001,a\n002,b\n", r"Line 2 .* add \.jpg to each"),
+        (["a.jpg", "数据.jpg"], "a.jpg\n数据.jpg\n".encode("gbk"), "Line 2 .* another encoding"),
+        (["café.jpg"], "café.jpg\n".encode("cp1252"), "Line 1 .* another encoding"),
+    ],
+    ids=["comma in the first name", "no extensions", "GBK", "Windows-1252"],
+)
+def test_a_list_that_misses_its_files_is_refused_with_the_cause(files, data, said):
+    with pytest.raises(dlexp.UsageError, match=said):
+        sizes_listed(files, data, "on_error=skip")
+
+
+@pytest.mark.parametrize("prefix", ["/data/val", "/data/val/"])
+def test_the_prefix_may_end_in_a_slash(prefix):
+    parsed("/data/val/a.jpg\n/b.jpg\n")
+    index = index_list("list.csv", "auto", prefix)
+    assert [index.key(0), index.key(1)] == ["a.jpg", "b.jpg"]

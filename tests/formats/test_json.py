@@ -143,6 +143,11 @@ def test_one_odd_value_is_kept_and_decides_the_type_of_every_batch(odd, dtype, l
     assert type(rows_of(batches)[line]["code"]) is type(odd)
 
 
+def test_long_text_in_escapes():
+    rows = [{"text": "данные \U0001f600" * 200, "n": 2**70}, {"text": "a", "n": 0.1}]
+    assert read("".join(json.dumps(row) + "\n" for row in rows)) == rows
+
+
 def test_a_large_integer_among_floats_stays_whole():
     rows = [{"n": 0.5}, {"n": 2**53 + 1}]
     assert read(lines(rows)) == rows
@@ -206,9 +211,23 @@ def test_rows_inside_one_object_are_refused_with_advice_that_works(indent, pack)
     assert "under: licenses, data" in refusal(content, "dataset.json_field=rows", name=name)
 
 
-def test_a_table_saved_by_columns_is_refused():
-    content = '{"a": {"0": 1, "1": 2}, "b": {"0": "x", "1": "y"}}'  # pandas' default
-    assert "orient='records'" in refusal(content, name="a.json.gz")
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"a": {"0": 1, "1": 2}, "b": {"0": "x", "1": "y"}},  # pandas' default
+        {"version": 1, "data": {"a": [1, 2], "b": ["x", "y"]}},
+        {f"{n}.jpg": "a caption" for n in range(100)},
+    ],
+    ids=["columns", "nested columns", "row names"],
+)
+def test_a_table_by_columns_or_row_names_is_refused(table):
+    assert "orient='records'" in refusal(json.dumps(table), name="a.json.gz")
+
+
+def test_too_many_keys_are_refused_until_some_are_chosen():
+    content = lines({f"key{n}": "x"} for n in range(300))
+    assert "over 256 different keys" in refusal(content)
+    assert read(content, "dataset.fields.last=key299")[-2:] == [{"last": None}, {"last": "x"}]
 
 
 def test_a_single_line_is_a_sample():
@@ -258,6 +277,7 @@ def test_a_bad_element_is_named_and_skipped_alone(pack):
         ('{"s": "a"}\n{"s": "café"}\n'.encode("cp1252"), "another encoding"),
         ('[{"s": "数据"}]'.encode("gbk"), "another encoding"),
         ("version https://git-lfs.github.com/spec/v1\nsize 886\n", "Git LFS"),
+        ("\n\n<!DOCTYPE html>\n<html>", "failed download"),
         (b"\x04\x22\x4d\x18\x64\x40", "LZ4"),
         (gzip.compress(gzip.compress(b'{"n": 1}')), "compressed twice"),
         ('[{"role": "user"}]\n[{"role": "user"}]\n', "several JSON arrays"),

@@ -29,8 +29,9 @@ def parse(records: list[bytes], layout: Layout) -> tuple[list[Any], bool]:
     pydantic's parser is several times as fast as `json`, and gives the same values. It refuses a
     few things that `json` takes, such as half a surrogate pair, so `json` has the last word.
     """
+    parser = _parse_with_json if records and _is_mostly_escapes(records[0]) else from_json
     try:
-        values = [from_json(record) for record in records]
+        values = [parser(record) for record in records]
     except ValueError:
         values = [_parse_with_json(record) for record in records]
     if layout == "texts":
@@ -38,6 +39,11 @@ def parse(records: list[bytes], layout: Layout) -> tuple[list[Any], bool]:
     if set(map(type, values)) <= {dict}:
         return values, True
     return [_as_object(value) for value in values], False
+
+
+def _is_mostly_escapes(record: bytes) -> bool:
+    """Return whether a record is long text in escapes, which `json` is the faster to parse."""
+    return len(record) > 2000 and record.count(b"\\u", 1000, 1300) > 25
 
 
 def _parse_with_json(record: bytes) -> Any:

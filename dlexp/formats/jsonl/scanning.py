@@ -30,6 +30,7 @@ _OTHER_FORMATS = {
     b"PAR1": "is Parquet. Give it a name that ends in .parquet.",
 }
 _START_OF_JSON = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{"\]])')
+_MANY = 100  # that many strings or keys in one object are more likely samples than one sample
 _LONGEST_SNIFFED = 1 << 24
 _ONE_LONG_WINDOW = threading.Lock()  # each such zstd file takes up to 2 GiB to read
 
@@ -179,16 +180,25 @@ def _table_advice(only: dict[str, Any]) -> str | None:
     lists = {key: value for key, value in only.items() if type(value) is list and len(value) > 1}
     for key in sorted(lists, key=lambda key: -len(lists[key])):
         first = lists[key][0]
-        if type(first) is dict or (type(first) is str and len(lists[key]) >= 100):
+        if type(first) is dict or (type(first) is str and len(lists[key]) >= _MANY):
             return (
                 f"To read the {len(lists[key]):,} items under {key}, set dataset.json_field={key}."
             )
-    if only and all(type(value) in (list, dict) and len(value) > 1 for value in only.values()):
+    is_nested = bool(only) and all(type(v) in (list, dict) and len(v) > 1 for v in only.values())
+    if is_nested or len(only) >= _MANY or any(map(_is_table, only.values())):
         return (
             "If it holds a table by columns or by row names, save that as JSON lines, as pandas' "
             "to_json does with orient='records', lines=True."
         )
     return None
+
+
+def _is_table(value: Any) -> bool:
+    """Return whether a value is an object of equally long lists, or an object of many values."""
+    if type(value) is not dict:
+        return False
+    lengths = {len(column) if type(column) is list else 0 for column in value.values()}
+    return len(value) >= _MANY or (len(lengths) == 1 and lengths.pop() > 1)
 
 
 def scan_file(
@@ -232,6 +242,8 @@ def _refuse_other_format(start: bytes) -> None:
     for signature, what in _OTHER_FORMATS.items():
         if start.startswith(signature):
             raise OtherForm(what)
+    if start.lstrip()[:14].lower().startswith((b"<!doctype html", b"<html", b"<?xml")):
+        raise OtherForm("is HTML or XML, such as the web page that a failed download saves.")
     if start[257:262] == b"ustar" and b"\0" in start[:257]:
         raise OtherForm("is a tar archive. Unpack it first.")
     if compression_of(start):

@@ -12,7 +12,7 @@ from dlexp.errors import UsageError
 from dlexp.fields.naming import Field, choose, parse_field
 from dlexp.formats.jsonl.parsing import column_of
 
-_MOST_KEYS = 257  # `choose` refuses that many, unless `dataset.fields` names some
+_MOST_KEYS = 256  # data with more is refused, unless `dataset.fields` names some
 
 # A field's traits are the Python types of its values, and these marks.
 _BEYOND_FLOAT64 = "a whole number that float64 would round"
@@ -71,7 +71,7 @@ class FieldTypes:
 
     def _add_keys(self, keys: Iterable[str]) -> None:
         new = [key for key in keys if key not in self.keys]
-        room = max(_MOST_KEYS - len(self.keys), 0)
+        room = max(_MOST_KEYS + 1 - len(self.keys), 0)
         for key in chain(islice(new, room), filter(self._sources.__contains__, new)):
             self.keys[key] = None
             if not self._named:
@@ -82,6 +82,11 @@ class FieldTypes:
         """Return the fields to deliver. `where` names the data in messages."""
         if not self.keys:
             raise UsageError(f"No samples in {where}: all of its JSON objects are empty.")
+        if not self._named and len(self.keys) > _MOST_KEYS:
+            raise UsageError(
+                f"The records of {where} have over {_MOST_KEYS} different keys, such as "
+                f"{', '.join(islice(self.keys, 10))}. Choose some in dataset.fields."
+            )
         named_kinds = {field.name: field.kind for field in self._named}
         return [
             field._replace(kind=named_kinds.get(field.name) or _usual_kind(self._of(field)))

@@ -12,20 +12,23 @@ from itertools import chain, compress, islice
 import numpy as np
 
 from dlexp.errors import UsageError
+from dlexp.formats.lists.layout import (
+    COLUMN_TITLE,
+    TITLE_ROWS,
+    count_header_rows,
+    guess_delimiter,
+)
+from dlexp.formats.lists.probing import Prober
 from dlexp.index import Array, Index
 
 _BLOCK = 256  # rows parsed at a time; more would outlive the youngest garbage collection
 _SAMPLE = 200  # lines that decide the delimiter and the header
-_TITLE_ROWS = 10
-_MOST = 0.8
-_END = "\0end"  # a last line of our own, which a quote that is still open swallows
-_EXTENSION = re.compile(r"\.\w{1,10}$")
-_FILE_NAME = re.compile(r".\.[A-Za-z]\w{0,9}$")
-_NAME_LABEL = re.compile(r"(.+\.\w{1,10}) +\S.*")
-_COLUMN_NAME = re.compile(
-    r"(file|image|img|object)?[ _]?(path|name|key|file|url|uri)s?|image", re.I
-)
-_UNCLEAN = ("\n/", "\n.", "/.", "//")
+_END = "\0end"  # is appended as a last line, so that a quote that is still open shows
+_UNCLEAN = ("\n/", "\n.", "/.", "//")  # signs that a name needs `_clean`
+_BYTE_ORDER_MARK = "\ufeff"  # lists that were joined with `cat` have it on later lines too
+
+_Row = tuple[int, list[str]]
+"""The line at which a row starts, and its cells."""
 
 
 def index_list(
@@ -36,10 +39,18 @@ def index_list(
     windows_paths: bool = False,
     exists: Callable[[str], bool] | None = None,
 ) -> Index:
-    """Keys in the list's order, each with its line. Their sizes stay unknown until read.
+    """Return an index of the list's names, in its order, each with its line.
 
-    `exists` is asked of a few names that look misread. If another reading names a file, the list
-    is refused with the key to set.
+    The files' sizes stay unknown until they are read.
+
+    Args:
+        path: The list, a file on this machine, as in `index_list("val.csv", "auto", "/data/val")`.
+        delimiter: One character, or `tab`, `space` or `auto`.
+        prefix: The folder that the names are in.
+        column: The names' column, as a number from 1 or as a title.
+        windows_paths: Whether backslashes separate folders.
+        exists: Tells whether the store has a key. It is asked about a few names that look misread.
+            If another reading names a file, the list is refused with the key to set.
     """
     parser = _Parser(path, prefix, column, windows_paths, exists)
     try:
@@ -55,50 +66,9 @@ def index_list(
         raise UsageError(f"{path} is not valid text ({error}). Save it as UTF-8.") from None
 
 
-def _guess_delimiter(lines: list[str]) -> str:
-    """The one that nearly every line has, and has first."""
-    unquoted = re.sub(r'"[^"]*"', '""', "".join(lines)).split("\n")
-    bare = [line.strip(" ") for line in unquoted if line.strip()]
-    ragged, bare = bare, bare[len(bare) // 2 :]  # the second half is past any title
-    common = [mark for mark in ",;\t" if sum(mark in line for line in bare) >= _MOST * len(bare)]
-    if bare and common:
-        return min(common, key=lambda mark: sum((line + mark).index(mark) for line in bare))
-    if any("\t" in line.strip() for line in ragged):
-        return "\t"
-    return ";" if any(re.search(r"^[^,]*\.\w+ *;|^;", line) for line in ragged) else ","
-
-
-def _header_lines(cells: list[str]) -> int:
-    """How many lines come before the first that looks like the others."""
-    names = [cell for cell in cells if cell]
-    later = names[len(names) // 2 :]
-    dotted = sum(bool(_EXTENSION.search(name)) for name in later) >= _MOST * len(later)
-    for position, cell in enumerate(cells[:_TITLE_ROWS]):
-        title = dotted and not _EXTENSION.search(cell) and ("/" not in cell or " " in cell)
-        if cell and not title and not _COLUMN_NAME.fullmatch(cell) and not cell.startswith("# "):
-            return position
-    return 0
-
-
-def _other_readings(row: list[str], name: str, mark: str) -> Iterator[tuple[str, str]]:
-    """What else the row may name, each with the advice that makes it so."""
-    if "\\" in name:
-        yield name.replace("\\", "/"), "For backslashes, set dataset.windows_paths=true."
-    if _FILE_NAME.search(name):
-        return
-    if found := _NAME_LABEL.fullmatch(name):
-        yield found[1], "For NAME LABEL lines, set dataset.delimiter=space."
-    for number, cell in enumerate(row, 1):
-        if _FILE_NAME.search(cell.strip()):
-            advice = (
-                f"Put a name that holds {mark!r} in double quotes, or change dataset.delimiter."
-            )
-            yield mark.join(row[:number]).strip(), advice
-            yield cell.strip(), f"Its names are in column {number}: set dataset.column={number}."
-            return
-
-
 class _Parser:
+    """Reads one list block by block, so that memory follows the bytes of its names."""
+
     def __init__(
         self,
         path: str,
@@ -111,9 +81,7 @@ class _Parser:
         self._prefix = f"{prefix.rstrip('/')}/"
         self._column = column
         self._windows_paths = windows_paths
-        self._exists = exists
-        self._probes = 8
-        """How many more names the store may be asked for."""
+        self._prober = Prober(path, self._prefix, exists)
         self._notes: list[str] = []
         self._prefixed = 0
         self._long_rows: list[int] = []
@@ -135,8 +103,8 @@ class _Parser:
             hashes.append(np.fromiter(map(hash, names), np.int64, len(names)))
         if not keys:
             raise UsageError(
-                f"No files in {self._path}: its column {self._column} is empty. "
-                "Check dataset.column."
+                f"No files in {self._path}: it has no name in column {self._column}. "
+                "Check the list, and dataset.column."
             )
         self._note_repeats(hashes)
         if self._prefixed:
@@ -146,6 +114,7 @@ class _Parser:
         for found, what in (
             (self._long_rows, "go on over several lines, inside quotes"),
             (self._nameless, "have no name and are left out"),
+            (self._prober.respelled, "spell accents in another Unicode form than their files do"),
         ):
             if found:
                 self._notes.append(
@@ -155,31 +124,46 @@ class _Parser:
         return Index(arrays | {"line": np.concatenate(lines)}, self._notes)
 
     def _blocks(self, text: io.TextIOBase, delimiter: str) -> Iterator[tuple[list[int], list[str]]]:
-        """The line at which each row starts, and its name, which is empty for no file."""
+        """Yield blocks of rows, as each row's line and its name. A blank row's name is empty."""
         sample = list(islice(text, _SAMPLE))
-        if "\0" in "".join(sample):
+        if sample and "\0" in sample[0]:
             raise self._not_text()
         if sample and (declared := re.fullmatch(r'"?sep=([^"])"?\n', sample[0])):  # Excel's
             sample[0], delimiter = "\n", declared[1] if delimiter == "auto" else delimiter
         if delimiter == "auto":
-            delimiter = _guess_delimiter(sample)
+            delimiter = guess_delimiter(sample)
         mark = {"tab": "\t", "space": " "}.get(delimiter, delimiter)
         rows = self._rows(chain(sample, text), mark)
         block = list(islice(rows, _SAMPLE))
         at, header = self._find_column([row for _, row in block])
-        if skipped := [
-            row[at].strip() for _, row in block[:header] if row[at:] and row[at].strip()
-        ]:
-            self._notes.append(
-                f"The start of {self._path} is taken for a header: {', '.join(map(repr, skipped))}."
-            )
+        header = self._confirmed_header(block[:header], at, mark)
         block = block[header:] or list(islice(rows, _BLOCK))
         while block:
             cells = [row[at].strip() if len(row) > at else "" for _, row in block]
             yield [line for line, _ in block], self._checked(block, cells, mark)
             block = list(islice(rows, _BLOCK))
 
-    def _rows(self, lines: Iterator[str], mark: str) -> Iterator[tuple[int, list[str]]]:
+    def _confirmed_header(self, rows: list[_Row], at: int, mark: str) -> int:
+        """Return how many of these rows are a header, which ends at one that names a file."""
+        titles: list[str] = []
+        count = 0
+        for line, row in rows:
+            cell = row[at].strip() if row[at:] else ""
+            if cell and isinstance(self._column, int) and not COLUMN_TITLE.fullmatch(cell):
+                if self._prober.is_there(cell):
+                    break
+                self._prober.refuse_misread(line, row, cell, mark)
+            if cell:
+                titles.append(repr(cell))
+            count += 1
+        if titles:
+            self._notes.append(
+                f"The start of {self._path} is taken for a header: {', '.join(titles)}."
+            )
+        return count
+
+    def _rows(self, lines: Iterator[str], mark: str) -> Iterator[_Row]:
+        """Yield the rows as `csv` reads them. A quote that is never closed is refused."""
         reader = csv.reader(chain(lines, [_END]), delimiter=mark, skipinitialspace=True)
         start = 1
         try:
@@ -198,19 +182,18 @@ class _Parser:
         raise self._open_quote(start)
 
     def _find_column(self, rows: list[list[str]]) -> tuple[int, int]:
-        """The position of the names in a row, and how many rows come before the first name."""
+        """Return the names' position in a row, and how many rows seem to be a header."""
         if isinstance(self._column, int):
             at = self._column - 1
-            return at, _header_lines([row[at].strip() if row[at:] else "" for row in rows])
-        for number, row in enumerate(rows[:_TITLE_ROWS], 1):
+            return at, count_header_rows([row[at].strip() if row[at:] else "" for row in rows])
+        for number, row in enumerate(rows[:TITLE_ROWS], 1):
             if self._column in (titles := [cell.strip() for cell in row]):
                 return titles.index(self._column), number
         first = ", ".join(next(filter(None, rows), [])[:20])
         raise UsageError(f"{self._path} has no column {self._column}. Its first row is: {first}")
 
-    def _checked(
-        self, block: list[tuple[int, list[str]]], cells: list[str], mark: str
-    ) -> list[str]:
+    def _checked(self, block: list[_Row], cells: list[str], mark: str) -> list[str]:
+        """Return the block's names as the store spells them. Refuse those that are misread."""
         whole = "".join(cells)
         if "\0" in whole:
             raise self._not_text()
@@ -222,30 +205,19 @@ class _Parser:
             cells = [cell.replace("\\", "/") for cell in cells]
         for (line, row), cell in zip(block, cells, strict=True):
             if not cell:
-                self._nameless += [line] if "".join(row).strip() else []
-            elif self._probes and ("\\" in cell or "." not in cell[-5:] or " " in cell):
-                self._refuse_misread(line, row, cell, mark)
-        return cells
-
-    def _refuse_misread(self, line: int, row: list[str], name: str, mark: str) -> None:
-        readings = list(_other_readings(row, name, mark))
-        if not readings or self._exists is None:
-            return
-        self._probes -= 1
-        if self._is_there(name):
-            return
-        for other, advice in readings:
-            # pandas' index may come with Windows' names, and so may a label.
-            if self._is_there(other) or self._is_there(other.replace("\\", "/")):
-                raise UsageError(
-                    f"Line {line} of {self._path} is read as {name}, which is not in "
-                    f"{self._prefix}, but {other} is. {advice}"
-                )
-
-    def _is_there(self, name: str) -> bool:
-        key = posixpath.normpath(name.removeprefix(self._prefix).lstrip("/"))
-        inside = key != ".." and not key.startswith("../") and "\0" not in key
-        return inside and self._exists is not None and self._exists(key)
+                if "".join(row).strip():
+                    self._nameless.append(line)
+            elif "\\" in cell or "." not in cell[-5:] or " " in cell:
+                self._prober.refuse_misread(line, row, cell, mark)
+        if any(cells):
+            first = next(at for at, cell in enumerate(cells) if cell)
+            self._prober.refuse_missing_extension(block[first][0], cells[first])
+        if whole.isascii():
+            return cells
+        return [
+            cell if cell.isascii() else self._prober.as_stored(line, cell.lstrip(_BYTE_ORDER_MARK))
+            for (line, _), cell in zip(block, cells, strict=True)
+        ]
 
     def _not_text(self) -> UsageError:
         return UsageError(f"{self._path} is not text. Save the list as CSV, uncompressed.")
@@ -254,13 +226,15 @@ class _Parser:
         return UsageError(f"Line {line} of {self._path} opens a quote and does not close it.")
 
     def _cleaned(self, names: list[str], numbers: Array) -> list[str]:
+        """Return the names as keys. Most blocks need no change, which one search shows."""
         whole = "\n".join(["", *names])
-        if any(sign in whole for sign in (*_UNCLEAN, "\ufeff")):
+        if any(sign in whole for sign in _UNCLEAN):
             return [self._clean(*entry) for entry in zip(names, numbers.tolist(), strict=True)]
         return names
 
     def _clean(self, name: str, number: int) -> str:
-        key = name.lstrip("\ufeff")  # lists that were joined together
+        """Return a name's key within the folder, or refuse a name that leaves the folder."""
+        key = name
         if key.startswith(self._prefix) and self._prefix != "/":
             key = key[len(self._prefix) :]
             self._prefixed += 1
@@ -275,6 +249,7 @@ class _Parser:
         return key
 
     def _note_repeats(self, hashes: list[Array]) -> None:
+        """Count repeated names by their hashes, which take less memory than a set of them."""
         every = np.concatenate(hashes)
         hashes.clear()
         every.sort()
