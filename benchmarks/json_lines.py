@@ -11,6 +11,7 @@ import gzip
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -81,11 +82,13 @@ def write_parts(path: Path, parts: Iterable[tuple[bytes, int]]) -> None:
                 file.write(stored)
 
 
-def memory(root: Path) -> None:
+def memory(root: Path, only: str) -> None:
     def line(size: int) -> bytes:
         return b'{"a": "' + b"x" * size + b'"}\n'
 
     blanks = [(line(1), 1), (b"\n" * 10**6, 200), (line(1), 1)]
+    # A child's peak starts from its parent's, so this process must hold no large part.
+    long_line = [(b'{"a": "', 1), (b"x" * 10**6, 200), (b'"}\n', 1)]
     shuffled = ["sampler=shuffle", "loader.batch_size=2"]
     cases = {
         "two lines": ("a.jsonl", [(line(1), 2)], []),
@@ -102,10 +105,13 @@ def memory(root: Path) -> None:
             [(b"[", 1), ((line(2000) + b",") * 500, 1000), (line(1) + b"]", 1)],
             shuffled,
         ),
-        "one line of 200 MB, gzip": ("a.jsonl.gz", [(line(200 * 10**6), 1)], []),
+        "one line of 200 MB": ("a.jsonl", long_line, []),
+        "one line of 200 MB, gzip": ("a.jsonl.gz", long_line, []),
         "one line of 4 GB, gzip": ("a.jsonl.gz", [(b'{"a": "', 1), (b"x" * 10**6, 4000)], []),
     }
     for title, (name, parts, more) in cases.items():
+        if not re.search(only, title):
+            continue
         write_parts(root / name, parts)
         words = [*COMMON, f"dataset.path={root / name}", *more]
         code = f"import dlexp; print('a batch of', len(next(iter(dlexp.batches({words})))['id']))"
@@ -126,6 +132,7 @@ def main() -> None:
     parser.add_argument("part", choices=["speed", "memory", "child"])
     parser.add_argument("--against", type=Path, help="another checkout of dlexp")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="a pattern that chooses memory cases")
     parser.add_argument("--root", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.part == "child":
@@ -135,7 +142,7 @@ def main() -> None:
         if arguments.part == "speed":
             speed(Path(folder), arguments.against, arguments.rounds)
         else:
-            memory(Path(folder))
+            memory(Path(folder), arguments.only)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from dlexp.formats.jsonl.splitting import OtherForm, as_utf8, split_lines, split
 from dlexp.formats.jsonl.types import FieldTypes
 from dlexp.formats.stream import open_ranges
 
-WINDOW_BYTES = 160_000_000
-"""The most bytes of records that a shuffle window of the usual size holds."""
+WINDOW_BYTES = 80_000_000
+"""The most bytes of records in a shuffle window. The next window fills while one is delivered."""
 
 _OTHER_FORMATS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Fetch that with git lfs pull.",
