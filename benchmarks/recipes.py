@@ -80,3 +80,9 @@ def with_a_lambda():
 
 def _as_rgb(image):
     return image.convert("RGB")
+
+
+def with_python_steps():
+    """The reference recipe, with two steps in the middle that run as they are and hold the GIL."""
+    steps = reference().transforms
+    return v2.Compose([*steps[:2], v2.Lambda(_as_rgb), v2.Lambda(_speckle), *steps[2:]])
