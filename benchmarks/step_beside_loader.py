@@ -82,7 +82,7 @@ def endless(batches: dlexp.Batches) -> Iterator[object]:
 def measure(words: list[str], transform: object) -> tuple[list[float], float, float]:
     """Return each round's ratio of step times, the step's seconds alone, and the loader's load.
 
-    The load is the number of cores that the loader kept busy during the steps beside it.
+    The load is the number of cores that the loader kept busy while batches were taken.
     """
     os.sched_setaffinity(0, [TRAINERS_CPU, *LOADERS_CPUS])  # `workers=auto` counts them all
     with dlexp.batches(words, transform=transform) as batches:
@@ -95,16 +95,16 @@ def measure(words: list[str], transform: object) -> tuple[list[float], float, fl
         deadline = time.monotonic() + SECONDS_PER_CASE
         while time.monotonic() < deadline or len(ratios) < 3:
             before, beside = [step() for _ in range(STEPS_PER_ROUND // 2)], []
+            used, began = loader_cpu_s(), time.perf_counter()
             for _ in range(STEPS_PER_ROUND):
                 next(source)
-                used = loader_cpu_s()
                 beside.append(step())
-                loads.append((loader_cpu_s() - used) / beside[-1])
+            loads.append((loader_cpu_s() - used) / (time.perf_counter() - began))
             wait_until_idle()
             quiet = before + [step() for _ in range(STEPS_PER_ROUND // 2)]
             ratios.append(statistics.mean(beside) / statistics.mean(quiet))
             alone += quiet
-    return ratios, statistics.median(alone), statistics.mean(loads)
+    return ratios, statistics.median(alone), statistics.median(loads)
 
 
 if __name__ == "__main__":
@@ -116,8 +116,8 @@ if __name__ == "__main__":
         ratios, alone_s, load = measure([*DATA, *words, *sys.argv[1:]], make and make())
         low, middle, high = (ratio - 1 for ratio in statistics.quantiles(ratios))
         print(
-            f"{name:<36}{middle:+7.1%} (quartiles {low:+.1%} to {high:+.1%}, {len(ratios)} rounds); "
-            f"alone {alone_s * 1000:.0f} ms; the loader used {load:.1f} cores",
+            f"{name:<36}{middle:+7.1%} (quartiles {low:+.1%} to {high:+.1%}, "
+            f"{len(ratios)} rounds); alone {alone_s * 1000:.0f} ms; loader {load:.1f} cores",
             flush=True,
         )
         if middle > TARGET and not name.startswith("control"):

@@ -19,14 +19,17 @@ _here: ContextVar[Mapping[str, Any] | None] = ContextVar("given", default=None)
 
 
 def dataset(name: str) -> Any:
+    """Return the object that was passed as `dataset=`. `name` is only used in an error."""
     return _find("dataset", name)
 
 
 def transform(name: str) -> Any:
+    """Return the object that was passed as `transform=`. `name` is only used in an error."""
     return _find("transform", name)
 
 
 def collate_fn(name: str) -> Any:
+    """Return the object that was passed as `collate_fn=`. `name` is only used in an error."""
     return _find("collate_fn", name)
 
 
@@ -43,12 +46,13 @@ def _find(role: str, name: str) -> Any:
 
 
 def current() -> Mapping[str, Any] | None:
+    """Return the objects that this thread can find, keyed by their argument's name."""
     return _here.get()
 
 
 @contextmanager
 def offered(objects: Mapping[str, Any] | None) -> Iterator[None]:
-    """Let this thread find the objects, by their roles."""
+    """Let this thread find the objects during the block. Their keys are the arguments' names."""
     token = _here.set(objects)
     try:
         yield
@@ -72,5 +76,5 @@ def write(objects: Mapping[str, Any], file: Path) -> None:
 
 
 def are_used(options: str) -> bool:
-    """Whether a part's options, as text, name such an object."""
+    """Return whether the text of a part's options names an object that was passed in."""
     return f"{__name__}." in options

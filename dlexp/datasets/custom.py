@@ -1,4 +1,4 @@
-"""A user's own torch Dataset, measured as it is."""
+"""Load a user's own torch Dataset as it is, without seeing its reads."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,8 @@ from dlexp.tally import Tally
 
 
 class Custom(Dataset):
+    """The options of `dataset=custom`, which docs/your-own.md describes."""
+
     forms: ClassVar[tuple[str, ...]] = ("opaque",)
 
     factory: dict[str, Any] | None = None
@@ -30,7 +32,7 @@ class Custom(Dataset):
         return f"dataset.factory ({(self.factory or {}).get('_target_')})"
 
     def identity(self) -> str:
-        """The factory and its plain arguments. Paths are left out, since data may move."""
+        """Return the factory with its plain arguments, except paths, since data may move."""
         arguments = dict(self.factory or {})
         target = arguments.pop("_target_", None)
         kept = [
@@ -41,7 +43,7 @@ class Custom(Dataset):
         return f"{target}({', '.join(kept)})"
 
     def index(self, store: Store) -> Index:
-        """There is nothing to list. The keys are checked only now, so that --cfg shows them."""
+        """Return an empty index. The keys are checked only now, so that --cfg can show them."""
         if not isinstance((self.factory or {}).get("_target_"), str):
             raise UsageError(
                 "dataset=custom needs your class or function: dataset.factory._target_=my.Dataset"
@@ -78,6 +80,8 @@ class Custom(Dataset):
 
 @dataclass(frozen=True)
 class UserSource(Opaque):
+    """Calls a user's Dataset and `collate_fn`, and names the sample in their errors."""
+
     collate: Callable[[list[Any]], Any]
     seed: int = 0
 
@@ -96,7 +100,7 @@ class UserSource(Opaque):
     def load_in_epoch(
         self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
     ) -> Rows | None:
-        """Each sample draws by its own id, and the `collate_fn` by those of the batch."""
+        """Return one batch. Each sample draws by its id, and `collate_fn` by all of the ids."""
         with drawing(derive(self.seed, epoch, ids[0])):
             with tally.own_code("dataset"):
                 kept, samples = self._get(ids, epoch, tally, skip_bad)
@@ -107,6 +111,7 @@ class UserSource(Opaque):
         self, ids: Sequence[int], epoch: int, tally: Tally, skip_bad: bool
     ) -> tuple[list[int], list[Any]]:
         if not skip_bad and _fetches_batches(self.dataset):  # as DataLoader does
+            reseed(derive(batch_seed(self.seed, epoch, ids)))  # other numbers than collate_fn's
             try:
                 return list(ids), call(self.dataset.__getitems__, list(ids))
             except Exception as error:
@@ -130,7 +135,7 @@ class UserSource(Opaque):
         from torch.utils.data import default_collate
 
         value = call(self.dataset.__getitem__, sample)
-        if value is None and self.collate is default_collate:  # the user's own may leave it out
+        if value is None and self.collate is default_collate:  # a user's collate_fn may drop a None
             raise SampleError("it returned None.")
         return value
 
@@ -169,7 +174,7 @@ def _taken(source: Iterator[Any], count: int) -> list[Any]:
 
 
 def _fetches_batches(dataset: Any) -> bool:
-    """Return whether it has a `__getitems__` of its own, and not just the loop of a `Subset`."""
+    """Return whether a Dataset has its own `__getitems__`, and not just the loop of a `Subset`."""
     from torch.utils.data import Subset
 
     while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:

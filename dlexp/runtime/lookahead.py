@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class _Stopped(BaseException):
-    """Ends a producer whose consumer is gone."""
+    """Raised inside a producer whose consumer is gone, to end it."""
 
 
 def take(queue: SimpleQueue[T], timeout_s: float | None, pulse: Pulse | None = None) -> T:

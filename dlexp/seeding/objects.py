@@ -87,7 +87,7 @@ class GeneratorSearch:
 def _search(root: object) -> list[tuple[str, Any]]:
     """Walk depth first through all that `root` refers to. None of the user's code is called."""
     torch = import_module("torch")
-    numpy_global = vars(sys.modules["numpy.random.mtrand"])["_rand"]
+    numpy_global = vars(np.random.mtrand)["_rand"]
     seeded_already = [vars(random)["_inst"], numpy_global, torch.default_generator]
     seen: dict[int, object] = {id(generator): generator for generator in seeded_already}
     found, waiting = [], [("", root)]

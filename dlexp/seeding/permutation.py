@@ -1,4 +1,4 @@
-"""A random order of very many numbers that takes no memory: a keyed permutation."""
+"""Shuffle very many numbers without storing their order, through a keyed permutation."""
 
 import math
 
@@ -10,9 +10,13 @@ _ROUNDS = 6
 
 
 class Permutation:
-    """Maps 0 to `count - 1` onto themselves, one to one.
+    """Maps the numbers from 0 to `count - 1` onto themselves, one to one.
 
-    It is a Feistel network over a square that just holds `count`. A value outside goes round again.
+    It is a Feistel network over the smallest square that holds `count` numbers. A result that is
+    out of range goes through the network again, which is known as cycle walking.
+
+    Example:
+        ids = Permutation(count, seed, epoch)(np.arange(64))
     """
 
     def __init__(self, count: int, *key: int) -> None:
@@ -23,6 +27,7 @@ class Permutation:
         return self._walk(positions, backwards=False)
 
     def inverse(self, values: Array) -> Array:
+        """Return the positions that map to these values."""
         return self._walk(values, backwards=True)
 
     def _walk(self, numbers: Array, backwards: bool) -> Array:

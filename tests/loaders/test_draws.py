@@ -12,7 +12,7 @@ from random import uniform
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset, get_worker_info
 
 import dlexp
 from dlexp.runtime import process_state
@@ -131,6 +131,32 @@ def test_a_thread_draws_what_a_process_does_in_each_of_torchs_ways():
     with process_state.held(), ThreadPoolExecutor() as threads:
         assert threads.submit(each_way).result().equal(each_way())
     assert global_states() == before
+
+
+class Shuffled(IterableDataset):
+    """Its workers agree on an order by the seed that they have in common."""
+
+    def __iter__(self):
+        info, order = get_worker_info(), list(range(40))
+        random.Random(torch.initial_seed() - info.id).shuffle(order)
+        return iter(order[info.id :: info.num_workers])
+
+
+def test_the_workers_of_an_iterable_dataset_share_a_base_seed():
+    with dlexp.batches(["loader.workers=2"], dataset=Shuffled()) as batches:
+        first, second = (torch.cat([batch["data"] for batch in batches]).tolist() for _ in "12")
+    assert first != second and sorted(first) == sorted(second) == list(range(40))
+
+
+class InBatches(Drawing):
+    def __getitems__(self, samples):
+        return [drawn() for _ in samples]
+
+
+def test_a_dataset_that_fetches_batches_draws_by_batch():
+    first, second = found = by_id(["loader.workers=0"], "data", dataset=InBatches())
+    assert len({tuple(value) for value in [*first.values(), *second.values()]}) == 24
+    assert by_id(["loader=pipeline", "loader.workers=2"], "data", dataset=InBatches()) == found
 
 
 def decode(raw):

@@ -40,7 +40,7 @@ def test_a_full_temporary_folder(numbered, monkeypatch):
 def test_a_small_dev_shm_under_a_users_dataset():
     prefix = mounting("mount -t tmpfs -o size=16m tmpfs /dev/shm")
     status, output = cli(*custom("Large", "loader=torch"), prefix=prefix)
-    assert status == 1 and "shared memory" in output and "use loader=pipeline" in output
+    assert status == 1 and "shared memory" in output.splitlines()[-2]
     assert cli(*custom("Large", "loader=pipeline"), prefix=prefix)[0] == 0
 
 

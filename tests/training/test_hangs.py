@@ -150,13 +150,13 @@ def works():
 def in_the_middle_of_a_pass():
     with pytest.raises(dlexp.UsageError, match="began before a fork"):
         next(begun)
-    if mode == "loader=pipeline":
+    if "pipeline" in mode:
         works()
     else:
         with pytest.raises(dlexp.UsageError, match="forked after the loader had started"):
             iter(batches)
 
-for mode in ("loader=torch", "loader=pipeline", "loader=pipeline loader.processes=2"):
+for mode in ("loader=torch", *(f"loader=pipeline loader.processes={{n}}" for n in (0, 2))):
     with dlexp.batches([*{words}, *mode.split()]) as batches:
         in_a_fork(works)
         begun = iter(batches)

@@ -1,4 +1,9 @@
-"""Our loader: threads that read ahead, threads that decode, and batches filled in place."""
+"""dlexp's own loader, which reads ahead on threads and decodes straight into reused batches.
+
+`Pipeline.open` chooses one of three feeds. `feed` runs the threads in the caller's process.
+`processes` shares them out among worker processes, which is the default for a user's code. `opaque`
+loads a user's own Dataset.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,11 +17,15 @@ from dlexp.loaders.pipeline.cache import SERVED
 from dlexp.runtime.host import usable_cpus
 
 _FIRST_READERS, _MOST_READERS = 32, 512
-_GIL_LOAD = 0.6  # the share of the time for which one process's GIL can be held without a queue
-_TRAINER_GIL_LOAD = 0.1  # and for which threads may hold the trainer's, if they are never idle
+_GIL_LOAD = 0.6
+"""The share of the time for which a process's GIL can be held before threads queue for it."""
+_TRAINER_GIL_LOAD = 0.1
+"""The share of the time for which fully busy decoder threads may hold the trainer's GIL."""
 
 
 class Pipeline(Loader):
+    """The options of `loader=pipeline`, which docs/loaders.md describes."""
+
     prefers: ClassVar[Mapping[str, str]] = {"decoder": "turbo", "compile": "true"}
     tunable_keys: ClassVar[Mapping[str, Tunable]] = {
         "readers": Tunable(512, "io"),
@@ -56,18 +65,18 @@ class Pipeline(Loader):
         return int(started) if started.isdigit() else self.workers
 
     def threads(self, work: Work) -> int:
-        """Return how many decode. More than there are CPUs only slow code that never waits."""
+        """Return the number of decoder threads. Code that never waits gets at most one per CPU."""
         if work.source.gil_share is not None:
             return min(self.workers, usable_cpus())
         return self.workers
 
     def _processes(self, work: Work) -> int:
-        """Return how many worker processes the threads are shared out among. 0 keeps them here."""
+        """Return how many worker processes the threads are shared out among. 0 means none."""
         if self.processes != "auto":
             return self.processes
         if not self.workers or work.source.opaque is not None:
             return 0
-        if work.own_code:  # it may hold the GIL throughout, and each process has its own generators
+        if work.own_code:  # a user's code may hold the GIL throughout
             return self.workers
         share = work.source.gil_share
         if share is None:

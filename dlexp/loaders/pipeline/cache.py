@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlexp.contracts import Bytes, Keeper, Rows, Scope, Source, Task, keeper_of
-from dlexp.loaders.pipeline.cache_entries import Entries
+
+if TYPE_CHECKING:  # that module imports torch, which composing a config must not
+    from dlexp.loaders.pipeline.cache_entries import Entries
 
 SERVED = "from_the_decoded_cache"
 
 
 @dataclass(frozen=True)
 class _KeepsBytes(Keeper):
-    """For a source that does not say what is deterministic."""
+    """Keeps the bytes that were read, for a source that does not say what is deterministic."""
 
     source: Source
 
@@ -24,18 +26,20 @@ class _KeepsBytes(Keeper):
 
 
 class DecodedCache:
-    """It fills once and evicts nothing: every epoch needs each task once, so none is worth more.
+    """Serves later epochs from what the first epoch has decoded.
 
-    Decoder threads share this object, and worker processes share its `entries`.
+    It fills once and evicts nothing, because every epoch needs each task once and so no entry is
+    worth more than another. Decoder threads share this object, and worker processes share its
+    `entries`.
     """
 
-    def __init__(self, source: Source, entries: Entries) -> None:
+    def __init__(self, source: Source, entries: "Entries") -> None:
         keeper = keeper_of(source)
         self._keeper = keeper or _KeepsBytes(source)
         self._version: object = None
         self._per_sample = self._keeper.per_sample
         self.entries = entries
-        """By sample where that can be: a shuffled epoch cuts its tasks at other places."""
+        """Keyed by sample where possible, because each shuffled epoch has other tasks."""
         self.details = {"decoded_cache": "decoded" if keeper else "bytes"}
 
     @property
@@ -50,12 +54,13 @@ class DecodedCache:
             self._version = version
 
     def has(self, task: Task) -> bool:
+        """Return whether the task can be served without a read."""
         if self._per_sample:
             return all(sample in self.entries for sample in range(*task))
         return task in self.entries
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        """As the source does, but keeping what can be kept."""
+        """Decode a task as the source does, and keep its deterministic part if there is room."""
         kept, size = self._keeper.keep(task, data, scope)
         rows = self._keeper.finish(task, kept, scope)
         entries: dict[Any, Any]
@@ -75,6 +80,7 @@ class DecodedCache:
         return self._keeper.finish_all(tasks, kept, scope)
 
     def serve(self, task: Task, scope: Scope) -> Rows:
+        """Return the rows of a task that the cache has, with this epoch's random steps."""
         scope.tally.counts[SERVED] += task.stop - task.start
         if self._per_sample:
             return self._keeper.finish(task, [self.entries[n] for n in range(*task)], scope)

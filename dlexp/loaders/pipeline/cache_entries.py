@@ -1,4 +1,4 @@
-"""Where the decoded cache keeps its entries: in this process, or in memory that workers share."""
+"""Store the decoded cache's entries, either in this process or in memory that workers share."""
 
 import fcntl
 import mmap
@@ -18,14 +18,14 @@ from dlexp.contracts import Task
 from dlexp.loaders.shared import aligned, anonymous_file, dumps
 
 Key = Task | int
-"""A task, or a sample's id."""
-_ENTRY_BYTES = 400  # the Python objects around each
+"""An entry belongs to a task, or to a sample's id."""
+_ENTRY_BYTES = 400  # the size of the Python objects around each entry
 _HEADER = struct.Struct("<qq")  # an entry's `stop`, and the length of its description
 _USED, _FULL, _FIRST_ID = range(3)
 
 
 class Entries(Protocol):
-    """They fill a budget once. None is evicted, so looking one up takes no lock."""
+    """Entries that fill a budget once. None is evicted, so looking one up needs no lock."""
 
     @property
     def full(self) -> bool: ...
@@ -35,14 +35,14 @@ class Entries(Protocol):
     def __getitem__(self, key: Key) -> Any: ...
 
     def add(self, entries: Mapping[Any, Any], size: int) -> None:
-        """Keep those that are new, if they fit. `size` is the bytes of all of them together."""
+        """Keep the entries that are new, if they fit. `size` is their total size in bytes."""
 
     def clear(self) -> None:
         """Drop all entries. Call this only between passes."""
 
 
 class OwnEntries:
-    """Entries as objects, for the threads of one process."""
+    """Keeps entries as Python objects, for the threads of one process."""
 
     def __init__(self, budget: float) -> None:
         self._budget = self._room = budget
@@ -71,7 +71,7 @@ class OwnEntries:
 
 
 class SharedEntries:
-    """Entries as pickles in a file in memory, which outlives the workers that fill it.
+    """Keeps entries as pickles in an in-memory file, which outlives the workers that fill it.
 
     The file starts with a table that holds each id's offset, or 0. An entry's arrays lie there as
     they are, so reading it copies none of them. Pages that were never written take no memory.
@@ -140,12 +140,12 @@ class SharedEntries:
         for part in [head, *arrays]:
             np.frombuffer(self._memory, np.uint8, part.size, at)[:] = part
             at += aligned(part.size)
-        with self._locked():  # last, so that a worker that is killed leaves no half of an entry
+        with self._locked():  # publish last, so that a killed worker leaves no half entry
             self._table[_FIRST_ID + start] = offset
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The system releases a file's lock if its holder is killed, unlike a semaphore."""
+        """Lock the table. Unlike a semaphore, a file lock is released if its holder is killed."""
         with self._threads:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             try:

@@ -1,4 +1,4 @@
-"""A run of tasks, and the memory that their rows are decoded into side by side."""
+"""Hold a run of tasks, and the memory into which their rows are decoded side by side."""
 
 import threading
 from itertools import accumulate
@@ -18,12 +18,13 @@ POOLED_FROM = 64_000  # bytes; malloc reuses smaller blocks by itself
 
 
 class Chunk:
-    """Several threads fill it at once, each at positions in `tasks` that no other has.
+    """A run of tasks, usually one batch, whose rows several threads fill in at once.
 
-    So only making a column takes the lock. `unread`, `unfinished` and `errors` change by single
-    operations, which the GIL makes atomic: copy one before iterating over it. Whichever thread
-    finishes last sets `done`. After that only the consumer touches the chunk, and `piece` passes
-    its memory on. That returns to the pool when the last tensor over it is gone.
+    Each thread works on its own positions in `tasks`, so only making a column takes the lock.
+    `unread`, `unfinished` and `errors` change by single operations, which the GIL makes atomic:
+    copy one before iterating over it. The thread that finishes last sets `done`. After that only
+    the consumer touches the chunk, and `piece` passes its memory on. The memory returns to the pool
+    when the last tensor over it is gone.
     """
 
     def __init__(self, tasks: list[Task], pool: BufferPool) -> None:
@@ -36,7 +37,7 @@ class Chunk:
         self.unfinished = set(self.unread)
         self.offsets = [0, *accumulate([stop - start for start, stop in tasks])]
         self.held: list[Any] | None = None
-        """While it is only to be read: the jobs that are to decode it."""
+        """The decoding jobs that are held back, or None once the chunk may be decoded."""
         self.remarks: list[Tally] = []
         """The notices and skipped samples of its tasks, which are told when it is delivered."""
         self._pool = pool
@@ -44,7 +45,7 @@ class Chunk:
         self._columns: dict[str, Array] = {}
         self._rows: dict[int, Rows] = {}
         self._apart: set[str] = set()
-        """The columns of which some rows are not in place."""
+        """The names of the columns that have rows outside the chunk's memory."""
 
     def slot(self, positions: range, name: str, shape: tuple[int, ...], dtype: Any) -> Array | None:
         """Return a column's rows for these tasks, or None if it has another shape or type."""
@@ -86,6 +87,7 @@ class Chunk:
         return slot
 
     def mark_done(self, positions: range) -> None:
+        """Record that these tasks are finished, and set `done` after the last."""
         if not isinstance(self.tasks[0], Streamed):
             rows = self.offsets[positions.stop] - self.offsets[positions.start]
             live.counters()[live.DECODED] += rows
@@ -94,6 +96,7 @@ class Chunk:
             self.done.set()
 
     def keep_remarks(self, tally: Tally) -> None:
+        """Move a thread's notices and skipped samples here, so that they travel with the rows."""
         if tally.notices or tally.skipped:
             self.remarks.append(tally.take_remarks())
 
@@ -116,7 +119,7 @@ class Chunk:
 
 
 class ChunkScope:
-    """The `Scope` of some of a chunk's tasks. `lent` has the columns that it handed out."""
+    """The `Scope` for some of a chunk's tasks. `lent` holds the columns that it has handed out."""
 
     __slots__ = ("_chunk", "_positions", "epoch", "lent", "tally")
 

@@ -28,12 +28,17 @@ if TYPE_CHECKING:
 
 
 class PipelineFeed(Feed):
+    """Runs the reader and decoder threads in this process, which may itself be a worker."""
+
     arranges = True
 
     def __init__(
         self, options: "Pipeline", work: Work, spare: int = 0, kept: Entries | None = None
     ) -> None:
-        """A worker process gives its number of `spare` buffers, and the cache's shared entries."""
+        """Only a worker process passes `spare` and `kept`.
+
+        `spare` is how many free buffers the pools keep, and `kept` holds the cache's entries.
+        """
         self.work = replace(work, stays_here=True) if options.processes == 0 else work
         self.batch_size = options.batch_size
         self.workers = options.threads(work)
@@ -56,7 +61,7 @@ class PipelineFeed(Feed):
             self.details = {**self.details, **self._cache.details}
         self._read_many = None
         if work.source.decodes_together and not (self._cache or work.delay_s):
-            with suppress(Exception):  # the kernels do not compile here, which the dataset says
+            with suppress(Exception):  # the dataset reports it if the kernels do not compile
                 self._read_many = many_reader(work)
 
     def use_source(self, source: Source) -> None:

@@ -79,10 +79,6 @@ class OpaqueFeed(Feed):
         except CannotStart as error:
             self._fall_back(error)
 
-    @property
-    def has_worker_processes(self) -> bool:
-        return bool(self._pool and self._pool.workers)
-
     def _fall_back(self, error: CannotStart) -> None:
         """Load without workers, since the Dataset may not be safe on threads."""
         self._pool, self._count, self.times_out = None, 0, False

@@ -49,10 +49,6 @@ class ProcessFeed(Feed):
         except CannotStart as error:
             self._fall_back(error)
 
-    @property
-    def has_worker_processes(self) -> bool:
-        return bool(self._pool and self._pool.workers)
-
     def _fall_back(self, error: CannotStart) -> None:
         if self._options.processes != "auto":
             raise error

@@ -1,4 +1,4 @@
-"""How many chunks the pipeline keeps in flight."""
+"""Decide how many chunks the pipeline keeps in flight."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class _Size(NamedTuple):
-    """Bytes that are known, and files whose size was never listed."""
+    """A size, as the bytes that are known and the number of files whose size was never listed."""
 
     known: int = 0
     unlisted: int = 0
@@ -24,26 +24,27 @@ def _lengths(reads: Sequence[Read]) -> list[int]:
 
 
 class ReadAhead:
-    """`prefetch` chunks, and more while so few tasks would leave threads idle.
+    """Allows `prefetch` chunks, and more if that few tasks would leave threads idle.
 
-    That happens with small batches and with many readers, and `read_ahead_mb` bounds it. Chunks
-    that are there only for the readers beyond `loader.readers` are not decoded yet, and take far
-    less memory. A file whose size was never listed counts as the largest that has been read so
-    far. For the thread that hands out work.
+    Threads would idle with small batches or with many readers. `read_ahead_mb` bounds the extra
+    chunks. Chunks that only serve the readers beyond `loader.readers` stay encoded, and so take
+    far less memory. A file whose size was never listed counts as the largest that has been read so
+    far. Only the thread that hands out work may use this object.
     """
 
     def __init__(self, work: Work, options: "Pipeline") -> None:
         self._source, self._options = work.source, options
         self._task_is_batch = work.source.task_is_batch
         self.most = options.prefetch
-        """As many as would keep all threads busy."""
+        """The number of chunks that would keep all threads busy."""
         self.decoded = options.prefetch
-        """How many of them, from the oldest on, may be decoded."""
+        """The number of chunks, from the oldest on, that may be decoded."""
         self._held: deque[tuple[_Size, _Size]] = deque()
-        """Of each chunk in flight: what is read for it, and what that decodes to."""
+        """For each chunk in flight, the size of its reads and the size of its decoded rows."""
         self._read = _Size()
 
     def add(self, run: list[Task], readers: int) -> None:
+        """Count a new chunk. `readers` is the current number of reader threads."""
         options, sizes = self._options, (_Size(), _Size())
         if options.prefetch and self._task_is_batch:  # a batch for each worker
             self.most = self.decoded = max(options.prefetch, options.workers + options.prefetch - 1)
@@ -59,7 +60,7 @@ class ReadAhead:
         self._count(sizes[0], 1)
 
     def _sizes(self, run: list[Task]) -> tuple[_Size, _Size]:
-        """A sample of no stated size is taken to decode to as much as was read for it."""
+        """Return the read and decoded sizes. They are equal if the source states no size."""
         lengths = [length for task in run for length in _lengths(self._source.reads(task))]
         known = sum(length for length in lengths if length != UNKNOWN_LENGTH)
         read = _Size(known, lengths.count(UNKNOWN_LENGTH))
@@ -76,7 +77,7 @@ class ReadAhead:
         self._count(self._held.popleft()[0], -1)
 
     def has_room(self, largest_read: int) -> bool:
-        """Whether one more chunk may start. All are taken to decode to as much as the last."""
+        """Return whether one more chunk may start, assuming that it is as large as the last."""
         if len(self._held) < self._options.prefetch:
             return True
         if len(self._held) >= self.most:

@@ -1,4 +1,4 @@
-"""Who reads, and how many tasks a thread takes at once.
+"""Decide which threads read, and how many tasks a decoder takes at once.
 
 Handing a task from a reader to a decoder costs more than reading a small file from the page cache.
 So decoders read for themselves, several tasks at a time, until reads are seen to wait.
@@ -13,12 +13,12 @@ from dlexp.loaders.reading import LARGE_READ
 
 _MOST = 32
 _CLAIM_S = 0.05
-_WAIT_S = 60e-6  # for each read; a flash drive takes longer
+_WAIT_S = 60e-6  # a read that blocks for longer did not come from the page cache
 _STRIKES = 3
 
 
 class ReadPolicy:
-    """Decoder threads update this without a lock. A lost update only makes an estimate stale."""
+    """Estimates that decoder threads update without a lock. A lost update only makes one stale."""
 
     def __init__(self) -> None:
         self.direct = True
@@ -29,12 +29,12 @@ class ReadPolicy:
         self._strikes = 0
 
     def before_reading(self, reads: Sequence[Read]) -> None:
-        """A large read is worth a hand-over, and too long to find out by waiting for it."""
+        """Switch to the readers at once for a large read, which is worth the hand-over."""
         if any(read.length >= LARGE_READ for read in islice(reads, 4)):
             self.direct = False
 
     def after_reading(self, tasks: int, size: int, waited_s: float) -> None:
-        """One wait may be for a CPU or for the GIL. Several in a row are the storage's."""
+        """Switch to the readers after several slow reads. One may only have waited for the GIL."""
         self.task_bytes = size // tasks + mmap.PAGESIZE
         self._strikes = self._strikes + 1 if waited_s > tasks * _WAIT_S else 0
         if self._strikes >= _STRIKES or size > tasks * LARGE_READ:

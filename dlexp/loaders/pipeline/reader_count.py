@@ -1,20 +1,20 @@
-"""How many reads run at once: as many as hide the store's latency, and no more than help."""
+"""Raise the number of concurrent reads until they hide the store's latency."""
 
 import os
 import threading
 from contextlib import suppress
 from time import perf_counter
 
-_BUSY = 0.6  # of the readers, on average, from which on they are taken to be the limit
+_BUSY = 0.6  # the readers are taken to be the limit if this share of them is busy on average
 _MANY = 128
-_GAIN = 1.25  # that a doubling must bring for another to follow
+_GAIN = 1.25  # the gain in rate that a doubling must bring for another to follow
 
 
 class ReaderCount:
-    """It doubles while most readers are busy, and the last doubling paid. Any thread may call it.
+    """The number of reader threads, which doubles while most are busy and doubling still helps.
 
-    By Little's law, the time spent in reads over the time that has passed is how many were busy.
-    It lasts from epoch to epoch.
+    By Little's law, the time spent in reads divided by the elapsed time is the number of busy
+    readers. The count carries over from epoch to epoch. Any thread may call the methods.
     """
 
     def __init__(self, least: int, most: int) -> None:
@@ -28,12 +28,13 @@ class ReaderCount:
         self._began, self._reads, self._busy_s = perf_counter(), 0, 0.0
 
     def set_up_thread(self) -> None:
-        """A reader calls this as it starts. Hundreds that each preempt a decoder would slow it."""
+        """Keep a new reader from preempting decoders, which hundreds of readers would slow."""
         if self.now >= _MANY and hasattr(os, "SCHED_BATCH"):
             with suppress(OSError):
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # this thread alone
 
     def after_reading(self, seconds: float) -> None:
+        """Count one finished read, and double the readers if the measurement calls for it."""
         if self.now >= self._most:
             return
         with self._lock:

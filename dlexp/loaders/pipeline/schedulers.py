@@ -1,6 +1,6 @@
-"""Which thread reads and decodes each task of an epoch. Tasks finish in any order.
+"""Decide which thread reads and decodes each task of an epoch. Tasks finish in any order.
 
-One thread, the caller, submits chunks, and one waits for them. They are the same thread except in
+One thread submits chunks, and one waits for them. The two are the same thread, except inside
 a worker process. From `submit` until `wait` returns, a chunk belongs to the worker threads.
 """
 
@@ -84,7 +84,7 @@ class Scheduler:
                     readers.grow()
 
     def _group_size(self, chunk: Chunk) -> int:
-        """In tasks. Each decoder still gets a share of the chunk."""
+        """Return how many tasks are decoded together. Each decoder still gets a share of them."""
         tasks, decoders = len(chunk.tasks), self._decoders.most
         if not self._work.source.decodes_together or self._work.own_code or not decoders:
             return 1
@@ -180,7 +180,7 @@ class DirectScheduler(Scheduler):
             self._decoders.put(self._work_directly)
 
     def _claim(self) -> tuple[Chunk, range] | None:
-        """Take the next tasks. Ever fewer toward the end, so that all threads end together."""
+        """Take the next tasks. Claims shrink toward the end, so that all threads end together."""
         with self._lock:
             if not self._unclaimed or self._interrupted:
                 return None
@@ -218,7 +218,7 @@ class DirectScheduler(Scheduler):
 
 
 class CallerScheduler(Scheduler):
-    """For `loader.workers=0`: the thread in `wait` decodes, and with no readers it also reads."""
+    """Serves `loader.workers=0`. The thread in `wait` decodes, and without readers also reads."""
 
     def __init__(self, stages: Stages, readers: ReaderCount) -> None:
         super().__init__(stages, readers, 0, lambda: None)

@@ -1,6 +1,6 @@
-"""The two things that the pipeline's threads do to a chunk: read its tasks, and decode them.
+"""Read and decode the tasks of a chunk. These are the jobs of the pipeline's threads.
 
-Any thread may call these, each with its own `Tally` and for positions that no other thread has.
+Any thread may run either job, with its own `Tally` and for positions that no other thread has.
 Neither raises. An error is left in the chunk, and is raised when its batch is due.
 """
 
@@ -23,6 +23,8 @@ Fetched = list[Bytes] | None
 
 
 class Stages:
+    """The read step and the decode step for one epoch."""
+
     def __init__(
         self,
         work: Work,
@@ -33,9 +35,9 @@ class Stages:
     ) -> None:
         self.work = work
         self.memory = memory
-        """For the bytes that are read."""
+        """Allocates the buffers that reads fill."""
         self.largest_read = 0
-        """In bytes, so far. Threads race to set it, so it is only a guide."""
+        """The largest read so far, in bytes. Threads race to set it, so it is an estimate."""
         self._epoch = epoch
         self._cache = cache
         self._read_many = read_many
@@ -107,7 +109,7 @@ class Stages:
             rows = self._cache.serve_all(own_tasks, scope)
         elif not self._cache or (self._cache.full and all(data)):
             rows = source.decode_all(own_tasks, cast(list[list[Bytes]], data), scope)
-        if rows is None:  # one at a time then finds what is wrong
+        if rows is None:  # decoding the tasks one at a time then finds what is wrong
             tally.counts = counts
         else:
             chunk.put(positions, rows, scope.lent)

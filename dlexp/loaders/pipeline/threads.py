@@ -1,4 +1,4 @@
-"""Threads that take jobs from one queue."""
+"""Run jobs from one queue on a pool of threads."""
 
 import threading
 import time
@@ -14,11 +14,14 @@ from dlexp.tally.profiling import sampled
 JOIN_S = 2.0
 """How long to wait for threads to end. One that is stuck in a read is left behind, as a daemon."""
 Job = Callable[[Tally], None]
-"""It gets the tally of the thread that runs it, and must not raise."""
+"""A job gets the tally of the thread that runs it, and must not raise."""
 
 
 class WorkerThreads:
-    """Any thread may `put` and `grow`. Each tally belongs to its thread until that has ended."""
+    """A pool that grows on demand. Any thread may call `put` and `grow`.
+
+    Each thread has a tally of its own, which `join` collects once the thread has ended.
+    """
 
     def __init__(
         self, name: str, most: int, profile: bool, set_up: Callable[[], None] = lambda: None
@@ -64,7 +67,7 @@ class WorkerThreads:
             self.put(None)
 
     def join(self, deadline: float, total: Tally) -> None:
-        """After `stop`: wait for the threads, and add the counts of those that ended to `total`."""
+        """Wait for the stopped threads, and add the counts of those that have ended to `total`."""
         for thread, tally in self._threads:
             if thread is not threading.current_thread():  # garbage collection can run anywhere
                 thread.join(max(0, deadline - time.monotonic()))
@@ -72,7 +75,7 @@ class WorkerThreads:
                 total.add(tally)
 
     def drop_jobs(self) -> None:
-        """After `join`: free the queued jobs' memory, but leave a stuck thread its way out."""
+        """Free the queued jobs after `join`, but leave a stop marker for each stuck thread."""
         stuck = sum(thread.is_alive() for thread, _ in self._threads)
         with suppress(Empty):
             while self._jobs.qsize() > stuck:

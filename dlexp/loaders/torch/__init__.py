@@ -1,4 +1,4 @@
-"""The baseline: a plain `torch.utils.data.DataLoader`."""
+"""The baseline loader, which is a plain `torch.utils.data.DataLoader`."""
 
 from collections.abc import Mapping
 from typing import ClassVar, Literal
@@ -8,6 +8,8 @@ from dlexp.errors import UsageError
 
 
 class Torch(Loader):
+    """The options of `loader=torch`, which docs/loaders.md describes."""
+
     prefers: ClassVar[Mapping[str, str]] = {"decoder": "pillow"}
 
     persistent_workers: bool | Literal["auto"] = "auto"

@@ -1,4 +1,4 @@
-"""What a DataLoader is given. Each item is a whole batch that a worker has made."""
+"""The datasets that dlexp gives to a DataLoader. Each item is a whole batch, made by a worker."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -17,14 +17,14 @@ from dlexp.tally.profiling import sampled
 
 
 class Order(NamedTuple):
-    """An index into `TaskDataset`. It carries the epoch because workers outlive one."""
+    """An index into `TaskDataset`. It carries the epoch because a worker may outlive an epoch."""
 
     epoch: int
     tasks: list[Task]
 
 
 def start_worker(number: int) -> None:
-    """A user's dataset expects to find itself in `get_worker_info()`, not our wrapper."""
+    """Set up a worker, and put the user's dataset into `get_worker_info()` in place of ours."""
     info: Any = get_worker_info()
     follow_the_trainer(info.dataset.work.scratch)
     info.dataset.work.pulse.join()
@@ -34,6 +34,8 @@ def start_worker(number: int) -> None:
 
 
 class TaskDataset(Dataset[Outcome]):
+    """Reads and decodes the tasks of each `Order`."""
+
     def __init__(self, work: Work) -> None:
         self.work = work
 
@@ -42,16 +44,21 @@ class TaskDataset(Dataset[Outcome]):
 
 
 class StreamDataset(IterableDataset[Outcome]):
+    """Batches the samples of a user's IterableDataset."""
+
     def __init__(self, work: Work, batch_size: int, drop_last: bool) -> None:
         self.work = work
         self._batching = (batch_size, drop_last)
         self._passes = 0
 
     def __iter__(self) -> Iterator[Outcome]:
-        """A stream has no ids to seed by, so each worker draws by the seed that it was given."""
+        """Yield the batches. A stream has no ids, so a worker draws by its seed and the pass."""
         info = get_worker_info()
-        self._passes += 1  # a persistent worker keeps its seed
-        with drawing(derive(info.seed, self._passes)) if info else nullcontext():
+        self._passes += 1  # a persistent worker keeps its seed from pass to pass
+        # As in a DataLoader, `torch.initial_seed() - info.id` is the same in all workers. Datasets
+        # use that to shuffle their shards alike before each worker takes its share.
+        seed = derive(info.seed - info.id, self._passes) + info.id if info else None
+        with nullcontext() if seed is None else drawing(seed):
             yield from self._outcomes()
 
     def _outcomes(self) -> Iterator[Outcome]:

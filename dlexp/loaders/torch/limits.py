@@ -1,4 +1,4 @@
-"""DataLoader workers need shared memory and open files. Say so before they die for lack of them."""
+"""Check that a DataLoader's workers have enough shared memory and open files, before they start."""
 
 import resource
 import shutil
@@ -11,6 +11,7 @@ _SHM = Path("/dev/shm")
 
 
 def check_shared_memory(batch_bytes: int, in_flight: int) -> None:
+    """Raise `UsageError` if /dev/shm cannot hold the batches that are in flight."""
     if not _SHM.is_dir():
         return
     # The consumer holds one batch while it receives the next, and that one's place is refilled.
@@ -24,7 +25,7 @@ def check_shared_memory(batch_bytes: int, in_flight: int) -> None:
 
 
 def check_open_files(workers: int, in_flight: int) -> None:
-    """Each worker has pipes, and each batch on its way holds a descriptor."""
+    """Raise the soft limit on open files if the workers' pipes and batches need more."""
     needed = 64 + 5 * workers + 2 * in_flight
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or needed <= soft:
