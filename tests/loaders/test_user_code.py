@@ -250,18 +250,16 @@ def test_workers_turn_off_the_threads_of_tokenizers(monkeypatch, loader):
 SPAWNED_RANK = """
 import os, torch, dlexp
 
-LEVEL = 0
-
 class Data:
+    level = 0
     def __len__(self): return 2
-    def __getitem__(self, sample): return torch.tensor([LEVEL, os.getpid()])
+    def __getitem__(self, sample): return torch.tensor([self.level, os.getpid()])
 
 def train(rank):
-    global LEVEL
     with dlexp.batches(["loader=pipeline", "loader.workers=1"], dataset=Data()) as batches:
-        for LEVEL in (1, 2):
+        for Data.level in (1, 2):
             (batch,) = batches
-            assert batch["data"][0, 0] == LEVEL and batch["data"][0, 1] != os.getpid()
+            assert batch["data"][0, 0] == Data.level and batch["data"][0, 1] != os.getpid()
 
 if __name__ == "__main__":
     torch.multiprocessing.spawn(train, daemon=True)
