@@ -16,6 +16,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dlexp.contracts import Bytes
+from dlexp.errors import Unsupported
 from dlexp.index import Array
 from dlexp.runtime.process_state import ignoring
 
@@ -27,6 +28,10 @@ _UNBOUNDED = (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 
 class BadArray(Exception):
     """The reason why some bytes are no usable array. The caller knows the key."""
+
+
+class ArrayTooLarge(BadArray, Unsupported):
+    """The array may well be intact, but it is over the user's limit."""
 
 
 def view(data: Bytes, member: str | None, max_bytes: float) -> Array:
@@ -68,7 +73,7 @@ def _unzipped(data: Bytes, member: str | None, max_bytes: float) -> Bytes:
                 "Choose with dataset.image_key and dataset.label_key"
             )
         if (size := members[member].file_size) > max_bytes:
-            raise BadArray(f"it claims {size / 1e6:,.0f} MB, over dataset.max_array_mb")
+            raise ArrayTooLarge(f"it claims {size / 1e6:,.0f} MB, over dataset.max_array_mb")
         return read_member(archive, members[member])
 
 

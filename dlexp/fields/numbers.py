@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from dlexp.contracts import Batch
+from dlexp.errors import Unsupported
 from dlexp.fields.base import Kind
 from dlexp.fields.npy import BadArray, view
 from dlexp.fields.plain import as_text
@@ -26,9 +27,14 @@ class Number(Kind):
             try:
                 value = int(text) if text.lstrip("+-").isdigit() else float(text)
             except ValueError:
-                raise ValueError(f"it is {text[:40]!r}, and no number") from None
+                reason = f"it is {text[:40]!r}, and no number"
+                if not text:
+                    raise ValueError(reason) from None
+                key = f"dataset.fields.{self.name}={self.sources[0]}"
+                kind = "json" if value is None else "text"
+                raise Unsupported(f"{reason}. To get it as it is, set {key}:{kind}") from None
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
-            raise ValueError("it is too large for int64. Use the kind json")
+            raise Unsupported("it is too large for int64. Use the kind json")
         return float(value) if self.name in self.setting.facts.get("floats", ()) else value
 
     def collate(self, batch: Batch, tally: Tally) -> None:
@@ -43,10 +49,10 @@ class Arrays(Kind):
             try:
                 value = view(value, None, (self.setting.options.max_file_mb or math.inf) * 1e6)
             except BadArray as reason:
-                raise ValueError(reason) from None
+                raise (reason if isinstance(reason, Unsupported) else ValueError(reason)) from None
         array = np.asarray(value)
         if array.dtype.kind not in "biufc":
-            raise ValueError("it is no array of numbers")
+            raise Unsupported("it is no array of numbers. Use the kind json")
         return array.astype(array.dtype.newbyteorder("="), "C")
 
     def collate(self, batch: Batch, tally: Tally) -> None:

@@ -3,13 +3,19 @@
 import json
 from typing import Any
 
+from dlexp.errors import Unsupported
 from dlexp.fields.base import Kind
 
 
 def as_text(value: Any) -> str:
-    """Return a string as it is, and decode bytes as UTF-8. Raise `ValueError` for all else."""
+    """Return a string as it is, and decode bytes as UTF-8 without their byte order mark."""
     if isinstance(value, bytes | memoryview):
-        return str(value, "utf-8")
+        try:
+            return str(value, "utf-8").removeprefix("\ufeff")
+        except UnicodeDecodeError as error:
+            raise Unsupported(
+                f"it is not UTF-8 (at byte {error.start}). Convert it, or use the kind bytes"
+            ) from None
     if not isinstance(value, str):
         raise ValueError(f"it is {'null' if value is None else repr(value)[:40]}, and no text")
     return value
@@ -22,7 +28,7 @@ class Text(Kind):
 
 class Json(Kind):
     def decode(self, value: Any) -> Any:
-        """Text is parsed only in a table, since a line's values have been already."""
+        """Parse files and a table's strings. The values of a JSON line are parsed already."""
         is_text = isinstance(value, str) and self.setting.facts["format"] == "parquet"
         if is_text or isinstance(value, bytes | memoryview):
             return json.loads(value if is_text else bytes(value))

@@ -71,18 +71,20 @@ def decode_sound(data: bytes, limits: Limits) -> Sound:
     Example:
         samples, rate, _ = decode_sound(Path("a.m4a").read_bytes(), Limits(None, 1000))
     """
-    if data.startswith(b"OggS") and data.count(_FIRST_OGG_PAGE) > 1:
-        return _with_ffmpeg(data, limits)  # libsndfile reads only the first of chained streams
+    # libsndfile reads only the first of chained Ogg streams, and takes VOC's headers for sound.
+    is_chained = data.startswith(b"OggS") and data.count(_FIRST_OGG_PAGE) > 1
+    if is_chained or data.startswith(b"Creative Voice File"):
+        return _with_ffmpeg(data, limits)
     try:
         if data.startswith(b"fLaC"):
             return _flac(data, limits)
         sound, format, unread = _with_libsndfile(data, limits)
     except soundfile.LibsndfileError:
         return _with_ffmpeg(data, limits)
+    if format == "FLAC":  # a tag comes first, so `_flac` did not get to check the length
+        return _with_ffmpeg(data, limits)
     if len(sound.samples) >= limits.wanted(sound.rate) or not unread:
         return sound
-    if format == "FLAC":  # a tag comes before its header
-        return _with_ffmpeg(data, limits)
     if len(sound.samples) and format != "MP3" and _is_metadata(unread):
         return sound
     if format == "MP3" and unread.startswith((b"TAG", b"APETAGEX")) and len(unread) <= 1024:
@@ -134,8 +136,7 @@ def _with_libsndfile(data: bytes, limits: Limits) -> tuple[Sound, str, bytes]:
         if file.format == "MP3":
             file.seek(0)  # `soundfile.read` does this, and it changes the values' last bits
         samples = file.read(length, "float32", always_2d=True)
-        unread = data if file.format == "FLAC" else stream.read()
-        return Sound(samples, file.samplerate), file.format, unread
+        return Sound(samples, file.samplerate), file.format, stream.read()
 
 
 def _flac(data: bytes, limits: Limits) -> Sound:

@@ -67,6 +67,7 @@ FOR_FFMPEG = {
     "no_xing.mp3": lambda: by_ffmpeg(
         "mp3", "libmp3lame", NOISE_THEN_TONE, to=Pipe, flags="+qscale", global_quality="236"
     ),
+    "voc.wav": lambda: by_ffmpeg("voc", "pcm_s16le"),
     "joined.mp3": lambda: by_soundfile("MP3") * 2,
     "chained.ogg": lambda: by_soundfile("OGG") + by_soundfile("OGG", samples=TONE[:5000]),
 }
@@ -117,6 +118,13 @@ def test_a_wav_with_a_wrong_length_arrives_whole(stated):
 )
 def test_what_follows_a_wavs_samples_is_no_sound(after):
     assert len(decode_sound(by_soundfile("WAV") + after, NO_LIMITS).samples) == len(TONE)
+
+
+def test_ffmpeg_keeps_many_channels_apart():
+    channels = np.random.default_rng(0).uniform(-1, 1, (999, 10))
+    data = by_soundfile("WAV", samples=channels)
+    sound = decode_sound(patched(data, 40, bytes(4)), NO_LIMITS)
+    assert np.array_equal(sound.samples, soundfile.read(io.BytesIO(data))[0])
 
 
 def test_joined_files_of_two_rates_take_the_first():
