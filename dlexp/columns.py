@@ -1,12 +1,12 @@
-"""Join and reorder columns, which are NumPy arrays, tensors, Arrow arrays or lists."""
+"""Join, slice and reorder columns, which are NumPy arrays, tensors, Arrow arrays or lists."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from dlexp.contracts import Allocate, Rows
+from dlexp.contracts import COLUMN, OWN_DATA, Adj, Allocate, Batch, Rows
 from dlexp.errors import UsageError
 from dlexp.index import Array
 from dlexp.runtime.memory import typed
@@ -15,7 +15,7 @@ _LARGE_ROW = 4096
 
 
 def is_dense(column: Any) -> bool:
-    """Whether it is one block of numbers, and not an Arrow array or a list."""
+    """Return whether the column is one block of numbers, and not an Arrow array or a list."""
     return isinstance(column, np.ndarray | torch.Tensor)
 
 
@@ -32,7 +32,7 @@ class Columns(MutableMapping[str, Any]):
     """
 
     def __init__(self, table: Rows, span: slice | None = None) -> None:
-        """With no span it holds these very values: Lightning rebuilds a mapping by its class."""
+        """Without a span, the values are kept as they are. Lightning rebuilds a batch that way."""
         self._table = table  # shared with other batches, and so never changed
         self._span = span
 
@@ -64,8 +64,56 @@ class Columns(MutableMapping[str, Any]):
         return repr(dict(self))
 
 
+def _table_of(rows: Rows) -> Rows:
+    return {name[len(COLUMN) :]: c for name, c in rows.items() if name.startswith(COLUMN)}
+
+
+def as_batch(rows: Rows) -> Batch:
+    """Return the rows with tensors in place of arrays, and a table's columns under `columns`."""
+    batch = {name: tensor(column) for name, column in rows.items() if not name.startswith(COLUMN)}
+    if len(batch) < len(rows):
+        batch["columns"] = Columns(_table_of(rows), slice(None))
+    return batch
+
+
+def as_rows(batch: Batch) -> Rows:
+    """Undo the nesting of `as_batch`, so that the rows can be joined and cut again."""
+    rows = dict(batch)
+    if isinstance(rows.get("columns"), Mapping):
+        rows |= {COLUMN + name: column for name, column in rows.pop("columns").items()}
+    return rows
+
+
+def batch_views(rows: Rows, starts: range) -> Iterator[Batch]:
+    """Yield a batch of `starts.step` rows from each start, as `as_batch` would, without copying."""
+    table = _table_of(rows)
+    others = [(name, column) for name, column in rows.items() if not name.startswith(COLUMN)]
+    for at in starts:
+        span = slice(at, at + starts.step)
+        batch = {name: tensor(column[span]) for name, column in others}
+        if table:
+            batch["columns"] = Columns(table, span)
+        yield batch
+
+
+def with_tensors(rows: Rows) -> Batch:
+    """Return a whole batch with tensors in place of arrays. A user's own `data` is left alone."""
+    return {name: value if name == OWN_DATA else _tensors(value) for name, value in rows.items()}
+
+
+def _tensors(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(hop, Adj) for hop in value):
+        return [Adj(tensor(hop.edge_index), tensor(hop.e_id), hop.size) for hop in value]
+    return tensor(value)
+
+
+def sliced(rows: Rows, start: int, stop: int) -> Rows:
+    """Return the rows from `start` to `stop - 1`, as views."""
+    return {name: column[start:stop] for name, column in rows.items()}
+
+
 def join(parts: Sequence[Rows]) -> Rows:
-    """All the parts' rows. A single part is not copied."""
+    """Return the rows of all parts, one after another. A single part is not copied."""
     if len(parts) == 1:
         return parts[0]
     check_alike(parts)
@@ -93,7 +141,7 @@ def take(rows: Rows, order: Array) -> Rows:
 
 
 def gather(parts: Sequence[Rows], order: Array, allocate: Allocate) -> Rows:
-    """Return `take(join(parts), order)`. Large samples are copied once, into `allocate`'s."""
+    """Return `take(join(parts), order)`. Large samples are copied once, to `allocate`d memory."""
     check_alike(parts)
     gathered, places = {}, np.split(order.argsort(), np.cumsum([len(p["id"]) for p in parts]))
     for name, first in parts[0].items():

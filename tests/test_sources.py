@@ -17,7 +17,7 @@ from dlexp.contracts import (
     as_source,
     keeper_of,
 )
-from dlexp.input.subset import RandomRows
+from dlexp.order.subset import RandomRows
 from dlexp.tally import Tally
 
 MEMBERS = sorted(n for n in {*vars(Source), *Source.__annotations__} if not n.startswith("_"))

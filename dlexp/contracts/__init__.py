@@ -15,11 +15,11 @@ from dlexp.contracts.base import (
     Batch,
     Bytes,
     Context,
+    EpochTask,
     IdBatchTask,
     Part,
     Ranges,
     Read,
-    Redrawn,
     Rows,
     Scattered,
     SharedRead,
@@ -28,14 +28,13 @@ from dlexp.contracts.base import (
     WholeFile,
     epoch_of,
 )
-from dlexp.contracts.batching import Batching, Piece, Shuffling
 from dlexp.contracts.dataset import Dataset, Synthetic
 from dlexp.contracts.device import Device, Emulated, Finish, Place, Port, Step
 from dlexp.contracts.encoded import EncodedImages, EncodedTable, ImageRecipe
 from dlexp.contracts.experiment import Experiment, Tracking
 from dlexp.contracts.graph import Adj, Csr, Expander, GraphSampler, Subgraph
 from dlexp.contracts.hooks import as_source, keeper_of
-from dlexp.contracts.loader import Arranged, Feed, Loader, Tasks, Work, group
+from dlexp.contracts.loader import Feed, Loader, Tasks, Work, group
 from dlexp.contracts.option import Bottleneck, Measured, Option, TrialChange, Tunable
 from dlexp.contracts.sampler import Sampler, Samples, permuted
 from dlexp.contracts.source import (
@@ -49,6 +48,7 @@ from dlexp.contracts.source import (
     Whole,
 )
 from dlexp.contracts.storage import Access, CacheBytes, ReadMany, Served, Storage, Store, versioned
+from dlexp.contracts.stream import Batching, Checkpoint, Piece, Stage
 from dlexp.contracts.studies import Explain, Payoff, Probe, Size, Tune
 from dlexp.runtime.patience import STALL_TIMEOUT_S
 
@@ -62,12 +62,12 @@ __all__ = [
     "Access",
     "Adj",
     "Allocate",
-    "Arranged",
     "Batch",
     "Batching",
     "Bottleneck",
     "Bytes",
     "CacheBytes",
+    "Checkpoint",
     "Context",
     "Csr",
     "Dataset",
@@ -75,6 +75,7 @@ __all__ = [
     "Emulated",
     "EncodedImages",
     "EncodedTable",
+    "EpochTask",
     "Expander",
     "Experiment",
     "Explain",
@@ -99,7 +100,6 @@ __all__ = [
     "Ranges",
     "Read",
     "ReadMany",
-    "Redrawn",
     "Rows",
     "Sampler",
     "Samples",
@@ -107,10 +107,10 @@ __all__ = [
     "Scope",
     "Served",
     "SharedRead",
-    "Shuffling",
     "Size",
     "Source",
     "SourceWrapper",
+    "Stage",
     "Step",
     "Storage",
     "Store",

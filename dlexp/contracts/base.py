@@ -36,7 +36,7 @@ class Task(NamedTuple):
     stop: int
 
 
-class Redrawn(Task):
+class EpochTask(Task):
     """A task that may name an `epoch` of its own, since its ids recur within the real one.
 
     Random draws depend on the epoch and the id, so each repeat would else get the same crop.
@@ -47,10 +47,10 @@ class Redrawn(Task):
 
 def epoch_of(task: Task, epoch: int) -> int:
     """Return the epoch that the task's random draws are to depend on."""
-    return task.epoch if isinstance(task, Redrawn) and task.epoch is not None else epoch
+    return task.epoch if isinstance(task, EpochTask) and task.epoch is not None else epoch
 
 
-class IdBatchTask(Redrawn):
+class IdBatchTask(EpochTask):
     """A task of arbitrary `ids`, such as one whole batch.
 
     Its `start` and `stop` are positions in the plan, and only give the number of its rows.

@@ -1,6 +1,6 @@
 """One job's config, and which parts go together."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -39,6 +39,8 @@ class Experiment(Part):
     device: Device
     sampler: Sampler
     step: Step
+    stages: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    """The user's stream stages by name, in the order in which they run. None turns one off."""
     epochs: Annotated[int, Field(ge=1)] = 3
     repeats: Annotated[int, Field(ge=1)] | Literal["auto"] = 1
     repeats_budget_s: Annotated[float, Field(gt=0)] = 600

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from dlexp.contracts.base import Bytes, Rows, Task
-from dlexp.contracts.batching import Batching
 from dlexp.contracts.encoded import EncodedImages, EncodedTable
 from dlexp.contracts.source import Fetch, Keeper, Scope, Source
+from dlexp.contracts.stream import Batching
 from dlexp.errors import UsageError
 from dlexp.index import Array
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
@@ -16,7 +16,6 @@ from dlexp.contracts.base import (
     Streamed,
     Task,
 )
-from dlexp.contracts.batching import Piece
 from dlexp.contracts.option import Bottleneck, Measured, Option, Tunable
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Access, Store
@@ -121,14 +120,6 @@ class Tasks(Protocol):
 
         The audit then expects only the first `delivered` rows.
         """
-
-
-class Arranged(Protocol):
-    """What dlexp's own `Tasks` have besides. `dlexp.loaders.batcher.deliver` uses it."""
-
-    arrange: Callable[[Iterable[Piece], Tally], Iterator[Piece]] | None
-    """Turns the pieces of the tasks into those of the batches. It shuffles within windows, leaves
-    out what a resumed pass has behind it, and keeps the places of skipped rows."""
 
 
 def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from dlexp.contracts.base import ENDLESS, Bytes, Ranges, Read, Rows, Task
-from dlexp.contracts.batching import Batching
 from dlexp.contracts.encoded import EncodedImages, EncodedTable
+from dlexp.contracts.stream import Batching
 from dlexp.errors import IncompatibleOptions
 from dlexp.index import Array
 from dlexp.runtime.memory import page_aligned

@@ -1,40 +1,19 @@
-"""Turn the pieces that a loader's workers return into batches."""
+"""Hand a loader's pieces to the stream stages. No other module of the loaders imports those."""
 
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import starmap
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
-from dlexp.batching import batching_of
-from dlexp.contracts import Batch, Piece, Shuffling, Task, Tasks, Work
-from dlexp.loaders.streaming import Streamer
+from dlexp.contracts import Batch, Feed, Piece, Tasks, Work
+from dlexp.loaders.streaming import with_streams
+from dlexp.order.plan import Plan
+from dlexp.order.ranges import span
+from dlexp.stream.cutting import Cut
+from dlexp.stream.stages import through
+from dlexp.stream.stream import Chain, Stream
+from dlexp.stream.thread import in_thread
 from dlexp.tally import Tally
-
-
-@dataclass(frozen=True)
-class _Turn:
-    """This is a class rather than a tuple, because DataLoader rebuilds tuples to pin memory."""
-
-    task: Task
-
-
-def deferred(task: Task) -> Piece:
-    """What a worker returns for a `Streamed` task. It keeps the task's turn, for `deliver`."""
-    return Piece({"streamed": _Turn(task)}, task.stop - task.start)
-
-
-def with_streams(
-    pieces: Iterable[Piece], work: Work, tally: Tally, epoch: int = 0
-) -> Generator[Piece, None, None]:
-    """Yield the pieces, with the rows of each `Streamed` task in place of its `deferred`."""
-    with closing(Streamer(work, epoch)) as streamer:
-        for piece in pieces:
-            if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Turn):
-                with closing(streamer.stream(turn.task, tally)) as parts:
-                    yield from starmap(Piece, parts)
-            else:
-                yield piece
-            del piece
 
 
 def deliver(
@@ -45,14 +24,68 @@ def deliver(
     tally: Tally,
     tasks: Tasks | None = None,
 ) -> Iterator[Batch]:
-    """Return the batches of an epoch's pieces, made in the way that the source names.
+    """Return an epoch's batches: its pieces, after all stream stages.
 
-    A feed that gives the `tasks` that the pieces came from says so with `Feed.arranges`.
+    Args:
+        pieces: What `unpack` returned for each run of tasks, in the order of the tasks.
+        work: What the loader was opened with.
+        epoch: The epoch that `Feed.batches` was called for.
+        batch_size: The loader's `batch_size`.
+        tally: The epoch's tally, to which the stages add their times.
+        tasks: The `tasks` that `Feed.batches` was given. A feed that passes them sets
+            `Feed.arranges`. Its passes can then resume, and can have stages of the user's.
+
+    Example:
+        yield from deliver(pieces, work, epoch, options.batch_size, tally, tasks)
     """
-    if work.source.streams:
-        pieces = with_streams(pieces, work, tally, epoch)
-    window = work.window
-    if arrange := getattr(tasks, "arrange", None):
-        pieces, window = arrange(pieces, tally), 0
-    shuffling = Shuffling(window, work.seed, epoch)
-    return batching_of(work.source).batches(pieces, batch_size, shuffling, tally)
+    stream = _stream_of(tasks, work, epoch, batch_size)
+    return stream.batches(with_streams(pieces, work, tally, epoch), tally)
+
+
+def _stream_of(tasks: Tasks | None, work: Work, epoch: int, batch_size: int) -> Stream:
+    if isinstance(tasks, Chain):
+        return tasks.stream
+    return Stream(Plan(span(0, 0), batch_size, epoch), work, work.allocate)
+
+
+def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
+    """Only cut pieces into batches, for a loader that shuffles and collates for itself."""
+    return filter(None, through(Cut(batch_size), pieces))
+
+
+class Supply(NamedTuple):
+    """The pieces of an epoch that a `PieceFeed` has started."""
+
+    work: Work
+    pieces: Callable[[Tally], Iterable[Piece]]
+    """Returns the pieces, and adds their counts to the tally of the thread that takes them."""
+    depth: int = 0
+    """If above 0, a thread may take the pieces and run the stages this far ahead."""
+    interrupt: Callable[[], float] = lambda: 0
+    """Ends that thread's wait for a piece, and returns how many seconds to wait for the thread."""
+
+
+class PieceFeed(Feed):
+    """A feed that turns tasks into pieces, and knows nothing of batches."""
+
+    arranges = True
+    batch_size: int
+
+    @abstractmethod
+    def supply(self, epoch: int, tasks: Tasks, tally: Tally) -> AbstractContextManager[Supply]:
+        """Start an epoch's workers on entry, and stop them on exit, in the trainer's thread."""
+
+    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+        with self.supply(epoch, tasks, tally) as supply:
+            work = supply.work
+            stages = _stream_of(tasks, work, epoch, self.batch_size).batches
+
+            def pieces(own: Tally) -> Iterable[Piece]:
+                return with_streams(supply.pieces(own), work, own, epoch)
+
+            if supply.depth:
+                yield from in_thread(
+                    pieces, stages, supply.depth, supply.interrupt, tally, work.profile
+                )
+            else:
+                yield from stages(pieces(tally), tally)

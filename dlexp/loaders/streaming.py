@@ -4,13 +4,15 @@ No worker could hand such a task over without holding all of it. So threads of t
 process stream it, or one process of its own if that would run a user's code.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 from dlexp.contracts import (
     BAD_ROWS,
     Bytes,
+    Piece,
     PlainScope,
     Read,
     Rows,
@@ -37,16 +39,44 @@ Shares = tuple[tuple[Rows, Tally], ...]
 """One piece, as the columns and the counts of each thread that had a part in it."""
 
 
-class Streamer:
-    """Streams the tasks of one pass. Close it to end its process, if it has started one."""
+@dataclass(frozen=True)
+class _Deferred:
+    """This is a class rather than a tuple, because DataLoader rebuilds tuples to pin memory."""
+
+    task: Task
+
+
+def deferred(task: Task) -> Piece:
+    """Return a worker's placeholder for a `Streamed` task, which `with_streams` later replaces."""
+    return Piece({"streamed": _Deferred(task)}, task.stop - task.start)
+
+
+def with_streams(pieces: Iterable[Piece], work: Work, tally: Tally, epoch: int) -> Iterable[Piece]:
+    """Return the pieces, with the rows of each `Streamed` task in place of its placeholder."""
+    return _Streamer(work, epoch).expand(pieces, tally) if work.source.streams else pieces
+
+
+class _Streamer:
+    """Streams the tasks of one pass."""
 
     def __init__(self, work: Work, epoch: int) -> None:
         self._work, self._epoch = work, epoch
         self._apart = work.by_value and work.workers > 0 and not work.stays_here
         self._workers: list[WorkerProcess] = []
 
-    def stream(self, task: Task, total: Tally) -> Generator[tuple[Rows | None, int], None, None]:
-        """Yield each piece's rows and their count. After a bad piece, the rest is skipped."""
+    def expand(self, pieces: Iterable[Piece], tally: Tally) -> Iterator[Piece]:
+        try:
+            for piece in pieces:
+                if piece.rows and isinstance(turn := piece.rows.get("streamed"), _Deferred):
+                    yield from self._stream(turn.task, tally)
+                else:
+                    yield piece
+                del piece
+        finally:
+            end_workers(self._workers)
+
+    def _stream(self, task: Task, total: Tally) -> Iterator[Piece]:
+        """Yield the task's pieces. If the stream itself is damaged, the rest is skipped."""
         work, done = self._work, 0
         try:
             with closing(self._shares(task)) as pieces:
@@ -61,13 +91,13 @@ class Streamer:
                             if not work.skip_bad:
                                 raise reason
                             skip(work, [int(rows["id"][at])], total, reason)
-                        yield None if BAD_ROWS in rows else rows, count
+                        yield Piece(None if BAD_ROWS in rows else rows, count)
         except TimeoutError:
             what = f"the read of {where(work, task)}"
             raise StallError.after(work.stall_timeout_s, what) from None
         except SampleError as error:
             skip(work, ids_in(task)[done:], total, error)
-            yield None, task.stop - task.start - done
+            yield Piece(None, task.stop - task.start - done)
 
     def _shares(self, task: Task) -> Generator[Shares, None, None]:
         if self._apart and not self._workers:
@@ -96,9 +126,6 @@ class Streamer:
                 reader = ahead(pieces, depth, "dlexp-stream", work.stall_timeout_s)
                 readers.append(threads.enter_context(closing(reader)))
             yield from zip(*readers, strict=True)
-
-    def close(self) -> None:
-        end_workers(self._workers)
 
 
 def _serve(connection: Connection, work: Work, epoch: int) -> None:

@@ -17,9 +17,9 @@ from dlexp.contracts import (
 )
 from dlexp.contracts import group as group  # docs/extending.md imports it from here
 from dlexp.errors import DlexpError, SampleError
-from dlexp.loaders.batcher import deferred
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.reading import fetch, ids_in, skip
+from dlexp.loaders.streaming import deferred
 from dlexp.loaders.workers import portable
 from dlexp.runtime import heartbeat
 from dlexp.tally import Tally, live

@@ -7,9 +7,8 @@ import numpy as np
 
 from dlexp.contracts import Ranges
 from dlexp.index import Array
-from dlexp.input.lazy import LazyOrder
-from dlexp.input.plan import ids_of
-from dlexp.input.ranges import chained, merged, runs, span
+from dlexp.order.lazy import LazyOrder
+from dlexp.order.ranges import chained, merged, runs, span
 from dlexp.results.schema import Audit
 
 _AT_ONCE = 1 << 16
@@ -62,7 +61,7 @@ class IdCounter:
         self._settle()
         step, balance = 16 * _AT_ONCE, self._balance
         for first in range(0, planned.rows, step):
-            np.add.at(balance, ids_of(planned.cut(first, first + step)), np.int16(-1))
+            np.add.at(balance, planned.cut(first, first + step).ids(), np.int16(-1))
         wrong = np.flatnonzero(balance)
         short, extra = wrong[balance[wrong] < 0], wrong[balance[wrong] > 0]
         missing = -int(balance[short].sum(dtype=np.int64))

@@ -15,8 +15,7 @@ import numpy as np
 
 from dlexp.contracts import UNKNOWN_LENGTH, Ranges, Read, Source, Store
 from dlexp.errors import UsageError
-from dlexp.input.lazy import LazyTasks
-from dlexp.input.ranges import Lookup
+from dlexp.order.ranges import Lookup
 from dlexp.results.schema import CacheState
 
 COLD, WARM = 0.05, 0.95
@@ -66,9 +65,8 @@ def measure(store: Store, source: Source, ranges: Ranges) -> Residency:
     """
     lengths = ranges.stops - ranges.starts
     before = lengths.cumsum() - lengths
-    if lengths.max() > _LONG_BLOCK and (
-        isinstance(source, LazyTasks) or source.divisible
-    ):  # probe single samples in place of long blocks
+    if lengths.max() > _LONG_BLOCK and (source.divisible or source.reads_singly):
+        # Probe single samples in place of long blocks.
         before = np.linspace(0, ranges.rows - 1, _PROBED_BLOCKS, dtype=np.int64)
         ranges, lengths = Lookup(ranges).at(Ranges(before, before + 1)), np.ones_like(before)
     probes = []

@@ -1,5 +1,7 @@
 """Short trials of a whole pipeline or of one stage, for `explain` and `tune`."""
 
+from __future__ import annotations
+
 import math
 import time
 from collections.abc import Generator
@@ -7,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,12 +25,18 @@ from dlexp.contracts import (
 )
 from dlexp.contracts.versions import Versions
 from dlexp.index import Index
-from dlexp.input.plan import Plan, shard
-from dlexp.input.ranges import chained
 from dlexp.input.rank import Opening, RankInput
 from dlexp.measure.setup_time import SetupTime
-from dlexp.measure.stand_ins import MemoryStore, UndecodedSource
+from dlexp.measure.stubs import MemoryStore, UndecodedSource
+from dlexp.order.dealing import shard
+from dlexp.order.plan import Plan
+from dlexp.order.ranges import chained
+from dlexp.order.schedule import Schedule
 from dlexp.tally import Tally
+
+if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
+    from dlexp.stream.custom import CustomStages
+    from dlexp.stream.stream import Chain
 
 _AT_ONCE = 16
 _HELD_BYTES, _HELD_TASKS, _HOLDING_S = 64e6, 256, 0.7
@@ -36,7 +44,7 @@ _MOST_REPEATS = 200
 
 
 def _rows_from(ranges: Ranges, first: int, rows: int) -> Ranges:
-    """Up to `rows` rows, from the block that holds row `first`, going round the end."""
+    """Return up to `rows` rows, from the block that holds row `first`, going round the end."""
     if not ranges.rows:
         return ranges
     block = int((ranges.stops - ranges.starts).cumsum().searchsorted(first % ranges.rows, "right"))
@@ -44,7 +52,7 @@ def _rows_from(ranges: Ranges, first: int, rows: int) -> Ranges:
 
 
 class ProbeInput(RankInput):
-    """The probe `whole`: everything, on a short stretch of the rank's share.
+    """The probe `whole`, which runs the whole chain on a short stretch of the rank's share.
 
     Epoch 0 only warms up. Each epoch starts where the last one stopped reading.
     """
@@ -61,48 +69,59 @@ class ProbeInput(RankInput):
         assert experiment.probe is not None
         self._probe, self._place = experiment.probe, place
         self._at = self._probe.first
-        self._last: Plan | None = None
+        self._last: Chain | None = None
         self.setup = SetupTime(experiment.loader.workers)
         super().__init__(experiment, store, index, port, opening)
 
     def _share(self, rows: int) -> Ranges:
-        order = self.blocks if self.is_lazy else self.sampler.order(self.blocks, self.work.seed, 0)
+        """Return the next `rows` rows of the rank's share of epoch 0, going round its end."""
+        is_lazy, seed = self.sample_set.lazy_order(0) is not None, self.experiment.seed
+        order = self.blocks if is_lazy else self.sampler.order(self.blocks, seed, 0)
         ranges = shard(order, self._place.rank, self._place.world, "keep")
-        if self.reads_singly and ranges.rows:
-            return chained([ranges, ranges]).cut(
-                at := self._at % ranges.rows, at + min(rows, ranges.rows)
-            )
+        if self.source.reads_singly and ranges.rows:
+            at = self._at % ranges.rows
+            return chained([ranges, ranges]).cut(at, at + min(rows, ranges.rows))
         return _rows_from(ranges, self._at, rows)
 
     def _epoch_rows(self, rows: int) -> Ranges:
         return self._share(rows)
 
-    def plan(self, epoch: int, rank: int = 0, world: int = 1, auto_tail: str = "keep") -> Plan:
-        size = self.experiment.loader.batch_size
+    def _plan_of(self, ranges: Ranges, batch_size: int, epoch: int = 0) -> Plan:
+        sample_set = self.sample_set
+        return Plan(
+            ranges, batch_size, epoch, lazy=sample_set.lazy_order(0), subset=sample_set.subset
+        )
+
+    def plan(self, epoch: int, rank: int, world: int) -> Plan:
         if self.iterable:
-            return self.plan_all(rank, world)
+            return super().plan(epoch, rank, world)
         self._at += self._last.rows if self._last else 0
         rows = self._probe.rows if epoch else self._probe.warm_up_rows
-        self._last = Plan(self._epoch_rows(rows), self.source, size, lazy=self.lazy_tasks(0))
+        return self._plan_of(self._epoch_rows(rows), self.experiment.loader.batch_size, epoch)
+
+    def connect(self, plan: Plan, stages: CustomStages | None = None) -> Chain:
+        self._last = super().connect(plan, stages)
         return self._last
 
-    def load(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
-        batches = self.feed.batches(epoch, plan, tally)
-        if epoch and self.work.source.opaque is not None:
+    def load(self, chain: Chain, tally: Tally) -> Generator[Batch, None, None]:
+        batches = self.feed.batches(chain.plan.epoch, chain, tally)
+        if chain.plan.epoch and self.work.source.opaque is not None:
             self.setup = SetupTime(self.experiment.loader.workers)
-            return self.setup.watch(batches, plan, tally)
+            return self.setup.watch(batches, chain, tally)
         return batches
 
 
 class _LoadProbe(ProbeInput):
-    """The loader alone: its batches stay on the host."""
+    """The probe that runs only the loader and the stream. Its batches stay on the host."""
 
-    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
-        return self.load(epoch, plan, tally)
+    def deliver(self, chain: Chain, tally: Tally) -> Generator[Batch, None, None]:
+        return self.load(chain, tally)
 
 
 class _ReadProbe(_LoadProbe):
     """The loader reads, and decodes nothing."""
+
+    runs_stages = False
 
     def adapt(self, work: Work) -> Work:
         return replace(work, source=UndecodedSource(work.source), window=0)
@@ -112,17 +131,15 @@ class _DecodeProbe(_LoadProbe):
     """The loader decodes a few tasks again and again, from memory."""
 
     def adapt(self, work: Work) -> Work:
-        return replace(work, store=self._hold(), delay_s=0, versions=Versions())
+        return replace(work, store=self._hold(work), delay_s=0, versions=Versions())
 
-    def _hold(self) -> Store:
+    def _hold(self, work: Work) -> Store:
         store, size, end = MemoryStore(self.store), 0, time.monotonic() + _HOLDING_S
-        tasks, held = (
-            iter(Plan(self._share(self.blocks.rows), self.source, 1, lazy=self.lazy_tasks(0))),
-            list[Task](),
-        )
+        tasks = iter(Schedule(self._plan_of(self._share(self.blocks.rows), 1), work))
+        held: list[Task] = []
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             while size < _HELD_BYTES and len(held) < _HELD_TASKS and time.monotonic() < end:
-                # Two at first, since nothing is known of their size.
+                # Start with two tasks, since nothing is known of their size yet.
                 more = list(islice(tasks, min(2 * len(held) or 2, _AT_ONCE)))
                 if not more:
                     break
@@ -146,20 +163,21 @@ class _TransferProbe(ProbeInput):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         size = self.experiment.loader.batch_size
-        plan = Plan(self.blocks if self.iterable else self._share(size), self.source, size)
-        with closing(self.feed.batches(0, plan, Tally())) as batches:
+        rows = self._share(size if self.keeps_rows else self.rows)
+        chain = RankInput.connect(self, self._plan_of(self.blocks if self.iterable else rows, size))
+        with closing(self.feed.batches(0, chain, Tally())) as batches:
             self._ready = list(islice(batches, 1))
         self.feed.close()
         self.audit = "none"
 
-    def _copies(self, epoch: int, plan: Plan) -> Generator[Batch, None, None]:
-        for batch in self._ready * (_MOST_REPEATS if epoch else 1):
+    def _copies(self, chain: Chain) -> Generator[Batch, None, None]:
+        for batch in self._ready * (_MOST_REPEATS if chain.plan.epoch else 1):
             yield dict(batch)
-            if plan.overdue():
+            if chain.overdue():
                 return
 
-    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
-        yield from self.port.feed(self._copies(epoch, plan), tally, self.finish)
+    def deliver(self, chain: Chain, tally: Tally) -> Generator[Batch, None, None]:
+        yield from self.port.feed(self._copies(chain), tally, self.finish)
 
 
 class _StepProbe(_TransferProbe):
@@ -169,8 +187,8 @@ class _StepProbe(_TransferProbe):
         super().__init__(*arguments)
         self._ready = list(self.port.feed(iter(self._ready), Tally(), self.finish))
 
-    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
-        return self._copies(epoch, plan)
+    def deliver(self, chain: Chain, tally: Tally) -> Generator[Batch, None, None]:
+        return self._copies(chain)
 
 
 PROBES: dict[str, type[ProbeInput]] = {
@@ -181,4 +199,4 @@ PROBES: dict[str, type[ProbeInput]] = {
     "transfer": _TransferProbe,
     "step": _StepProbe,
 }
-"""By `Probe.stage`."""
+"""The class of each probe, by its `Probe.stage`."""

@@ -1,62 +1,92 @@
 """Build what a rank reports after an epoch: its audit and its raw figures."""
 
-import platform
+from __future__ import annotations
 
-from dlexp.contracts import Place
-from dlexp.input.plan import Plan
-from dlexp.input.ranges import span
+import platform
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlexp.contracts import Place, Ranges
 from dlexp.input.rank import RankInput
 from dlexp.measure import pagecache, reads
 from dlexp.measure.audit import IdCounter
 from dlexp.measure.loop import Timing
 from dlexp.measure.merge import SKIPS_NAMED, pack
+from dlexp.order.ranges import chained, span
 from dlexp.results.events import find_stalls
 from dlexp.results.schema import Audit, Epoch, GraphWork, Notice, Rank, Skipped
 from dlexp.results.statistics import histogram_percentiles
 from dlexp.tally import Tally
 
+if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
+    from dlexp.stream.stream import Chain
+
 _STAGES = ("read", "decode", "transfer", "step")
 
 
 def audit_epoch(
-    rank_input: RankInput, plan: Plan, arrived: IdCounter, tally: Tally, world: int
+    rank_input: RankInput, chain: Chain, arrived: IdCounter, tally: Tally, world: int
 ) -> tuple[Audit, str | None, str]:
     """Check the samples that arrived against the plan, as closely as the loader allows.
 
     Return the counts, a description of any fault, and the packed ids if there are several ranks.
     """
     seen = ""
-    in_order = rank_input.feed.ordered and not plan.interleaved
+    in_order = rank_input.feed.ordered and not chain.plan.interleaved
     if rank_input.feed.shards_itself:
-        return _audit_own_shares(rank_input, plan, arrived, world)
-    if rank_input.audit == "ids" and not in_order and plan.was_cut:
+        return _audit_own_shares(rank_input, chain, arrived, world)
+    if rank_input.audit == "ids" and not in_order and chain.was_cut:
         counts, fault = arrived.audit_count(None)
     elif rank_input.audit == "ids":
-        due, skipped = rank_input.due(plan, [sample for sample, _ in tally.skipped])
+        due, skipped = _due(chain, [sample for sample, _ in tally.skipped])
         arrived.add_skipped(skipped)
         seen = pack(arrived.seen()) if world > 1 else ""
         counts, fault = arrived.audit(due)
-        counts.repeated = len(plan.irregulars.repeated)
+        counts.repeated = len(chain.stream.log.repeated)
     else:  # an iterable dataset's length may be that of one rank, or of all
-        countable = rank_input.audit == "count" and not plan.was_cut and world == 1
-        counts, fault = arrived.audit_count(plan.rows if countable else None)
+        countable = rank_input.audit == "count" and not chain.was_cut and world == 1
+        counts, fault = arrived.audit_count(chain.rows if countable else None)
     return counts, fault, seen
 
 
+def _due(chain: Chain, skipped: list[int]) -> tuple[Ranges, list[int]]:
+    """Return the ids that must have arrived or been skipped, and the skipped ones among them.
+
+    An id is due as often as it is named. For a lazy order, positions take the place of ids.
+    """
+    plan, work = chain.plan, chain.stream.work
+    due, again = plan.ranges.cut(0, chain.rows), np.array(chain.stream.log.repeated, np.int64)
+    if plan.lazy:
+        again = plan.lazy.positions(again)
+    elif plan.interleaved:  # its windows hold other ranks' rows too, and their skipped ones
+        ids = plan.delivered_ids(np.array(skipped, np.int64), work.window, work.seed)
+        due, skipped = Ranges(ids, ids + 1), ids[np.isin(ids, skipped)].tolist()
+    elif plan.subset is not None:
+        ids = plan.ids(0, chain.rows)
+        due = Ranges(ids, ids + 1)
+    return chained([due, Ranges(again, again + 1)]), skipped
+
+
+def left_out(rank_input: RankInput, chain: Chain) -> int:
+    """Return how many rows of the rank's share `drop_last` or `duration_s` may have cut off."""
+    loader, dropped = rank_input.experiment.loader, chain.plan.dropped
+    if rank_input.feed.shards_itself and loader.drop_last:  # each of its workers may drop a batch
+        dropped = (loader.batch_size - 1) * max(loader.workers, 1)
+    return dropped + chain.plan.ranges.rows - chain.rows
+
+
 def _audit_own_shares(
-    rank_input: RankInput, plan: Plan, arrived: IdCounter, world: int
+    rank_input: RankInput, chain: Chain, arrived: IdCounter, world: int
 ) -> tuple[Audit, str | None, str]:
     """Audit a loader that shards the data itself, so that dlexp has no plan to compare with.
 
     No id may arrive twice on this rank. `merge` later finds the ids that reached no rank.
     """
     due = seen = arrived.seen()
-    if arrived.unnamed or plan.was_cut or not arrived.rows:
+    if arrived.unnamed or chain.was_cut or not arrived.rows:
         return *arrived.audit_count(None), ""
-    loader = rank_input.experiment.loader
-    if loader.drop_last:  # each of the loader's workers may drop a short batch
-        plan.dropped = (loader.batch_size - 1) * max(loader.workers, 1)
-    elif world == 1:
+    if world == 1 and not rank_input.experiment.loader.drop_last:
         whole = span(0, int(seen.stops.max(initial=0)))
         due = rank_input.blocks if rank_input.feed.reads_the_dataset else whole
     counts, fault = arrived.audit(due)

@@ -1,13 +1,18 @@
 """Separate the set-up time of a user's Dataset from its steady rate, in a short trial."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Generator
 from contextlib import closing
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from dlexp.contracts import Batch
-from dlexp.input.plan import Plan
 from dlexp.tally import Tally
+
+if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
+    from dlexp.stream.stream import Chain
 
 _STAGE = "dataset"
 
@@ -26,14 +31,14 @@ class SetupTime:
         """The set-up time. It is None unless there were at least two batches for each worker."""
 
     def watch(
-        self, batches: Generator[Batch, None, None], plan: Plan, tally: Tally
+        self, batches: Generator[Batch, None, None], chain: Chain, tally: Tally
     ) -> Generator[Batch, None, None]:
         """Yield the batches, and afterwards move the set-up time to its own stage in the tally.
 
         The plan's time limit is restarted from the end of the workers' first batches.
         """
         began = settled = perf_counter()
-        allowed_s, plan.deadline = plan.deadline - began, math.inf
+        allowed_s, chain.deadline = chain.deadline - began, math.inf
         tables = (tally.seconds, tally.cpu_seconds, tally.blocked_seconds)
         count = rows = first_rows = 0
         with closing(batches):
@@ -43,7 +48,7 @@ class SetupTime:
                     settled, first_rows = perf_counter(), rows
                     first_times = [table[_STAGE] for table in tables]
                 elif count == 2 * self._first:
-                    plan.deadline = settled + allowed_s
+                    chain.deadline = settled + allowed_s
                 yield batch
         if count < 2 * self._first:
             return

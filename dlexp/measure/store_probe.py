@@ -1,22 +1,26 @@
 """Measure the store alone, with a fixed number of concurrent reads and no loader."""
 
+from __future__ import annotations
+
 import math
 import threading
 import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dlexp.contracts import UNKNOWN_LENGTH, Batch, IdBatchTask, Read
 from dlexp.errors import SampleError
 from dlexp.index import Array
-from dlexp.input.plan import Plan
 from dlexp.measure.probes import ProbeInput
 from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
+
+if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
+    from dlexp.stream.stream import Chain
 
 _LONGEST_READ = 32 << 20
 _REPORT_S = 0.1
@@ -37,9 +41,9 @@ class StoreProbe(ProbeInput):
         self.store.connect()
         self._threads = ThreadPoolExecutor(self._probe.readers, "dlexp-store")
 
-    def deliver(self, epoch: int, plan: Plan, tally: Tally) -> Generator[Batch, None, None]:
+    def deliver(self, chain: Chain, tally: Tally) -> Generator[Batch, None, None]:
         torch, begun, rows = import_module("torch"), list[Array](), 0
-        reads, lock, stop = self._reads(plan, begun), threading.Lock(), threading.Event()
+        reads, lock, stop = self._reads(chain, begun), threading.Lock(), threading.Event()
 
         def read_on() -> Tally:
             own = Tally()
@@ -65,16 +69,16 @@ class StoreProbe(ProbeInput):
             stop.set()
         for reader in readers:
             tally.add(reader.result())
-        plan.cut_short(rows)
+        chain.cut_short(rows)
 
-    def _reads(self, plan: Plan, begun: list[Array]) -> Iterator[Read]:
-        """Yield the plan's reads until its deadline, and append each task's ids to `begun`."""
-        for task in plan:
+    def _reads(self, chain: Chain, begun: list[Array]) -> Iterator[Read]:
+        """Yield the plan's reads until its deadline, and note each task's ids in `begun`."""
+        for task in chain:
             begun.append(task.ids if isinstance(task, IdBatchTask) else np.arange(*task))
             for read in self.source.reads(task):
                 for piece in self._pieces(read):
                     yield piece
-                    if plan.overdue():
+                    if chain.overdue():
                         return
 
     def _pieces(self, read: Read) -> Iterator[Read]:

@@ -1,4 +1,6 @@
-"""One rank's epochs of one repeat, in a fresh process."""
+"""Run one rank's epochs of one repeat, in a fresh process."""
+
+from __future__ import annotations
 
 import gc
 import os
@@ -10,11 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dlexp.contracts import ENDLESS, Experiment, Place, Store
 from dlexp.index import Index
-from dlexp.input.plan import Plan
 from dlexp.input.rank import Opening, RankInput
 from dlexp.measure import group, pagecache, reads
 from dlexp.measure.audit import IdCounter, RunCounter
@@ -22,7 +23,7 @@ from dlexp.measure.cpu import CpuTimes
 from dlexp.measure.loop import timed_pass
 from dlexp.measure.merge import RankReport
 from dlexp.measure.probes import PROBES, ProbeInput
-from dlexp.measure.report import audit_epoch, rank_epoch
+from dlexp.measure.report import audit_epoch, left_out, rank_epoch
 from dlexp.measure.store_probe import StoreProbe
 from dlexp.processes.child import Link
 from dlexp.results.record import Record
@@ -30,13 +31,16 @@ from dlexp.seeding import seed_globals
 from dlexp.tally import Tally
 from dlexp.tally.profiling import sampled
 
+if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
+    from dlexp.stream.stream import Chain
+
 ENOUGH = "enough"
-"""The answer to an epoch that ends a probe."""
+"""The supervisor's answer to an epoch's report if a probe has measured enough."""
 _PROBES = PROBES | {"store": StoreProbe}
 
 
 class Ready(Record):
-    """Start-up is over."""
+    """What a rank reports when its start-up is over."""
 
     ran: dict[str, str]
     samples: int
@@ -54,7 +58,7 @@ def run_trial(
     address: group.GroupAddress,
     workdir: Path | None = None,
 ) -> list[Any]:
-    """Be one rank: open the parts, and run the epochs. Return the profile's stacks.
+    """Act as one rank: open the parts, and run the epochs. Return the profile's stacks.
 
     It sends `Ready` at the barrier "ready", and a `RankReport` at each barrier "epoch".
     """
@@ -114,7 +118,7 @@ def _enter(folder: Path) -> None:
 
 
 def _seed(seed: int) -> None:
-    """For users' own code, on every device."""
+    """Seed the global generators for a user's code, on every device."""
     seed_globals(seed)
     import_module("torch").manual_seed(seed)
 
@@ -142,23 +146,30 @@ class _Trial:
             self.rank_input.experiment,
         )
         plan, tally = rank_input.plan(number, place.rank, place.world), Tally()
+        chain = rank_input.connect(plan)
         self._check_unchanged()
-        residency = self._page_cache(plan)
+        residency = self._page_cache(chain)
         counters = (
             rank_input.store.cache_counters if place.rank == 0 else dict
         )  # they cover all ranks
         counted = counters()
         arrived = (
-            RunCounter(plan.lazy.order if plan.lazy else None)
-            if rank_input.reads_singly and not rank_input.iterable
+            RunCounter(plan.lazy)
+            if rank_input.source.reads_singly and not rank_input.iterable
             else IdCounter(
-                rank_input.ids if rank_input.audit == "ids" else 0,
+                rank_input.sample_set.id_count if rank_input.audit == "ids" else 0,
                 not rank_input.feed.reads_the_dataset,
             )
         )
-        batches = rank_input.deliver(number, plan, tally)
+        at_the_step, probe = arrived, experiment.probe
+        loads = probe is None or probe.stage in ("whole", "load", "decode")
+        if chain.stream.custom and not rank_input.keeps_rows and loads:
+            # These stages may change the rows, so the audit takes the ids that go into them.
+            chain.stream.custom.audit_with(arrived.add)
+            at_the_step = IdCounter(0)
+        batches = rank_input.deliver(chain, tally)
         each_step = self.each_step
-        total = 0 if plan.rows == ENDLESS else plan.kept
+        total = 0 if chain.rows == ENDLESS else plan.kept
         link.begin(f"epoch {number}", total, waits_for="the loader or the step", timed=True)
         link.barrier()
 
@@ -167,10 +178,10 @@ class _Trial:
             self.barrier()
         if experiment.duration_s:
             warming = experiment.probe and not number
-            plan.deadline = time.perf_counter() + experiment.duration_s / (4 if warming else 1)
+            chain.deadline = time.perf_counter() + experiment.duration_s / (4 if warming else 1)
         with sampled(experiment.profile, "training loop", self.stacks):
             timing = timed_pass(
-                batches, rank_input.port, self.step, arrived, link.progress, each_step
+                batches, rank_input.port, self.step, at_the_step, link.progress, each_step
             )
         after = CpuTimes.now()
         link.end()
@@ -180,8 +191,8 @@ class _Trial:
 
         self._check_unchanged()
         self.stacks.add(Tally(stacks=tally.stacks))
-        counts, fault, seen = audit_epoch(rank_input, plan, arrived, tally, place.world)
-        cached = residency.share(plan.rows)
+        counts, fault, seen = audit_epoch(rank_input, chain, arrived, tally, place.world)
+        cached = residency.share(chain.rows)
         epoch = rank_epoch(rank_input, place, self.repeat, number, timing, tally, counts, cached)
         epoch.cache_servers = reads.cache_servers(counted, counters())
         if isinstance(rank_input, ProbeInput):
@@ -192,7 +203,7 @@ class _Trial:
             epoch=epoch,
             fault=fault,
             seen=seen,
-            left_out=plan.dropped + plan.ranges.rows - plan.rows,
+            left_out=left_out(rank_input, chain),
             cpus_busy_s=after.busy - before.busy,
             cpus_idle_s=after.idle - before.idle,
             cpus_stolen_s=after.stolen - before.stolen,
@@ -202,13 +213,13 @@ class _Trial:
         if self.place.local_rank == 0:  # a node's ranks all see the same files
             self.rank_input.check_unchanged()
 
-    def _page_cache(self, plan: Plan) -> pagecache.Residency:
+    def _page_cache(self, chain: Chain) -> pagecache.Residency:
         rank_input = self.rank_input
-        if rank_input.experiment.form == "opaque" or not plan.rows:
+        if rank_input.experiment.form == "opaque" or not chain.rows:
             return pagecache.Residency([])
-        source: Any = plan.lazy or rank_input.source
+        source, ranges = chain.source, chain.plan.ranges
         if rank_input.experiment.cache == "keep":
-            return pagecache.measure(rank_input.store, source, plan.ranges)
+            return pagecache.measure(rank_input.store, source, ranges)
         self.link.begin("evicting the page cache")
-        keys = rank_input.work.versions.keys() if rank_input.reads_singly else None
-        return pagecache.evict(rank_input.store, source, plan.ranges, keys)
+        keys = rank_input.work.versions.keys() if source.reads_singly else None
+        return pagecache.evict(rank_input.store, source, ranges, keys)

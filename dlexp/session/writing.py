@@ -15,10 +15,10 @@ from dlexp.display.console import Screen
 from dlexp.errors import UsageError
 from dlexp.formats.folder.images import EXTENSIONS
 from dlexp.formats.tar.packing import pack as write_shards
-from dlexp.input import plan
 from dlexp.input.listing import Progress, Selection, StoreView, build_index, shown
 from dlexp.input.location import exists, open_origin, refuse_writing_into, select
 from dlexp.input.preparation import ensure_synthetic
+from dlexp.order.samples import limited
 from dlexp.processes.signals import deferred_signals
 from dlexp.processes.supervisor import Supervisor
 from dlexp.runtime.secrets import MASK
@@ -69,7 +69,7 @@ def _pack(
     link.begin("listing")
     index = build_index(dataset, StoreView(source, link, selection))
     every = np.arange(len(index.arrays["size"]))
-    chosen = plan.select(Ranges(every, every + 1), dataset.limit, dataset.subset, seed)
+    chosen = limited(Ranges(every, every + 1), dataset.limit, dataset.subset, seed)
     ids = experiment.sampler.order(chosen, seed, 0).ids().tolist()
     extensions = {posixpath.splitext(index.key(n))[1].lower() for n in ids}
     count = write_shards(source, index, ids, target, size, shown(link, "packing"))

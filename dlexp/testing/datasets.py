@@ -30,9 +30,9 @@ from dlexp.devices.cpu import Cpu
 from dlexp.errors import SampleError
 from dlexp.index import Index
 from dlexp.input.location import open_origin
-from dlexp.input.plan import Plan, ids_of
 from dlexp.loaders.pipeline import Pipeline
 from dlexp.loaders.torch import Torch
+from dlexp.order.tasks import tasks_of
 from dlexp.runtime.memory import page_aligned
 from dlexp.samplers.sequential import Sequential
 from dlexp.steps.none import NoStep
@@ -98,10 +98,10 @@ def _check_source(opened: object, store: Store) -> None:
     source = as_source(opened)
     blocks = source.blocks()
     expect(blocks.starts.dtype == blocks.stops.dtype == np.int64, "`blocks` must be int64.")
-    ids = ids_of(blocks)
+    ids = blocks.ids()
     expect(len(ids), "`index` must raise UsageError if there are no samples.")
     expect(len(np.unique(ids)) == len(ids), "`blocks` has an id twice.")
-    tasks = list(Plan(blocks, source, _BATCH))
+    tasks = list(tasks_of(blocks, source, _BATCH))
     if not source.task_is_batch:
         cut = [sample for task in tasks for sample in range(*task)]
         expect(cut == ids.tolist(), "`split` must give each id of its range once, in order.")

@@ -11,7 +11,7 @@ from dlexp.config.arguments import Overrides, objects_of, words_of
 from dlexp.config.jobs import single
 from dlexp.contracts import ENDLESS, Batch, Experiment
 from dlexp.errors import DlexpError, UsageError
-from dlexp.input.dealing import Split, share_size
+from dlexp.order.dealing import Split, share_size
 from dlexp.runtime import process_state
 from dlexp.runtime.secrets import masked_errors
 from dlexp.training import in_lightning
@@ -157,7 +157,7 @@ class Batches:
     def num_samples(self) -> int | None:
         """How many samples an epoch has on all ranks together, before padding or dropping."""
         self._follow_dataset()
-        rows = self._opened.input.epoch_rows(self.epoch)
+        rows = self._opened.input.planner.epoch_rows(self.epoch)
         if self._steps_per_epoch is not None:
             rows = min(rows, self._steps_per_epoch * self.batch_size * self._place().world)
         return None if rows == ENDLESS else rows
@@ -209,7 +209,7 @@ class Batches:
         restored, part = self._progress.restored, in_lightning.resumed_part(trainer)
         if restored is None or part is None:
             return
-        is_begun = restored.ended or bool(restored.legs)
+        is_begun = restored.ended or bool(restored.phases)
         if part != "middle" and is_begun:  # limit_train_batches ends an epoch unknown to its state
             self._progress.restore(Position(restored.epoch, ended=True))
         own_epoch = restored.epoch + 1 if part == "start" and is_begun else restored.epoch
@@ -219,7 +219,7 @@ class Batches:
     def state_dict(self) -> dict[str, str]:
         """Return the position after the last batch that was handed out, as plain data."""
         position = self._progress.to_save()
-        if any(leg.lost and leg.split.world > 1 for leg in position.legs):
+        if any(phase.lost and phase.split.world > 1 for phase in position.phases):
             self._opened.say(
                 "This rank lost whole batches to on_error=skip, so its state differs from the "
                 "others'. Save each rank's own, or use sampler.tail=pad."
@@ -250,7 +250,7 @@ class Batches:
         # Ranks that predict exchange nothing, and a repeat would be a second prediction.
         trainer = in_lightning.running_trainer()
         pads = place.world > 1 and not (trainer and trainer.predicting)
-        return self._opened.input.split(place.world, "pad" if pads else "keep")
+        return self._opened.input.planner.split(place.world, "pad" if pads else "keep")
 
     def _follow_dataset(self) -> None:
         """Take up a Dataset's new length, unless an epoch is running on the old one."""
@@ -264,14 +264,15 @@ class Batches:
         """Return this rank's batches in a whole epoch, also when a pass resumes."""
         self._follow_dataset()
         rank_input, most = self._opened.input, self._steps_per_epoch
-        if rank_input.iterable:
+        if rank_input.iterable or not rank_input.keeps_rows:
             if most is None:
-                raise TypeError(
-                    "How many batches an iterable dataset gives is not known beforehand."
+                giver = (
+                    "an iterable dataset" if rank_input.iterable else "a stage without keeps_rows"
                 )
+                raise TypeError(f"How many batches {giver} gives is not known beforehand.")
             return most
         place = self._place()
-        count = rank_input.count_batches(self.epoch, place.rank, self._split(place))
+        count = rank_input.planner.count_batches(self.epoch, place.rank, self._split(place))
         return count if most is None else min(count, most)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -286,7 +287,7 @@ class Batches:
                 self._opened.take_over_after_fork()
                 self._closed = False
             self._opened.check_sharding(self._place())
-            if not self._opened.input.iterable:
+            if self._opened.input.keeps_rows and not self._opened.input.iterable:
                 len(self)  # it refuses an empty epoch
         return self._deliver(use, os.getpid())
 
@@ -345,8 +346,9 @@ class Batches:
     def _say_what_is_left_out(self) -> None:
         opened, start = self._opened, self._progress.upcoming()
         if (left := self._progress.unfinished()) and not self._why_no_state:
+            of_all = f" of {len(self):,}" if opened.input.keeps_rows else ""
             opened.say(
-                f"A pass was left after {left.steps:,} of {len(self):,} batches, and counts as an "
+                f"A pass was left after {left.steps:,}{of_all} batches, and counts as an "
                 "epoch. A state that is saved then would resume it. For shorter epochs, pass "
                 "steps_per_epoch. To stay in an epoch, keep its iterator, or call set_epoch.",
                 topic="unfinished",

@@ -1,15 +1,18 @@
 """Hand out one epoch's batches, or the rest of them, and keep count."""
 
 import logging
+import math
 import os
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from dlexp.contracts import Batch
+from dlexp.errors import UsageError
 from dlexp.index import Array
-from dlexp.input.dealing import Leg, Split, count_batches
 from dlexp.input.warnings import refill_warning
+from dlexp.order.dealing import Phase, Split
+from dlexp.order.plan import Plan
 from dlexp.runtime.secrets import redact
 from dlexp.runtime.watchdog import Wait
 from dlexp.tally import Tally
@@ -31,29 +34,54 @@ class Pass:
     ) -> None:
         self._opened, self._input = opened, opened.input
         self._epoch, self._rank, self._split = start.epoch, rank, split
-        goes_on = bool(start.legs) and start.legs[-1].split == split
-        self._legs = start.legs if goes_on else (*start.legs, Leg(split))
+        goes_on = bool(start.phases) and start.phases[-1].split == split
+        self._phases = start.phases if goes_on else (*start.phases, Phase(split))
         self._room = None if most_steps is None else most_steps - start.steps
         """How many batches `steps_per_epoch` leaves to this pass."""
         opened.running.stop_delivery()
         self._input.check_unchanged()
-        self._plan = self._input.plan_rest(self._epoch, self._legs, rank)
-        self._steps_of_leg = self._count_steps_of_leg()
-        self._tally = Tally()
-        self._source = self._input.deliver(self._epoch, self._plan, self._tally)
+        self._stages = self._input.custom_stages()
+        self._plan = self._plan_from(start)
+        self._chain = self._input.connect(self._plan, self._stages)
+        self._log, self._tally = self._chain.stream.log, Tally()
+        self._has_length = self._input.keeps_rows and not self._input.iterable
+        self._steps_of_phase = math.inf
+        """The step at which the epoch ends. Ranks that are in step must agree on it."""
+        if self._has_length:
+            self._steps_of_phase = self._input.planner.last_phase_steps(self._epoch, self._phases)
+        self._source = self._input.deliver(self._chain, self._tally)
         opened.running.delivery = self._source
-        self._handed = self._rows = self._latest_rows = self._notices = 0
-        self._passed = 0
-        """How many planned batches are behind it: those handed out, and those lost between."""
-        self._padded_by_id: Array | None = None
+        self._handed = self._rows = self._notices = 0
+        self._first = self._passed = self._phases[-1].passed(rank) - self._plan.first_step
+        """`_passed` counts the plan's steps that are behind the trainer, lost ones included."""
+        self._latest_ids: Sequence[int] = ()
         self.is_complete = False
 
-    def _count_steps_of_leg(self) -> float:
-        """Rank 0 has the most batches, and ranks that are in step must agree on the end."""
-        if self._input.iterable:
-            return float("inf")
-        rows = self._input.planner.rows_left(self._epoch, self._legs)
-        return count_batches(rows, self._split, 0, self._input.sampler.elastic)
+    def _plan_from(self, start: Position) -> Plan:
+        """Return the rank's plan. It begins early if the user's stages must run again."""
+        planner, stages, saved = self._input.planner, self._stages, start.checkpoint
+        needed = stages.digest if stages.need_checkpoints else None
+        if start.phases and (saved and saved.digest) != needed:
+            raise UsageError(
+                "This state does not fit these batches: it was saved with other stages. They can "
+                "change only between epochs."
+            )
+        if not stages.need_checkpoints:
+            return planner.plan(self._epoch, self._phases, self._rank)
+        if len(self._phases) > 1:
+            raise UsageError(
+                "Within an epoch, these stages can resume only with the same ranks, batch size, "
+                "sampler.tail and loader.drop_last. Only a stage that sets both keeps_rows and "
+                "stateless can follow such a change."
+            )
+        if saved and saved.states and saved.rank != self._rank:
+            self._opened.say(
+                f"The loaded state holds the stages of rank {saved.rank}, so this rank runs its "
+                "stages again from the start of the epoch. Save each rank's own state."
+            )
+        delivered = self._phases[0].passed(self._rank) * self._split.batch_size
+        step = stages.resume(saved, self._rank, delivered)
+        return planner.plan(self._epoch, [Phase(self._split, step)], self._rank)
 
     @property
     def is_running(self) -> bool:
@@ -66,28 +94,30 @@ class Pass:
 
     @property
     def repeated(self) -> list[int]:
-        return self._plan.irregulars.repeated
+        return self._log.repeated
 
     def position(self) -> Position:
         """Return the position after the last batch that was handed out."""
-        *before, leg = self._legs
-        lost = dict(leg.lost)
-        if self._passed > self._handed:
-            lost[self._rank] = lost.get(self._rank, 0) + self._passed - self._handed
-        leg = Leg(leg.split, leg.steps + self._handed, tuple(lost.items()))
-        reached = leg.passed(0) if leg.split.world == 1 else leg.steps
-        if reached >= self._steps_of_leg or not self._has_room():
+        *before, phase = self._phases
+        lost = dict(phase.lost)
+        if newly_lost := self._passed - self._first - self._handed:
+            lost[self._rank] = lost.get(self._rank, 0) + newly_lost
+        phase = Phase(phase.split, phase.steps + self._handed, tuple(lost.items()))
+        reached = phase.passed(0) if phase.split.world == 1 else phase.steps
+        if reached >= self._steps_of_phase or not self._has_room():
             return Position(self._epoch, ended=True)
-        return Position(self._epoch, (*before, leg) if leg.steps else tuple(before))
+        if not phase.steps:
+            return Position(self._epoch, tuple(before))
+        checkpoint = None
+        if self._stages.need_checkpoints:
+            checkpoint = self._stages.checkpoint(phase.passed(self._rank) * self._split.batch_size)
+        return Position(self._epoch, (*before, phase), checkpoint=checkpoint)
 
     def padding(self) -> Array:
-        """Return which rows of the latest batch are repeats."""
-        if not self._handed:
-            return np.zeros(0, bool)
-        irregulars, step = self._plan.irregulars, self._passed - 1
-        if self._padded_by_id is not None and step not in irregulars.stand_ins:
-            return self._padded_by_id
-        return irregulars.mask(step, self._latest_rows, self._split.batch_size)
+        """Return a mask of the rows in the latest batch that only repeat a sample."""
+        if not (self._handed and self._input.keeps_rows):
+            return np.zeros(len(self._latest_ids), bool)
+        return self._log.repeats(self._plan, self._passed - 1, self._latest_ids)
 
     def next_batch(self) -> Batch | None:
         """Return the next batch, or None at the end of the epoch."""
@@ -100,7 +130,7 @@ class Pass:
         self._count(batch)
         # Trainers take `len()` batches and ask for no more, so the pass is concluded now.
         is_last = self._input.work.skip_bad and self._passed == self._plan.batches
-        if not self._has_room() or (is_last and not self._input.iterable and self._is_drained()):
+        if not self._has_room() or (is_last and self._has_length and self._is_drained()):
             self._conclude()
         self._say_news()
         return batch
@@ -119,14 +149,14 @@ class Pass:
             return next(self._source, None)
 
     def _count(self, batch: Batch) -> None:
-        while self._passed in self._plan.irregulars.lost:
+        while self._input.keeps_rows and self._passed in self._log.lost:
             self._passed += 1
         self._handed, self._passed = self._handed + 1, self._passed + 1
-        self._latest_rows = len(batch["id"])
-        self._rows += self._latest_rows
-        if (padded := self._plan.padded_ids) is not None and len(padded):
-            ids: Any = batch["id"].tolist()
-            self._padded_by_id = np.isin(ids, padded)
+        self._rows += len(batch["id"])
+        # Reading the ids waits for the device, so only their number is kept unless they are needed.
+        padded = self._plan.padded_ids
+        needs_ids = padded is not None and len(padded)
+        self._latest_ids = batch["id"].tolist() if needs_ids else range(len(batch["id"]))
 
     def _say_news(self) -> None:
         """Say what first applies now, since an epoch may take days and the job may be killed."""
@@ -156,7 +186,7 @@ class Pass:
             logger.warning(refill_warning(len(repeated)))
         self._say_news()
         too_many = rank_input.audit == "count" and self._rows > rank_input.rows
-        if rank_input.iterable and too_many and not self._plan.was_cut:
+        if rank_input.iterable and rank_input.keeps_rows and too_many and not self._chain.was_cut:
             self._opened.say(
                 f"{self._rows:,} samples arrived, and this iterable dataset has "
                 f"{rank_input.rows:,}. Each worker seems to read it all: shard it by "

@@ -9,7 +9,8 @@ a pass that takes only one batch. A peek costs neither an epoch nor a restored p
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from dlexp.input.dealing import Leg
+from dlexp.contracts import Checkpoint
+from dlexp.order.dealing import Phase
 
 Use = Literal["peek", "iter", "loop"]
 """How the program took an iterator: as `next(iter(batches))`, by another call of `iter`, or
@@ -23,14 +24,16 @@ class Position(NamedTuple):
     """How far the batches have come."""
 
     epoch: int
-    legs: tuple[Leg, ...] = ()
+    phases: tuple[Phase, ...] = ()
     """What has been handed out of the epoch. Empty before its first batch, and after its last."""
     ended: bool = False
+    checkpoint: Checkpoint | None = None
+    """Where the user's stream stages resume, if they have a state or change the rows."""
 
     @property
     def steps(self) -> int:
         """The number of batches that a rank has received of an epoch that has not ended."""
-        return sum(leg.steps for leg in self.legs)
+        return sum(phase.steps for phase in self.phases)
 
     def following(self) -> "Position":
         """Return where the next pass begins, if nothing else is said."""
@@ -105,7 +108,7 @@ class Progress:
         if restored is None or start == restored:
             return None
         # A pass that took one batch may have been a trainer's, which had only that batch left.
-        if start.epoch < restored.epoch or (restored.legs and not self._cursors):
+        if start.epoch < restored.epoch or (restored.phases and not self._cursors):
             return restored
         return None
 

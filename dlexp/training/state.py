@@ -12,8 +12,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from dlexp.contracts import Checkpoint
 from dlexp.errors import UsageError
-from dlexp.input.dealing import Leg, Split
+from dlexp.order.dealing import Phase, Split
 from dlexp.runtime.watchdog import Wait
 from dlexp.training.identity import Identity
 from dlexp.training.opening import GRACE_S, OpenInput
@@ -26,7 +27,7 @@ _Count = Annotated[int, Field(ge=0)]
 _Size = Annotated[int, Field(ge=1)]
 
 
-class _Leg(BaseModel):
+class _Phase(BaseModel):
     world: _Size
     batch_size: _Size
     tail: Literal["keep", "drop", "pad"]
@@ -45,13 +46,15 @@ class _AtFirst(BaseModel):
 class _State(BaseModel):
     epoch: _Count
     ended: bool
-    legs: list[_Leg]
+    legs: list[_Phase]
+    """The phases of the epoch, under the name that stored states have."""
     data: dict[str, Any]
     order: dict[str, Any]
     content: dict[str, str] = {}
     """Digests of sampled content. Only those that these batches have too are compared."""
     at_first: _AtFirst | None = None
     peeks: _Count = 0
+    checkpoint: Checkpoint | None = None
 
 
 def why_no_state(opened: OpenInput) -> str | None:
@@ -117,21 +120,24 @@ class States:
         """Return the state that stands for a position."""
         if self._unchecked and self._unchecked[0] == position:
             return {KEY: json.dumps({"version": VERSION} | self._unchecked[1].model_dump())}
-        legs = [
-            leg.split._asdict() | {"steps": leg.steps, "lost": leg.lost} for leg in position.legs
+        phases = [
+            phase.split._asdict() | {"steps": phase.steps, "lost": phase.lost}
+            for phase in position.phases
         ]
         data, attributes = self._opened.identity.listing, self._attributes_in(position.epoch)
         state = {
             "version": VERSION,
             "epoch": position.epoch,
             "ended": position.ended,
-            "legs": legs,
+            "legs": phases,
             "data": data,
-            "order": self._order(position.epoch) if legs else {},
+            "order": self._order(position.epoch) if phases else {},
             "content": self._content(attributes),
         }
         if (self._first.listing, self._first.attributes) != (data, attributes):
             state["at_first"] = {"data": self._first.listing, "content": self._first.attributes}
+        if position.checkpoint:
+            state["checkpoint"] = position.checkpoint
         if peeks > MOST_PEEKS:
             state["peeks"] = peeks
         return {KEY: json.dumps(state)}
@@ -142,11 +148,15 @@ class States:
         if isinstance(saved, Mapping) and not saved:
             return Position(0), 0
         state = _parsed(saved)
-        legs = (
-            Leg(Split(leg.world, leg.batch_size, leg.tail, leg.drop_last), leg.steps, leg.lost)
-            for leg in state.legs
+        phases = tuple(
+            Phase(
+                Split(phase.world, phase.batch_size, phase.tail, phase.drop_last),
+                phase.steps,
+                phase.lost,
+            )
+            for phase in state.legs
         )
-        position = Position(state.epoch, tuple(legs), state.ended)
+        position = Position(state.epoch, phases, state.ended, state.checkpoint)
         identity = self._opened.identity
         content = self._content(identity.describe_attributes())
         refusal = _other_data(state.data, identity.listing, state.content, content)
@@ -162,7 +172,7 @@ class States:
 
     def check_start(self, start: Position) -> None:
         """Refuse to go on from a loaded position if the Dataset has not got its length back."""
-        if self._unchecked and self._unchecked[0] == start and start.legs:
+        if self._unchecked and self._unchecked[0] == start and start.phases:
             state = self._unchecked[1]
             advice = "Change your Dataset as it was changed before, and then start the pass."
             if refusal := _difference(state.data, self._opened.identity.listing, advice):

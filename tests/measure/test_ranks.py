@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.contracts import Ranges
-from dlexp.input.plan import ids_of, shard
 from dlexp.measure.audit import IdCounter
 from dlexp.measure.merge import RankReport, merge, pack
+from dlexp.order.dealing import shard
 from dlexp.results.ranks import rank_rows
 from dlexp.results.schema import Epoch, Rank
 from tests.support import QUICK, noted, noting
@@ -31,7 +31,7 @@ def test_more_ranks_than_samples_with_a_barrier_and_a_straggler(numbered, tmp_pa
 def share(rank, plan, seconds=1.0, **figures):
     """The report of a rank that delivered its plan."""
     counter = IdCounter(100)
-    counter.add(ids_of(plan))
+    counter.add(Ranges.ids(plan))
     seen = pack(counter.seen())
     audit, fault = counter.audit(plan)
     common = {"seconds": seconds, "samples": plan.rows, "bytes_read": 10 * plan.rows}

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import dlexp
 from dlexp.contracts import Ranges
-from dlexp.input.lazy import LazyOrder
 from dlexp.measure.audit import RunCounter
+from dlexp.order.lazy import LazyOrder
 from dlexp.seeding.permutation import Permutation
 from tests.records.support import encoded, rows, write_files
 

@@ -1,4 +1,4 @@
-"""Every sampler, with the sharding and selection that the runner applies to its order."""
+"""Every sampler, with the sharding and sample_set that the runner applies to its order."""
 
 from collections import Counter
 
@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlexp.contracts import Ranges
-from dlexp.input.plan import ids_of, select, shard
+from dlexp.order.dealing import shard
+from dlexp.order.samples import limited
 from dlexp.samplers.sequential import Sequential
 from dlexp.samplers.shuffle import Shuffle
 
@@ -29,7 +30,7 @@ BLOCKS = st.lists(st.integers(1, 12), min_size=1, max_size=15).map(to_blocks)
 def test_ranks_share_an_epoch_exactly(sampler, tail, blocks, world, seed, epoch):
     rows = blocks.rows
     shares = [
-        ids_of(shard(sampler.order(blocks, seed, epoch), r, world, tail)) for r in range(world)
+        Ranges.ids(shard(sampler.order(blocks, seed, epoch), r, world, tail)) for r in range(world)
     ]
     counts, lengths = Counter(np.concatenate(shares).tolist()), {len(share) for share in shares}
     assert counts.keys() <= set(range(rows))
@@ -48,14 +49,14 @@ def test_ranks_share_an_epoch_exactly(sampler, tail, blocks, world, seed, epoch)
 @given(BLOCKS, st.integers(1, 200), st.integers(0, 5))
 def test_a_limit_takes_that_many(blocks, limit, seed):
     expected = min(limit, blocks.rows)
-    assert ids_of(select(blocks, limit, "first", seed)).tolist() == list(range(expected))
-    chosen = ids_of(select(blocks, limit, "random", seed)).tolist()
+    assert Ranges.ids(limited(blocks, limit, "first", seed)).tolist() == list(range(expected))
+    chosen = Ranges.ids(limited(blocks, limit, "random", seed)).tolist()
     assert chosen == sorted(set(chosen) & set(range(blocks.rows)))
     assert len(chosen) == expected
 
 
 def test_a_random_subset_follows_the_seed():
     a, again, b = (
-        ids_of(select(to_blocks([1] * 99), 9, "random", seed)).tolist() for seed in (0, 0, 1)
+        Ranges.ids(limited(to_blocks([1] * 99), 9, "random", seed)).tolist() for seed in (0, 0, 1)
     )
     assert a == again != b

@@ -7,9 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlexp
-from dlexp.contracts import Ranges, Source
-from dlexp.input.dealing import shard, share_size
-from dlexp.input.plan import Plan
+from dlexp.order.dealing import Consecutive, Split, count_batches, share_size
 from dlexp.samplers.shuffle import Shuffle
 from tests.datasets.test_custom import custom
 from tests.support import SMALL, two_ranks
@@ -56,10 +54,11 @@ def test_misuse_is_named(numbered):
     st.sampled_from(["keep", "drop", "pad"]),
 )  # fmt: skip
 def test_a_length_is_that_of_the_plan(rows, world, batch_size, drop_last, tail):
-    order = Ranges(np.array([0]), np.array([rows]))
     for rank in range(world):
-        plan = Plan(shard(order, rank, world, tail), Source(), batch_size, drop_last)
-        assert share_size(rows, rank, world, tail) == plan.rows + plan.dropped
+        split = Split(world, batch_size, tail, drop_last)
+        share = Consecutive(rows, []).share(split, rank)
+        assert share_size(rows, rank, world, tail) == share.positions.rows + share.dropped
+        assert count_batches(rows, split, rank, False) == -(-share.positions.rows // batch_size)
 
 
 def test_len_orders_nothing(numbered, monkeypatch):

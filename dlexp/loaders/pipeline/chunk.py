@@ -10,7 +10,7 @@ import torch
 from dlexp.columns import is_dense, join
 from dlexp.contracts import Piece, Rows, Streamed, Task
 from dlexp.index import Array
-from dlexp.loaders.batcher import deferred
+from dlexp.loaders.streaming import deferred
 from dlexp.runtime.memory import BufferPool, typed
 from dlexp.tally import Tally, live
 

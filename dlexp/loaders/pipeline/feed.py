@@ -1,16 +1,16 @@
 """Keep a bounded number of chunks in flight, and deliver them in order."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from dlexp.contracts import Batch, Feed, Piece, Source, Task, Tasks, Work, group
+from dlexp.contracts import Piece, Source, Task, Tasks, Work, group
 from dlexp.index import Array
-from dlexp.loaders.batcher import deliver
-from dlexp.loaders.pipeline.assembler import assembled
+from dlexp.loaders.batcher import PieceFeed, Supply
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.cache_entries import Entries, OwnEntries
 from dlexp.loaders.pipeline.chunk import POOLED_FROM, Chunk
@@ -18,6 +18,7 @@ from dlexp.loaders.pipeline.read_ahead import ReadAhead
 from dlexp.loaders.pipeline.reader_count import ReaderCount
 from dlexp.loaders.pipeline.schedulers import CallerScheduler, DirectScheduler, Scheduler
 from dlexp.loaders.pipeline.stages import Stages
+from dlexp.loaders.pipeline.threads import JOIN_S
 from dlexp.loaders.reading import LARGE_READ, many_reader
 from dlexp.runtime.memory import BufferPool, page_aligned
 from dlexp.runtime.openmp import one_core_each
@@ -27,10 +28,8 @@ if TYPE_CHECKING:
     from dlexp.loaders.pipeline import Pipeline
 
 
-class PipelineFeed(Feed):
+class PipelineFeed(PieceFeed):
     """Runs the reader and decoder threads in this process, which may itself be a worker."""
-
-    arranges = True
 
     def __init__(
         self, options: "Pipeline", work: Work, spare: int = 0, kept: Entries | None = None
@@ -87,26 +86,23 @@ class PipelineFeed(Feed):
     def chunk(self, run: list[Task]) -> Chunk:
         return Chunk(run, self._pool)
 
-    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+    @contextmanager
+    def supply(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Supply]:
         if self._cache:
             self._cache.drop_if_outdated()
-        scheduler = self.scheduler(epoch)
+        work, scheduler = self.work, self.scheduler(epoch)
 
-        def cut(pieces: Iterator[Piece], tally: Tally) -> Iterator[Batch]:
-            return deliver(pieces, self.work, epoch, self.batch_size, tally, tasks)
+        def interrupt() -> float:
+            scheduler.interrupt()
+            return JOIN_S
 
         try:
-            runs = group(tasks, self.batch_size)
-            cutting = self.work.grouped and not self.work.source.divisible
+            cutting = work.window or (work.grouped and not work.source.divisible)
             # Handing out work takes the trainer's thread 0.1 ms, which small batches would feel.
-            small = (self.work.source.sample_bytes or POOLED_FROM) * self.batch_size < POOLED_FROM
-            if self.workers and self.prefetch and (cutting or small or self.work.window):
-                pieces = self._pieces(runs, scheduler, own := Tally())
-                yield from assembled(
-                    pieces, cut, self.work, self.prefetch, scheduler.interrupt, tally, epoch, own
-                )
-            else:  # each piece is a batch already, or the work is to be synchronous
-                yield from cut(self._pieces(runs, scheduler, tally), tally)
+            small = (work.source.sample_bytes or POOLED_FROM) * self.batch_size < POOLED_FROM
+            depth = self.prefetch if self.workers and (cutting or small) else 0
+            pieces = partial(self._pieces, group(tasks, self.batch_size), scheduler)
+            yield Supply(work, pieces, depth, interrupt)
         finally:
             scheduler.stop(tally)
 

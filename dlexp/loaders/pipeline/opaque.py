@@ -5,16 +5,16 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from itertools import cycle, islice
 from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work, group
+from dlexp.contracts import Piece, Task, Tasks, Work, group
 from dlexp.errors import StallError
-from dlexp.loaders.batcher import deliver
+from dlexp.loaders.batcher import PieceFeed, Supply
 from dlexp.loaders.pipeline.pool import EndEpoch, NewSource, WorkerPool
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
 from dlexp.loaders.shared import Lender
@@ -57,17 +57,15 @@ def _serve(connection: Connection, work: Work) -> None:
         del answer
 
 
-class OpaqueFeed(Feed):
+class OpaqueFeed(PieceFeed):
     """Each worker makes whole batches. Without workers, the thread that asks makes them."""
-
-    arranges = True
 
     def __init__(self, work: Work, workers: int, batch_size: int, prefetch: int) -> None:
         assert work.source.opaque is not None
         work.source.opaque.refuse_iterable("pipeline")
         self._work = work
         self._count = workers
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._prefetch = prefetch
         self._pool: WorkerPool | None = None
         self.times_out = workers > 0
@@ -149,11 +147,12 @@ class OpaqueFeed(Feed):
             threads.stop()
             threads.join(time.monotonic() + JOIN_S, Tally())
 
-    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+    @contextmanager
+    def supply(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Supply]:
         self._prepare()
-        pieces: Any = self._pieces(epoch, group(tasks, self._batch_size), tally)
+        pieces: Any = self._pieces(epoch, group(tasks, self.batch_size), tally)
         with self._pool.one_pass() if self._pool else nullcontext(), closing(pieces):
-            yield from deliver(pieces, self._work, epoch, self._batch_size, tally, tasks)
+            yield Supply(self._work, lambda tally: pieces)
 
     def close(self) -> None:
         if self._pool:

@@ -1,20 +1,22 @@
 """Run the pipeline in worker processes, which take batches in turn. Batches are not copied."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
-from dlexp.contracts import Batch, Feed, Piece, Task, Tasks, Work, group
-from dlexp.loaders.batcher import deliver
+from dlexp.contracts import Piece, Task, Tasks, Work, group
+from dlexp.loaders.batcher import PieceFeed, Supply
 from dlexp.loaders.pipeline import serving
-from dlexp.loaders.pipeline.assembler import assembled
 from dlexp.loaders.pipeline.cache import DecodedCache
 from dlexp.loaders.pipeline.cache_entries import SharedEntries
 from dlexp.loaders.pipeline.feed import PipelineFeed
 from dlexp.loaders.pipeline.pool import EndEpoch, WorkerPool
 from dlexp.loaders.pipeline.read_ahead import ReadAhead
+from dlexp.loaders.pipeline.threads import JOIN_S
 from dlexp.loaders.starting import CannotStart
 from dlexp.loaders.worker_process import WorkerProcess
 from dlexp.tally import Tally
@@ -25,13 +27,12 @@ if TYPE_CHECKING:
 _WHAT = "a process of the loader"
 
 
-class ProcessFeed(Feed):
+class ProcessFeed(PieceFeed):
     """Shares the pipeline's threads out among processes, or runs them here if none can start."""
-
-    arranges = True
 
     def __init__(self, options: "Pipeline", work: Work, count: int) -> None:
         self._options, self._work, self._count = options, work, count
+        self.batch_size = options.batch_size
         self._pool: WorkerPool | None = None
         self._on_threads: PipelineFeed | None = None
         """The feed that runs instead, if the work cannot go to a process."""
@@ -128,31 +129,26 @@ class ProcessFeed(Feed):
         for answer in pool.ask_all(EndEpoch()):
             tally.add(answer.tally)
 
-    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
+    @contextmanager
+    def supply(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Supply]:
         self._prepare()
         if self._on_threads:
-            yield from self._on_threads.batches(epoch, tasks, tally)
+            with self._on_threads.supply(epoch, tasks, tally) as supply:
+                yield supply
             return
-        assert self._pool is not None
-        with self._pool.one_pass():
-            yield from self._delivered(epoch, tasks, tally)
+        work, pool = self._work, self._pool
+        assert pool is not None
 
-    def _delivered(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Batch]:
-        work, options = self._work, self._options
+        def interrupt() -> float:
+            pool.interrupt()
+            return JOIN_S
 
-        def cut(pieces: Iterator[Piece], tally: Tally) -> Iterator[Batch]:
-            return deliver(pieces, work, epoch, options.batch_size, tally, tasks)
-
-        assert self._pool is not None
-        interrupt = self._pool.interrupt
         cutting = work.window or (work.grouped and not work.source.divisible)
-        # Cutting such records may run the user's collate_fn, which a thread would run mid-step.
+        # Such records may go to the user's collate_fn, which a thread would run mid-step.
         collates = work.own_code and work.source.streams
-        if not (cutting and options.prefetch) or collates:
-            return cut(self._pieces(epoch, tasks, tally), tally)
-        own = Tally()
-        pieces = self._pieces(epoch, tasks, own)
-        return assembled(pieces, cut, work, options.prefetch, interrupt, tally, epoch, own)
+        depth = self._options.prefetch if cutting and not collates else 0
+        with pool.one_pass():
+            yield Supply(work, partial(self._pieces, epoch, tasks), depth, interrupt)
 
     def close(self) -> None:
         if self._pool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pyarrow.fs import LocalFileSystem
 
-from dlexp.batching.cutting import as_batch
+from dlexp.columns import as_batch
 from dlexp.contracts import Batch, EncodedImages, EncodedTable, Tasks, Work
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.peers import check, encoded

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 
 from dlexp.columns import join
-from dlexp.contracts import Batch, Piece, Redrawn, Rows, Streamed, Task, Tasks, Work
+from dlexp.contracts import Batch, EpochTask, Piece, Rows, Streamed, Task, Tasks, Work
 from dlexp.errors import DlexpError
 from dlexp.index import Array
 from dlexp.loaders.batcher import deliver
@@ -63,7 +63,7 @@ def _cells(outcome: Outcome) -> Any:
 
 
 def _packed(tasks: list[Task]) -> Run:
-    return tasks if isinstance(tasks[0], Redrawn | Streamed) else np.array(tasks, np.int64)
+    return tasks if isinstance(tasks[0], EpochTask | Streamed) else np.array(tasks, np.int64)
 
 
 def _tasks(packed: Run) -> list[Task]:

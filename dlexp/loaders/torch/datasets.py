@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from dlexp.batching import batching_of
 from dlexp.contracts import Piece, Task, Work
 from dlexp.errors import DlexpError
 from dlexp.loaders.tasks import Outcome, run
+from dlexp.loaders.torch.transfer import stacked_rows, whole_batch
 from dlexp.loaders.workers import follow_the_trainer, portable
 from dlexp.seeding import derive, drawing, own_globals
 from dlexp.tally import Tally
@@ -40,7 +40,8 @@ class TaskDataset(Dataset[Outcome]):
         self.work = work
 
     def __getitem__(self, order: Order) -> Outcome:
-        return run(self.work, order.epoch, order.tasks, batching_of(self.work.source).for_transfer)
+        collate = whole_batch if self.work.source.task_is_batch else stacked_rows
+        return run(self.work, order.epoch, order.tasks, collate)
 
 
 class StreamDataset(IterableDataset[Outcome]):

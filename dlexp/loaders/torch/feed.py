@@ -3,17 +3,18 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from dlexp.contracts import Batch, Feed, Piece, Tasks, Work, group
+from dlexp.contracts import Piece, Tasks, Work, group
 from dlexp.errors import DlexpError, StallError, UsageError
-from dlexp.loaders.batcher import deliver
+from dlexp.loaders.batcher import PieceFeed, Supply
 from dlexp.loaders.draws import own_draws, worker_seeds
 from dlexp.loaders.reading import where
 from dlexp.loaders.starting import CannotStart, default_method, main_hider, packed, start_method
@@ -53,10 +54,8 @@ class _Orders:
             yield order
 
 
-class TorchFeed(Feed):
+class TorchFeed(PieceFeed):
     """Runs a DataLoader whose items are whole runs of tasks, which its workers read and decode."""
-
-    arranges = True
 
     def __init__(self, options: "Torch", work: Work) -> None:
         if options.pin_memory and not torch.cuda.is_available():
@@ -68,6 +67,7 @@ class TorchFeed(Feed):
             batches = -(-work.samples // rows)
             check_shared_memory(rows * (work.source.sample_bytes or 0), min(in_flight, batches))
         self.ordered = options.in_order or not options.workers
+        self.batch_size = options.batch_size
         self._owner = os.getpid()
         self._options = options
         self._work = work
@@ -107,14 +107,13 @@ class TorchFeed(Feed):
             **(with_workers if options.workers else {}),
         )
 
-    def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
-        size = self._options.batch_size
-        self._sampler.orders = (Order(epoch, run) for run in group(tasks, size))
+    @contextmanager
+    def supply(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Supply]:
+        self._sampler.orders = (Order(epoch, run) for run in group(tasks, self.batch_size))
         self._sampler.out.clear()
         try:
             self._start(worker_seeds(self._work, epoch, tasks.rank))
-            pieces = self._pieces(epoch, tasks, tally)
-            yield from deliver(pieces, self._work, epoch, size, tally, tasks)
+            yield Supply(self._work, partial(self._pieces, epoch, tasks))
         except (RuntimeError, OSError) as error:
             self._kill()
             self._explain(error)

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 import webdataset as wds
 
-from dlexp.batching.cutting import rebatch
 from dlexp.contracts import Batch, EncodedImages, Feed, Piece, Rows, Tasks, Work
 from dlexp.errors import IncompatibleOptions, StallError
 from dlexp.index import Array
 from dlexp.loaders import peers
+from dlexp.loaders.batcher import rebatch
 from dlexp.loaders.draws import worker_seeds
 from dlexp.loaders.starting import main_hider, start_method
 from dlexp.loaders.webdataset.opening import Opener

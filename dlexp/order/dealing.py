@@ -3,8 +3,8 @@
 Everything here is a position in the order, and so is the same for any data. If rows are shuffled
 within windows, position p stands for the row that comes p-th after that shuffle.
 
-An epoch is a series of legs. A job that resumes with the same split goes on with its last leg.
-Another split begins a new leg, in which the positions that no rank has consumed are dealt anew.
+An epoch is a series of phases. A job that resumes with the same split goes on with its last phase.
+Another split begins a new phase, in which the positions that no rank has consumed are dealt anew.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import numpy as np
 
 from dlexp.contracts import Ranges
 from dlexp.index import Array
-from dlexp.input.ranges import Lookup, chained, runs, span
+from dlexp.order.ranges import Lookup, chained, runs, span
 
 
 class Split(NamedTuple):
@@ -26,7 +26,7 @@ class Split(NamedTuple):
     drop_last: bool
 
 
-class Leg(NamedTuple):
+class Phase(NamedTuple):
     """A stretch of an epoch under one split."""
 
     split: Split
@@ -41,7 +41,7 @@ class Leg(NamedTuple):
 
 
 class Share(NamedTuple):
-    """One rank's part of a leg, from the leg's start."""
+    """One rank's part of a phase, from the phase's start."""
 
     positions: Ranges
     padding: int
@@ -100,20 +100,20 @@ def _bounds(rows: int, split: Split) -> tuple[Array, Array]:
 class Consecutive:
     """Each rank gets one consecutive share of what is left."""
 
-    def __init__(self, rows: int, before: Sequence[Leg]) -> None:
+    def __init__(self, rows: int, before: Sequence[Phase]) -> None:
         self._rest = Lookup(span(0, rows))
-        for leg in before:
-            self._rest = Lookup(self._rest.at(self._unconsumed(leg)))
+        for phase in before:
+            self._rest = Lookup(self._rest.at(self._unconsumed(phase)))
 
     @property
     def rows(self) -> int:
-        """How many are left for this leg."""
+        """How many are left for this phase."""
         return self._rest.rows
 
-    def _unconsumed(self, leg: Leg) -> Ranges:
-        starts, stops = _bounds(self.rows, leg.split)
-        passed = np.array([leg.passed(rank) for rank in range(leg.split.world)])
-        reached = np.minimum(starts + passed * leg.split.batch_size, stops)
+    def _unconsumed(self, phase: Phase) -> Ranges:
+        starts, stops = _bounds(self.rows, phase.split)
+        passed = np.array([phase.passed(rank) for rank in range(phase.split.world)])
+        reached = np.minimum(starts + passed * phase.split.batch_size, stops)
         return runs(reached, np.append(starts[1:], self.rows).clip(max=self.rows))
 
     def share(self, split: Split, rank: int) -> Share:
@@ -135,18 +135,18 @@ class Elastic:
     Within a global batch the rows are sorted by lane, so that a rank keeps reading the same lanes.
     """
 
-    def __init__(self, rows: int, before: Sequence[Leg], lanes: int) -> None:
+    def __init__(self, rows: int, before: Sequence[Phase], lanes: int) -> None:
         self._end = rows
         self._start = 0
-        for leg in before:
-            passed = min(leg.passed(rank) for rank in range(leg.split.world))
-            taken = passed * leg.split.world * leg.split.batch_size
+        for phase in before:
+            passed = min(phase.passed(rank) for rank in range(phase.split.world))
+            taken = passed * phase.split.world * phase.split.batch_size
             self._start = min(self._start + taken, rows)
         self.lanes: Array = np.append(_bounds(rows, Split(lanes, 1, "keep", False))[0], rows)
 
     @property
     def rows(self) -> int:
-        """How many are left for this leg."""
+        """How many are left for this phase."""
         return self._end - self._start
 
     def _global_batches(self, size: int) -> Ranges:

@@ -11,8 +11,8 @@ import numpy as np
 
 from dlexp.contracts import Ranges, Source, Streamed, Work, group
 from dlexp.index import Array
-from dlexp.input.plan import Plan
-from dlexp.input.ranges import Lookup, span
+from dlexp.order.ranges import Lookup, span
+from dlexp.order.tasks import tasks_of
 
 _SLICE = 4096  # segments turned into Python ints at a time
 
@@ -30,7 +30,7 @@ class Windows:
 
     @classmethod
     def holding(cls, positions: Ranges, edges: Array) -> "Windows":
-        """`edges` are the positions at which windows begin and end, ascending from 0."""
+        """Return the windows that hold `positions`. `edges` are their bounds, from 0 upwards."""
         segments = Lookup(Ranges(edges[:-1], edges[1:])).at(positions)
         window = edges.searchsorted(segments.starts, "right") - 1
         used, first_use, which = np.unique(window, return_index=True, return_inverse=True)
@@ -49,8 +49,13 @@ class Windows:
             yield from zip(*(column[at : at + _SLICE].tolist() for column in columns), strict=True)
 
 
+def window_permutation(seed: int, epoch: int, first_id: int, count: int) -> Array:
+    """Return the shuffled order of a window's `count` rows, of which the first has `first_id`."""
+    return np.random.default_rng([seed, epoch, first_id]).permutation(count)
+
+
 def cuts_anywhere(work: Work) -> bool:
-    """Whether any stretch of the order can be read at the cost of its own rows."""
+    """Return whether any stretch of the order can be read at the cost of its own rows."""
     return work.source.divisible or work.source.task_is_batch or not work.grouped
 
 
@@ -74,7 +79,7 @@ def window_edges(
 
 def _ends(lane: Ranges, source: Source, window: int, batch_size: int) -> list[int]:
     ends, reached = [0], 0
-    for run in group(Plan(lane, source, batch_size), batch_size):
+    for run in group(tasks_of(lane, source, batch_size), batch_size):
         reached += sum(stop - start for start, stop in run)
         if isinstance(run[0], Streamed):  # it arrives in pieces, and is never held whole
             ends += range(ends[-1] + window, reached + 1, window)

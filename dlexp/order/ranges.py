@@ -30,10 +30,6 @@ def merged(ranges: Ranges) -> Ranges:
     return Ranges(ranges.starts[np.append(True, breaks)], ranges.stops[np.append(breaks, True)])
 
 
-def ids_of(ranges: Ranges) -> Array:
-    return ranges.ids()
-
-
 class Lookup:
     """Finds what stands at some positions of a `Ranges`, without going through all of it."""
 
@@ -47,7 +43,7 @@ class Lookup:
         """Return the rows at these positions. Two runs are never joined, so blocks stay apart."""
         first = self.edges.searchsorted(positions.starts, "right") - 1
         last = self.edges.searchsorted(positions.stops, "left")
-        run = ids_of(Ranges(first, last))
+        run = Ranges(first, last).ids()
         before = self.edges[run]
         starts = np.maximum(positions.starts.repeat(last - first), before)
         stops = np.minimum(positions.stops.repeat(last - first), self.edges[run + 1])

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dlexp.batching.cutting import rebatch
 from dlexp.contracts import Piece, Task
+from dlexp.loaders.batcher import rebatch
 from dlexp.loaders.tasks import group
 
 SIZES = st.lists(st.integers(1, 30), max_size=20)

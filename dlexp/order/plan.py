@@ -1,0 +1,92 @@
+"""The plan of one rank's epoch: which rows it reads, and which of them it must deliver."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dlexp.contracts import Ranges
+from dlexp.index import Array
+from dlexp.order.lazy import LazyOrder
+from dlexp.order.ranges import Lookup, span
+from dlexp.order.windows import Windows, window_permutation
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one rank has to do in an epoch, or in the rest of one. A plan is only data.
+
+    A *step* is the number of a batch. Steps and planned rows count from the start of the plan.
+    """
+
+    ranges: Ranges
+    """What the rank reads, in order. These are ids, unless there is a `lazy` order or `subset`."""
+    batch_size: int
+    epoch: int = 0
+    rank: int = 0
+    world: int = 1
+    lazy: LazyOrder | None = None
+    """An order that is too long to list. If there is one, `ranges` hold positions in it."""
+    subset: Array | None = None
+    """The ids that `RandomRows` chose. If there are any, `ranges` hold positions in this array."""
+    first_step: int = 0
+    """How many of the rank's batches came before this plan's first one."""
+    dropped: int = 0
+    """How many of the rank's rows `drop_last` has left out."""
+    padding: int = 0
+    """How many of the last planned rows repeat another rank's, to even out the ranks."""
+    arranged: bool = False
+    """True if the plan decides each row's batch. That needs a loader that keeps the order."""
+    padded_ids: Array | None = None
+    """If the plan is not `arranged`: the ids that repeat another rank's."""
+    windows: Windows | None = None
+    """The shuffle windows of an `arranged` plan. They may also hold rows of other ranks."""
+    interleaved: bool = False
+    """True if the rank takes rows from several windows in turn, under `sampler.elastic`."""
+    order: Lookup | None = None
+    """The epoch's order for all ranks, without padding."""
+    in_step: bool = False
+    """True if all ranks must give the same number of batches."""
+    draws_key: tuple[int, ...] | None = None
+    """Set if ids recur within the epoch. With the step, it seeds each batch's random draws."""
+
+    @cached_property
+    def kept(self) -> int:
+        """How many rows of `ranges` go into batches."""
+        return self.windows.segments.rows if self.windows else self.ranges.rows
+
+    @cached_property
+    def batches(self) -> int:
+        return -(-self.kept // self.batch_size)
+
+    @cached_property
+    def _lookup(self) -> Lookup:
+        return Lookup(self.ranges)
+
+    def ids(self, start: int, stop: int) -> Array:
+        """Return the ids of the rows `start` to `stop - 1`, in the order in which they are read."""
+        places = self._lookup.at(span(start, stop)).ids()
+        if self.lazy:
+            return self.lazy.ids(places)
+        return places if self.subset is None else self.subset[places]
+
+    def delivered_ids(self, skipped: Array, window: int, seed: int) -> Array:
+        """Return the ids in the rank's part of its windows, the skipped ones included.
+
+        This repeats the window shuffle on ids alone, so that the audit needs no data.
+        """
+        assert self.windows is not None
+        at, shuffled = 0, []
+        sizes = self.windows.spans.stops - self.windows.spans.starts
+        for size in sizes.tolist():
+            ids = self.ids(at, at + size)
+            bad = np.isin(ids, skipped)
+            good = ids[~bad]
+            if window > 1 and len(good):
+                good = good[window_permutation(seed, self.epoch, int(good[0]), len(good))]
+            shuffled += [good, ids[bad]]
+            at += size
+        shift = (sizes.cumsum() - sizes - self.windows.spans.starts)[self.windows.numbers]
+        starts, stops = self.windows.segments
+        delivered: Array = np.concatenate(shuffled)[Ranges(starts + shift, stops + shift).ids()]
+        return delivered

@@ -1,0 +1,49 @@
+"""Hand a plan's tasks to a loader, one at a time, until they or the time run out."""
+
+import math
+from collections.abc import Iterator
+from time import perf_counter
+
+from dlexp.contracts import EpochTask, Task, Work
+from dlexp.order.lazy import LazySource
+from dlexp.order.plan import Plan
+from dlexp.order.tasks import tasks_of
+from dlexp.seeding import derive
+
+
+class Schedule:
+    """One pass through a plan. This is the `Tasks` object that a loader receives.
+
+    No new batch is begun after the deadline. Tasks that were handed out are still delivered, so
+    that every read is timed and the audit stays exact.
+    """
+
+    def __init__(self, plan: Plan, work: Work) -> None:
+        self.plan, self.rank, self.world = plan, plan.rank, plan.world
+        self.source = LazySource(plan.lazy, work, plan.batch_size) if plan.lazy else work.source
+        """The source that turns the plan's ranges into tasks."""
+        self.deadline = math.inf
+        """A value of `perf_counter`, which a measured run sets from `duration_s`."""
+        self.rows = plan.ranges.rows
+        """How many rows are to be read. `cut_short` lowers this."""
+        self.was_cut = False
+
+    def overdue(self) -> bool:
+        return perf_counter() >= self.deadline
+
+    def cut_short(self, delivered: int) -> None:
+        self.rows, self.was_cut = delivered, True
+
+    def __iter__(self) -> Iterator[Task]:
+        plan, size, issued = self.plan, self.plan.batch_size, 0
+        for task in tasks_of(plan.ranges, self.source, size, plan.first_step):
+            if plan.draws_key:
+                task = task if isinstance(task, EpochTask) else EpochTask(*task)
+                task.epoch = derive(*plan.draws_key, plan.first_step + issued // size) >> 1
+            yield task
+            rows = task.stop - task.start
+            issued += rows
+            completes_a_batch = issued % size < rows
+            if completes_a_batch and self.overdue():
+                self.cut_short(issued)
+                return

@@ -1,0 +1,105 @@
+"""Put together the stages that one pass needs."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+
+from dlexp.columns import as_batch, with_tensors
+from dlexp.contracts import Allocate, Batch, Piece, Rows, Work
+from dlexp.order.plan import Plan
+from dlexp.order.schedule import Schedule
+from dlexp.seeding import batch_seed, drawing
+from dlexp.stream.custom import CustomStages
+from dlexp.stream.cutting import Cut
+from dlexp.stream.holes import MarkHoles
+from dlexp.stream.refill import Refill
+from dlexp.stream.shuffle import WindowShuffle
+from dlexp.stream.stages import StreamLog, through
+from dlexp.tally import Tally
+
+
+@dataclass
+class Stream:
+    """The stream stages of one pass.
+
+    Example:
+        batches = Stream(plan, work, work.allocate).batches(pieces, tally)
+    """
+
+    plan: Plan
+    work: Work
+    allocate: Allocate
+    """Returns the memory for a shuffled window."""
+    replacements: Callable[[int, int, Tally], Rows] | None = None
+    """Loads the rows that replace a lost batch, from its step and its size."""
+    custom: CustomStages | None = None
+    drop_last: bool = False
+    log: StreamLog = field(default_factory=StreamLog)
+
+    def batches(self, pieces: Iterable[Piece], tally: Tally) -> Iterator[Batch]:
+        """Return the collated batches of a loader's pieces. A stage runs only if it has work."""
+        plan, work, log = self.plan, self.work, self.log
+        is_whole, keeps_places = work.source.task_is_batch, plan.arranged and work.skip_bad
+        if keeps_places:
+            pieces = through(MarkHoles(plan, log), pieces)
+        if plan.windows or (work.window > 1 and not is_whole):
+            shuffle = WindowShuffle(plan, work.window, work.seed, self.allocate, log, tally)
+            pieces = through(shuffle, pieces)
+        batches = self._cut(pieces)
+        if keeps_places:
+            batches = through(Refill(plan, partial(self._replacement, tally), log), batches)
+        if self.custom:
+            self.custom.begin(plan, tally)
+            batches = self._cut(through(self.custom, batches))
+            if self.custom.cuts_again and self.drop_last:
+                batches = filter(self._is_full, batches)
+        return self._collated(batches, tally)
+
+    def _cut(self, pieces: Iterable[Piece]) -> Iterator[Batch | None]:
+        if self.work.source.task_is_batch:
+            return map(lambda piece: piece.rows and with_tensors(piece.rows), pieces)  # noqa: C417
+        return through(Cut(self.plan.batch_size), pieces)
+
+    def _is_full(self, batch: Batch | None) -> bool:
+        return batch is not None and len(batch["id"]) == self.plan.batch_size
+
+    def _replacement(self, tally: Tally, step: int, size: int) -> Batch:
+        assert self.replacements is not None
+        rows = self.replacements(step, size, tally)
+        return with_tensors(rows) if self.work.source.task_is_batch else as_batch(rows)
+
+    def _collated(self, batches: Iterable[Batch | None], tally: Tally) -> Iterator[Batch]:
+        """Leave out lost batches and collate the others. Unlike a loop, `map` holds on to none."""
+        work, batching, present = self.work, self.work.source.batching, filter(None, batches)
+        if batching is None:
+            return present
+
+        def seeded(batch: Batch) -> Batch:
+            seed = batch_seed(work.seed, self.plan.epoch, batch["id"].tolist())
+            with drawing(seed, work.generators.within(work.source)):
+                return batching.finish(batch, tally)
+
+        return map(seeded if batching.may_draw else partial(batching.finish, tally=tally), present)
+
+    def refilled_at_end(
+        self, batches: Generator[Batch, None, None], schedule: Schedule, tally: Tally
+    ) -> Generator[Batch, None, None]:
+        """Pass on the batches of a loader that places rows itself, and add those that it lost."""
+        refill = Refill(self.plan, partial(self._replacement, tally), self.log)
+        with closing(batches):
+            yield from through(refill, batches)  # type: ignore[misc]  # no batch is None
+        if tally.skipped and not schedule.was_cut:
+            lost = [None] * (self.plan.batches - refill.step)
+            yield from self._collated(through(refill, lost), tally)
+
+
+class Chain(Schedule):
+    """One pass: the tasks that go into the loader, and the stream that its pieces go through.
+
+    A loader receives this as its `tasks`, and hands it to `dlexp.loaders.batcher.deliver`.
+    """
+
+    def __init__(self, stream: Stream) -> None:
+        super().__init__(stream.plan, stream.work)
+        self.stream = stream
