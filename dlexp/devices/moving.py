@@ -34,6 +34,11 @@ def _mapped(value: Any, move: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [_mapped(item, move) for item in value]
         return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, dict) and type(value) is not dict:  # such as a dict with attribute access
+        moved = copy.copy(value)
+        for name, item in value.items():
+            moved[name] = _mapped(item, move)
+        return moved
     if isinstance(value, Mapping):
         return {name: _mapped(item, move) for name, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

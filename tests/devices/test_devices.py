@@ -45,6 +45,17 @@ def test_normalising_on_the_device_gives_the_same_images(numbered):
     torch.testing.assert_close(late, whole_epoch(*words))
 
 
+def test_a_dict_of_a_users_own_class_keeps_its_class():
+    class Fields(dict):
+        @property
+        def size(self):
+            return self["size"]
+
+    fields = Fields(size=torch.tensor(1))
+    moved = map_movable({"data": fields}, lambda tensor: tensor + 1)["data"]
+    assert (moved.size, fields.size) == (2, 1)
+
+
 def test_a_packed_sequence_moves_as_torch_moves_it():
     packed = pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False)
     moved = map_movable({"data": [packed]}, lambda value: value.to("meta"))["data"][0]
