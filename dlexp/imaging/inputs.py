@@ -73,7 +73,8 @@ class InputImage:
         cls, pixels: Array, data: Encoded | None = None, opener: Opener | None = None
     ) -> "InputImage":
         """Wrap a uint8 array of H x W x 3, or of H x W for a grey picture."""
-        return cls(pixels.shape[1], pixels.shape[0], np.ascontiguousarray(pixels), data, opener)
+        shape = pixels.shape
+        return cls(shape[1], shape[0], np.ascontiguousarray(pixels), data, opener)
 
 
 def in_groups(images: Iterable[InputImage]) -> Iterator[list[InputImage]]:

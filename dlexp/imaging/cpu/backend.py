@@ -3,7 +3,7 @@
 import struct
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import chain, count, cycle
+from itertools import chain, count, cycle, product
 from typing import Any
 
 import numpy as np
@@ -32,8 +32,8 @@ class CpuBackend:
         self._libdeflate = png.libdeflate()
         measure(np.zeros((0, 2), np.int64), self._libdeflate)
         execute(np.zeros(0), np.zeros(0, np.uint8), self._libdeflate)
-        for memory in (b"read-only", bytearray(b"writable")):
-            _address(memory)
+        for memory, shape in product((b"read", bytearray(b"edit")), (4, (2, 2), (1, 2, 2))):
+            address_of_bytes(np.frombuffer(memory, _BYTE).reshape(shape))
 
     def open(self, files: Sequence[Encoded], opener: Opener) -> Iterator[InputImage]:
         """Read the headers of all files in one call, and yield an input for each file."""
@@ -115,14 +115,17 @@ def _load_instruction(image: InputImage) -> tuple[int, ...]:
         code, address, extra = codes.ENCODED, _address(image.data), len(image.data)
     else:
         code = codes.PLANES if image.planar else codes.INTERLEAVED
-        address, extra = _address(pixels), 3 if pixels.ndim == 3 else 1
+        address, extra = address_of_bytes(pixels), 3 if pixels.ndim == 3 else 1
     return HEAD + 4, code, image.width, image.height, address, extra
 
 
 def _instruction(operation: ops.Operation) -> tuple[Any, ...]:
+    """Return an operation's instruction. Those of the built-in recipes are encoded fastest."""
     if type(operation) is ops.Resize:
-        width, height, across, down, kind, arithmetic = operation
-        return HEAD + 12, codes.RESIZE, width, height, *across, *down, kind, arithmetic
+        w, h, (left, old_w, new_w, x), (top, old_h, new_h, y), kind, how = operation
+        return HEAD + 12, codes.RESIZE, w, h, left, old_w, new_w, x, top, old_h, new_h, y, kind, how
+    if type(operation) is ops.Mirror:
+        return HEAD, codes.MIRROR
     if type(operation) is ops.Frame:
         width, height, left, top, padding, fill = operation
         return HEAD + 8, codes.FRAME, width, height, left, top, padding, *fill
