@@ -17,7 +17,7 @@ from dlexp.testing import check_store
 from tests.support import QUICK, REPO, cli, python, results_here
 
 PAGE = (REPO / "docs/extending.md").read_text()
-SWEEP, EXPLAIN, BLOBS = map(shlex.split, re.findall(r"^python -m dlexp (.*)", PAGE, re.M))
+STAGE, SWEEP, EXPLAIN, BLOBS = map(shlex.split, re.findall(r"^python -m dlexp (.*)", PAGE, re.M))
 MINE = ["dataset=vectors", "dataset.path=records", "loader=pool", "tracking.enabled=false"]
 
 
@@ -39,6 +39,24 @@ def test_the_dataset_and_the_loader_pass_the_checks_and_give_the_values(tutorial
     runpy.run_path("check_mine.py")
     with dlexp.batches([*MINE, "sampler=shuffle"], config_dir="mine") as batches:
         assert all(np.array_equal(b["values"], tutorial[b["id"]]) for b in batches)
+
+
+def test_the_stage_screens_numbers_and_resumes(tutorial):
+    words = [*STAGE[2:-1], "stages.screen.least=1600", "loader=pool", "sampler=shuffle"]
+
+    def rows(batches):
+        return [
+            row for b in batches for row in zip(b["id"].tolist(), b["number"].tolist(), strict=True)
+        ]
+
+    with dlexp.batches(words, config_dir="mine") as batches:
+        iterator = iter(batches)
+        first = rows([next(iterator), next(iterator), next(iterator)])
+        state, rest = batches.state_dict(), rows(iterator)
+        batches.load_state_dict(state)
+        assert rows(batches) == rest
+    ids, numbers = zip(*first, *rest, strict=True)
+    assert (len(first), sorted(ids), numbers) == (3 * 64, [*range(100, 600)], (*range(500),))
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
-"""What each axis of an experiment promises the others.
+"""What each part of an experiment promises the others.
 
-Each axis has an `Option`: validated settings, built from a config group. Making one does no I/O
+Each part has an `Option`: validated settings, built from a config group. Making one does no I/O
 and imports nothing heavy, so a bad config is refused at once. Its `open` returns the object that
 does the work, in the process that measures. `dlexp.testing` checks a part against these promises.
 """

@@ -1,4 +1,4 @@
-"""The plain data that passes between axes, and the options class of all of them."""
+"""The plain data that passes between the parts, and the base class of all their options."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 from dlexp.index import Array
 
 UNKNOWN_LENGTH = -1
-"""As a `Read.length`: read all of the key, whose size was never listed."""
+"""The `Read.length` that asks for all of a key whose size was never listed."""
 COLUMN = "columns/"
-"""Rows whose name starts with this are a table's. They appear in a batch under `columns`."""
+"""The prefix of a table's columns in `Rows`. In a batch, they appear under `columns`."""
 OWN_DATA = "data"
-"""Under this name a `Whole` source's batch holds what a user's code made. It is never converted."""
+"""The key under which a batch holds what a user's code collated. dlexp never converts that."""
 BAD_ROWS = "bad/"
-"""Rows that a `Streams` source yields with this column are bad. It has a `SampleError` for each."""
+"""The column that marks streamed rows as bad. It holds a `SampleError` for each row."""
 
 ENDLESS = 2**62
 """The length of a dataset that does not tell its own."""
@@ -26,7 +26,7 @@ Batch = dict[str, Any]
 Rows = dict[str, Any]
 """A decoded task: NumPy arrays, CPU tensors, Arrow arrays or lists by name, `id` among them."""
 Allocate = Callable[[int], Array]
-"""Returns that many bytes of host memory, as uint8."""
+"""A function that returns the given number of bytes of host memory, as uint8."""
 
 
 class Task(NamedTuple):
@@ -37,9 +37,9 @@ class Task(NamedTuple):
 
 
 class EpochTask(Task):
-    """A task that may name an `epoch` of its own, since its ids recur within the real one.
+    """A task that may carry its own `epoch` number, for a sampler that repeats ids in an epoch.
 
-    Random draws depend on the epoch and the id, so each repeat would else get the same crop.
+    Random draws depend on the epoch and the id, so each repeat would otherwise get the same crop.
     """
 
     epoch: int | None = None
@@ -60,7 +60,7 @@ class IdBatchTask(EpochTask):
 
 
 class Streamed(Task):
-    """A task too large to hold at once. Its source's `stream` gives it piece by piece."""
+    """A task too large to hold at once. Its source's `stream_rows` yields it piece by piece."""
 
     __slots__ = ()
 
@@ -72,7 +72,7 @@ class Read(NamedTuple):
     offset: int
     length: int
     origin: str = ""
-    """What named the key, for messages."""
+    """Where the key came from, such as a line of a file list. Error messages quote this."""
 
 
 class WholeFile(Read):
@@ -82,7 +82,7 @@ class WholeFile(Read):
 
 
 class SharedRead(Read):
-    """A read that several tasks name. A process makes it once for all that follow each other."""
+    """A read that several tasks name. Each process makes it once for consecutive tasks."""
 
     __slots__ = ()
 
@@ -93,7 +93,7 @@ class Scattered(Sequence[Read]):
 
     keys: list[str]
     files: Array
-    """For each read, its place in `keys`."""
+    """For each read, the position of its key in `keys`."""
     offsets: Array
     length: int
 
@@ -137,7 +137,7 @@ class Part(BaseModel):
     )
 
     secret_keys: ClassVar[tuple[str, ...]] = ()
-    """The keys whose values are never printed or stored. If it names none, names are the guide."""
+    """The keys whose values are never printed or stored. If empty, key names decide that."""
 
     @field_validator("*", mode="before")
     @classmethod

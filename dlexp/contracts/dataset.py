@@ -28,22 +28,22 @@ class Synthetic(Part):
 
     @abstractmethod
     def content(self, position: int) -> bytes:
-        """The bytes of `keys()[position]`. Deterministic and thread-safe."""
+        """Return the bytes of `keys()[position]`. This must be deterministic and thread-safe."""
 
 
 class Dataset(Option):
     """The options of a dataset. A subclass lists the data in `index`, and opens a `Source`."""
 
     forms: ClassVar[tuple[str, ...]] = ("tasks",)
-    """Any of `tasks`, `encoded` (its source has `encoded()`) and `opaque` (it is an `Opaque`)."""
+    """The forms that the dataset offers to a loader: any of `tasks`, `encoded` and `opaque`."""
     batch_size: ClassVar[int] = 64
     """What `loader.batch_size=auto` stands for."""
     window: ClassVar[int] = 65_536
     """What `sampler.window=auto` stands for, if blocks have several rows."""
     encoding: ClassVar[str] = ""
-    """In the form `encoded`: `images`, `shards` or `table`."""
+    """What the form `encoded` describes: `images`, `shards` or `table`."""
     is_graph: ClassVar[bool] = False
-    """True if it is in memory during the epochs, and needs a `GraphSampler`."""
+    """True if the dataset is in memory during the epochs, and needs a `GraphSampler`."""
 
     companions: ClassVar[tuple[str, ...]] = ()
     """A pattern that chooses a file also chooses those with such an ending added to its name."""
@@ -57,15 +57,15 @@ class Dataset(Option):
 
     @property
     def own_code(self) -> str | None:
-        """The user's code that it runs, named for messages. Its random draws are then seeded."""
+        """The name of any user code that the dataset runs. That code's random draws are seeded."""
         return None
 
     def identity(self) -> str:
-        """Return what tells its data from other data, beside the index. A saved state holds it."""
+        """Return a text that identifies the data, beside the index. A saved state holds it."""
         return type(self).__name__.lower()
 
     def fastest_overrides(self, prefers: Mapping[str, str]) -> list[str]:
-        """Return the overrides that make it decode fastest under a loader with these `prefers`."""
+        """Return the overrides that make decoding fastest under a loader with these `prefers`."""
         return []
 
     def index_options(self) -> str:
@@ -87,5 +87,5 @@ class Dataset(Option):
         """Return the source. Each rank calls this: import and compile here, as start-up."""
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
-        """Return what is still to be done to each batch once it is on the device, if anything."""
+        """Return the device stage, a function of each batch on the device, if there is one."""
         return None

@@ -10,11 +10,11 @@ from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 Finish = Callable[[Batch, Tally], Batch]
-"""What a dataset still does to a batch once that is on the device."""
+"""A device stage: the work that a dataset does on each batch once it is on the device."""
 
 
 class Place(NamedTuple):
-    """Which rank this is: among all of them, and among those of its node."""
+    """A rank's number and the number of ranks, both overall and on the rank's node."""
 
     rank: int = 0
     world: int = 1
@@ -27,7 +27,7 @@ class Port(ABC):
     """One rank's open device."""
 
     name: str
-    """As torch names it, such as `cuda:1`."""
+    """The device's name in torch, such as `cuda:1`."""
     details: dict[str, str]
     backend = "gloo"
     """The torch.distributed backend of the ranks' process group."""
@@ -51,16 +51,16 @@ class Port(ABC):
         """Return when the device has finished all its work."""
 
     def end_step(self) -> None:
-        """Return when it has finished the step's work. Copies of later batches may go on."""
+        """Return when the device has finished the step. Copies of later batches may go on."""
         self.wait()
 
 
 class Device(Option):
     several: ClassVar[bool] = False
-    """Whether a machine can have more than one."""
+    """Whether a machine can have more than one device of this kind."""
 
     def count(self) -> int:
-        """Return how many this machine has. A process of its own calls this."""
+        """Return how many such devices this machine has. This runs in a separate process."""
         return 1
 
     @abstractmethod
@@ -73,21 +73,21 @@ class Device(Option):
 
 @runtime_checkable
 class Emulated(Protocol):
-    """An open step that stands in for an accelerator's work."""
+    """An open step that imitates an accelerator's work."""
 
     overrun_s: float
-    """How much longer its calls have taken so far than that work. An accelerator would be idle."""
+    """The seconds by which the calls so far have outlasted that work. They count as idle time."""
 
 
 UNLIKE = 1.5
-"""Samples that are this many times larger or smaller than a workload's do not stand for it."""
+"""Samples that differ in size from a workload's by this factor do not represent it."""
 
 
 class Step(Option):
     barrier: bool = False
 
     def usual_batch_size(self) -> int | None:
-        """What `loader.batch_size=auto` stands for, if the step has a say."""
+        """Return what `loader.batch_size=auto` stands for, if the step decides that."""
         return None
 
     def utilization_floor(self) -> float | None:

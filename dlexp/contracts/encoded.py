@@ -20,13 +20,13 @@ class ImageRecipe(Protocol):
     def crop(self) -> int: ...
     @property
     def affine(self) -> Array:
-        """From a grey level to the output: each channel's factor, and then its offset."""
+        """Return each channel's factor, and then its offset, that map a pixel to the output."""
 
     @property
     def normalise(self) -> bool: ...
 
     def view(self, width: int, height: int, epoch: int, sample: int) -> Any:
-        """`across` and `down`, each (start, length, resized, origin), and `flip`."""
+        """Return `across` and `down`, each as (start, length, resized, origin), and `flip`."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class EncodedImages:
     """What `encoded()` of a source gives to a loader that reads for itself."""
 
     index: Index
-    """A key and a `label` for each id."""
+    """The index, which has a key and a `label` for each id."""
     render: Callable[[Any, int, int], Array]
-    """From an RGB Pillow image, its id and the epoch to the sample."""
+    """Makes the sample from an RGB Pillow image, its id and the epoch."""
     recipe: ImageRecipe | None
-    """None with a user's transform."""
+    """The built-in recipe, or None if the user gave a transform."""
     shards: tuple[str, ...] = ()
     """The keys of tar files. The index then has each id's `shard`, and its key is the member's."""
     open: Callable[[Bytes, int], Any] | None = None
-    """From a file's bytes and its id to the RGB Pillow image, within the dataset's limits."""
+    """Decodes a file's bytes, given its id, to an RGB Pillow image within the dataset's limits."""
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,4 @@ class EncodedTable:
     keys: list[str]
     columns: list[str]
     convert: Callable[[Any], Rows]
-    """From an Arrow table to rows, which lack `id`."""
+    """Converts an Arrow table to rows, without the column `id`."""

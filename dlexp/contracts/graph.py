@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class Csr(NamedTuple):
-    """`edges[indptr[v] : indptr[v + 1]]` end in node v. Every id in it is in range."""
+    """A checked graph in CSR form. The edges `edges[indptr[v] : indptr[v + 1]]` end in node v."""
 
     indptr: Array
     edges: Array
-    """A row for each: its source, and its position in the user's `edge_index`."""
+    """One row for each edge: its source node, and its position in the user's `edge_index`."""
 
 
 class Adj(NamedTuple):
@@ -38,13 +38,13 @@ class Subgraph(NamedTuple):
     n_id: Any
     """The seeds, and then the nodes that each hop found."""
     adjs: list[Adj]
-    """The outermost hop first."""
+    """The hops, with the outermost one first."""
     edges: int
-    """How many were drawn."""
+    """How many edges were sampled."""
 
 
 class Expander(ABC):
-    """An open graph sampler. Thread-safe."""
+    """An open graph sampler. It must be thread-safe."""
 
     details: dict[str, str]
 
@@ -81,7 +81,7 @@ class GraphSampler(Sampler):
 
     @property
     def on_device(self) -> bool:
-        """Whether it samples once the seeds are on the device, and not in the loader."""
+        """Whether sampling runs once the seeds are on the device, and not in the loader."""
         return False
 
     @abstractmethod

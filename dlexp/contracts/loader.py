@@ -32,12 +32,12 @@ if TYPE_CHECKING:
 
 _SHARED_BYTES = 128e6
 MOST_WORKERS = 64
-"""The most that `explain` and `tune` try."""
+"""The largest number of workers that `explain` and `tune` try."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """What a loader is to read and decode. Picklable."""
+    """Everything that a loader needs to read and decode. It can be pickled for a worker."""
 
     source: Source
     store: Store
@@ -45,11 +45,11 @@ class Work:
     skip_bad: bool
     stall_timeout_s: float
     samples: int
-    """The most that an epoch can have."""
+    """The largest number of samples that an epoch can have."""
     delay_s: float = 0
-    """Added to each read."""
+    """An artificial delay that is added to each read."""
     grouped: bool = False
-    """Whether tasks have many rows."""
+    """Whether the source's blocks have several rows each."""
     window: int = 0
     seed: int = 0
     profile: bool = False
@@ -59,7 +59,7 @@ class Work:
     versions: Versions = field(default_factory=Versions)
     """The versions that were listed, against which each read is checked."""
     scratch: str | None = None
-    """A folder for the workers' temporary files, which goes even if this process is killed."""
+    """A folder for the workers' temporary files. It is deleted even if this process is killed."""
     workers: int = 1
     """How many threads may share a `Streamed` task."""
     limited: bool = False
@@ -92,17 +92,17 @@ class Work:
 
     @cached_property
     def shared(self) -> LruCache[Bytes]:
-        """This process's latest `SharedRead`s."""
+        """The bytes of the latest `SharedRead`s that this process made."""
         return LruCache(_SHARED_BYTES)
 
     @cached_property
     def read_seconds(self) -> deque[float]:
-        """What one read of each of this process's latest `Scattered` took."""
+        """The mean seconds of one read, for each of this process's latest `Scattered` reads."""
         return deque(maxlen=4)
 
 
 class Tasks(Protocol):
-    """One rank's epoch. Iterating it ends early when `duration_s` is up."""
+    """The tasks of one rank's epoch. Iteration ends early when `duration_s` is up."""
 
     rows: int
     rank: int
@@ -126,6 +126,14 @@ def group(tasks: Iterable[Task], batch_size: int) -> Iterator[list[Task]]:
     """Yield runs of tasks that each complete a batch or end the epoch.
 
     A `Streamed` task is a run of its own.
+
+    Args:
+        tasks: The epoch's tasks. They are taken only as runs are asked for.
+        batch_size: The number of rows in a batch.
+
+    Example:
+        for some in group(tasks, 64):
+            pool.submit(run, work, epoch, some)
     """
     run: list[Task] = []
     rows = 0
@@ -147,30 +155,30 @@ class Feed(ABC):
     """An open loader. Its memory must be bounded, and it must never overwrite a batch in use."""
 
     audit: Literal["ids", "count", "none"] = "ids"
-    """What can be checked of its batches. Below `ids`, every id is -1."""
+    """What the audit can check of the feed's batches. Unless this is `ids`, every id is -1."""
     details: Mapping[str, str] = {}
-    """What actually runs, for the result."""
+    """What actually runs where the config leaves a choice. It is stored in the result."""
     notes: Sequence[str] = ()
     """What a trainer should be told of how the loader runs, such as a fallback to threads."""
     ordered = True
-    """False if it delivers in an order of its own. An epoch cut short is then not audited."""
+    """False if the feed has its own order. An epoch that is cut short is then not audited."""
     arranges = False
-    """True if it gives its `tasks` to `deliver`. Only then can a pass resume, or have lanes."""
+    """True if the feed passes `tasks` to `deliver`. Resuming, lanes and user stages need that."""
     shards_itself = False
-    """True if it chooses each rank's samples. Its `tasks` are then the whole dataset, and a batch
-    whose ids are -1 is only counted."""
+    """True if the feed chooses each rank's samples. Its `tasks` are then the whole dataset, and a
+    batch whose ids are -1 is only counted."""
     reads_the_dataset = True
-    """False if it may read other data. Its ids must then only run from 0 on, each once."""
+    """False if the feed may read other data. Its ids need then only run from 0, each once."""
     elsewhere = False
-    """True if its workers are not this process's descendants. CPU time and memory are then null."""
+    """True if the workers do not descend from this process. CPU time and memory are then null."""
     times_out = False
-    """True if it raises `StallError` itself after `stall_timeout_s`. Else a watchdog does."""
+    """True if the feed raises `StallError` after `stall_timeout_s`. Otherwise a watchdog does."""
     passing_processes = False
     """True if workers exit mid-epoch without being waited for. CPU time is then null."""
 
     @property
     def has_worker_processes(self) -> bool:
-        """Whether any are running now. A process that is forked meanwhile cannot use the loader."""
+        """Whether worker processes are running. If so, a forked process cannot use the loader."""
         return False
 
     @abstractmethod
@@ -195,9 +203,9 @@ class Loader(Option):
         "prefetch": Tunable(16, "buffer"),
     }
     prefers: ClassVar[Mapping[str, str]] = {}
-    """Its choice for dataset keys that are left at `auto`."""
+    """The loader's choice for dataset keys that are left at `auto`."""
     encodings: ClassVar[tuple[str, ...]] = ()
-    """Those that it takes in the form `encoded`."""
+    """The values of `Dataset.encoding` that the loader takes in the form `encoded`."""
 
     workers: Annotated[int, Field(ge=0, le=1024)] = "auto"  # type: ignore[assignment]
     batch_size: Annotated[int, Field(ge=1)] = 64
@@ -211,12 +219,12 @@ class Loader(Option):
 
     @property
     def forms(self) -> tuple[str, ...]:
-        """The forms of dataset that it takes."""
+        """The forms of dataset that the loader takes."""
         return ("tasks",)
 
     @property
     def access(self) -> Access:
-        """How it needs to reach the data."""
+        """How the loader needs to reach the data."""
         return "store"
 
     def local_workers(self, ran: Mapping[str, str]) -> int:
@@ -232,7 +240,7 @@ class Loader(Option):
         return []
 
     def with_prefetch(self, overrides: str) -> str:
-        """Add what it takes for more workers to work ahead at all."""
+        """Return the overrides, with prefetching turned on if it is off, so that workers help."""
         return overrides if self.prefetch else f"{overrides} loader.prefetch=2"
 
     def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
@@ -247,7 +255,7 @@ class Loader(Option):
         yield from self.working_ahead(measured)
 
     def working_ahead(self, measured: Measured) -> Iterable[str]:
-        """Yield the overrides that make it work ahead of the trainer, if it does not."""
+        """Yield the overrides that make the loader work ahead of the trainer, if it does not."""
         if not (self.workers and self.prefetch):
             yield f"loader.workers={self.workers or measured.cpus} loader.prefetch=2"
 

@@ -14,7 +14,7 @@ Bottleneck = Literal["storage", "decode", "transfer", "step"]
 
 @dataclass(frozen=True)
 class Measured:
-    """What a job that succeeded showed. Totals are over all ranks and the summary's epochs."""
+    """The measurements of a successful job. Totals are over all ranks and the summary's epochs."""
 
     experiment: "Experiment"
     ran: Mapping[str, str]
@@ -25,12 +25,12 @@ class Measured:
     counts: Mapping[str, int]
     """What parts added to `tally.counts`."""
     cpus: int
-    """How many one rank can use."""
+    """How many CPUs one rank can use."""
     workers_idle: bool
     """True if the workers left much CPU time unused, so that they waited for something else."""
     own_code_cpu_s: float = 0
     own_code_blocked_s: float = 0
-    """What a user's Dataset or transform spent on a CPU, and waiting for anything but one."""
+    """The seconds that a user's code ran on a CPU, and that it waited for anything but a CPU."""
 
 
 class Tunable(NamedTuple):
@@ -38,7 +38,7 @@ class Tunable(NamedTuple):
 
     most: int
     kind: Literal["cpu", "io", "buffer"] = "cpu"
-    """What it counts. `cpu` and `io` are raised while CPUs are idle, and `buffer` always."""
+    """What the key counts. `cpu` and `io` are raised while CPUs are idle, and `buffer` always."""
 
 
 class TrialChange(NamedTuple):
@@ -53,7 +53,7 @@ class Option(Part):
     """One option of a config group. The supervising process calls these methods: do no I/O."""
 
     tunable_keys: ClassVar[Mapping[str, Tunable]] = {}
-    """By the key's name within the group, in the order in which `tune` tries them."""
+    """The keys that `tune` may move, by their names within the group, in the order to try."""
 
     def check_conflicts(self, experiment: "Experiment") -> None:
         """Raise `UsageError` if this option does not go with the others. A sweep skips the job."""
@@ -71,7 +71,7 @@ class Option(Part):
         return ()
 
     def extra_figures(self, measured: Measured) -> Mapping[str, float]:
-        """Return figures of its own, by title. They appear in the tables, the result and MLflow."""
+        """Return the option's own figures by title, for the tables, the result and MLflow."""
         return {}
 
     def trial_changes(self) -> Iterable[TrialChange]:

@@ -23,7 +23,7 @@ Access = Literal["store", "link", "file"]
 
 
 class CacheBytes(NamedTuple):
-    """What one server of a caching store has served so far, by where it got it."""
+    """What one server of a caching store has served so far, by where the bytes came from."""
 
     cached: int
     fetched: int
@@ -51,7 +51,7 @@ def versioned(key: str, size: int, version: str | None) -> tuple[str, int]:
 
 
 ReadMany = Callable[[Sequence[Read], Allocate, Array], list[tuple[memoryview, float]]]
-"""Returns the bytes and seconds of as many of the reads, from the first on, as went as usual.
+"""Makes several reads. It returns the bytes and seconds of each, up to the first irregular one.
 It never raises, and counts the reads as it goes in the array's one number."""
 ReadManyVersioned = Callable[
     [Sequence[Read], Allocate, Array], tuple[list[tuple[memoryview, float]], list[str]]
@@ -66,11 +66,11 @@ class Store(ABC):
     """
 
     always_cached: ClassVar[bool] = False
-    """Whether it is a cache that fails on a miss, so that every byte read is a hit."""
+    """Whether the store is a cache that fails on a miss, so that every byte read is a hit."""
 
     @abstractmethod
     def where(self, key: str = "") -> str:
-        """The folder or key as the user would write it, for messages."""
+        """Return the folder or key as the user would write it, for messages."""
 
     @abstractmethod
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
@@ -91,7 +91,7 @@ class Store(ABC):
         """
 
     def many_reader(self) -> "ReadManyVersioned | None":
-        """Return a way to read several small files at less cost each, if it has one."""
+        """Return a way to read several small files at less cost each, if the store has one."""
         return None
 
     def read_scattered(self, reads: Scattered, memory: Array) -> Array | None:
@@ -112,7 +112,7 @@ class Store(ABC):
         return self.list(ignore)
 
     def folders(self) -> Sequence[str] | None:
-        """The names of its own subfolders, empty ones too. None if only a whole listing tells."""
+        """Return the names of the subfolders, even empty ones, or None if only a listing tells."""
         return None
 
     def open_other(self, path: str) -> "Store | None":
@@ -120,18 +120,18 @@ class Store(ABC):
         return None
 
     def file_size(self) -> int | None:
-        """Return its size if the path names one file, and else None. That file's key is empty."""
+        """Return the file's size if the path names one file, whose key is then empty."""
         return None
 
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
-        """For each key, a text that changes when its content does: from its size, time or ETag.
+        """Return a text for each key that changes with its content, such as a time or an ETag.
 
         Keys that are gone, or of which the store cannot tell, are left out.
         """
         return {}
 
     def write(self, key: str, data: bytes) -> None:
-        """Store a whole key, or nothing."""
+        """Write a key atomically: either all of it is stored, or nothing."""
         raise UsageError(f"{self.where()} is read-only.")
 
     def local_path(self, key: str) -> str | None:
@@ -143,12 +143,12 @@ class Store(ABC):
         return None
 
     def link(self, key: str) -> str | None:
-        """A path or URL at which another library can read the key with no login."""
+        """Return a path or URL at which another library can read the key with no login."""
         return self.local_path(key)
 
     @property
     def details(self) -> dict[str, str]:
-        """What actually runs, for the result."""
+        """What actually runs where the config leaves a choice. It is stored in the result."""
         return {}
 
     def preload(self) -> None:  # noqa: B027
@@ -162,7 +162,7 @@ class Store(ABC):
         return False
 
     def cache_counters(self) -> dict[str, CacheBytes]:
-        """By server, if the store has a cache of its own that counts."""
+        """Return each server's cache counters, if the store has a cache that keeps any."""
         return {}
 
 
@@ -179,11 +179,11 @@ class Storage(Option):
     delay_ms: Annotated[float, Field(ge=0)] = 0
 
     def addresses(self) -> list[str]:
-        """The keys that are set and say where a server is."""
+        """Return the keys that are set and say where a server is."""
         return [key for key in self.address_keys if getattr(self, key, None)]
 
     def listing_options(self) -> str:
-        """Jobs that agree on these, and on the folder, share one listing."""
+        """Return the options that a listing depends on. Jobs that agree on them share one."""
         return self.model_dump_json(exclude=set(self.client_keys))
 
     @abstractmethod
@@ -195,7 +195,7 @@ class Served(Storage):
     """A storage that can be tried on a server which dlexp starts on this machine."""
 
     local_servers: ClassVar[tuple[str, ...]]
-    """Names from `demo.servers`. The first that is installed runs."""
+    """The names of servers in `demo.servers`. The first one that is installed is started."""
 
     local: bool = False
 

@@ -8,7 +8,7 @@ from dlexp.contracts.base import Part
 
 
 class Payoff(Part):
-    """Makes a sweep over two storages a study of the second as a cache of the first."""
+    """The options that study the second of two swept storages as a cache of the first."""
 
     max_readers: Annotated[int, Field(ge=1, le=1024)] = 256
     min_gain: Annotated[float, Field(ge=0)] = 0.05
@@ -44,7 +44,7 @@ class Size(Part):
 
 
 class Probe(Part):
-    """Makes a job a short trial of one stage. `explain` and `tune` set it."""
+    """The options that make a job a short trial of one stage. `explain` and `tune` set them."""
 
     stage: Literal["whole", "load", "read", "decode", "transfer", "step", "store"]
     first: Annotated[int, Field(ge=0)]

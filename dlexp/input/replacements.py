@@ -14,9 +14,9 @@ from dlexp.contracts import Ranges, Rows, Work
 from dlexp.errors import DlexpError
 from dlexp.loaders.streaming import with_streams
 from dlexp.loaders.tasks import run, unpack
+from dlexp.order.issuing import PlannedTasks
 from dlexp.order.plan import Plan
 from dlexp.order.ranges import Lookup, span
-from dlexp.order.schedule import Schedule
 from dlexp.order.windows import cuts_anywhere
 from dlexp.seeding import derive
 from dlexp.tally import Tally
@@ -66,7 +66,7 @@ class Replacements:
 
     def _load(self, ranges: Ranges, total: Tally) -> Rows | None:
         tally, work, epoch = Tally(), self._work, self._plan.epoch
-        tasks = list(Schedule(Plan(ranges, ranges.rows, lazy=self._plan.lazy), work))
+        tasks = list(PlannedTasks(Plan(ranges, ranges.rows, lazy=self._plan.lazy), work))
         piece = unpack(run(work, epoch, tasks), tally)
         # Only the start of a streamed block is taken. Dropping the iterator stops the streaming.
         rows = next(iter(with_streams([piece], work, tally, epoch))).rows

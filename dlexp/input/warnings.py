@@ -1,4 +1,4 @@
-"""The warnings that a run and `dlexp.batches` both give."""
+"""The warnings that both a measured run and `dlexp.batches` give."""
 
 _COUNTED_TWICE = "If each reads it all, samples are counted several times."
 

@@ -1,4 +1,4 @@
-"""What loaders that read and decode for themselves share."""
+"""Helpers for the loaders of other libraries, which read and decode for themselves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -21,9 +21,9 @@ from dlexp.index import Array
 from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally, live
 
-_LEAST_SHARED = 1 << 16  # what each counts for, which bounds how many are kept
+_LEAST_SHARED = 1 << 16  # each cached read counts as at least this, which bounds their number
 LARGE_READ = 1 << 20
-"""Such a read may become a tensor as it is."""
+"""A read of this many bytes goes into memory that can become a tensor without a copy."""
 
 
 def ids_in(task: Task) -> Sequence[int]:
@@ -135,7 +135,7 @@ def _fetch(
 
 
 def skip(work: Work, ids: Sequence[int], tally: Tally, error: SampleError) -> None:
-    """Pass over the samples if `on_error` allows it, and raise if not."""
+    """Record the samples as skipped if `on_error` allows it, and raise the error if not."""
     if not work.skip_bad:
         sentence = f"{str(error).removesuffix('.')}."
         if isinstance(error, Unsupported):
@@ -146,6 +146,6 @@ def skip(work: Work, ids: Sequence[int], tally: Tally, error: SampleError) -> No
 
 
 def where(work: Work, task: Task) -> str:
-    """The task as a user knows it, for messages."""
+    """Return the task's first file, or else its first id, for error messages."""
     reads = work.source.reads(task)
     return work.store.where(reads[0].key) if reads else f"sample {ids_in(task)[0]}"

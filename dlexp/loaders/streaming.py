@@ -129,7 +129,7 @@ class _Streamer:
 
 
 def _serve(connection: Connection, work: Work, epoch: int) -> None:
-    """Be the streaming process: answer each task with its pieces, and then None or its error."""
+    """In the streaming process, answer each task with its pieces, and then None or its error."""
     own_globals()
     work.store.connect()
     while True:

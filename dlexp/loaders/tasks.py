@@ -26,13 +26,13 @@ from dlexp.tally import Tally, live
 from dlexp.tally.profiling import sampled
 
 Outcome = tuple[Piece, Tally] | DlexpError
-"""What a worker sends back. An error that it raised would be buried in its pool's traceback."""
+"""What a worker sends back. Errors are returned, since a pool's traceback would bury them."""
 
 
 def decode(
     work: Work, task: Task, data: list[Bytes], scope: Scope, how: Callable[..., Rows] | None = None
 ) -> Rows | None:
-    """The task's rows, less those that are skipped. `how` stands in for the source's own way."""
+    """Return the task's rows without the skipped ones. `how` replaces `Source.decode`."""
     scope.tally.start()
     try:
         with own_draws(work, scope.epoch, ids_in(task)[0]) if work.own_code else nullcontext():
@@ -66,6 +66,15 @@ def run(
     """Read, decode and join one run of tasks. Any worker thread or process may call this.
 
     It returns a bad sample's error and does not raise it: give the outcome to `unpack`.
+
+    Args:
+        work: What the loader was opened with.
+        epoch: The epoch that `Feed.batches` was called for.
+        tasks: One of the runs that `group` yields.
+        collate: Joins the rows of the tasks into those of one piece.
+
+    Example:
+        outcome = pool.submit(run, work, epoch, tasks).result()
     """
     tally, planned = Tally(), sum(stop - start for start, stop in tasks)
     if isinstance(tasks[0], Streamed):
@@ -87,7 +96,15 @@ def run(
 
 
 def unpack(outcome: Outcome, total: Tally) -> Piece:
-    """Return a worker's piece and add its counts to `total`, or raise its error."""
+    """Return a worker's piece and add its counts to `total`, or raise its error.
+
+    Args:
+        outcome: What `run` returned.
+        total: The tally that `Feed.batches` was given.
+
+    Example:
+        piece = unpack(run(work, epoch, tasks), tally)
+    """
     if isinstance(outcome, DlexpError):
         raise outcome
     total.add(outcome[1])

@@ -16,15 +16,15 @@ _MOST_GROWN = 1 << 28
 
 
 class IdCounter:
-    """How often each id arrived. It takes two bytes an id, since tables have very many."""
+    """Counts how often each id arrived, in two bytes for each id, since tables have very many."""
 
     def __init__(self, ids: int, grows: bool = False) -> None:
-        """With 0, rows are only counted. If it `grows`, `ids` is only a guess."""
+        """All ids lie below `ids`, unless the counter `grows`. With 0, rows are only counted."""
         self._grows = grows
         self.unnamed = False
         """Whether any row had the id -1."""
         self.rows = self._skipped = 0
-        self._balance = np.full(ids, 0, np.int16)  # not `zeros`: its page faults would be timed
+        self._balance = np.full(ids, 0, np.int16)  # with `zeros`, page faults would be timed
         self._pending = bytearray()
         self._strangers: list[int] = []
 
@@ -51,13 +51,13 @@ class IdCounter:
         self._pending += np.array(ids, np.int64).tobytes()
 
     def seen(self) -> Ranges:
-        """The ids so far. Ask before `audit`, which strikes out the planned ones."""
+        """Return the ids so far. Call this before `audit`, which subtracts the planned ones."""
         self._settle()
         edges = np.flatnonzero(np.diff(self._balance != 0, prepend=False, append=False))
         return Ranges(edges[::2], edges[1::2])
 
     def audit(self, planned: Ranges) -> tuple[Audit, str | None]:
-        """The counts, and what is wrong if anything is. An unplanned id counts as a duplicate."""
+        """Return the counts and any fault. An unplanned id counts as a duplicate."""
         self._settle()
         step, balance = 16 * _AT_ONCE, self._balance
         for first in range(0, planned.rows, step):
@@ -90,7 +90,7 @@ class IdCounter:
         return counts, " and ".join(faults) or None
 
     def audit_count(self, planned: int | None) -> tuple[Audit, str | None]:
-        """For rows without ids. One lost and one repeated would cancel out."""
+        """Audit rows without ids by their number. A lost and a repeated one would cancel out."""
         level: Literal["count", "none"] = "none" if planned is None else "count"
         counts = Audit(
             level=level,
@@ -109,7 +109,7 @@ class IdCounter:
 
 
 class RunCounter(IdCounter):
-    """For more ids than memory holds. It keeps where in the order they stand, as runs.
+    """Counts more ids than memory holds, by keeping their positions in the order as runs.
 
     Ids that arrive as planned make one run, however many they are.
     """

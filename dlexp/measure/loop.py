@@ -18,10 +18,10 @@ class Timing:
     barrier_s: float | None
     utilization: float | None
     overrun_s: float | None
-    """What an emulated step took beyond its work. It is no part of `step_s`."""
+    """The seconds that an emulated step took beyond its work. `step_s` excludes them."""
     began: float = 0
     asked: dict[int, float] = field(default_factory=dict)
-    """When each long wait began, by its batch."""
+    """The time at which each long wait began, by the number of its batch."""
 
 
 def timed_pass(

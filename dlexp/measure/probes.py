@@ -29,9 +29,9 @@ from dlexp.input.rank import Opening, RankInput
 from dlexp.measure.setup_time import SetupTime
 from dlexp.measure.stubs import MemoryStore, UndecodedSource
 from dlexp.order.dealing import shard
+from dlexp.order.issuing import PlannedTasks
 from dlexp.order.plan import Plan
 from dlexp.order.ranges import chained
-from dlexp.order.schedule import Schedule
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
@@ -135,7 +135,7 @@ class _DecodeProbe(_LoadProbe):
 
     def _hold(self, work: Work) -> Store:
         store, size, end = MemoryStore(self.store), 0, time.monotonic() + _HOLDING_S
-        tasks = iter(Schedule(self._plan_of(self._share(self.blocks.rows), 1), work))
+        tasks = iter(PlannedTasks(self._plan_of(self._share(self.blocks.rows), 1), work))
         held: list[Task] = []
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             while size < _HELD_BYTES and len(held) < _HELD_TASKS and time.monotonic() < end:

@@ -54,7 +54,7 @@ class UndecodedSource(SourceWrapper):
 
 
 class MemoryStore(Store):
-    """Answers some reads from memory."""
+    """A store that answers the reads that were given to `hold` from memory."""
 
     def __init__(self, store: Store) -> None:
         self._place, self._folder = store.where(), store.local_path("")
@@ -74,7 +74,7 @@ class MemoryStore(Store):
         return f"{self._place}/{key}"
 
     def local_path(self, key: str) -> str | None:
-        """So that a loader works as it does on the real store. Nothing is read from there."""
+        """Return the real path, so that a loader behaves as usual. Nothing is read from it."""
         return self._folder and f"{self._folder}/{key}"
 
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:

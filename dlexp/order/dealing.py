@@ -33,10 +33,10 @@ class Phase(NamedTuple):
     steps: int = 0
     """How many batches each rank has handed out."""
     lost: tuple[tuple[int, int], ...] = ()
-    """Ranks that are further on, each with the number of batches that it skipped whole."""
+    """The ranks that are further on, each with the number of batches that it skipped whole."""
 
     def passed(self, rank: int) -> int:
-        """How many of its planned batches the rank has behind it."""
+        """Return how many of its planned batches the rank has behind it."""
         return self.steps + dict(self.lost).get(rank, 0)
 
 
@@ -47,11 +47,11 @@ class Share(NamedTuple):
     padding: int
     """How many of the last positions repeat another rank's."""
     dropped: int
-    """How many more `drop_last` has taken."""
+    """How many further rows `drop_last` has left out."""
 
 
 def share_size(rows: int, rank: int, world: int, tail: str) -> int:
-    """How many rows `shard` gives the rank."""
+    """Return how many rows `shard` gives the rank."""
     share, extra = divmod(rows, world)
     if (tail == "keep" and rank < extra) or (tail == "pad" and extra):
         return share + 1
@@ -59,7 +59,7 @@ def share_size(rows: int, rank: int, world: int, tail: str) -> int:
 
 
 def shard(order: Ranges, rank: int, world: int, tail: str) -> Ranges:
-    """A rank's consecutive share of the order.
+    """Return a rank's consecutive share of the order.
 
     `keep` gives every id once, and shares that differ by at most one. `drop` and `pad` give equal
     shares, by leaving out the order's last ids or repeating its first.
@@ -76,7 +76,7 @@ def shard(order: Ranges, rank: int, world: int, tail: str) -> Ranges:
 
 
 def count_batches(rows: int, split: Split, rank: int, elastic: bool) -> int:
-    """How many batches the rank gets of that many rows."""
+    """Return how many batches the rank gets if the epoch has `rows` rows."""
     if elastic and split.drop_last:
         return rows // (split.world * split.batch_size)
     full, rest = divmod(share_size(rows, rank, split.world, split.tail), split.batch_size)
@@ -91,14 +91,14 @@ def _padding(rows: int, rank: int, split: Split) -> int:
 
 
 def _bounds(rows: int, split: Split) -> tuple[Array, Array]:
-    """Where each rank's consecutive share starts, and where it stops after `drop_last`."""
+    """Return where each rank's consecutive share starts, and where it stops after `drop_last`."""
     sizes = np.array([share_size(rows, r, split.world, split.tail) for r in range(split.world)])
     stops = sizes.cumsum()
     return stops - sizes, stops - sizes % split.batch_size if split.drop_last else stops
 
 
 class Consecutive:
-    """Each rank gets one consecutive share of what is left."""
+    """Gives each rank one consecutive share of the rows that earlier phases have left."""
 
     def __init__(self, rows: int, before: Sequence[Phase]) -> None:
         self._rest = Lookup(span(0, rows))
@@ -107,7 +107,7 @@ class Consecutive:
 
     @property
     def rows(self) -> int:
-        """How many are left for this phase."""
+        """How many rows are left for this phase, on all ranks together."""
         return self._rest.rows
 
     def _unconsumed(self, phase: Phase) -> Ranges:
@@ -146,7 +146,7 @@ class Elastic:
 
     @property
     def rows(self) -> int:
-        """How many are left for this phase."""
+        """How many rows are left for this phase, on all ranks together."""
         return self._end - self._start
 
     def _global_batches(self, size: int) -> Ranges:

@@ -89,24 +89,27 @@ class CustomStages(Stage[Batch | None, Piece]):
             return self._pieces([None] if self.all_keep_rows else [])
         if self._audit:
             self._audit(item["id"].numpy())
-        batches = [item]
+        # The ids seed the draws, except for an iterable dataset, whose ids are all -1.
+        batches, is_iterable = [item], self._work.source.iterable
+        place = [self._plan.rank, self._step] if is_iterable else item["id"].tolist()
         for name in self._stages:
-            batches = self._through(name, batches)
+            batches = self._through(name, batches, place)
         return self._pieces(batches)
 
     def finish(self) -> list[Piece]:
         batches: list[Batch] = []
         for name, stage in self._stages.items():
-            batches = self._through(name, batches)
-            with self._running(name, "finish"):
+            batches = self._through(name, batches, ["rest", self._plan.rank])
+            with self._running(name, "finish", self._plan.rank):
                 batches += _checked(name, call(list, stage.finish() or ()), [], stage.keeps_rows)
         return self._pieces(batches)
 
-    def _through(self, name: str, batches: list[Batch]) -> list[Batch]:
+    def _through(self, name: str, batches: list[Batch], place: list[Any]) -> list[Batch]:
+        """Run one stage on all the batches that came of one input, each with its own seed."""
         stage, given = self._stages[name], []
-        for batch in batches:
+        for number, batch in enumerate(batches):
             ids = batch["id"].tolist()
-            with self._running(name, *ids):
+            with self._running(name, number, *place):
                 outputs = call(stage.process, batch)
                 if outputs is None or isinstance(outputs, Mapping):
                     raise UsageError(f"`process` of stages.{name} must yield its batches.")

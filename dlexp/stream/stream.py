@@ -7,8 +7,8 @@ from functools import partial
 
 from dlexp.columns import as_batch, with_tensors
 from dlexp.contracts import Allocate, Batch, Piece, Rows, Work
+from dlexp.order.issuing import PlannedTasks
 from dlexp.order.plan import Plan
-from dlexp.order.schedule import Schedule
 from dlexp.seeding import batch_seed, drawing
 from dlexp.stream.custom import CustomStages
 from dlexp.stream.cutting import Cut
@@ -83,18 +83,18 @@ class Stream:
         return map(seeded if batching.may_draw else partial(batching.finish, tally=tally), present)
 
     def refilled_at_end(
-        self, batches: Generator[Batch, None, None], schedule: Schedule, tally: Tally
+        self, batches: Generator[Batch, None, None], tasks: PlannedTasks, tally: Tally
     ) -> Generator[Batch, None, None]:
         """Pass on the batches of a loader that places rows itself, and add those that it lost."""
         refill = Refill(self.plan, partial(self._replacement, tally), self.log)
         with closing(batches):
             yield from through(refill, batches)  # type: ignore[misc]  # no batch is None
-        if tally.skipped and not schedule.was_cut:
+        if tally.skipped and not tasks.was_cut:
             lost = [None] * (self.plan.batches - refill.step)
             yield from self._collated(through(refill, lost), tally)
 
 
-class Chain(Schedule):
+class Chain(PlannedTasks):
     """One pass: the tasks that go into the loader, and the stream that its pieces go through.
 
     A loader receives this as its `tasks`, and hands it to `dlexp.loaders.batcher.deliver`.

@@ -49,7 +49,13 @@ def check_dataset(
 ) -> None:
     """Check a dataset whose `path` names a little good data, all of which is read several times.
 
-    The storage is the file system unless one is given. A graph needs its `sampler`.
+    Args:
+        dataset: The options to check. A broken promise raises `AssertionError`.
+        storage: Where the data lies. The default is the file system.
+        sampler: The order to read in. A graph needs its graph sampler.
+
+    Example:
+        check_dataset(Records(path="records"))
     """
     order = sampler or Sequential()
 

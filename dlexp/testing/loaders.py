@@ -35,7 +35,13 @@ Opener = Callable[..., Batches]
 def check_loader(loader: Loader) -> None:
     """Check a loader with these options, but for `batch_size` and `drop_last`.
 
-    It gets an image folder and tar shards, in so far as it takes those forms.
+    The loader gets an image folder and tar shards, in so far as it takes those forms.
+
+    Args:
+        loader: The options to check. A broken promise raises `AssertionError`.
+
+    Example:
+        check_loader(Pool(workers=2))
     """
     kinds = [
         k for k in (Images, Shards) if "tasks" in loader.forms or k.encoding in loader.encodings
@@ -56,7 +62,7 @@ def check_loader(loader: Loader) -> None:
 
 
 def _new_threads(before: set[threading.Thread]) -> list[str]:
-    """Daemons are left out: libraries keep such threads for the whole process."""
+    """Return the names of new threads, but not of daemons, which libraries keep for good."""
     return [thread.name for thread in set(threading.enumerate()) - before if not thread.daemon]
 
 

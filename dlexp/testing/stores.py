@@ -14,7 +14,15 @@ _ABSENT = "dlexp-check-absent"
 
 
 def check_store(store: Store, files: Mapping[str, bytes]) -> None:
-    """Check a store whose folder holds exactly these files, by key. Nothing is written."""
+    """Check a store whose folder holds exactly these files, by key. Nothing is written.
+
+    Args:
+        store: The open store. A broken promise raises `AssertionError`.
+        files: The bytes that each key should hold.
+
+    Example:
+        check_store(Blobs().open("images.db"), {"cats/0.jpg": data})
+    """
     expect(any(files.values()), "check_store needs at least one file that is not empty.")
     store.prepare(lambda done: None)
     store = pickle.loads(pickle.dumps(store))

@@ -170,6 +170,40 @@ def test_resuming_at_every_step(table, stages, workers):
         assert (checkpoint[2] == 0) == (stages == "Forgetful")
 
 
+def test_each_copy_of_a_batch_gets_its_own_draws(table):
+    with dlexp.batches(words(table, "Echo Noise")) as batches:
+        assert len({x for _, _, noise in values(batches) for x in noise}) == 2 * ROWS
+
+
+class Gappy(torch.utils.data.Dataset):
+    """Its second batch is lost whole, and its fourth lacks a sample."""
+
+    def __len__(self):
+        return 22
+
+    def __getitem__(self, sample):
+        if sample in (4, 5, 6, 7, 13):
+            raise ValueError("bad")
+        return sample
+
+
+@pytest.mark.parametrize("stage", ["Numbering", "Delay"])
+@pytest.mark.parametrize("tail", ["keep", "pad"])
+def test_whole_batches_resume_around_skipped_ones(stage, tail):
+    config = [f"stages.x._target_={__name__}.{stage}", f"sampler.tail={tail}", "on_error=skip"]
+    config += ["loader.workers=0", f"loader.batch_size={SIZE}"]
+
+    def seen(batch):
+        return batch["data"].tolist(), batch.get("noise", batch["id"]).tolist()
+
+    with dlexp.batches(config, dataset=Gappy()) as batches:
+        whole, states = zip(*((seen(b), batches.state_dict()) for b in batches), strict=True)
+        assert len(whole) == (6 if tail == "pad" else 5)
+        for step, state in enumerate(states[:-1], 1):
+            batches.load_state_dict(state)
+            assert tuple(map(seen, batches)) == whole[step:]
+
+
 def test_a_rank_resumes_from_the_state_of_another(table, caplog):
     config = words(table, "Numbering")
     with dlexp.batches(config, rank=0, world_size=2) as batches:

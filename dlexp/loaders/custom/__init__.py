@@ -1,4 +1,4 @@
-"""Any iterable of batches, from a function of the user's."""
+"""`loader=custom` measures any iterable of batches that a user's function returns."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -81,4 +81,4 @@ class CustomFeed(Feed):
         return {**batch, "id": torch.full((rows,), -1)}
 
     def close(self) -> None:
-        """Each epoch's iterable ends its own workers when it is dropped."""
+        """Do nothing, since each epoch's iterable ends its own workers when it is dropped."""

@@ -1,4 +1,4 @@
-"""The recipe in DALI's operators. Its file reader carries our ids as its labels."""
+"""Run the image recipe with DALI's operators. DALI's file reader carries the ids as labels."""
 
 import ctypes
 from collections.abc import Generator
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _check_driver() -> None:
-    """torch may be built for an older CUDA than DALI is, and so work where DALI cannot."""
+    """Check the CUDA driver. torch may be built for an older CUDA, and work where DALI cannot."""
     supported = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(supported))
     if supported.value < 13000 and any(distributions(name="nvidia-dali-cuda130")):
@@ -65,7 +65,7 @@ class DaliFeed(Feed):
         )
 
     def _pipeline(self, ids: list[int], epoch: int, depth: int) -> Any:
-        """One for each epoch, since its reader takes the order when it is built."""
+        """Build a pipeline for one epoch, since DALI's reader takes the order when it is built."""
         options, index = self._options, self._images.index
         seed = int(np.random.SeedSequence([self._work.seed, epoch, ids[0]]).generate_state(1)[0])
         size = min(options.batch_size, len(ids))
@@ -88,7 +88,7 @@ class DaliFeed(Feed):
         done, scheduled = 0, depth
 
         def who() -> str:
-            """Its decoder does not say which file it failed on."""
+            """Say what failed. DALI's decoder does not name the file."""
             keys = [*map(self._images.index.key, ids[done * size : (done + depth) * size])]
             return f"DALI, on one of the {len(keys)} files from {keys[0]} to {keys[-1]},"
 

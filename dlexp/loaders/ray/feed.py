@@ -1,4 +1,4 @@
-"""What both ways of using Ray Data share."""
+"""The base class of the feeds that use Ray Data, with dlexp's tasks or with Ray's own readers."""
 
 import io
 import logging
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
 
 ONCE = {"max_retries": 0}
-"""Ray would repeat the task of a worker that died, and say nothing."""
+"""Turns off retries. Ray would otherwise silently repeat the task of a worker that died."""
 _WARM_UP_S, _WIND_DOWN_S = 600, 3
 _CHATTER = ".*ray_remote_args|The maximum number of concurrent"
 _unpacked: dict[str, Work] = {}
@@ -133,7 +133,7 @@ class RayFeed(Feed):
             raise kind(f"Ray failed: {describe(cause)[-600:]}") from error
 
     def in_time(self, blocks: Iterable[Any]) -> Iterator[Any]:
-        """Ray Data's iterators have no timeout, so a thread takes their blocks."""
+        """Yield the blocks through a thread, since Ray Data's iterators have no timeout."""
 
         def theirs() -> Iterator[Any]:
             remaining = iter(blocks)
@@ -157,7 +157,7 @@ class RayFeed(Feed):
             yield from self.stream(epoch, tasks, tally)
 
     def close(self) -> None:
-        """An iterator of Ray Data's that ends after Ray has would start a Ray of its own."""
+        """End the iterators and then Ray. An iterator that outlived Ray would start a new one."""
         deadline = time.monotonic() + _WIND_DOWN_S
         while self._iterators and time.monotonic() < deadline:
             with suppress(Exception):  # ValueError, while its thread is waiting for a block

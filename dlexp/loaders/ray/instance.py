@@ -44,7 +44,7 @@ def _set_all(variables: Mapping[str, str | None]) -> None:
 
 @contextmanager
 def _given_back() -> Iterator[None]:
-    """What importing and starting Ray change, and `ray.shutdown` leaves."""
+    """Undo the changes that importing and starting Ray make, and that `ray.shutdown` leaves."""
     excepthook, on_sigterm = sys.excepthook, signal.getsignal(signal.SIGTERM)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)
     variables = {name: os.environ.get(name) for name in ("PYTHONBREAKPOINT", "RAY_CLIENT_MODE")}
@@ -57,7 +57,7 @@ def _given_back() -> Iterator[None]:
 
 
 class Instance:
-    """`kind` is `private`, `cluster`, or `yours` if the program has already started Ray."""
+    """A running Ray. Its `kind` is `private`, `cluster`, or `yours` if the program started it."""
 
     def __init__(self, address: str | None, cpus: int) -> None:
         self._owner = os.getpid()
@@ -121,6 +121,6 @@ class Instance:
 
 
 def restore_home() -> None:
-    """In a worker of a private instance."""
+    """Give a worker of a private Ray instance the user's home folder back."""
     if home := os.environ.get("DLEXP_HOME"):
         os.environ["HOME"] = home

@@ -26,7 +26,7 @@ def native_feed(options: "Ray", work: Work) -> RayFeed:
 
 class _NativeFeed(RayFeed):
     def reading(self) -> dict[str, Any]:
-        """Arguments of both readers."""
+        """Return the arguments that both of Ray's readers take."""
         return {
             "filesystem": LocalFileSystem(),
             "file_extensions": None,

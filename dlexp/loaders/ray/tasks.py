@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
 
 Run = Array | list[Task]
-"""All of an epoch's are held at once, so plain tasks are packed."""
+"""A run of tasks. An epoch's runs are all held at once, so plain tasks are packed in arrays."""
 # A CPU idles for about 0.1 s between Ray tasks, so each gets enough runs to outweigh that.
 _TASK_BYTES = 256e6
 _MOST_RUNS = 16  # unless that makes too many tasks; small results wait for their task's end
@@ -35,7 +35,7 @@ _BLOCK_BYTES = 1 << 20  # a task hands over its rows when it has this much
 
 
 def _collate(parts: list[Rows]) -> Rows:
-    """As NumPy, whose memory pickle can leave where it is."""
+    """Join the parts as NumPy arrays, which pickle can send without a copy."""
     for part in parts:
         for name, column in part.items():
             if isinstance(column, torch.Tensor):
@@ -45,7 +45,7 @@ def _collate(parts: list[Rows]) -> Rows:
 
 
 def _cells(outcome: Outcome) -> Any:
-    """A row for the pickle, which starts with a count, and then one for each large array."""
+    """Return a table with a row for the pickle, after a count, and a row for each large array."""
     large: list[Any] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:
@@ -153,7 +153,7 @@ class TaskFeed(RayFeed):
                 return
 
     def _copy(self, data: Any) -> Array:
-        """The object store is read-only, and goes when Ray does."""
+        """Copy data out of Ray's object store, which is read-only and ends with Ray."""
         ours = self._pool.take(data.size)
         ours[:] = np.frombuffer(data, np.uint8)
         return ours

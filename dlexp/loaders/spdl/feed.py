@@ -1,4 +1,4 @@
-"""A stage that decodes each image, with the recipe as FFmpeg filters, and one that batches."""
+"""Run an SPDL pipeline that decodes images, with the recipe as FFmpeg filters, and batches them."""
 
 import signal
 from collections.abc import Generator
@@ -52,7 +52,7 @@ class SpdlFeed(Feed):
         return ",".join(steps)
 
     def _decode(self, epoch: int, task: Task) -> tuple[int, Any]:
-        """SPDL would log an error and go on, so it travels as the result."""
+        """Decode one image. An error is returned, since SPDL would only log a raised one."""
         path = self._work.store.local_path(self._images.index.key(task.start)) or ""
         try:
             with open(path, "rb") as file:  # FFmpeg takes % and : in a name for its own syntax

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Stages:
-    """From its samples to ours. A rank's share may begin or end inside a shard."""
+    """Converts WebDataset's samples to rows. A rank's share may begin or end inside a shard."""
 
     images: EncodedImages
     shards: dict[str, int]
@@ -43,7 +43,7 @@ class _Stages:
     epoch: int
 
     def pictures(self, samples: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        """The planned pictures among their members. Nothing else is decoded, or unpickled."""
+        """Yield the planned pictures among the members. Nothing else is decoded or unpickled."""
         name = None
         ids: dict[str, deque[int]] = {}
         for sample in samples:
@@ -57,7 +57,7 @@ class _Stages:
                     yield {"id": number, "data": data, "label": label, "__key__": str(number)}
 
     def _ids(self, shard: int) -> dict[str, deque[int]]:
-        """By name, which a shard may have several times."""
+        """Return a shard's ids by member name. A name may occur several times."""
         index = self.images.index
         ids: dict[str, deque[int]] = defaultdict(deque)
         for number in range(*index.arrays["shard"].searchsorted([shard, shard + 1])):
@@ -65,7 +65,7 @@ class _Stages:
         return ids
 
     def _label(self, number: int, sample: dict[str, Any], part: str) -> int:
-        """As the shard has it now, if the sample is a plain `KEY.jpg` with its `KEY.cls`."""
+        """Return the label, from the shard if the sample is a `KEY.jpg` with a `KEY.cls`."""
         arrays = self.images.index.arrays
         if "cls" in sample and "." not in part and arrays["label_offset"][number] >= 0:
             return int(sample["cls"])
@@ -142,7 +142,7 @@ class WebDatasetFeed(Feed):
                     end_dataloader(theirs)
 
     def _rebatched(self, theirs: Iterator[Rows], tasks: Tasks) -> Iterator[Batch]:
-        """Each worker ends with a short batch."""
+        """Cut the batches again, since each worker ends with a short one."""
         pieces = (
             Piece({n: rows[n] for n in ("id", "image", "label")}, len(rows["id"]))
             for rows in theirs

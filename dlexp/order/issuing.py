@@ -11,7 +11,7 @@ from dlexp.order.tasks import tasks_of
 from dlexp.seeding import derive
 
 
-class Schedule:
+class PlannedTasks:
     """One pass through a plan. This is the `Tasks` object that a loader receives.
 
     No new batch is begun after the deadline. Tasks that were handed out are still delivered, so
