@@ -152,11 +152,11 @@ class Pass:
         while self._input.keeps_rows and self._passed in self._log.lost:
             self._passed += 1
         self._handed, self._passed = self._handed + 1, self._passed + 1
-        self._rows += len(batch["id"])
-        # Reading the ids waits for the device, so only their number is kept unless they are needed.
+        self._rows += (rows := len(batch["id"]))
+        # Only the number of ids is kept, unless the padding has to be found by id.
         padded = self._plan.padded_ids
         needs_ids = padded is not None and len(padded)
-        self._latest_ids = batch["id"].tolist() if needs_ids else range(len(batch["id"]))
+        self._latest_ids = batch["id"].tolist() if needs_ids else range(rows)
 
     def _say_news(self) -> None:
         """Say what first applies now, since an epoch may take days and the job may be killed."""

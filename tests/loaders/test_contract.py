@@ -101,8 +101,11 @@ def test_leaving_mid_epoch_leaves_nothing_behind(opened, numbered):
         abandoned = iter(batches)
         assert checked_ids(next(abandoned)) == list(range(8))
         assert [i for batch in batches for i in checked_ids(batch)] == list(range(50))
-        with pytest.raises(dlexp.DlexpError, match="newer pass"):
-            next(abandoned)
+        if hasattr(batches, "state_dict"):  # a pass that can resume goes on where it was
+            assert checked_ids(next(abandoned)) == list(range(8, 16))
+        else:
+            with pytest.raises(dlexp.DlexpError, match="newer pass"):
+                next(abandoned)
         unfinished = iter(batches)
         next(unfinished)
     eventually(lambda: running() <= before)
