@@ -33,7 +33,7 @@ class CpuBackend:
         measure(np.zeros((0, 2), np.int64), self._libdeflate)
         execute(np.zeros(0), np.zeros(0, np.uint8), self._libdeflate)
         for memory, shape in product((b"read", bytearray(b"edit")), (4, (2, 2), (1, 2, 2))):
-            address_of_bytes(np.frombuffer(memory, _BYTE).reshape(shape))
+            address_of_bytes(np.frombuffer(memory, _BYTE).reshape(shape))  # type: ignore[call-overload]
 
     def open(self, files: Sequence[Encoded], opener: Opener) -> Iterator[InputImage]:
         """Read the headers of all files in one call, and yield an input for each file."""
