@@ -115,6 +115,8 @@ class Source:
     """How many threads can share the columns of a `Streamed` task."""
     usual_window: int | None = None
     """The largest shuffle window, in rows, that `sampler.window=auto` may stand for."""
+    size_varies: bool = False
+    """True if `usual_window` is a guess, which `decoded_bytes` can check on single samples."""
     own_code: bool | None = None
     """Whether decoding runs a user's code. None leaves the answer to `Dataset.own_code`."""
     gil_share: float | None = None
@@ -163,6 +165,10 @@ class Source:
         own share of the columns, cut at the same rows. `fetch` reads from the store.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `stream_rows`.")
+
+    def decoded_bytes(self, task: Task, data: Sequence[Bytes]) -> int:
+        """Return the size of the task's decoded rows. A source needs this only if `size_varies`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `decoded_bytes`.")
 
     def keeper(self) -> Keeper | None:
         """Return `decode` in two halves. With None, the decoded cache stores the raw bytes."""

@@ -33,6 +33,7 @@ class Audio(Kind):
 
     task_rows = 8
     sample_bytes = 1 << 20
+    size_varies = True
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)

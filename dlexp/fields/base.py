@@ -39,6 +39,8 @@ class Kind:
     """The most samples that one thread should take at a time."""
     sample_bytes = 0
     """About the decoded size, if that is far above the stored one."""
+    size_varies = False
+    """Whether `sample_bytes` is a rough guess, so that a few samples are measured at the start."""
     own_code = False
 
     def __init__(self, setting: Setting) -> None:

@@ -12,6 +12,7 @@ from dlexp.contracts import Batch, Context, Experiment, Port, Store, Work, as_so
 from dlexp.contracts.versions import Versions
 from dlexp.errors import IncompatibleOptions, UsageError
 from dlexp.index import Index
+from dlexp.input.window import fitted_window
 from dlexp.order.dealing import Phase
 from dlexp.order.plan import Plan
 from dlexp.order.planner import Planner
@@ -62,7 +63,7 @@ class RankInput:
         with seeded_globals(experiment.seed):
             context = Context(experiment.seed, loader.prefers, experiment.sampler, port.name)
             opened = dataset.open(index, context)
-        source = as_source(opened)
+        self._whole_source = source = as_source(opened)
         if source.iterable and (experiment.sampler.shuffles or dataset.subset == "random"):
             raise IncompatibleOptions(
                 "An iterable dataset has its own order. Use sampler=sequential."
@@ -102,7 +103,6 @@ class RankInput:
     def _work(self, index: Index, opening: Opening) -> Work:
         experiment, source = self.experiment, self.source
         dataset, is_lazy = experiment.dataset, self.sample_set.lazy_order(0) is not None
-        usual = dataset.window if source.usual_window is None else source.usual_window
         has_user_code = dataset.own_code is not None
         return Work(
             source=source,
@@ -113,7 +113,7 @@ class RankInput:
             samples=self.rows,
             delay_s=experiment.storage.delay_ms / 1000,
             grouped=self.sample_set.grouped,
-            window=0 if is_lazy else self.sampler.mixing(self.blocks, min(dataset.window, usual)),
+            window=0 if is_lazy else self._window(),
             seed=experiment.seed,
             profile=experiment.profile,
             device=self.port.name,
@@ -127,6 +127,17 @@ class RankInput:
             changeable=opening.in_trainer and has_user_code,
             pulse=Pulse(opening.scratch),
         )
+
+    def _window(self) -> int:
+        """Return the shuffle window in rows. Samples are measured only if it depends on them."""
+        source, usual = self._whole_source, self.experiment.dataset.window
+        if source.usual_window is not None:
+            usual = min(usual, source.usual_window)
+        window = self.sampler.mixing(self.blocks, usual)
+        if source.size_varies and window != self.sampler.mixing(self.blocks, 2):
+            fitted = fitted_window(source, self.store, usual)
+            return self.sampler.mixing(self.blocks, fitted)
+        return window
 
     def adapt(self, work: Work) -> Work:
         """Return the work that the loader gets. A probe replaces its source or store by a stub."""

@@ -1,5 +1,6 @@
 """Give each field's raw values from the container to its kind."""
 
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pkgutil import resolve_name
@@ -58,6 +59,7 @@ class RecordSource(Source):
         self.pictures = [f.name for f in container.fields if f.kind in ("image", "video")]
         self.sample_bytes = sum(kind.sample_bytes for kind in self._kinds) or None
         self.usual_window = min(container.window, int(_WINDOW_BYTES // (self.sample_bytes or 1)))
+        self.size_varies = not container.reads_groups and any(k.size_varies for k in self._kinds)
         self._task_rows = min((kind.task_rows for kind in self._kinds), default=_OWN_TASK_ROWS)
         kinds = ", ".join(f"{field.name} ({field.kind})" for field in container.fields)
         self.details = container.details | {"fields": "dataset.decode" if self._own else kinds}
@@ -125,6 +127,14 @@ class RecordSource(Source):
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         values = self._container.values(task, data, scope.epoch, scope.tally)
         return self._rows(values, np.arange(*task), scope)
+
+    def decoded_bytes(self, task: Task, data: Sequence[Bytes]) -> int:
+        """Only the kinds whose size varies are decoded, so no transform of the user's is called."""
+        ids = np.arange(*task)
+        scope = PlainScope(0, Tally(), len(ids))
+        values = self._container.values(task, data, scope.epoch, scope.tally)
+        columns = [k.column(values[k.name], ids, scope) for k in self._kinds if k.size_varies]
+        return len(pickle.dumps(columns))
 
     def decode_all(
         self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], scope: Scope
