@@ -98,20 +98,21 @@ class Pass:
 
     def position(self) -> Position:
         """Return the position after the last batch that was handed out."""
-        *before, phase = self._phases
-        lost = dict(phase.lost)
+        split, steps, lost = self._phases[-1]
+        steps += self._handed
         if newly_lost := self._passed - self._first - self._handed:
-            lost[self._rank] = lost.get(self._rank, 0) + newly_lost
-        phase = Phase(phase.split, phase.steps + self._handed, tuple(lost.items()))
-        reached = phase.passed(0) if phase.split.world == 1 else phase.steps
+            counts = dict(lost)
+            counts[self._rank] = counts.get(self._rank, 0) + newly_lost
+            lost = tuple(counts.items())
+        passed = self._plan.first_step + self._passed
+        reached = passed if split.world == 1 else steps
         if reached >= self._steps_of_phase or not self._has_room():
             return Position(self._epoch, ended=True)
-        if not phase.steps:
-            return Position(self._epoch, tuple(before))
-        checkpoint = None
-        if self._stages.need_checkpoints:
-            checkpoint = self._stages.checkpoint(phase.passed(self._rank) * self._split.batch_size)
-        return Position(self._epoch, (*before, phase), checkpoint=checkpoint)
+        phases = (*self._phases[:-1], Phase(split, steps, lost)) if steps else self._phases[:-1]
+        if steps and self._stages.need_checkpoints:
+            checkpoint = self._stages.checkpoint(passed * split.batch_size)
+            return Position(self._epoch, phases, checkpoint=checkpoint)
+        return Position(self._epoch, phases)
 
     def padding(self) -> Array:
         """Return a mask of the rows in the latest batch that only repeat a sample."""
