@@ -136,7 +136,7 @@ def compare(a: list[Result], b: list[Result], threshold: float, screen: Screen) 
         screen.say("Config and environment are the same.")
     if any(len(result.trials) < 2 for pair in measured for result in pair):
         screen.say(
-            "Warning: a job that ran once can show only a gap of about a quarter or more. "
+            "Warning: a job that ran once can show only a slow-down of about a quarter or more. "
             "Use repeats=5 to gate on smaller ones.",
             "yellow",
         )

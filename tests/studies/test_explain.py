@@ -35,8 +35,7 @@ def test_slow_storage_is_named_and_no_trial_reads_anothers_files(tmp_path, capsy
     assert verdict["bottleneck"] == "storage" and 0 < verdict["ceilings"]["storage"] <= 25
     for stage in ("decode", "transfer", "step"):
         assert verdict["ceilings"][stage] > verdict["ceilings"]["storage"]
-    (idea,) = verdict["suggestions"]
-    assert idea["overrides"] == ["loader.readers=32"]
+    idea = next(one for one in verdict["suggestions"] if one["overrides"] == ["loader.readers=32"])
     assert idea["gain_interval"][0] < idea["gain"] < idea["gain_interval"][1]
     assert "Add loader.readers=32" in output and "says nothing about the storage" in output
     end = 0

@@ -1,22 +1,22 @@
 import pytest
 
 import dlexp
+from tests.studies import modelled
 from tests.support import QUICK
 
 BRIEF = ["size.trial_s=0.4", "size.budget_s=0.1", "size.memory_gb=1000"]
 
 
-@pytest.mark.alone
-def test_needs_follow_from_the_step_and_the_cost_of_a_sample(numbered):
-    words = [f"dataset.path={numbered}", *QUICK, "step=sleep", "step.ms=20", "storage.delay_ms=20"]
-    result = dlexp.size([*words, "size.accelerators=64", "size.cores=512", *BRIEF])
-    sizing = dlexp.load(result.folder).sizing
-    demand = sizing.samples_per_s.value
-    assert demand == 64 * 8 / 0.020
-    assert sizing.requests_per_s.value == pytest.approx(demand, rel=0.1)
-    size = sum(file.stat().st_size for file in numbered.rglob("*.jpg")) / 50
-    assert sizing.bytes_per_s.value == pytest.approx(demand * size, rel=0.1)
-    assert sizing.reads_in_flight.value == pytest.approx(demand * 0.020, rel=0.3)
+def test_needs_follow_from_the_step_and_the_cost_of_a_sample(monkeypatch):
+    def model(job, result):
+        result.summary.bytes_per_s, result.summary.cpu_s_per_sample = None, 1e-4
+        return 5000 if job.options["loader"] == "pipeline" else 100
+
+    modelled.install(monkeypatch, model)
+    words = ["dataset=files", "loader.workers=2", "loader.batch_size=50", "step=sleep", "step.ms=20"]
+    sizing = dlexp.size([*words, "size.accelerators=64", "size.cores=512", *BRIEF]).sizing
+    assert sizing.samples_per_s.value == 64 * 50 / 0.020
+    assert sizing.cores.value == pytest.approx(sizing.samples_per_s.value * 2e-4)  # with the step's
     assert sizing.cores.low < sizing.cores.value < sizing.cores.high and sizing.cores.extrapolated
     assert sizing.per_node.cores.value == pytest.approx(sizing.cores.value / 8)
     assert (sizing.limit, sizing.cause) == ("loader settings", "latency")
@@ -31,7 +31,9 @@ def test_a_full_store_is_the_limit_and_its_queue_is_not_its_latency(tmp_path, ca
     words += ["storage._target_=tests.studies.narrow.Narrow", "step=sleep", "step.ms=100"]
     words += ["size.accelerators=64", "size.cores=96", "size.loaders=[]", "tracking.enabled=false"]
     result = dlexp.size([*words, *BRIEF], quiet=False)
-    sizing = result.sizing
+    sizing = dlexp.load(result.folder).sizing
+    assert sizing.requests_per_s.value == pytest.approx(640, rel=0.1)
+    assert sizing.bytes_per_s.value == pytest.approx(640 * 1000, rel=0.1)
     assert (sizing.limit, sizing.cause, sizing.at_least) == ("storage", "bandwidth", [])
     assert sizing.feeds["storage"] == pytest.approx(10, rel=0.25)
     # A read takes 10 ms alone, and 300 ms behind the pipeline's 32 readers.

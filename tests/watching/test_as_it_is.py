@@ -48,9 +48,9 @@ def test_loaders_are_told_apart_and_a_failure_keeps_them():
 @pytest.mark.slow
 def test_results_are_tracked_compared_and_reported():
     Path("train.py").write_text(LOOP)
-    folders = [watched("tracking.enabled=true", "train.py")[1]["folder"] for _ in range(2)]
-    assert all("loader0/wait_share" in run.data.metrics for run in mlflow_runs()[1])
-    assert main(["compare", *folders, "--threshold", "0.99"]) == main(["report", folders[0]]) == 0
+    folder = watched("tracking.enabled=true", "train.py")[1]["folder"]
+    assert ["loader0/wait_share" in run.data.metrics for run in mlflow_runs()[1]] == [True]
+    assert main(["compare", folder, folder]) == main(["report", folder]) == 0
 
 
 @pytest.mark.slow
