@@ -188,13 +188,6 @@ class SlowToStart(IterableDataset):
             yield 0
 
 
-class OnlyForOneWorker(Squares):
-    def __getitem__(self, n):
-        if (info := get_worker_info()) and info.num_workers == 2:
-            raise OSError("the server takes one client, or very many")
-        return super().__getitem__(n)
-
-
 def touching(file):
     return lambda batch: os.utime(file, (1, 1))
 

@@ -10,7 +10,8 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 import pytest
 
-from tests.support import QUICK, cli, eventually, mlflow_runs, read_until, results_here, start
+from dlexp.results.tracking import Tracker
+from tests.support import QUICK, cli, eventually, gone, mlflow_runs, read_until, results_here, start
 
 
 @pytest.mark.slow
@@ -69,3 +70,13 @@ def test_an_unreachable_server_costs_a_warning_and_leaks_no_password(numbered):
     assert not [
         file for file in Path().rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()
     ]
+
+
+@pytest.mark.slow
+def test_the_uis_server_does_not_outlive_a_sigkill():
+    Tracker("sqlite:///mlflow.db", "dlexp").settle()
+    with start("ui", "--port", 0) as ui:
+        read_until(ui, "MLflow UI:")
+        servers = psutil.Process(ui.pid).children(recursive=True)
+        ui.kill()
+    assert servers and eventually(lambda: all(map(gone, servers)))

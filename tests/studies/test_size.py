@@ -13,7 +13,13 @@ def test_needs_follow_from_the_step_and_the_cost_of_a_sample(monkeypatch):
         return 5000 if job.options["loader"] == "pipeline" else 100
 
     modelled.install(monkeypatch, model)
-    words = ["dataset=files", "loader.workers=2", "loader.batch_size=50", "step=sleep", "step.ms=20"]
+    words = [
+        "dataset=files",
+        "loader.workers=2",
+        "loader.batch_size=50",
+        "step=sleep",
+        "step.ms=20",
+    ]
     sizing = dlexp.size([*words, "size.accelerators=64", "size.cores=512", *BRIEF]).sizing
     assert sizing.samples_per_s.value == 64 * 50 / 0.020
     assert sizing.cores.value == pytest.approx(sizing.samples_per_s.value * 2e-4)  # with the step's
