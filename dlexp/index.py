@@ -15,6 +15,8 @@ VERSIONS = "versions"
 """Arrays whose names start with this tell which copy was listed, and not which samples it holds."""
 STAMPS = "versions_listed"
 MANIFEST_PATH = "versions_manifest"
+HINTS = "hint_"
+"""Arrays whose names start with this are shortcuts, which a listing of the same data may lack."""
 CLASSES = "classes"
 
 
@@ -55,7 +57,7 @@ class Index:
     @property
     def described(self) -> dict[str, Array]:
         """The arrays that describe the samples. They are equal for all copies of the data."""
-        return {name: array for name, array in self.arrays.items() if not name.startswith(VERSIONS)}
+        return {n: a for n, a in self.arrays.items() if not n.startswith((VERSIONS, HINTS))}
 
     @property
     def versions(self) -> dict[str, str]:

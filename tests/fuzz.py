@@ -83,7 +83,7 @@ def images(rng, format, modes, kinds):
 
 
 def tar(rng, folder):
-    from dlexp.formats.tar.listing import index_shards
+    from dlexp.formats.tar.images import index_shards
     from dlexp.formats.tar.sidecar import sidecar
     from tests.datasets.test_shards import tar as write
 
@@ -159,7 +159,7 @@ def parquet(rng, folder):
         for task in map(Task, *(edge.tolist() for edge in source.blocks())):
             data = [store.read(read) for read in source.reads(task)]
             ours = source.decode(task, data, PlainScope(0, Tally()))
-            number = source.index.arrays["groups"][source._group(task), 1]
+            number = source.format.index.arrays["groups"][source.format.group_of(task.start), 1]
             theirs = pq.ParquetFile(folder / "a.parquet").read_row_group(number, use_threads=False)
             for name in theirs.column_names:
                 column = ours[f"columns/{name}"]

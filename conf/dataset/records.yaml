@@ -1,11 +1,11 @@
-# Samples of named fields, in loose files, tars, Parquet or JSONL
+# Samples of named fields, in any format
 _target_: dlexp.datasets.records.Records
 path: null # a folder, a pattern or one file
 limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
-format: auto # folder, tar, parquet or jsonl
+format: auto # a name such as folder, tar, parquet or jsonl; or the import path of your own
 fields: null # NAME: SOURCE or SOURCE:KIND; null: every field under its own name
 json_field: null # the key whose array holds the samples, in a file such as {"data": [...]}
 decode: null # your own function of a sample's raw fields: dataset.decode._target_=my.decode
@@ -23,6 +23,9 @@ max_clip_mb: 1000 # a clip that decodes to more is refused
 max_padding_mb: 2000 # and so is a batch of audio that would need more padding
 frames: 16 # of a video, from its start
 frame_stride: 1
+volume_crop: null # for the kind volume, such as 128 or [96,128,128]; null: whole volumes
+random_crop: false # of volumes; false: the centre
+channels_last: false # true: volume_crop is of the first axes, not the last
 decoder: auto # from here on as in dataset=images, for pictures and frames
 recipe: eval
 dtype: float32

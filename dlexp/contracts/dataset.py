@@ -15,7 +15,7 @@ from dlexp.contracts.option import Option
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Store
 from dlexp.contracts.text import Text
-from dlexp.index import Index
+from dlexp.index import Array, Index
 
 
 class Synthetic(Part):
@@ -85,6 +85,10 @@ class Dataset(Option):
     @abstractmethod
     def open(self, index: Index, context: Context) -> Source:
         """Return the source. Each rank calls this: import and compile here, as start-up."""
+
+    def labels(self, source: Source, store: Store) -> Array | None:
+        """Return each id's class, for a sampler that asks. This may read the store, as start-up."""
+        return source.sample_labels()
 
     def on_device(self, source: Source, port: Port) -> Finish | None:
         """Return the device stage, a function of each batch on the device, if there is one."""

@@ -58,6 +58,8 @@ class Keeper:
     Any decoding thread may call these methods.
     """
 
+    holds: str = "decoded"
+    """What the entries are, `decoded` or `bytes`. It is stored in the result."""
     per_sample: bool = False
     """True if `keep` returns a list with one entry for each sample of the task.
 

@@ -1,17 +1,17 @@
-"""The options of `dataset=images`, and its tasks: one file each."""
+"""The keys of the kind `image`, and the dataset of image folders."""
 
 import logging
 import math
 from collections.abc import Iterable, Mapping
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field, FiniteFloat, field_validator
 
 from dlexp.contracts import (
     Bottleneck,
     Context,
-    Dataset,
+    EncodedImages,
     Experiment,
     Finish,
     Measured,
@@ -20,15 +20,18 @@ from dlexp.contracts import (
     Store,
 )
 from dlexp.contracts.text import Text
+from dlexp.datasets.combination import Combination
 from dlexp.errors import UsageError
 from dlexp.fields.images.decoder import Decoder
 from dlexp.fields.images.recipes import Recipe
-from dlexp.fields.images.source import ImageSource
-from dlexp.formats.folder.images import EXTENSIONS, index_images
+from dlexp.formats import Format
+from dlexp.formats.folder.images import EXTENSIONS, IMAGE_AND_LABEL, ImageFolder, index_images
 from dlexp.imaging.support import why_no_kernels
 from dlexp.index import Index
 
 if TYPE_CHECKING:
+    from dlexp.datasets.source import FieldSource
+    from dlexp.fields.image import Image
     from dlexp.fields.images.transform import Transform
 
 Name = Annotated[str, Field(min_length=1)]
@@ -41,7 +44,7 @@ _DECODERS = {
 }
 
 
-class ImageOptions(Dataset):
+class ImageOptions(Combination):
     """The keys of every dataset that decodes pictures."""
 
     _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
@@ -141,11 +144,20 @@ class ImageOptions(Dataset):
         transform = Transform(self.transform, self._compiles(context.prefers), context.seed)
         return decoder, transform, details | transform.details, None
 
+    def on_device(self, source: Source, port: Port) -> Finish | None:
+        if self.normalise != "device":
+            return None
+        from dlexp.fields.images.normalise import Normalise
+
+        fields = cast("FieldSource", source).format.fields
+        return Normalise(port.name, [f.name for f in fields if f.kind in ("image", "video")])
+
 
 class Images(ImageOptions):
+    """The options of `dataset=images`: a folder with a subfolder for each class."""
+
     forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
     encoding: ClassVar[str] = "images"
-    source: ClassVar[type[ImageSource]] = ImageSource
 
     extensions: Annotated[list[Name], Field(min_length=1)] | None = None
     classes: Text | Annotated[list[Name], Field(min_length=1)] | None = None
@@ -163,7 +175,7 @@ class Images(ImageOptions):
 
     @property
     def endings(self) -> tuple[str, ...]:
-        """What the lowered name of an image ends in. `gif` and `*.GIF` both mean `.gif`."""
+        """The lower-case endings of image files. `gif` and `*.GIF` both mean `.gif`."""
         names = [name.lower().lstrip("*") for name in self.extensions or EXTENSIONS]
         return tuple(name if "." in name else f".{name}" for name in names)
 
@@ -173,11 +185,16 @@ class Images(ImageOptions):
     def index(self, store: Store) -> Index:
         return index_images(store, self.endings, self.classes)
 
-    def open(self, index: Index, context: Context) -> ImageSource:
-        largest = (self.max_file_mb or math.inf) * 1e6
-        return self.source(index, *self.open_decoder(context), largest)
+    def open_format(self, index: Index) -> Format:
+        return ImageFolder(index, self._facts)
 
-    def on_device(self, source: Source, port: Port) -> Finish | None:
-        from dlexp.fields.images.normalise import Normalise
+    @property
+    def _facts(self) -> dict[str, Any]:
+        return {"fields": IMAGE_AND_LABEL, "largest": (self.max_file_mb or math.inf) * 1e6}
 
-        return Normalise(port.name) if self.normalise == "device" else None
+    def encoded(self, source: "FieldSource") -> EncodedImages:
+        """Such a loader would read a file of any size, so the limit is checked here."""
+        format, sizes = source.format, source.format.index.arrays["size"]
+        if (size := int(sizes.max())) > format.facts["largest"]:
+            raise format.too_large(format.place(int(sizes.argmax())), size)
+        return cast("Image", source.kinds[0]).encoded(format.index)

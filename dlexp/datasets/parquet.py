@@ -1,16 +1,24 @@
 """Rows of Parquet files. Only the chosen columns' bytes are read."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 from pydantic import Field, field_validator
 
-from dlexp.contracts import Context, Dataset, Source, Store
+from dlexp.contracts import EncodedTable, Store
+from dlexp.datasets.combination import Combination
 from dlexp.errors import UsageError, require
+from dlexp.formats import Files, Format
 from dlexp.index import Index
 
+if TYPE_CHECKING:
+    from dlexp.datasets.source import FieldSource
+    from dlexp.formats.parquet.groups import RowGroups
 
-class Parquet(Dataset):
+
+class Parquet(Combination):
+    """The options of `dataset=parquet`, which delivers columns as they are stored."""
+
     forms: ClassVar[tuple[str, ...]] = ("tasks", "encoded")
     encoding: ClassVar[str] = "table"
     batch_size: ClassVar[int] = 1024
@@ -33,16 +41,20 @@ class Parquet(Dataset):
 
     def index(self, store: Store) -> Index:
         from dlexp.formats.parquet.footer import parse
-        from dlexp.formats.parquet.listing import index_parquet
+        from dlexp.formats.parquet.listing import index_parquet, is_marker, read_footers
         from dlexp.formats.parquet.media import undecoded
 
-        streamed = (self.stream_group_mb or math.inf) * 1e6
-        index = index_parquet(store, self.columns, self.max_group_mb * 1e6, streamed)
-        footer = index.arrays["footer_bytes"][: index.arrays["footer_offsets"][1]].tobytes()
-        index.notes.extend(undecoded(parse(footer).schema_arrow, self.columns))
+        files, streamed = Files(store, ignore=is_marker), (self.stream_group_mb or math.inf) * 1e6
+        footers = read_footers(files)
+        index = index_parquet(files, footers, self.columns, self.max_group_mb * 1e6, streamed)
+        schema = parse(footers[index.key(0)]).schema_arrow
+        index.notes.extend(files.notes("file(s) are not Parquet") + undecoded(schema, self.columns))
         return index
 
-    def open(self, index: Index, context: Context) -> Source:
-        from dlexp.formats.parquet.source import ParquetSource
+    def open_format(self, index: Index) -> Format:
+        from dlexp.formats.parquet.groups import RowGroups
 
-        return ParquetSource(index)
+        return RowGroups(index)
+
+    def encoded(self, source: "FieldSource") -> EncodedTable:
+        return cast("RowGroups", source.format).encoded()

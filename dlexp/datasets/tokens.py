@@ -4,13 +4,18 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from dlexp.contracts import Context, Dataset, Source, Store
+from dlexp.contracts import Store
+from dlexp.datasets.combination import Combination
+from dlexp.fields.ready import TOKEN_WINDOWS
 from dlexp.fields.token_types import TokenType
 from dlexp.formats.tokens.listing import index_tokens
+from dlexp.formats.tokens.windows import TokenFiles
 from dlexp.index import Index
 
 
-class Tokens(Dataset):
+class Tokens(Combination):
+    """The options of `dataset=tokens`."""
+
     window: ClassVar[int] = 0
 
     seq_len: Annotated[int, Field(ge=1, le=1 << 24)] = 2048
@@ -24,7 +29,5 @@ class Tokens(Dataset):
     def index(self, store: Store) -> Index:
         return index_tokens(store, self.seq_len, self.dtype, self.vocab_size)
 
-    def open(self, index: Index, context: Context) -> Source:
-        from dlexp.formats.tokens.source import TokenSource
-
-        return TokenSource(index, self.seq_len)
+    def open_format(self, index: Index) -> TokenFiles:
+        return TokenFiles(index, {"fields": [("tokens", ["tokens"], TOKEN_WINDOWS)]})

@@ -1,1 +1,6 @@
-"""A field says what a sample's stored bytes mean, and decodes them."""
+"""A field says what a sample's stored values mean. Its `Kind` decodes them, in any format."""
+
+from dlexp.fields.base import Kind, Values
+from dlexp.fields.naming import Field, choose
+
+__all__ = ["Field", "Kind", "Values", "choose"]

@@ -31,6 +31,7 @@ class Audio(Kind):
     `facts["declared"] = {"audio": {"sample_rate": 16000, "channels": 1}}`.
     """
 
+    keeps_decoded = True
     task_rows = 8
     sample_bytes = 1 << 20
     size_varies = True

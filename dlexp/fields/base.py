@@ -1,13 +1,15 @@
-"""What a field's raw value means. A kind is a subclass of `Kind`, here or in a user's module."""
+"""The contract of a kind, which decodes the raw values that a format finds for a field."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from dlexp.contracts import Batch, Context, Rows, Scope
+from dlexp.contracts import Batch, Context, PlainScope, Rows, Scope
 from dlexp.errors import SampleError, Unsupported
+from dlexp.fields.naming import Field
 from dlexp.index import Array
 from dlexp.seeding import derive, drawing
 from dlexp.tally import Tally
@@ -15,55 +17,97 @@ from dlexp.tally import Tally
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
+Values = dict[str, Any]
+"""The raw values of some samples: for each field's name, a list or an array with one per sample."""
+
 
 @dataclass(frozen=True)
 class Setting:
-    """What a kind is made with."""
+    """Everything that a kind is constructed with."""
 
-    name: str
-    """The field's, in a batch."""
+    fields: tuple[Field, ...]
+    """The field that the kind decodes, and then any fields of its `Kind.followers`."""
     options: "Records"
+    """The dataset's options. A named dataset has only the keys that its own kinds read."""
     context: Context
     place: Callable[[int], str]
-    """Names a sample's file, and its place in there."""
+    """Returns a sample's file and its position there, for messages."""
+    place_of: Callable[[str, int], str]
+    """Returns the same for one field of a sample, given the field's name."""
     facts: dict[str, Any]
-    """What the format found out."""
-    sources: tuple[str, ...] = ()
-    """The names under which the field is stored."""
+    """What the format found out when it listed the data."""
+
+    @property
+    def name(self) -> str:
+        """The name of the first field in a batch."""
+        return self.fields[0].name
 
 
 class Kind:
-    """Decodes one field. Many threads call it at once, and each worker process makes its own."""
+    """Decodes one field. Many threads call it at once, and each worker process builds its own.
 
+    Most subclasses override only `decode`, and `collate` if the column is not to stay a list.
+    `column` decodes several samples in one call, and `rows` several fields.
+
+    Example:
+        class Depth(Kind):
+            def decode(self, value):
+                return np.frombuffer(value, "<u2") / 1000
+    """
+
+    followers: ClassVar[tuple[str, ...]] = ()
+    """The kinds whose fields this one decodes along with its own, for example to share a crop."""
     task_rows = 1024
     """The most samples that one thread should take at a time."""
-    sample_bytes = 0
-    """About the decoded size, if that is far above the stored one."""
+    sample_bytes: int | None = 0
+    """The decoded size of a sample: 0 if it is about the stored size, and None if it is unknown."""
     size_varies = False
     """Whether `sample_bytes` is a rough guess, so that a few samples are measured at the start."""
+    gil_share: float | None = None
+    """Roughly the share of decoding that holds the GIL, if that has been measured."""
     own_code = False
+    """Whether decoding calls a user's code, such as a transform."""
+    keeps_decoded = False
+    """Whether the decoded cache stores decoded values. If not, it stores the raw ones.
+
+    Set it if decoding is costly, draws no random numbers, and gives columns that are lists.
+    """
+    keeps_version: object = None
+    """A value that changes whenever `keep` would return something else."""
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self.name = setting, setting.name
-        self.sources = setting.sources or (setting.name,)
+        self.setting, self.name, self.sources = setting, setting.name, setting.fields[0].sources
         self.details: dict[str, str] = {}
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Have each process build the kind again, because tokenizers and codecs do not pickle."""
+        return type(self), (self.setting,)
 
     @property
     def is_the_users(self) -> bool:
+        """Whether the class is defined outside dlexp. Its random draws are then seeded."""
         return not type(self).__module__.startswith("dlexp.")
 
+    @property
+    def collate_draws(self) -> bool:
+        """Whether `collate` may draw random numbers, so that it must be seeded."""
+        return self.is_the_users
+
     def follow_changes(self) -> None:
-        """Look at the user's objects again, before a pass."""
+        """Look at the user's objects again. A trainer may have changed them since the last pass."""
 
     def decode(self, value: Any) -> Any:
-        """Return one sample's value, from a file's bytes or from a table's or a line's value.
+        """Return one sample's decoded value. Raise `ValueError` with the reason if it is bad.
 
-        Raise `ValueError` with the reason if it is bad.
+        Args:
+            value: The bytes of a file or a member, or the value of a table's cell, a JSON key or
+                an array's row. Bytes may be a `memoryview` that the loader reuses: copy them
+                to keep them.
         """
         raise NotImplementedError
 
     def column(self, values: Sequence[Any], ids: Array, scope: Scope) -> Rows:
-        """Return the rows of several samples: a list, or an array with a row for each."""
+        """Return the field's columns for several samples: lists, or arrays with a row for each."""
         if not self.is_the_users:
             return {self.name: self.each(self.decode, values, ids)}
         made = []
@@ -72,11 +116,37 @@ class Kind:
                 made += self.each(self.decode, [values[at]], ids[at:])
         return {self.name: made}
 
+    def rows(self, values: Values, ids: Array, scope: Scope) -> Rows:
+        """Return the columns of all of `setting.fields`. A kind with `followers` overrides this."""
+        return self.column(values[self.name], ids, scope)
+
     def collate(self, batch: Batch, tally: Tally) -> None:
-        """Give the batch's column its final form. Without this, a list stays one."""
+        """Give the field its final form in a batch, in place. By default it stays as it is.
+
+        Args:
+            batch: The batch, which has the list of decoded values under `self.name`.
+            tally: The counters of the epoch.
+        """
+
+    def keep(self, values: Values, ids: Array, scope: Scope) -> tuple[Any, int]:
+        """Return what the decoded cache stores of each sample, and the size of it all in bytes.
+
+        The result refers to neither `values` nor the scope's memory, which the loader reuses.
+        """
+        if self.keeps_decoded:
+            columns = self.rows(values, ids, PlainScope(scope.epoch, scope.tally, len(ids)))
+        else:
+            columns = {field.name: values[field.name] for field in self.setting.fields}
+        kept = [{n: _frozen(column[at]) for n, column in columns.items()} for at in range(len(ids))]
+        return kept, sum(len(value) for sample in kept for value in sample.values())
+
+    def finish(self, kept: Any, ids: Array, scope: Scope) -> Rows:
+        """Return what `rows` would, from the entries that `keep` made. They stay unchanged."""
+        columns = {name: [_thawed(sample[name]) for sample in kept] for name in kept[0]}
+        return columns if self.keeps_decoded else self.rows(columns, ids, scope)
 
     def each(self, function: Callable[[Any], Any], values: Sequence[Any], ids: Array) -> list[Any]:
-        """Return the function's results. A bad value is named with its file and place."""
+        """Apply the function to each value. If it refuses one, the error names that sample."""
         made: list[Any] = []
         try:
             for value in values:
@@ -85,13 +155,27 @@ class Kind:
             raise self.bad(ids.item(len(made)), error) from None
         return made
 
-    def bad(self, sample: int, reason: str | Exception) -> SampleError:
-        place = self.setting.place(sample)
+    def bad(self, sample: int, reason: str | Exception, name: str | None = None) -> SampleError:
+        """Return the error for a sample whose field cannot be decoded."""
+        place = self.setting.place_of(name or self.name, sample)
         error_type = Unsupported if isinstance(reason, Unsupported) else SampleError
-        return error_type(f"Cannot decode {self.name} of {place}: {str(reason).rstrip('.')}.")
+        return error_type(f"Cannot decode {place}: {str(reason).rstrip('.')}.")
+
+
+class _Pickled(bytes):
+    """A cached value that was not bytes. Each use gets a new copy, which a trainer may change."""
+
+
+def _frozen(value: Any) -> bytes:
+    return bytes(value) if isinstance(value, bytes | memoryview) else _Pickled(pickle.dumps(value))
+
+
+def _thawed(kept: bytes) -> Any:
+    return pickle.loads(kept) if isinstance(kept, _Pickled) else kept
 
 
 def as_bytes(value: Any) -> bytes | memoryview:
+    """Return the value if it is a file's bytes, and raise `ValueError` if it is anything else."""
     if value is None:
         raise ValueError("it is null, or only a path: dlexp reads no file that a table names")
     if not isinstance(value, bytes | memoryview):

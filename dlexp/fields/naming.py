@@ -17,6 +17,7 @@ KINDS = {
         "array": "numbers:Arrays",
         "audio": "audio:Audio",
         "video": "video:Video",
+        "volume": "volume:Volume",
         "bytes": "plain:RawBytes",
     }.items()
 }

@@ -10,7 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -32,6 +32,19 @@ class BadArray(Exception):
 
 class ArrayTooLarge(BadArray, Unsupported):
     """The array may well be intact, but it is over the user's limit."""
+
+
+class VolumeOptions(NamedTuple):
+    """The keys of the kind `volume`, which `dataset=volumes` and `dataset=records` name apart."""
+
+    crop: list[int] | None
+    random_crop: bool
+    channels_last: bool
+    max_bytes: float
+    members: dict[str, str | None]
+    """For a field's name, the array to take from an `.npz` that has several."""
+    crop_key: str
+    limit_key: str
 
 
 def view(data: Bytes, member: str | None, max_bytes: float) -> Array:

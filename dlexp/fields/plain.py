@@ -28,8 +28,8 @@ class Text(Kind):
 
 class Json(Kind):
     def decode(self, value: Any) -> Any:
-        """Parse files and a table's strings. The values of a JSON line are parsed already."""
-        is_text = isinstance(value, str) and self.setting.facts["format"] == "parquet"
+        """Parse bytes and text, except the strings of a JSON file, which are parsed already."""
+        is_text = isinstance(value, str) and self.setting.facts["format"] != "jsonl"
         if is_text or isinstance(value, bytes | memoryview):
             return json.loads(value if is_text else bytes(value))
         return value.tolist() if hasattr(value, "tolist") else value

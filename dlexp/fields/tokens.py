@@ -36,6 +36,8 @@ _TEXTS_AT_ONCE = 32  # an encoding takes about 20 times the memory of its text
 class Tokens(Kind):
     """Gives `NAME` as int64 (batch, tokens), and `NAME_length`."""
 
+    keeps_decoded = True
+
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._options = options = setting.options

@@ -1,76 +1,224 @@
-"""What a format promises."""
+"""The contract of a format: it lists the samples, names their bytes, and cuts out raw values."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from dlexp.contracts import Bytes, Ranges, Read, Task
-from dlexp.errors import SampleError
-from dlexp.fields.naming import Field
-from dlexp.index import Array, Index
-from dlexp.tally import Tally
+from dlexp.contracts import Bytes, Fetch, Ranges, Read, Scope, Task
+from dlexp.errors import SampleError, Unsupported
+from dlexp.fields import Field, Values
+from dlexp.formats.scan import Files
+from dlexp.index import Array, Index, pack_keys
 
-Values = dict[str, Any]
-"""For each field's name, its raw value in each sample: a list, or an array of numbers."""
-Place = Callable[[int], str]
-"""Names a sample's file, and its place in there."""
+if TYPE_CHECKING:
+    from dlexp.datasets.records import Records
+
+_WINDOW_BYTES = 160e6
+_USUAL_RUN = 64
 
 
-class Listed(NamedTuple):
+@dataclass
+class Listed:
+    """What a format found when it listed the data. All of it goes into the index.
+
+    Args:
+        fields: The fields to deliver, as `dlexp.fields.choose` returns them.
+        arrays: Whatever the format needs to find a sample again, as arrays of numbers.
+        notes: Sentences for the user, for example about something that was left out.
+        facts: Anything else that it needs, as data that JSON can hold.
+
+    Example:
+        Listed(choose(options.fields, {"xyz": "array"}, where), pack_counts(counts))
+    """
+
     fields: list[Field]
     arrays: dict[str, Array]
-    notes: list[str]
-    facts: dict[str, Any]
-    """Plain data for the container."""
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
-class Container(ABC):
-    """An open format. Like a `Source` it does no I/O. Part of a task costs only its share."""
+def pack_counts(counts: Mapping[str, int]) -> dict[str, Array]:
+    """Return the arrays that number the samples file by file, for `Format.locate`.
+
+    Args:
+        counts: The number of samples in each file, by key, as in `pack_counts({"a.bin": 100})`.
+    """
+    return {"firsts": np.cumsum([0, *counts.values()], dtype=np.int64), **pack_keys(counts)}
+
+
+class Format(ABC):
+    """Finds the raw value of each field of a sample.
+
+    A subclass supplies `list_samples`, `reads` and `values`. Once it has been listed it does no
+    I/O, and many threads call it at once. Each process builds its own from the index. The default
+    `blocks` and `place` need the arrays of `pack_counts`.
+    """
+
+    name: ClassVar[str] = ""
+    """The value of `dataset.format` that chooses a built-in format."""
+    file_pattern: ClassVar[str] = ""
+    """A regular expression that finds the keys of its files, in any case. Empty finds all."""
+    magic: ClassVar[bytes] = b""
+    """The first bytes of its files, by which they are recognised under any name."""
+    companions: ClassVar[tuple[str, ...]] = ()
+    """The endings that are added to a file's name to name its index."""
 
     window = 256
-    """The shuffle window that mixes its blocks well, if memory allows."""
+    """The shuffle window, in samples, that mixes its blocks well."""
+    sample_bytes = 0
+    """The size of a sample's values, if they are delivered as they are and the size is known."""
+    divisible = True
+    """Whether part of a task costs only its share."""
     reads_groups = False
-    """True if a sample cannot be read without many others."""
+    """Whether a sample can only be read together with many others."""
+    reads_singly = False
+    """Whether it accepts tasks of arbitrary ids, as `Source.reads_singly` describes."""
+    joins_tasks = True
+    """Whether the values of several tasks are worth decoding in one call."""
+    stream_parts = 0
+    """How many threads can share a `Streamed` task, or 0 if it makes no such tasks."""
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
         self.index, self.facts = index, facts
         self.fields = [Field(name, tuple(sources), kind) for name, sources, kind in facts["fields"]]
-        self.details = {"format": facts["format"]}
+        self.details: dict[str, str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.index, self.facts)
+
+    @classmethod
+    def recognises(cls, files: Files, key: str) -> bool:
+        """Return whether a file's content is in this format. By default, `magic` decides."""
+        return bool(cls.magic) and files.start(key, len(cls.magic)) == cls.magic
+
+    @classmethod
+    def suggested_by(cls, files: Files, key: str) -> bool:
+        """Return whether `auto` should choose this format, if this is the largest file."""
+        return cls.recognises(files, key)
+
+    @classmethod
+    def choose_files(cls, files: Files) -> None:
+        """Narrow the files to those that `file_pattern` finds, or else to those it `recognises`."""
+        pattern = re.compile(cls.file_pattern, re.IGNORECASE)
+        if "" in files.sizes or any(map(pattern.search, files.sizes)):
+            files.keep(lambda key: pattern.search(key) is not None, cls.companions)
+        else:
+            files.keep(files.scan(partial(cls.recognises, files)).__getitem__, cls.companions)
+
+    @classmethod
+    def list_samples(cls, files: Files, options: "Records") -> Listed:
+        """Find the samples in `files.sizes`, for `dataset=records`. This runs once for all ranks.
+
+        Look into the files with `files.scan`, which also guards them against changes.
+        """
+        raise NotImplementedError(f"{cls.__name__} must define `list_samples`.")
 
     @abstractmethod
-    def blocks(self) -> Ranges: ...
+    def reads(self, task: Task) -> Sequence[Read]:
+        """Return the byte ranges that hold the task's samples, which all lie in one block."""
+
+    @abstractmethod
+    def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
+        """Return the raw values of each of `fields`, from the bytes of the task's reads.
+
+        Raise `SampleError` if a sample is damaged or lacks a field.
+        """
+
+    def values_of_all(
+        self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], ids: Array, scope: Scope
+    ) -> Values:
+        """Return the values of several tasks, whose samples are `ids`, one after another."""
+        parts = [self.values(task, own, scope) for task, own in zip(tasks, data, strict=True)]
+        return {name: list(chain.from_iterable(part[name] for part in parts)) for name in parts[0]}
+
+    def blocks(self) -> Ranges:
+        """Return all ids, in runs that are best read together. A sampler shuffles the runs.
+
+        By default, a run is `facts["run"]` neighbours in one file.
+        """
+        firsts, length = self.index.arrays["firsts"], self.facts.get("run", _USUAL_RUN)
+        edges = zip(firsts[:-1].tolist(), firsts[1:].tolist(), strict=True)
+        starts = np.concatenate([np.arange(first, stop, length) for first, stop in edges])
+        return Ranges(starts, np.append(starts[1:], firsts[-1]))
 
     def split(self, start: int, stop: int, most: int) -> Iterable[Task]:
-        """Cut a part of a block into tasks of at most that many samples."""
+        """Cut part of a block into tasks. The kinds ask for at most `most` samples in each."""
         return [Task(at, min(at + most, stop)) for at in range(start, stop, most)]
 
-    @abstractmethod
-    def reads(self, task: Task) -> Sequence[Read]: ...
+    def usual_window(self, decoded_bytes: int) -> int | None:
+        """Return the largest window that `sampler.window=auto` may mean, for such samples."""
+        return min(self.window, int(_WINDOW_BYTES // max(decoded_bytes, 1)))
 
-    @abstractmethod
-    def values(self, task: Task, data: Sequence[Bytes], epoch: int, tally: Tally) -> Values:
-        """Raise `SampleError` if a sample is damaged or lacks a field."""
-
-    def stream(
-        self, task: Task, fetch: Callable[[Read], Bytes]
-    ) -> Iterator[tuple[Task, list[bytes]]]:
-        """Yield the parts of a `Streamed` task, each with its samples' bytes."""
+    def stream(self, task: Task, part: int, parts: int, fetch: Fetch) -> Iterator[tuple[Task, Any]]:
+        """Yield the pieces of a `Streamed` task, each with a list of its unparsed records."""
         raise NotImplementedError
 
-    @abstractmethod
-    def place(self, sample: int) -> str: ...
+    def piece_values(self, piece: Task, records: Any, scope: Scope) -> Values:
+        """Return the values of what `stream` yielded, or of a slice of it."""
+        return self.values(piece, [b"".join(records)], scope)
+
+    def labels(self) -> Array | None:
+        """Return each id's class if the index has it, so that the data need not be read for it."""
+        return self.index.arrays.get("label")
+
+    def narrowed(self, field: Field) -> "Format":
+        """Return a format of the same samples that reads as little as it can beside one field."""
+        return type(self)(self.index, self.facts | {"fields": [field]})
+
+    def file_of(self, sample: int) -> int:
+        """Return the number of the sample's file, among those that `pack_counts` was given."""
+        return bisect_right(self.index.arrays["firsts"].data, sample) - 1
+
+    def locate(self, sample: int) -> tuple[str, int]:
+        """Return the key of the sample's file, and how many samples precede it in that file."""
+        file = self.file_of(sample)
+        return self.index.key(file), sample - self.index.arrays["firsts"].item(file)
+
+    def place(self, sample: int) -> str:
+        """Return the sample's file and its position there, for messages."""
+        key, row = self.locate(sample)
+        return f"record {row} of {key or 'the file'}"
+
+    def place_of(self, name: str, sample: int) -> str:
+        """Return the place of one field of a sample, for messages."""
+        return f"{name} of {self.place(sample)}"
 
     def lacks(self, sample: int, field: Field) -> SampleError:
+        """Return the error for a sample that has none of the field's sources."""
         return SampleError(
             f"{self.place(sample)} has no field {' or '.join(field.sources)}. Choose fields that "
             "all samples have, or list alternatives: 'dataset.fields.image=jpg;png'."
         )
 
+    def too_large(self, what: str, size: int) -> Unsupported:
+        """Return the error for something that is larger than `facts["largest"]`."""
+        limit = self.facts["largest"] / 1e6
+        return Unsupported(f"{what} has {size / 1e6:,.1f} MB, over dataset.max_file_mb={limit:g}.")
 
-def runs_within(firsts: Array, length: int) -> Ranges:
-    """Cut the ids of each file into runs. `firsts` has each one's first id, and the count."""
-    edges = zip(firsts[:-1].tolist(), firsts[1:].tolist(), strict=True)
-    starts = np.concatenate([np.arange(first, stop, length) for first, stop in edges])
-    return Ranges(starts, np.append(starts[1:], firsts[-1]))
+
+class Singles(Format):
+    """A format in which each sample has files of its own, and is therefore a block and a task."""
+
+    window = 0
+
+    @property
+    def count(self) -> int:
+        """The number of samples."""
+        return len(self.index.arrays["key_offsets"]) - 1
+
+    def blocks(self) -> Ranges:
+        ids = np.arange(self.count, dtype=np.int64)
+        return Ranges(ids, ids + 1)
+
+    def split(self, start: int, stop: int, most: int) -> Iterable[Task]:
+        return (Task(start, stop),)
+
+    def place(self, sample: int) -> str:
+        return self.index.key(sample)

@@ -1,77 +1,124 @@
-"""Where a sample's bytes lie. Each format has a function that lists it, and a `Container`."""
+"""Choose the format of `dataset=records`, list the data with it, and open it again."""
 
 import json
 import re
 from collections import Counter
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules, resolve_name
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dlexp.contracts import Read, Store
-from dlexp.errors import UsageError, require
-from dlexp.formats.base import Container, Listed
-from dlexp.formats.notes import LeftOut, is_no_data, mixed_splits
-from dlexp.formats.per_file import list_files
-from dlexp.index import Index
+import dlexp.formats
+from dlexp.contracts import Store
+from dlexp.errors import UsageError, describe
+from dlexp.fields.naming import kind_by_extension, parse_field
+from dlexp.formats.base import Format
+from dlexp.formats.compression import without_ending
+from dlexp.formats.notes import is_no_data
+from dlexp.formats.scan import Files
+from dlexp.index import Index, pack_versions
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-_NAMES = {
-    "tar": re.compile(r"\.(tar(\.\w+)?|tgz)$", re.IGNORECASE),
-    "parquet": re.compile(r"\.(parquet|parq|pq)$", re.IGNORECASE),
-    "jsonl": re.compile(r"\.((jsonl|ndjson)(\.\w+)?|json\.(gz|zstd?|xz|bz2))$", re.IGNORECASE),
-}
-_MODULES = {
-    "tar": "dlexp.formats.tar.records",
-    "folder": "dlexp.formats.folder.members",
-    "parquet": "dlexp.formats.parquet.rows",
-    "jsonl": "dlexp.formats.jsonl",
-}
+
+@cache
+def built_in_formats() -> dict[str, type[Format]]:
+    """Return the formats by name. The format `x` is the class of that name in `dlexp.formats.x`.
+
+    So a new module is all that a format needs. It must import optional libraries lazily.
+    """
+    formats = {}
+    for module in iter_modules(dlexp.formats.__path__):
+        for found in vars(import_module(f"dlexp.formats.{module.name}")).values():
+            if isinstance(found, type) and issubclass(found, Format) and found.name == module.name:
+                formats[module.name] = found
+    return formats
 
 
-def _format_of(name: str) -> str:
-    return next((format for format, names in _NAMES.items() if names.search(name)), "folder")
+def format_class(name: str) -> type[Format]:
+    """Return the class for a built-in format's name, or for an import path."""
+    if "." not in name:
+        if name not in (formats := built_in_formats()):
+            raise UsageError(
+                f"dataset.format={name} is unknown. The formats are auto, {', '.join(formats)}, "
+                "or the import path of a class of yours."
+            )
+        return formats[name]
+    try:
+        found = resolve_name(name)
+    except Exception as error:
+        raise UsageError(f"Cannot import the format {name}: {describe(error)}") from None
+    if not (isinstance(found, type) and issubclass(found, Format)):
+        raise UsageError(f"{name} is no subclass of dlexp.formats.Format.")
+    return found
 
 
-def _guess(store: Store, sizes: dict[str, int]) -> str:
-    """Return the format that has most of the bytes. Tars count first: their notes lie beside."""
+def _guess(files: Files, options: "Records") -> str:
+    """Return the name of the format that the files' names suggest, or else their content.
+
+    Files whose ending is a source in `dataset.fields` are fields of a folder's samples, whatever
+    they hold.
+    """
+    if options.json_field is not None:
+        return "jsonl"
+    chosen = [parse_field(*item) for item in (options.fields or {}).items()]
+    members = tuple(f".{source}" for field in chosen for source in field.sources)
+    sizes = {
+        key or files.store.where(): size for key, size in files.sizes.items() if not is_no_data(key)
+    }
+    if (name := _by_names(sizes, members)) != "folder" or not sizes:
+        return name
+    largest = max(sizes, key=sizes.__getitem__)
+    stem = without_ending(largest).rpartition(".")[0]
+    is_field = stem and any(key.startswith(f"{stem}.") and key != largest for key in sizes)
+    is_known = kind_by_extension(largest.lower()) not in ("bytes", "json") and "" not in files.sizes
+    if is_field or is_known or largest.endswith(members):
+        return "folder"
+    key = "" if "" in files.sizes else largest
+    formats = built_in_formats().items()
+    return next((name for name, format in formats if format.suggested_by(files, key)), "folder")
+
+
+def _by_names(sizes: dict[str, int], members: tuple[str, ...]) -> str:
+    """Return the format whose `file_pattern` has most of the bytes.
+
+    Tars win regardless, because tables about them often lie beside them.
+    """
+    formats = built_in_formats().items()
+    named = "|".join(f"(?P<{name}>{f.file_pattern})" for name, f in formats if f.file_pattern)
+    patterns = re.compile(f".*(?:{named})", re.IGNORECASE)  # The last ending of a name counts.
     totals: Counter[str] = Counter()
     for key, size in sizes.items():
-        if not is_no_data(key):
-            totals[_format_of(store.where(key))] += size + 1
-    if list(sizes) == [""] and sizes[""] >= 4 and store.read(Read("", 0, 4)) == b"PAR1":
-        return "parquet"
+        found = None if key.endswith(members) else patterns.match(key)
+        totals[str(found.lastgroup) if found else "folder"] += size + 1
     return "tar" if "tar" in totals else max(totals, key=totals.__getitem__, default="folder")
 
 
 def index_records(store: Store, options: "Records") -> Index:
-    if not (sizes := list_files(store)):
+    """List the data in the format that the options name, or that its files suggest."""
+    files = Files(store)
+    if not files.sizes:
         raise UsageError(f"No files in {store.where()}: it is empty or absent. Check dataset.path.")
-    format, notes = _guess(store, sizes) if options.format == "auto" else options.format, []
-    if format == "parquet":
-        require("parquet", "pyarrow")
-    elif format != "folder":
-        chosen = {key: sizes[key] for key in sorted(sizes) if _holds(format, key)}
-        others = LeftOut(sizes.keys() - chosen.keys())
-        if not chosen:
-            held = f" It holds other files {others.summary()}." if others.kinds else ""
-            raise UsageError(f"No {format} files in {store.where()}.{held} Check dataset.format.")
-        sizes, notes = chosen, others.notes(f"file(s) are not {format}") + mixed_splits(chosen)
-    listed: Listed = resolve_name(f"{_MODULES[format]}:list_{format}")(store, sizes, options)
-    facts = listed.facts | {"format": format, "fields": listed.fields}
+    name = _guess(files, options) if options.format == "auto" else options.format
+    format = format_class(name)
+    format.choose_files(files)
+    if not files.sizes:
+        held = f" It holds other files {files.left_out.summary()}." if files.left_out.kinds else ""
+        raise UsageError(f"No {name} files in {store.where()}.{held} Check dataset.format.")
+    listed = format.list_samples(files, options)
+    if "firsts" in listed.arrays and not listed.arrays["firsts"][-1]:
+        raise UsageError(f"No samples in the {len(files.sizes)} {name} file(s) of {store.where()}.")
+    facts = listed.facts | {"format": name, "fields": listed.fields}
     arrays = listed.arrays | {"records": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
-    return Index(arrays, notes + listed.notes)
+    if files.versions:
+        arrays |= pack_versions(files.versions)
+    return Index(arrays, files.notes(f"file(s) are not {name}") + listed.notes)
 
 
-def _holds(format: str, key: str) -> bool:
-    return not key or _format_of(key) == format
-
-
-def open_container(index: Index) -> Container:
-    facts: dict[str, Any] = json.loads(index.arrays["records"].tobytes())
-    container: Container = resolve_name(f"{_MODULES[facts['format']]}:open_{facts['format']}")(
-        index, facts
-    )
-    return container
+def open_records(index: Index) -> Format:
+    """Return the format of an index that `index_records` made."""
+    facts = json.loads(index.arrays["records"].tobytes())
+    return format_class(facts["format"])(index, facts)

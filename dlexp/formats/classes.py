@@ -11,7 +11,7 @@ from pathlib import Path
 from dlexp.contracts import Store
 from dlexp.errors import DlexpError, UsageError
 from dlexp.formats.notes import SPLITS
-from dlexp.formats.per_file import is_clutter
+from dlexp.formats.scan import is_clutter
 
 Classes = str | Sequence[str] | None
 """`dataset.classes`: the names, a file of them, or a folder with a subfolder for each."""

@@ -8,10 +8,11 @@ import numpy as np
 
 from dlexp.contracts import Bytes
 from dlexp.errors import SampleError, Unsupported
-from dlexp.fields.naming import Field, choose, kind_by_extension
+from dlexp.fields import Field, Values, choose
+from dlexp.fields.naming import kind_by_extension
 from dlexp.formats import compression
-from dlexp.formats.base import Container, Values
-from dlexp.index import Array
+from dlexp.formats.base import Format
+from dlexp.index import Array, Index
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
@@ -60,8 +61,18 @@ def _lowered(fields: Mapping[str, str] | None) -> dict[str, str] | None:
     return lowered or None
 
 
-class Members(Container):
-    """The index's `members` has, by sample and field: the ending's number, offset and size."""
+class Members(Format):
+    """A format in which each field of a sample is a file, or a member of an archive."""
+
+    def __init__(self, index: Index, facts: dict[str, Any]) -> None:
+        super().__init__(index, facts)
+        first = facts.get("first field", 0)
+        self.members = index.arrays["members"][:, first : first + len(self.fields)]
+        """For each sample and field: the number of the member's ending, its offset and its size."""
+
+    def narrowed(self, field: Field) -> Format:
+        facts = {"fields": [field], "first field": self.fields.index(field)}
+        return type(self)(self.index, self.facts | facts)
 
     def is_read(self, size: int) -> bool:
         return 0 <= size <= self.facts["largest"]

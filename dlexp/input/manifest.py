@@ -27,6 +27,8 @@ from dlexp.runtime import array_file, heartbeat, locks
 from dlexp.runtime.secrets import redact
 
 _UNWRITABLE = "Set dataset.manifest to a place that can be written."
+_RELEASED_IMAGES = "dlexp.datasets.images.dataset.Images"
+"""The name under which manifests of release 66ca9ff know the class of `dataset=images`."""
 
 
 class StaleManifest(UsageError, SampleError):
@@ -70,6 +72,8 @@ class Manifest:
                 f"Cannot use dataset.manifest={self._path}: {error}. "
                 "Name a new file, or delete this one."
             ) from None
+        if stored.get("dataset._target_") == _RELEASED_IMAGES:
+            stored["dataset._target_"] = "dlexp.datasets.images.Images"
         for key, value in self._about.items():
             if stored.get(key) != value:
                 raise UsageError(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dlexp.contracts import Batch, Context, Experiment, Port, Store, Work, as_source
@@ -68,7 +69,8 @@ class RankInput:
             raise IncompatibleOptions(
                 "An iterable dataset has its own order. Use sampler=sequential."
             )
-        self.sample_set = sample_set = SampleSet(experiment, source, source.sample_labels)
+        labels = partial(dataset.labels, source, store)
+        self.sample_set = sample_set = SampleSet(experiment, source, labels)
         self.source, self.sampler = sample_set.source, sample_set.sampler
         self.blocks, self.rows = sample_set.blocks, sample_set.rows
         if loader.drop_last and self.rows < loader.batch_size:

@@ -40,6 +40,9 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "dataset.max_seconds": None,
         "dataset.max_clip_mb": 1074,
         "dataset.max_padding_mb": None,
+        "dataset.volume_crop": None,
+        "dataset.random_crop": False,
+        "dataset.channels_last": False,
     },
 }
 """The changed defaults, in one table for each release, oldest first.

@@ -12,7 +12,7 @@ import torch
 import dlexp
 from dlexp.cli import main
 from dlexp.contracts import Store, WholeFile
-from dlexp.formats.tar import listing
+from dlexp.formats.tar import images as listing
 from dlexp.runtime.memory import page_aligned
 from dlexp.storage.posix import Folder
 from tests.datasets.test_shards import read, tar

@@ -9,7 +9,7 @@ import pytest
 
 import dlexp
 from dlexp.errors import StallError
-from dlexp.formats.parquet import source
+from dlexp.formats.parquet import groups as source
 from dlexp.storage.posix import Folder
 from tests.datasets.test_parquet import counting
 from tests.support import table_rows, write_table

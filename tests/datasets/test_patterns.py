@@ -130,7 +130,7 @@ def test_a_run_in_the_folder_of_its_files(tables, monkeypatch, capsys):
 
 def test_images_are_packed_by_pattern_and_shards_keep_their_indexes(numbered, monkeypatch):
     assert main(["pack", f"{numbered}/class0[01]", "out", "--shard-mb", "0.008"]) == 0
-    monkeypatch.delattr("dlexp.formats.tar.listing.entries_of")  # it reads every header
+    monkeypatch.delattr("dlexp.formats.tar.images.entries_of")  # it reads every header
     found = whole_epoch("dataset=shards", "dataset.path=out/*.tar", "loader=pipeline", *SMALL)
     assert checked_ids(found) == list(range(20))
 

@@ -13,6 +13,7 @@ import soundfile
 import dlexp
 from dlexp.datasets.records import Records
 from dlexp.errors import Unsupported
+from dlexp.fields import Field
 from dlexp.fields.audio import Audio
 from dlexp.fields.base import Setting
 from dlexp.fields.sound import Limits, decode_sound
@@ -171,7 +172,8 @@ def test_one_key_mixes_down(caplog):
 )
 def test_a_declared_rate_and_channel_count_are_defaults(keys, shape):
     facts = {"declared": {"speech": {"sample_rate": 16_000, "channels": 1}}}
-    kind = Audio(Setting("speech", Records(path="d", **keys), None, str, facts))
+    fields = (Field("speech", ("speech",), "audio"),)
+    kind = Audio(Setting(fields, Records(path="d", **keys), None, str, "{} of {}".format, facts))
     assert kind.decode(flac(0)).samples.shape == shape
 
 

@@ -15,7 +15,8 @@ from backports import zstd
 import dlexp
 from dlexp.contracts import Streamed
 from dlexp.datasets.records import Records
-from dlexp.formats.jsonl import listing, open_jsonl, scanning, sniff
+from dlexp.formats import Files
+from dlexp.formats.jsonl import JsonRecords, listing, scanning, sniff
 from dlexp.index import Index
 from dlexp.storage.posix import Folder
 from tests.records.support import write_files
@@ -340,13 +341,13 @@ def test_long_lines_that_lie_together_bound_the_window_and_the_tasks(pack, monke
     content = lines([{"s": "x" * 400_000}] * 12 + [{"s": "x"}] * 50_000)
     write_files("d", {"a.jsonl": pack(content.encode())})
     store = Folder("d")
-    listed = listing.list_jsonl(store, dict(store.list(lambda key: False)), Records(path="d"))
+    listed = listing.list_jsonl(Files(store), Records(path="d"))
     facts = listed.facts | {"format": "jsonl", "fields": listed.fields}
-    container = open_jsonl(Index(listed.arrays), facts)
+    container = JsonRecords(Index(listed.arrays), facts)
     assert container.window == 4
     tasks = container.split(0, 12, 1024)
     if isinstance(tasks[0], Streamed):
-        tasks = [part for part, _ in container.stream(tasks[0], store.read)]
+        tasks = [part for part, _ in container.stream(tasks[0], 0, 1, store.read)]
     assert sum(stop - start for start, stop in tasks) == 12
     assert max(stop - start for start, stop in tasks) <= 3
 

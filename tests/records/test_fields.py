@@ -13,9 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dlexp
-from dlexp.contracts import PlainScope, Task
+from dlexp.contracts import Context, PlainScope, Task
+from dlexp.datasets.records import Records
 from dlexp.formats.parquet.pages import values_in
 from dlexp.formats.parquet.thrift import parse_struct
+from dlexp.storage.posix import Folder
 from dlexp.tally import Tally
 from dlexp.testing import check_dataset
 from tests.records.support import PICTURES, flac, jpeg, mp4, rows, write_files, write_tar
@@ -43,9 +45,8 @@ def test_only_the_chosen_bytes_are_read():
         "a.tar",
         {f"{n}.{e}": b"1" * size for n in range(5) for e, size in [("cls", 1), ("bin", 9000)]},
     )
-    assert (
-        dlexp.run([*QUIET, "dataset.path=a.tar", "dataset.fields.n=cls"]).epochs[0].bytes_read == 5
-    )
+    result = dlexp.run([*QUIET, "dataset.path=a.tar", "dataset.fields.n=cls"])
+    assert result.epochs[0].bytes_read == 5 * (512 + 1)  # each with its header
 
 
 def test_dots_in_a_folders_names():
@@ -202,7 +203,7 @@ def test_numbers_with_nulls_stay_a_list():
 def test_a_tables_rows_decode_together():
     """Or the pipeline would decode each picture twice."""
     pq.write_table(pa.table({"n": [1, 2], "x": [0.5, 1.0]}), "t.parquet", 1)
-    with dlexp.batches(["dataset=records", "dataset.path=t.parquet"]) as batches:
-        source, store, tasks = batches._input.source, batches._input.store, [Task(0, 1), Task(1, 2)]
-        data = [[store.read(read) for read in source.reads(task)] for task in tasks]
-        assert source.decode_all(tasks, data, PlainScope(0, Tally(), 2))["n"] == [1, 2]
+    dataset, store, tasks = Records(), Folder("t.parquet"), [Task(0, 1), Task(1, 2)]
+    source = dataset.open(dataset.index(store), Context(0, {}))
+    data = [[store.read(read) for read in source.reads(task)] for task in tasks]
+    assert source.decode_all(tasks, data, PlainScope(0, Tally(), 2))["n"] == [1, 2]

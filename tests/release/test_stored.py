@@ -14,7 +14,7 @@ import yaml
 import dlexp
 from dlexp.cli import main
 from dlexp.config.jobs import expand
-from dlexp.formats.tar import listing
+from dlexp.formats.tar import images as listing
 from dlexp.results.metrics import flatten
 from dlexp.session import resume
 from dlexp.session.released import RELEASED_DEFAULTS

@@ -12,7 +12,7 @@ import numpy as np
 from dlexp.contracts import Store
 from dlexp.errors import UsageError, require
 from dlexp.fields.npy import BadArray, read_member, view
-from dlexp.formats.per_file import is_clutter
+from dlexp.formats.scan import is_clutter
 from dlexp.formats.stream import open_key
 from dlexp.index import Array
 

@@ -1,24 +1,32 @@
-"""Samples of named fields. Where their bytes lie and what those mean are independent choices.
+"""Samples of named fields. Where their bytes lie and what those mean are independent choices."""
 
-A `Container` in `formats` finds each field's raw value, a `Kind` in `kinds` decodes it, and
-`RecordSource` connects the two.
-"""
-
-from typing import Annotated, Any, Literal
+import math
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import Field, field_validator
 
-from dlexp.contracts import Context, Finish, Port, Source, Store
+from dlexp.contracts import Source, Store
 from dlexp.contracts.text import TEXT, LocalPath, Text
 from dlexp.datasets.images import ImageOptions
+from dlexp.datasets.records.labels import read_labels
+from dlexp.datasets.volumes import Sides
 from dlexp.errors import UsageError
+from dlexp.fields.base import Kind, Setting
 from dlexp.fields.naming import parse_field
+from dlexp.fields.npy import VolumeOptions
 from dlexp.fields.token_types import TokenType
-from dlexp.index import Index
+from dlexp.formats import Format
+from dlexp.formats.choosing import built_in_formats, format_class, index_records, open_records
+from dlexp.index import Array, Index
+
+if TYPE_CHECKING:
+    from dlexp.datasets.source import FieldSource
 
 
 class Records(ImageOptions):
-    format: Literal["auto", "folder", "tar", "parquet", "jsonl"] = "auto"
+    """The options of `dataset=records`, which combines any format with fields of any kinds."""
+
+    format: Text = "auto"
     fields: Annotated[dict[str, str], Field(min_length=1), TEXT] | None = None
     json_field: Text | None = None
     tokenizer: LocalPath | None = None
@@ -34,6 +42,9 @@ class Records(ImageOptions):
     max_padding_mb: Annotated[float, Field(gt=0)] | None = 2000
     frames: Annotated[int, Field(ge=1, le=4096)] = 16
     frame_stride: Annotated[int, Field(ge=1)] = 1
+    volume_crop: Sides | None = None
+    random_crop: bool = False
+    channels_last: bool = False
     max_group_mb: Annotated[float, Field(gt=0)] = 2000
     decode: str | dict[str, Any] | None = None
     collate_fn: str | dict[str, Any] | None = None
@@ -48,8 +59,20 @@ class Records(ImageOptions):
             str(k): str(v) if type(v) is int else v for k, v in value.items() if v is not None
         } or None
 
+    @field_validator("volume_crop", mode="before")
+    @classmethod
+    def _cube(cls, value: Any) -> Any:
+        return [value] * 3 if type(value) is int else value
+
     def check(self) -> None:
         super().check()
+        if self.format != "auto" and "." not in self.format:
+            format_class(self.format)
+        if (self.random_crop or self.channels_last) and not self.volume_crop:
+            raise UsageError(
+                "dataset.random_crop and dataset.channels_last are for dataset.volume_crop. For "
+                "random crops of images, set dataset.recipe=train."
+            )
         for name, text in (self.fields or {}).items():
             parse_field(name, text)
         if self.collate_fn and not self.decode:
@@ -64,26 +87,69 @@ class Records(ImageOptions):
             return "dataset.decode"
         kinds = [parse_field(name, text).kind for name, text in (self.fields or {}).items()]
         own_kind = next((f"the kind {kind}" for kind in kinds if "." in kind), None)
-        return super().own_code or own_kind
+        is_own_format = "." in self.format and not self.format.startswith("dlexp.")
+        own_format = f"the format {self.format}" if is_own_format else None
+        return super().own_code or own_kind or own_format
 
     def index_options(self) -> str:
         return self.model_dump_json(
             include={"format", "fields", "json_field", "max_file_mb", "max_group_mb"}
         )
 
-    def index(self, store: Store) -> Index:
-        from dlexp.formats.choosing import index_records
+    @property
+    def companions(self) -> tuple[str, ...]:  # type: ignore[override]
+        formats = (
+            built_in_formats().values() if self.format == "auto" else [format_class(self.format)]
+        )
+        return tuple(ending for format in formats for ending in format.companions)
 
+    def index(self, store: Store) -> Index:
         return index_records(store, self)
 
-    def open(self, index: Index, context: Context) -> Source:
-        from dlexp.datasets.records.source import RecordSource
+    def open_format(self, index: Index) -> Format:
+        format = open_records(index)
+        kinds = ", ".join(f"{field.name} ({field.kind})" for field in format.fields)
+        fields = "dataset.decode" if self.decode else kinds
+        format.details = {"format": format.facts["format"], **format.details, "fields": fields}
+        return format
 
-        return RecordSource(index, self, context)
+    def open_kinds(self, setting: Setting) -> list[Kind]:
+        from dlexp.fields.own import OwnDecode
 
-    def on_device(self, source: Source, port: Port) -> Finish | None:
-        from dlexp.datasets.records.source import RecordSource
-        from dlexp.fields.images.normalise import Normalise
+        self._check_fields(setting)
+        return [OwnDecode(setting)] if self.decode else super().open_kinds(setting)
 
-        assert isinstance(source, RecordSource)
-        return Normalise(port.name, source.pictures) if self.normalise == "device" else None
+    def _check_fields(self, setting: Setting) -> None:
+        """Refuse a key that no field would use, and a name that a kind needs for itself."""
+        kinds = set() if self.decode else {field.kind for field in setting.fields}
+        if self.tokenizer and "tokens" not in kinds:
+            raise UsageError(
+                "No field uses dataset.tokenizer. Add one: dataset.fields.tokens=text:tokens"
+            )
+        if self.transform and "image" not in kinds:
+            raise UsageError("No field is an image, so dataset.transform would never run.")
+        if self.volume_crop and "volume" not in kinds:
+            raise UsageError(
+                "No field uses dataset.volume_crop. Add one: dataset.fields.image=npy:volume"
+            )
+        names = {field.name for field in setting.fields}
+        for field in setting.fields:
+            if field.kind in ("tokens", "audio") and f"{field.name}_length" in names:
+                raise UsageError(
+                    f"{field.name}_length is taken by the lengths. Rename it in dataset.fields."
+                )
+
+    def labels(self, source: Source, store: Store) -> Array | None:
+        return read_labels(cast("FieldSource", source).format, store)
+
+    def volume_options(self) -> VolumeOptions:
+        """Return the keys that the kind `volume` reads."""
+        return VolumeOptions(
+            self.volume_crop,
+            self.random_crop,
+            self.channels_last,
+            (self.max_file_mb or math.inf) * 1e6,
+            members={},
+            crop_key="dataset.volume_crop",
+            limit_key="dataset.max_file_mb",
+        )

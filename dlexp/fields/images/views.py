@@ -5,7 +5,6 @@ A list of views becomes the columns `image[]0`, `image[]1` and so on. A dict bec
 
 from typing import Any
 
-from dlexp.batching import StackedRows
 from dlexp.contracts import Batch
 from dlexp.errors import UsageError
 
@@ -31,13 +30,3 @@ def gather_views(batch: Batch, field: str) -> None:
         batch[field] = {name.removeprefix(named): view for name, view in views.items()}
     elif views:
         batch[field] = list(views.values())
-
-
-class GatherViews(StackedRows):
-    """Stacks rows into batches, and then gathers the views of `image`."""
-
-    def collate(self, batch: Batch) -> Batch:
-        if "image" in batch:
-            return batch
-        gather_views(batch, "image")
-        return {name: batch[name] for name in ("id", "image", "label")}

@@ -1,1 +1,5 @@
 """Folders of loose files."""
+
+from dlexp.formats.folder.members import Folder
+
+__all__ = ["Folder"]

@@ -1,33 +1,58 @@
-"""List an image folder in the order, and with the labels, of torchvision's `ImageFolder`."""
+"""Image folders, in the order, and with the labels, of torchvision's `ImageFolder`."""
 
 import posixpath
+from collections.abc import Sequence
 
 import numpy as np
 
-from dlexp.contracts import Store
+from dlexp.contracts import Bytes, Read, Scope, Store, Task, WholeFile
 from dlexp.errors import UsageError
+from dlexp.fields import Field, Values
+from dlexp.fields.ready import INTEGERS
+from dlexp.formats.base import Singles
 from dlexp.formats.classes import Classes, doubts, given_labels, unused_classes
 from dlexp.formats.notes import LeftOut, mixed_splits
-from dlexp.formats.per_file import is_clutter
-from dlexp.index import Index, pack_classes, pack_keys
+from dlexp.formats.scan import Files
+from dlexp.index import Array, Index, pack_classes, pack_keys
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _OTHER_IMAGES = (".avif", ".gif", ".jfif", ".jpe", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".ico")
+IMAGE_AND_LABEL = [Field("image", ("image",), "image"), Field("label", ("label",), INTEGERS)]
+
+
+class ImageFolder(Singles):
+    """One picture in each file, whose label the index has."""
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        """A file over the limit is not read at all, and `values` then refuses it."""
+        key, size = self.index.key(task.start), self.index.arrays["size"].item(task.start)
+        return (WholeFile(key, 0, size) if size <= self.facts["largest"] else Read(key, 0, 0),)
+
+    def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
+        return self.values_of_all([task], [data], np.arange(*task), scope)
+
+    def values_of_all(
+        self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], ids: Array, scope: Scope
+    ) -> Values:
+        files = [file for (file,) in data]
+        if not all(files):
+            for sample, size in zip(ids.tolist(), self.index.arrays["size"][ids], strict=True):
+                if size > self.facts["largest"]:
+                    raise self.too_large(self.place(sample), size)
+        return {"image": files, "label": self.index.arrays["label"][ids]}
+
+    def place_of(self, name: str, sample: int) -> str:
+        return self.place(sample)
 
 
 def index_images(
     store: Store, extensions: tuple[str, ...] = EXTENSIONS, classes: Classes = None
 ) -> Index:
-    sizes: dict[str, int] = {}
-    others = LeftOut()
-    folders: set[str] = set()
-    for key, size in store.list(is_clutter):
-        if "/" in key:
-            folders.add(_class_of(key))
-        if key.lower().endswith(extensions):
-            sizes[key] = size
-        else:
-            others.add(key)
+    """Return the index of an image folder: each picture's key, size and label."""
+    files = Files(store, one_file=False)
+    folders = {_class_of(key) for key in files.listed} - {""}
+    files.keep(lambda key: key.lower().endswith(extensions))
+    sizes, others = files.sizes, files.left_out
     if not sizes:
         raise UsageError(_nothing_found(store, others, extensions))
 
@@ -73,7 +98,7 @@ def _class_of(key: str) -> str:
 
 
 def how_to_take_in(others: LeftOut, extensions: tuple[str, ...]) -> str:
-    """The override that adds those of the files that Pillow can decode, if there are any."""
+    """Return advice on the left-out files that Pillow could decode, if there are any."""
     if not (more := [kind for kind in _OTHER_IMAGES if kind in others.kinds]):
         return ""
     return f"To take the images in, set 'dataset.extensions=[{','.join([*extensions, *more])}]'."

@@ -1,19 +1,49 @@
-"""Match volumes with their labels by name."""
+"""Volumes and their labels, in files that are paired by name."""
 
 import posixpath
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
-from dlexp.contracts import Store
+from dlexp.contracts import Bytes, Read, Scope, Store, Task, WholeFile
 from dlexp.errors import UsageError
+from dlexp.fields import Values
+from dlexp.formats.base import Singles
 from dlexp.formats.notes import LeftOut, mixed_splits
-from dlexp.formats.per_file import is_clutter
+from dlexp.formats.scan import Files
 from dlexp.index import Index, pack_keys
 
 
+class Pairs(Singles):
+    """Each sample has a file for `image`. Its `label`, if any, is in that file or in a second."""
+
+    joins_tasks = False
+
+    @property
+    def count(self) -> int:
+        return len(self.index.arrays["sizes"])
+
+    def reads(self, task: Task) -> Sequence[Read]:
+        sizes = self.index.arrays["sizes"][task.start].tolist()
+        first = task.start * len(sizes)
+        return [WholeFile(self.index.key(first + n), 0, size) for n, size in enumerate(sizes)]
+
+    def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
+        return {"image": [data[0]], "label": [data[-1]]}
+
+    def _keys(self, sample: int) -> list[str]:
+        return [read.key for read in self.reads(Task(sample, sample + 1))]
+
+    def place(self, sample: int) -> str:
+        return " and ".join(self._keys(sample))
+
+    def place_of(self, name: str, sample: int) -> str:
+        return self._keys(sample)[0 if name == "image" else -1]
+
+
 def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
-    """By the folder above the pattern, and what its star stands for. `.npy` also means `.npz`."""
+    """Return the matching keys by their folder and the star's text. `.npy` also matches `.npz`."""
     before, after = map(re.escape, pattern.split("*"))
     after = re.sub(r"\\\.npy$", lambda _: r"\.(?i:np[yz])", after)
     matcher = re.compile(f"((?:.*/)?){before}([^/]*){after}", re.DOTALL)
@@ -29,8 +59,9 @@ def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
 
 
 def index_pairs(store: Store, image_pattern: str, label_pattern: str | None) -> Index:
-    sizes = dict(store.list(is_clutter))
-    keys, notes = sorted(sizes), []
+    """Return the index of the volumes: the keys and sizes of each sample's one or two files."""
+    sizes = Files(store, one_file=False).sizes
+    keys, notes = list(sizes), []
     apart = label_pattern is not None and label_pattern != image_pattern
     labels = _by_stem(keys, label_pattern or "") if apart else {}
     images = _by_stem(keys, image_pattern)

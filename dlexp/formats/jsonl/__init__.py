@@ -5,8 +5,8 @@ Listing reads each file through once (`listing`, `scanning`). It cuts the file i
 `JsonRecords` then reads plain UTF-8 files by byte range, and streams any others from their start.
 """
 
-from dlexp.formats.jsonl.container import JsonRecords, open_jsonl
+from dlexp.formats.jsonl.container import JsonRecords
 from dlexp.formats.jsonl.listing import list_jsonl, read_records
 from dlexp.formats.jsonl.scanning import sniff
 
-__all__ = ["JsonRecords", "list_jsonl", "open_jsonl", "read_records", "sniff"]
+__all__ = ["JsonRecords", "list_jsonl", "read_records", "sniff"]

@@ -2,35 +2,30 @@
 
 import io
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlexp.contracts import Bytes, Ranges, Read, Streamed, Task
+from dlexp.contracts import Bytes, Fetch, Ranges, Read, Scope, Streamed, Task
 from dlexp.errors import SampleError
-from dlexp.formats.base import Container, Values, runs_within
+from dlexp.fields import Values
+from dlexp.formats.base import Format, Listed
 from dlexp.formats.compression import Damaged, TooLarge
+from dlexp.formats.jsonl.listing import list_jsonl, usual_window
 from dlexp.formats.jsonl.parsing import BadRecord, Layout, column_of, parse
-from dlexp.formats.jsonl.scanning import Reading, Text
+from dlexp.formats.jsonl.scanning import Reading, Text, sniff
 from dlexp.formats.jsonl.splitting import OtherForm
 from dlexp.formats.jsonl.types import with_dtype
+from dlexp.formats.scan import Files
 from dlexp.index import Index
-from dlexp.tally import Tally
+
+if TYPE_CHECKING:
+    from dlexp.datasets.records import Records
 
 _TASK_BYTES = 1 << 20
 
 
-def usual_window(run: int) -> int:
-    """Return the shuffle window that mixes runs of that many records well."""
-    return max(32 * run, 256)
-
-
-def open_jsonl(index: Index, facts: dict[str, Any]) -> "JsonRecords":
-    """Return the container of an index that `list_jsonl` made."""
-    return JsonRecords(index, facts)
-
-
-class JsonRecords(Container):
+class JsonRecords(Format):
     """JSON files, read by byte range or, if any file is not seekable, as one stream each.
 
     The index has these arrays:
@@ -43,16 +38,34 @@ class JsonRecords(Container):
       or some file has a layout other than `lines`.
     """
 
+    name = "jsonl"
+    file_pattern = r"\.((jsonl|ndjson)(\.\w+)?|json\.(gz|zstd?|xz|bz2))$"
+
+    @classmethod
+    def recognises(cls, files: Files, key: str) -> bool:
+        return sniff(files.store, key, files.sizes[key]) is not None
+
+    @classmethod
+    def suggested_by(cls, files: Files, key: str) -> bool:
+        """In a folder, a file of one JSON object is one sample of the format `folder`."""
+        found = sniff(files.store, key, files.sizes[key])
+        return found == "rows" or (found == "object" and not key)
+
+    @classmethod
+    def list_samples(cls, files: Files, options: "Records") -> Listed:
+        return list_jsonl(files, options)
+
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
         super().__init__(index, facts)
         self.reads_groups = facts["streams"]
+        self.divisible, self.stream_parts = not self.reads_groups, int(self.reads_groups)
         self.window = facts.get("window", usual_window(facts["run"]))
         self._firsts = index.arrays["firsts"]
 
     def blocks(self) -> Ranges:
         if self.reads_groups:
             return Ranges(self._firsts[:-1], self._firsts[1:])
-        return runs_within(self._firsts, self.facts["run"])
+        return super().blocks()
 
     def split(self, start: int, stop: int, most: int) -> Iterable[Task]:
         """Cut a part of a block into tasks. Long records that lie together get tasks of 1 MiB."""
@@ -67,15 +80,12 @@ class JsonRecords(Container):
             start = end
         return tasks
 
-    def _file_of(self, sample: int) -> int:
-        return bisect_right(self._firsts.data, sample) - 1
-
     def _layout_of(self, file: int) -> Layout:
         layout: Layout = self.facts["layouts"][file] if "layouts" in self.facts else "lines"
         return layout
 
     def reads(self, task: Task) -> Sequence[Read]:
-        file, arrays = self._file_of(task.start), self.index.arrays
+        file, arrays = self.file_of(task.start), self.index.arrays
         start, stop = 0, arrays["size"].item(file)
         if not self.reads_groups:
             start = arrays["offset"].item(task.start)
@@ -86,11 +96,11 @@ class JsonRecords(Container):
         return [Read(self.index.key(file), start, stop - start)]
 
     def stream(
-        self, task: Task, fetch: Callable[[Read], Bytes]
+        self, task: Task, part: int, parts: int, fetch: Fetch
     ) -> Iterator[tuple[Task, list[bytes]]]:
-        """Yield the task's records as lines, in parts that are bounded in bytes and in number."""
+        """Yield the task's records as lines, in pieces that are bounded in bytes and in number."""
         ((key, _, size, _),), at = self.reads(task), task.start
-        file, most = self._file_of(at), 4 * self.facts["run"]
+        file, most = self.file_of(at), 4 * self.facts["run"]
         layout, passed = self._layout_of(file), self._firsts.item(file)
         reading = Reading(self.facts["longest"], self.facts.get("json_field"))
         try:
@@ -102,9 +112,9 @@ class JsonRecords(Container):
                     # error inside one.
                     due = [record.replace(b"\n", b"\r") + b"\n" for record in due]
                 for first in range(0, len(due), most):
-                    part = due[first : first + most]
-                    yield Task(at, at + len(part)), part
-                    at += len(part)
+                    piece = due[first : first + most]
+                    yield Task(at, at + len(piece)), piece
+                    at += len(piece)
                 if at == task.stop:
                     return
         except Damaged as error:
@@ -125,9 +135,9 @@ class JsonRecords(Container):
         # A line's bytes include the blank lines after it, which the parser passes over.
         return [data[start:stop] for start, stop in pairwise([*starts, len(data)])]
 
-    def values(self, task: Task, data: Sequence[Bytes], epoch: int, tally: Tally) -> Values:
+    def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
         records = self._records(task, bytes(data[0]))
-        objects, are_good = parse(records, self._layout_of(self._file_of(task.start)))
+        objects, are_good = parse(records, self._layout_of(self.file_of(task.start)))
         if not are_good:
             at, bad = next(item for item in enumerate(objects) if type(item[1]) is BadRecord)
             raise SampleError(f"{self.place(task.start + at)} {bad.reason}.")
@@ -140,7 +150,7 @@ class JsonRecords(Container):
         return SampleError(f"{self.place(sample)} has changed since it was listed.")
 
     def place(self, sample: int) -> str:
-        file, blanks = self._file_of(sample), self.index.arrays["blanks"]
+        file, blanks = self.file_of(sample), self.index.arrays["blanks"]
         before, name = sample - self._firsts.item(file), self.index.key(file) or "the file"
         if self._layout_of(file) != "lines":
             return f"record {before + 1} of {name}"

@@ -2,22 +2,21 @@
 
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dlexp.contracts import Store
-from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles, UsageError
+from dlexp.errors import BadFiles, SampleError, Unsupported, UsageError
 from dlexp.formats.base import Listed
 from dlexp.formats.compression import Damaged, TooLarge
-from dlexp.formats.jsonl.container import usual_window
 from dlexp.formats.jsonl.parsing import parse
 from dlexp.formats.jsonl.scanning import WINDOW_BYTES, Reading, Scan, Text, scan_file
 from dlexp.formats.jsonl.splitting import OtherForm
 from dlexp.formats.jsonl.types import FieldTypes
-from dlexp.index import Array, pack_keys, pack_versions
+from dlexp.formats.scan import Files
+from dlexp.index import Array, pack_keys
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
@@ -32,16 +31,20 @@ _STREAMED = (
 )
 
 
-def list_jsonl(store: Store, sizes: dict[str, int], options: "Records") -> Listed:
+def usual_window(run: int) -> int:
+    """Return the shuffle window that mixes runs of that many records well."""
+    return max(32 * run, 256)
+
+
+def list_jsonl(listed: Files, options: "Records") -> Listed:
     """Read the files through, and return their fields and the place of every record.
 
     Args:
-        store: The store that holds the files, as in `list_jsonl(store, {"a.jsonl": 912}, options)`.
-        sizes: Each file's key and size, in the order of the samples.
+        listed: The JSON files, as in `list_jsonl(Files(store), options)`.
         options: The dataset, for `fields`, `json_field` and `max_file_mb`.
     """
-    versions, where = store.versions(list(sizes)), store.where()
-    files = _scan_all(store, sizes, options)
+    store, sizes, where = listed.store, listed.sizes, listed.store.where()
+    files = _scan_all(listed, options)
     notes = _leave_out_descriptions(store, files)
     if options.fields is None:
         _refuse_table_in_one_object(store, files)
@@ -83,7 +86,7 @@ def list_jsonl(store: Store, sizes: dict[str, int], options: "Records") -> Liste
         facts |= {"layouts": [scan.layout for scan in scans], "json_field": options.json_field}
     if (window := _fitting_window(scans)) < usual_window(facts["run"]):
         facts["window"] = window
-    return Listed(fields, arrays | pack_versions(versions) | pack_keys(files), notes, facts)
+    return Listed(fields, arrays | pack_keys(files), notes, facts)
 
 
 def read_records(store: Store, key: str, size: int, options: "Records") -> Iterator[dict[str, Any]]:
@@ -97,9 +100,10 @@ def read_records(store: Store, key: str, size: int, options: "Records") -> Itera
         options: The dataset, for `max_file_mb`.
     """
     reading = Reading(_reading(options).longest)
-    scan = _scan(store, key, size, reading, None)
-    if isinstance(scan, SampleError):
-        raise UsageError(str(scan))
+    try:
+        scan = _scan(store, key, size, reading, None)
+    except SampleError as error:
+        raise UsageError(str(error)) from None
     if scan.bad:
         raise UsageError(f"In {store.where(key)}, {scan.first_bad}.")
     blocks = Text(store.read, key, size).records(scan.layout, reading)
@@ -112,41 +116,38 @@ def _reading(options: "Records") -> Reading:
 
 def _scan(
     store: Store, key: str, size: int, reading: Reading, chosen: dict[str, str] | None
-) -> Scan | SampleError:
-    """Return a file's scan, or why it cannot be read. That is `Unsupported` if it may be intact."""
+) -> Scan:
+    """Return a file's scan. Raise `SampleError` if it is bad or cannot be read."""
     where = store.where(key)
     try:
         scan = scan_file(store, key, size, reading, chosen)
-    except SampleError as error:
-        return error
     except (Damaged, OSError) as error:
-        return SampleError(f"Cannot read {where}: {str(error).rstrip('.')}.")
+        raise SampleError(f"Cannot read {where}: {str(error).rstrip('.')}.") from None
     except OtherForm as error:
-        return Unsupported(f"{where} {error}")
+        raise Unsupported(f"{where} {error}") from None
     except TooLarge:
-        return Unsupported(
+        raise Unsupported(
             f"{where} has a line or record that is over dataset.max_file_mb="
             f"{reading.longest / 1e6:g}. Raise that limit. If the file is one object that holds "
             "the samples in an array, name the array's key in dataset.json_field instead."
-        )
+        ) from None
     if scan.count and scan.bad == scan.count:
-        return Unsupported(f"{where} has no JSON object: {scan.first_bad}.")
+        raise Unsupported(f"{where} has no JSON object: {scan.first_bad}.")
     return scan
 
 
-def _scan_all(store: Store, sizes: dict[str, int], options: "Records") -> dict[str, Scan]:
+def _scan_all(listed: Files, options: "Records") -> dict[str, Scan]:
     """Return the scans of the files that have records."""
-    reading = _reading(options)
-    with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-        found = pool.map(lambda key: _scan(store, key, sizes[key], reading, options.fields), sizes)
-        results = dict(zip(sizes, found, strict=True))
-    files = {key: scan for key, scan in results.items() if isinstance(scan, Scan) and scan.count}
-    if faults := {key: error for key, error in results.items() if isinstance(error, SampleError)}:
-        may_be_intact = any(isinstance(error, Unsupported) for error in faults.values())
-        refusal = UnsupportedFiles if may_be_intact else BadFiles
-        error = refusal({key: str(error) for key, error in faults.items()})
-        # If no file is left, skipping these is no remedy.
-        raise error if files else UsageError(str(error))
+    store, sizes, reading = listed.store, listed.sizes, _reading(options)
+    try:
+        scans = listed.scan(
+            lambda key: _scan(store, key, sizes[key], reading, options.fields), _FILES_AT_ONCE
+        )
+    except BadFiles as error:
+        if len(error.reasons) < sum(map(bool, sizes.values())):
+            raise
+        raise UsageError(str(error)) from None  # No file is left, so skipping these is no remedy.
+    files = {key: scan for key, scan in scans.items() if scan.count}
     if not files:
         raise UsageError(f"No samples in {store.where()}: its JSON files have no records.")
     return files

@@ -2,23 +2,18 @@
 
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dlexp.contracts import Store
 from dlexp.errors import BadFiles, SampleError, UsageError
-from dlexp.formats.notes import LeftOut, mixed_splits
 from dlexp.formats.parquet.columns import Columns, partitions
 from dlexp.formats.parquet.footer import check_chunks, decoded_bytes, parse, read_footer, spans
-from dlexp.formats.per_file import is_clutter
+from dlexp.formats.scan import Files, is_clutter
 from dlexp.index import Index, pack_keys, pack_versions
 
-_FOOTERS_AT_ONCE = 16
 _TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 
 
@@ -26,7 +21,7 @@ class _Group(NamedTuple):
     number: int
     rows: int
     size: int
-    """The least that its chosen columns decode to."""
+    """A lower bound on the decoded size of its chosen columns."""
     ranges: list[tuple[int, int]]
 
 
@@ -36,43 +31,38 @@ class _File(NamedTuple):
     groups: list[_Group]
 
 
-def _is_marker(name: str) -> bool:
+def is_marker(name: str) -> bool:
+    """Return whether a file or folder is clutter, or a writer's marker such as `_SUCCESS`."""
     return is_clutter(name) or (name.startswith("_") and "=" not in name)
 
 
-def _list(store: Store) -> tuple[list[tuple[str, int]], list[str]]:
-    """The files that may be Parquet, and a warning if they are a table format's."""
-    if own := store.file_size():
-        return [("", own)], []
-    tables = set()
+def read_footers(files: Files) -> dict[str, bytes]:
+    """Return the footer of each Parquet file, and narrow `files` to those."""
+    files.ignored |= {name for key in files.sizes for name in key.split("/") if is_marker(name)}
+    files.sizes = {k: s for k, s in files.sizes.items() if files.ignored.isdisjoint(k.split("/"))}
+    footers = files.scan(lambda key: read_footer(files.store, key, files.sizes[key]))
+    files.keep(lambda key: footers[key] is not None)
+    return {key: footer for key, footer in footers.items() if footer is not None}
 
-    def ignore(name: str) -> bool:
-        if name in _TABLE_LOGS:
-            tables.add(_TABLE_LOGS[name])
-        elif name.endswith(".metadata.json"):
-            tables.add("an Iceberg")
-        return _is_marker(name)
 
-    entries = sorted(store.list(ignore))
-    return entries, [
-        f"{store.where()} is {kind} table, whose log dlexp does not read. All its files are read, "
-        "with the rows that were since removed or replaced. Export the table to plain Parquet."
+def _table_notes(files: Files) -> list[str]:
+    """Return a warning if the files belong to a table format that keeps a log of deleted rows."""
+    tables = {kind for name, kind in _TABLE_LOGS.items() if name in files.ignored}
+    if any(key.endswith(".metadata.json") for key in files.listed):
+        tables.add("an Iceberg")
+    return [
+        f"{files.store.where()} is {kind} table, whose log dlexp does not read. All its files are "
+        "read, with the rows that were since removed or replaced. Export the table to plain "
+        "Parquet."
         for kind in sorted(tables)
     ]
 
 
-def _footer(store: Store, entry: tuple[str, int]) -> bytes | SampleError | None:
-    try:
-        return read_footer(store, *entry)
-    except SampleError as error:
-        return error
-
-
 def _groups(where: str, key: str, size: int, footer: bytes, columns: Columns) -> list[_Group]:
-    """The row groups that have rows. Their columns are added to `columns`."""
+    """Return the row groups that have rows, and add the file's columns to `columns`."""
     file = parse(footer)
     metadata = file.metadata
-    # Not the footer's own total, which some writers get wrong.
+    # The rows are counted by row group, because some writers get the footer's total wrong.
     numbers = [n for n in range(metadata.num_row_groups) if metadata.row_group(n).num_rows]
     if not numbers:
         return []
@@ -92,7 +82,7 @@ def _groups(where: str, key: str, size: int, footer: bytes, columns: Columns) ->
             tops[n] for n, chunk in chunks.items() if _has_nulls(metadata, n, chunk)
         }
         claim = sum(decoded_bytes(metadata, *entry) for entry in chunks.items())
-        claim = max(claim, 8 * group.num_rows)  # its ids, at least
+        claim = max(claim, 8 * group.num_rows)  # The ids alone take this much.
         groups.append(_Group(number, group.num_rows, claim, spans(metadata, group, leaves, size)))
     return groups
 
@@ -104,61 +94,57 @@ def _has_nulls(metadata: Any, leaf: int, chunk: Any) -> bool:
     return bool(statistics and statistics.has_null_count and statistics.null_count)
 
 
-def first_schema(store: Store) -> Any:
+def first_schema(files: Files, footers: dict[str, bytes]) -> Any:
     """Return the columns of the first file that can be read, with those of its Hive folders."""
-    for key, size in _list(store)[0]:
+    for key, footer in footers.items():
         with suppress(SampleError, pa.ArrowException, OSError, ValueError):
-            if footer := read_footer(store, key, size):
-                columns, stored = Columns(None), parse(footer).schema_arrow
-                columns.add(store.where(key), stored, partitions(key))
-                columns.type_partitions()
-                return pa.schema(columns.types, stored.metadata)
-    index_parquet(store, None, math.inf)  # it says what is wrong
-    raise UsageError(f"No Parquet file in {store.where()} can be read.")
+            columns, stored = Columns(None), parse(footer).schema_arrow
+            columns.add(files.store.where(key), stored, partitions(key))
+            columns.type_partitions()
+            return pa.schema(columns.types, stored.metadata)
+    index_parquet(files, footers, None, math.inf)  # Its error says what is wrong.
+    raise UsageError(f"No Parquet file in {files.store.where()} can be read.")
 
 
 def index_parquet(
-    store: Store,
+    files: Files,
+    footers: dict[str, bytes],
     chosen: list[str] | None,
     max_group_bytes: float,
     stream_group_bytes: float = math.inf,
 ) -> Index:
-    entries, notes = _list(store)
-    versions = store.versions([key for key, _ in entries])
-    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-        footers = list(pool.map(partial(_footer, store), entries))
-    columns, others = Columns(chosen), LeftOut()
-    files: list[_File] = []
+    """Return the index of the chosen columns, and narrow `files` to those that have rows."""
+    store, columns = files.store, Columns(chosen)
+    parsed: list[_File] = []
     bad: dict[str, str] = {}
-    for (key, size), footer in zip(entries, footers, strict=True):
+    for key, footer in footers.items():
         where = store.where(key)
-        if footer is None:
-            others.add(key)
-        elif isinstance(footer, SampleError):
-            bad[key] = str(footer)
-        else:
-            try:
-                files.append(_File(key, footer, _groups(where, key, size, footer, columns)))
-            except (pa.ArrowException, OSError, ValueError, LookupError) as error:
-                bad[key] = f"{where} has a damaged footer: {str(error).strip().rstrip('.')}."
-                continue
-            for group in files[-1].groups:
-                if group.size > max_group_bytes:
-                    bad[key] = (
-                        f"Row group {group.number} of {where} claims {group.rows:,} rows and "
-                        f"{group.size / 1e6:,.0f} MB, over dataset.max_group_mb."
-                    )
+        try:
+            parsed.append(
+                _File(key, footer, _groups(where, key, files.sizes[key], footer, columns))
+            )
+        except (pa.ArrowException, OSError, ValueError, LookupError) as error:
+            bad[key] = f"{where} has a damaged footer: {str(error).strip().rstrip('.')}."
+            continue
+        for group in parsed[-1].groups:
+            if group.size > max_group_bytes:
+                bad[key] = (
+                    f"Row group {group.number} of {where} claims {group.rows:,} rows and "
+                    f"{group.size / 1e6:,.0f} MB, over dataset.max_group_mb."
+                )
     if bad:
         raise BadFiles(bad)
-    if not (filled := [file for file in files if file.groups]):
+    if not (filled := [file for file in parsed if file.groups]):
         held = (
-            f"its {len(files)} Parquet file(s) have no rows" if files else "it has no Parquet files"
+            f"its {len(parsed)} Parquet file(s) have no rows"
+            if parsed
+            else "it has no Parquet files"
         )
         raise UsageError(f"No samples in {store.where()}: {held}. Check dataset.path.")
 
     columns.type_partitions()
-    keys = [file.key for file in filled]
-    notes += others.notes("file(s) are not Parquet") + columns.notes + mixed_splits(keys)
+    files.sizes = {file.key: files.sizes[file.key] for file in filled}
+    notes = _table_notes(files) + columns.notes
     if large := [
         (file.key, g) for file in filled for g in file.groups if g.size > stream_group_bytes
     ]:
@@ -169,8 +155,8 @@ def index_parquet(
             "and never cached."
         )
     arrays = _arrays(filled, columns, max_group_bytes, stream_group_bytes)
-    arrays |= pack_versions({key: versions[key] for key in keys if key in versions})
-    return Index(arrays | pack_keys(keys), notes)
+    arrays |= pack_versions(files.versions)
+    return Index(arrays | pack_keys(files.sizes), notes)
 
 
 def _arrays(

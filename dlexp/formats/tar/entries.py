@@ -3,10 +3,8 @@
 import tarfile
 from typing import IO, NamedTuple
 
-from dlexp.contracts import Store
-from dlexp.errors import BadFiles
-from dlexp.formats.per_file import is_clutter
-from dlexp.formats.stream import open_key
+from dlexp.errors import SampleError, UnsupportedFiles
+from dlexp.formats.scan import Files, is_clutter
 from dlexp.formats.tar import headers
 from dlexp.formats.tar.headers import BLOCK
 
@@ -16,7 +14,7 @@ _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.
 
 
 class Entry(NamedTuple):
-    """A member that is no folder and is not hidden."""
+    """A member of a tar that is neither a folder nor hidden."""
 
     name: str
     offset: int
@@ -24,33 +22,41 @@ class Entry(NamedTuple):
     header_name: bytes
     """The name field of its header, which holds only a part of a long name."""
     text: bytes | None
-    """The start of a `.cls`."""
+    """The first bytes of a `.cls` member, and None for any other."""
     has_bytes: bool
     """False for a link, a device or a sparse file."""
 
 
 class _Bounded(tarfile.TarInfo):
+    """Refuses an absurd header size before `tarfile` allocates it."""
+
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.size < 0 or (self.type in b"LKxgX" and self.size > _LONGEST_HEADER):
             raise tarfile.ReadError(f"a header claims {self.size} bytes")
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
-def refuse_compressed(store: Store, sizes: dict[str, int]) -> None:
-    if packed := sorted(key for key in sizes if store.where(key).lower().endswith(_COMPRESSED)):
+def refuse_compressed(files: Files) -> None:
+    """Raise `UnsupportedFiles` if any of the files is named like a compressed tar."""
+    where = files.store.where
+    if packed := [key for key in files.sizes if where(key).lower().endswith(_COMPRESSED)]:
         advice = "so no part of it can be read. Gunzip it, or the like"
-        if len(packed) < len(sizes):
+        if len(packed) < len(files.sizes):
             advice += ", and end dataset.path in /*.tar to read the plain ones"
-        raise BadFiles({key: f"{store.where(key)} is compressed, {advice}." for key in packed})
+        raise UnsupportedFiles({key: f"{where(key)} is compressed, {advice}." for key in packed})
 
 
-def entries_of(store: Store, key: str, size: int) -> list[Entry]:
-    piece = 1 << 12 if store.local_path(key) else 1 << 22
-    return read_entries(open_key(store, key, size, piece), size)
+def entries_of(files: Files, key: str) -> list[Entry]:
+    """Walk all the headers of one shard. Raise `SampleError` if it is cut or damaged."""
+    try:
+        return read_entries(files.open(key), files.sizes[key])
+    except tarfile.TarError as error:
+        where = files.store.where(key)
+        raise SampleError(f"{where} is no whole, uncompressed tar file: {error}.") from None
 
 
 def read_entries(file: IO[bytes], size: int) -> list[Entry]:
-    """In the tar's order. One that is cut or damaged raises `TarError`."""
+    """Return the members in the tar's order. Raise `TarError` if the tar is cut or damaged."""
     entries = []
     try:
         with tarfile.open(fileobj=file, mode="r:", tarinfo=_Bounded) as archive:
@@ -64,7 +70,7 @@ def read_entries(file: IO[bytes], size: int) -> list[Entry]:
             end = archive.offset
     except (ValueError, OverflowError, IndexError, RecursionError) as error:
         raise tarfile.ReadError(f"a header is damaged ({error})") from None
-    file.seek(end)  # tarfile takes a cut or a damaged header for the end
+    file.seek(end)  # tarfile takes a cut or damaged header for the end of the archive.
     if file.read(BLOCK) != bytes(BLOCK):
         raise tarfile.ReadError(f"it is cut or damaged at byte {end}")
     if file.read(2 * tarfile.RECORDSIZE).lstrip(b"\0").find(b"ustar") in range(BLOCK):

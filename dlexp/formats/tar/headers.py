@@ -8,6 +8,8 @@ from dlexp.contracts import Bytes
 BLOCK = 512
 """A header's length. It lies just before its member's bytes, which are padded to whole blocks."""
 LONGEST_LABEL = 64
+_LARGEST_OCTAL_SIZE = 8**11 - 1
+_WHOLE_NAME = 90  # The name field has 100 bytes, some of which a prefix such as "./" may take.
 
 
 class Member(NamedTuple):
@@ -18,17 +20,17 @@ class Member(NamedTuple):
     size: int
     label: int
     label_offset: int
-    """Of the bytes of its `.cls`, or -1 if no number lies near enough to be read with it."""
+    """Where its `.cls` starts, or -1 if no class number lies near enough to be read with it."""
     stamp: int
 
 
 def name_field(header: Bytes) -> bytes:
-    """All of a short name, and a part of a long one."""
+    """Return the name field, which holds all of a short name and a part of a long one."""
     return bytes(header[:100]).rstrip(b"\0")
 
 
 def stamp(image_name: bytes, label_name: bytes) -> int:
-    """Of the name fields of a sample's two headers."""
+    """Return a checksum of the name fields in a sample's two headers."""
     return zlib.crc32(image_name + b"/" + label_name)
 
 
@@ -47,10 +49,22 @@ def _size_field(header: Bytes) -> int | None:
         return None
 
 
+def is_header_of(header: Bytes, name: str, size: int) -> bool:
+    """Return whether the header is that of this member. Only short ASCII names are compared."""
+    if _size_field(header) != size:
+        return size > _LARGEST_OCTAL_SIZE
+    if len(name) > _WHOLE_NAME or not name.isascii():
+        return True
+    return name_field(header).endswith(name.rpartition("/")[2].encode())
+
+
 def label_as_read(
     data: memoryview, start: int, offset: int, size: int, label_offset: int, expected: int
 ) -> int | None:
-    """A member's label from `data`, which begins at `start`. None if it is not the indexed one."""
+    """Return a picture's label, or None if the headers are not those that the index expects.
+
+    `data` holds the shard's bytes from `start` on, and `expected` is the sample's `stamp`.
+    """
     header = data[offset - start - BLOCK : offset - start]
     if _size_field(header) != size:
         return None

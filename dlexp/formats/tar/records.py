@@ -1,42 +1,41 @@
 """WebDataset's tar shards: members whose names agree up to the first dot are one sample."""
 
 import posixpath
-import tarfile
+from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dlexp.contracts import Bytes, Ranges, Read, Store, Task
-from dlexp.errors import BadFiles, SampleError, UsageError
-from dlexp.formats.base import Listed, Values, runs_within
+from dlexp.contracts import Bytes, Read, Scope, Task
+from dlexp.errors import SampleError, UsageError
+from dlexp.fields import Values
+from dlexp.formats.base import Listed
 from dlexp.formats.members import Members, MemberTable
 from dlexp.formats.notes import LeftOut
+from dlexp.formats.scan import Files
 from dlexp.formats.tar.entries import Entry, entries_of, refuse_compressed
+from dlexp.formats.tar.headers import BLOCK, class_number, is_header_of
 from dlexp.formats.tar.samples import Shard, by_key
-from dlexp.index import Index, pack_keys, pack_versions
-from dlexp.tally import Tally
+from dlexp.formats.tar.sidecar import SIDECAR, as_entries, moved, read_sidecar
+from dlexp.index import HINTS, Array, pack_keys
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-_AT_ONCE = 16
 _RUN_BYTES, _RUN = 1 << 20, 8
-_GAP = 4096  # bytes of headers and padding between two members, which are read with them
+_GAP = 4096  # Up to this many bytes between two members are read with them, to save a request.
+_LABELS = f"{HINTS}labels"
 
 
-def _entries(store: Store, sizes: dict[str, int], key: str) -> list[Entry] | str:
-    try:
-        entries = entries_of(store, key, sizes[key])
-    except tarfile.TarError as error:
-        return f"{store.where(key)} is no whole, uncompressed tar file: {error}."
-    except SampleError as error:
-        return str(error)
+def _entries(files: Files, key: str) -> list[Entry]:
+    known = read_sidecar(files, key)
+    entries = as_entries(known) if known else entries_of(files, key)
     if link := next((entry for entry in entries if not entry.has_bytes), None):
-        return f"In {store.where(key)}, {link.name} is a link, or sparse. Use tar --dereference."
+        where = files.store.where(key)
+        raise SampleError(f"In {where}, {link.name} is a link, or sparse. Use tar --dereference.")
     return entries
 
 
@@ -44,71 +43,80 @@ def _ending(entry: Entry) -> str:
     return posixpath.basename(entry.name).partition(".")[2]
 
 
-def list_tar(store: Store, sizes: dict[str, int], options: "Records") -> Listed:
-    refuse_compressed(store, sizes)
-    keys, versions = list(sizes), store.versions(list(sizes))
-    table, names, firsts, others = MemberTable(), list[str](), [0], LeftOut()
-    bad: dict[str, str] = {}
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        for key, entries in zip(keys, pool.map(partial(_entries, store, sizes), keys), strict=True):
-            if isinstance(entries, str):
-                bad[key] = entries
-                continue
+class Tar(Members):
+    """Reads the chosen members with their headers, and checks those against the index."""
+
+    name = "tar"
+    file_pattern = r"\.(tar(\.\w+)?|tgz)$"
+    companions = (SIDECAR,)
+
+    @classmethod
+    def choose_files(cls, files: Files) -> None:
+        super().choose_files(files)
+        refuse_compressed(files)
+
+    @classmethod
+    def list_samples(cls, files: Files, options: "Records") -> Listed:
+        table, names, firsts, others = MemberTable(), list[str](), [0], LeftOut()
+        labels, where = array("q"), files.store.where()
+        for _, entries in files.scan_in_turn(partial(_entries, files)):
             others.update(LeftOut(entry.name for entry in entries if not _ending(entry)))
             groups = by_key([entry for entry in entries if _ending(entry)], Shard())
             for group in sorted(groups, key=lambda group: group[0].offset):
                 table.add((_ending(entry), entry.offset, entry.size) for entry in group)
                 names.append(group[0].name[: -len(_ending(group[0])) - 1])
+                text = next((e.text for e in group if e.text and _ending(e) == "cls"), b"")
+                if (label := class_number(text)) is not None:
+                    labels.append(label)
             firsts.append(table.samples)
-    if bad:
-        raise BadFiles(bad)
-    if not names:
-        raise UsageError(f"No samples in the {len(keys)} .tar file(s) of {store.where()}.")
-    fields, arrays, facts = table.select(options, store.where())
-    mean = max(arrays["members"][..., 2].clip(0).sum() / len(names), 1)
-    facts |= {"shards": keys, "run": int(np.clip(_RUN_BYTES // mean, 1, _RUN))}
-    arrays |= {"firsts": np.array(firsts), **pack_versions(versions), **pack_keys(names)}
-    return Listed(fields, arrays, others.notes("member(s) have no ending"), facts)
+        if not names:
+            raise UsageError(f"No samples in the {len(files.sizes)} .tar file(s) of {where}.")
+        fields, arrays, facts = table.select(options, where)
+        mean = max(arrays["members"][..., 2].clip(0).sum() / len(names), 1)
+        facts |= {"shards": list(files.sizes), "run": int(np.clip(_RUN_BYTES // mean, 1, _RUN))}
+        arrays |= {"firsts": np.array(firsts), **pack_keys(names)}
+        if len(labels) == len(names):
+            arrays[_LABELS] = np.array(labels, np.int64)
+        return Listed(fields, arrays, others.notes("member(s) have no ending"), facts)
 
-
-def open_tar(index: Index, facts: dict[str, Any]) -> "Tar":
-    return Tar(index, facts)
-
-
-class Tar(Members):
-    def blocks(self) -> Ranges:
-        return runs_within(self.index.arrays["firsts"], self.facts["run"])
+    def labels(self) -> Array | None:
+        return self.index.arrays.get(_LABELS)
 
     def _shard(self, sample: int) -> str:
-        shard: str = self.facts["shards"][
-            bisect_right(self.index.arrays["firsts"].data, sample) - 1
-        ]
+        shard: str = self.facts["shards"][self.file_of(sample)]
         return shard
 
     def _spans(self, members: list[list[list[int]]]) -> list[list[int]]:
+        """Return the start and stop of each read that these members and their headers need."""
         spans: list[list[int]] = []
         for offset, size in sorted(m[1:] for own in members for m in own if self.is_read(m[2])):
             if spans and offset - spans[-1][1] <= _GAP:
                 spans[-1][1] = offset + size
             else:
-                spans.append([offset, offset + size])
+                spans.append([offset - BLOCK, offset + size])
         return spans
 
     def reads(self, task: Task) -> Sequence[Read]:
-        key, members = self._shard(task.start), self.index.arrays["members"][slice(*task)].tolist()
+        key, members = self._shard(task.start), self.members[slice(*task)].tolist()
         return [Read(key, start, stop - start) for start, stop in self._spans(members)]
 
-    def values(self, task: Task, data: Sequence[Bytes], epoch: int, tally: Tally) -> Values:
-        members = self.index.arrays["members"][slice(*task)].tolist()
+    def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
+        members, endings = self.members[slice(*task)].tolist(), self.facts["endings"]
         starts = [start for start, _ in self._spans(members)]
 
-        def content(offset: int, size: int) -> memoryview | None:
+        def content(sample: int, ending: int, offset: int, size: int) -> memoryview | None:
             if not self.is_read(size):
                 return None
-            span = bisect_right(starts, offset) - 1
-            return memoryview(data[span])[offset - starts[span] :][:size]
+            span = bisect_right(starts, offset - BLOCK) - 1
+            stored = memoryview(data[span])[offset - BLOCK - starts[span] :]
+            if not is_header_of(stored, f"{self.index.key(sample)}.{endings[ending]}", size):
+                raise moved(self.place(sample))
+            return stored[BLOCK : BLOCK + size]
 
-        found = [[content(offset, size) for _, offset, size in own] for own in members]
+        found = [
+            [content(sample, *member) for member in own]
+            for sample, own in enumerate(members, task.start)
+        ]
         return self.gathered(task.start, members, found)
 
     def place(self, sample: int) -> str:

@@ -16,7 +16,7 @@ _NEAR = 1 << 20  # bytes; a label that lies further from its picture is not read
 
 
 class BadMember(Exception):
-    """The reason why a sound tar gives no samples. The caller knows its key."""
+    """Says why an intact tar gives no samples. The caller adds the tar's name."""
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Shard:
 
     members: list[Member] = field(default_factory=list)
     class_names: dict[int, str] = field(default_factory=dict)
-    """By position in `members`, where a `.cls` holds a name and no number."""
+    """The class of each sample whose `.cls` holds a name, by its position in `members`."""
     others: LeftOut = field(default_factory=LeftOut)
     passed_over: list[str] = field(default_factory=list)
     """Pictures that are not the first of their key."""
@@ -35,11 +35,11 @@ class Shard:
     spare_labels: list[str] = field(default_factory=list)
     """Each `.cls` that labels no picture."""
     misfit: bool = False
-    """Whether it has an index that does not describe it."""
+    """Whether the shard has an `.index.json` that does not describe it."""
 
 
 def _key(name: str) -> str:
-    """WebDataset's: all up to the first dot of the last part."""
+    """Return WebDataset's key: the path up to the first dot of the file's name."""
     folder, base = posixpath.split(posixpath.normpath(name))
     return posixpath.join(folder, base.partition(".")[0])
 
@@ -49,7 +49,7 @@ def _stem(entry: Entry) -> str:
 
 
 def by_key(entries: list[Entry], shard: Shard) -> Iterator[list[Entry]]:
-    """The members of each key, wherever they lie. A name that comes again starts a new group."""
+    """Yield the members of each key, wherever they lie. A repeated name starts a new group."""
     groups: dict[str, dict[str, Entry]] = {}
     for entry in entries:
         key, name = _key(entry.name), posixpath.basename(entry.name)
@@ -63,7 +63,7 @@ def by_key(entries: list[Entry], shard: Shard) -> Iterator[list[Entry]]:
 
 
 def _each_is_a_sample(pictures: list[Entry], labels: dict[str, Entry]) -> bool:
-    """True of `cat.0.jpg` and `cat.1.jpg`, and false of `s.rgb.jpg` and `s.depth.png`."""
+    """Return True for `cat.0.jpg` and `cat.1.jpg`, and False for `s.rgb.jpg` and `s.depth.png`."""
     stems = [_stem(picture) for picture in pictures]
     if len(set(stems)) < len(stems):
         return False
@@ -73,6 +73,7 @@ def _each_is_a_sample(pictures: list[Entry], labels: dict[str, Entry]) -> bool:
 
 
 def pair_up(entries: list[Entry], extensions: tuple[str, ...], pictures: Pictures) -> Shard:
+    """Return the samples of a tar's entries, in the order of their pictures."""
     shard, pairs = Shard(), []
     for group in by_key(entries, shard):
         found, labels = [], {}
@@ -94,7 +95,7 @@ def pair_up(entries: list[Entry], extensions: tuple[str, ...], pictures: Picture
         elif pictures != "all":
             shard.passed_over += [entry.name for entry in found[1:]]
             del found[1:]
-        # A label that has the name of one picture is no other's.
+        # A label that is named after one picture does not label the others.
         stems = {_stem(entry) for entry in found}
         shared = next(
             (e for stem, e in labels.items() if stem not in stems or "." not in stem), None

@@ -5,8 +5,10 @@ import json
 from contextlib import suppress
 
 from dlexp.contracts import Read, Store
+from dlexp.errors import SampleError
+from dlexp.formats.scan import Files
 from dlexp.formats.tar import headers
-from dlexp.formats.tar.entries import read_entries
+from dlexp.formats.tar.entries import Entry, read_entries
 from dlexp.formats.tar.headers import BLOCK, Member
 from dlexp.formats.tar.samples import pair_up
 
@@ -15,16 +17,18 @@ _ANY_NAME = ("",)
 
 
 def sidecar(shard: bytes) -> bytes:
-    """The index of a shard that `pack` wrote."""
+    """Return the index of a shard that `pack` wrote."""
     members = pair_up(read_entries(io.BytesIO(shard), len(shard)), _ANY_NAME, "first").members
     return json.dumps({"size": len(shard), "members": [m[:4] for m in members]}).encode()
 
 
-def read_sidecar(store: Store, key: str, sizes: dict[str, int]) -> list[Member] | None:
-    """None unless the index fits the shard: in size, and in the headers of its two ends.
+def read_sidecar(files: Files, key: str) -> list[Member] | None:
+    """Return the shard's samples from its index, or None if it has no index that fits it.
 
-    Times are no guide, since copying changes them. The other headers are checked as they are read.
+    The size and the headers at both ends must agree. File times are no guide, since copying changes
+    them. The other headers are checked when they are read.
     """
+    store, sizes = files.store, files.listed
     with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError):  # not ours
         known = json.loads(bytes(store.read(Read(key + SIDECAR, 0, sizes[key + SIDECAR]))))
         members = [_packed_member(*member) for member in known["members"]]
@@ -33,6 +37,24 @@ def read_sidecar(store: Store, key: str, sizes: dict[str, int]) -> list[Member] 
         if all(_is_there(store, key, member) for member in (members[0], members[-1])):
             return members
     return None
+
+
+def moved(place: str) -> SampleError:
+    """Return the error for a member whose header is not the one that the index expects."""
+    return SampleError(
+        f"{place} is not where the index has it: the shard has changed. Delete its {SIDECAR} if it "
+        "has one, and open the dataset again."
+    )
+
+
+def as_entries(members: list[Member]) -> list[Entry]:
+    """Return the entries that walking the headers of such a shard would give."""
+    entries = []
+    for name, offset, size, label, label_offset, _ in members:
+        label_name, text = f"{name.partition('.')[0]}.cls", b"%d" % label
+        entries.append(Entry(label_name, label_offset, len(text), label_name.encode(), text, True))
+        entries.append(Entry(name, offset, size, name.encode(), None, True))
+    return entries
 
 
 def _packed_member(name: str, offset: int, size: int, label: int) -> Member:

@@ -4,17 +4,16 @@ import json
 import posixpath
 import re
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from dlexp.contracts import Read, Store
-from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles, UsageError
+from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields.token_types import SAMPLE_BYTES
-from dlexp.formats.notes import LeftOut, mixed_splits
-from dlexp.formats.per_file import list_files
+from dlexp.formats.notes import LeftOut
+from dlexp.formats.scan import Files
 from dlexp.formats.tokens.headers import Layout, of_bare_array, of_datatrove, of_header, of_megatron
 from dlexp.index import Index, pack_keys, pack_versions
 
@@ -24,7 +23,6 @@ _INDEX_MAP = re.compile(
 )
 """The names of the sample orders that Megatron and GPT-NeoX cache beside the data."""
 _LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
-_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,7 @@ class _Inspector:
     dtype: str | None
     vocab_size: int | None
 
-    def layout_or_error(self, key: str) -> Layout | SampleError:
-        try:
-            return self._checked(key)
-        except SampleError as error:
-            return error
-
-    def _checked(self, key: str) -> Layout:
+    def checked_layout(self, key: str) -> Layout:
         where, size, layout = self.store.where(key), self.sizes[key], self._layout(key)
         if self.dtype not in (None, layout.dtype):
             raise Unsupported(
@@ -124,31 +116,20 @@ def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int 
     Example:
         index = index_tokens(store, 2048, "uint16", None)
     """
-    sizes = list_files(store)
+    files = Files(store)
     if store.where().endswith(".idx"):
         raise UsageError(f"{store.where()} is an index. Give the .bin beside it.")
-    keys = sorted(
-        key
-        for key in sizes
-        if not key or (key.lower().endswith(_ENDINGS) and not _INDEX_MAP.search(key))
-    )
+    files.keep(lambda key: key.lower().endswith(_ENDINGS) and not _INDEX_MAP.search(key))
+    keys = list(files.sizes)
     markers = {name for key in keys for name in (f"{key[:-4]}.idx", f"{key}.metadata")}
-    others = LeftOut(sizes.keys() - keys - markers)
+    files.left_out = LeftOut(files.listed.keys() - keys - markers)
     if not keys:
-        raise _no_token_files(store, sizes, others)
-    versions = store.versions(keys)
-    inspector = _Inspector(store, sizes, dtype, vocab_size)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        found = dict(zip(keys, pool.map(inspector.layout_or_error, keys), strict=True))
-    if bad := {key: error for key, error in found.items() if isinstance(error, SampleError)}:
-        has_intact_files = any(isinstance(error, Unsupported) for error in bad.values())
-        reasons = {key: str(error) for key, error in bad.items()}
-        raise UnsupportedFiles(reasons) if has_intact_files else BadFiles(reasons)
-    layouts = {key: layout for key, layout in found.items() if isinstance(layout, Layout)}
+        raise _no_token_files(store, files.listed, files.left_out)
+    layouts = files.scan(_Inspector(store, files.listed, dtype, vocab_size).checked_layout)
     if len(types := {layout.dtype: key for key, layout in layouts.items()}) > 1:
         examples = " and ".join(f"{key} is {kind}" for kind, key in types.items())
         raise UsageError(f"The files' tokens differ in type: {examples}. Choose some by a pattern.")
-    notes = others.notes("file(s) hold no tokens") + mixed_splits(keys)
+    notes = files.notes("file(s) hold no tokens")
     short = [key for key in keys if layouts[key].tokens <= seq_len]
     if not (used := {key: layouts[key] for key in keys if layouts[key].tokens > seq_len}):
         longest = max(layout.tokens for layout in layouts.values())
@@ -168,4 +149,4 @@ def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int 
         "offset": np.array([layout.offset for layout in used.values()], np.int64),
         "facts": np.frombuffer(json.dumps(facts | {"seq_len": seq_len}).encode(), np.uint8),
     }
-    return Index(arrays | pack_versions(versions) | pack_keys(used), notes)
+    return Index(arrays | pack_versions(files.versions) | pack_keys(used), notes)

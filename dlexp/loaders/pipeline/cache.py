@@ -40,7 +40,7 @@ class DecodedCache:
         self._per_sample = self._keeper.per_sample
         self.entries = entries
         """Keyed by sample where possible, because each shuffled epoch has other tasks."""
-        self.details = {"decoded_cache": "decoded" if keeper else "bytes"}
+        self.details = {"decoded_cache": keeper.holds if keeper else "bytes"}
 
     @property
     def full(self) -> bool:

@@ -145,7 +145,9 @@ class ProcessFeed(PieceFeed):
 
         cutting = work.window or (work.grouped and not work.source.divisible)
         # Such records may go to the user's collate_fn, which a thread would run mid-step.
-        collates = work.own_code and work.source.streams
+        # A stream of them gets a process, which must not be forked from such a thread.
+        may_draw = getattr(work.source.batching, "may_draw", False)
+        collates = work.own_code and (work.source.streams or may_draw)
         depth = self._options.prefetch if cutting and not collates else 0
         with pool.one_pass():
             yield Supply(work, partial(self._pieces, epoch, tasks), depth, interrupt)

@@ -1,4 +1,4 @@
-"""Decode a row group from the byte ranges that were fetched for it."""
+"""Parquet tables, a row group at a time: unpack one from the ranges that were fetched for it."""
 
 import json
 from bisect import bisect_right
@@ -11,45 +11,39 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dlexp.contracts import (
-    COLUMN,
-    Bytes,
-    EncodedTable,
-    Fetch,
-    Keeper,
-    Ranges,
-    Read,
-    Rows,
-    Scope,
-    Source,
-    Streamed,
-    Task,
-)
-from dlexp.errors import SampleError
+from dlexp.contracts import COLUMN, Bytes, EncodedTable, Fetch, Ranges, Read, Scope, Streamed, Task
+from dlexp.errors import SampleError, Unsupported
+from dlexp.fields import Field, Values
+from dlexp.fields.ready import TABLE_COLUMNS
+from dlexp.formats.base import Format
 from dlexp.formats.parquet.files import Fetched, OnDemand
 from dlexp.formats.parquet.footer import parse
 from dlexp.formats.parquet.strings import strings_exceed
 from dlexp.index import Index
-from dlexp.runtime.memory import typed
 
 _PARSED_FOOTERS = 256
-# Of a row group that is streamed: a piece, the buffers of all its columns, and the shuffle window.
+# The sizes for a streamed row group: a piece, all its columns' buffers, and the shuffle window.
 _PIECE_BYTES, _PIECE_ROWS, _BUFFER_BYTES, _WINDOW_BYTES = 16 << 20, 65_536, 64 << 20, 128 << 20
 
 
 class _Footer(NamedTuple):
     metadata: Any
     string_leaves: list[int]
-    """Of the chosen columns."""
+    """The numbers of the chosen columns' leaves that hold strings or bytes."""
 
 
-class ParquetSource(Source, Keeper):
+class RowGroups(Format):
+    """Gives each chosen column as one NumPy or Arrow array, under `COLUMN` and its name."""
+
+    divisible = False
+    joins_tasks = False
+
     def __init__(self, index: Index) -> None:
         facts = json.loads(index.arrays["facts"].tobytes())
         schema = pa.ipc.read_schema(pa.py_buffer(index.arrays["schema"]))
-        self.index = index
-        self.details: dict[str, str] = {}
-        self.sample_bytes: int = facts["row_bytes"]
+        fields = [Field(COLUMN + name, (name,), TABLE_COLUMNS) for name in schema.names]
+        super().__init__(index, {"fields": fields})
+        self.sample_bytes = facts["row_bytes"]
         self._folders = facts["folders"]
         self._types = {field.name: field.type for field in schema}
         # Decided for the whole dataset, so that a column has one form in every batch.
@@ -63,12 +57,12 @@ class ParquetSource(Source, Keeper):
         """The row groups whose strings are known to fit that."""
         self._streamed = index.arrays["group_bytes"] > facts["stream_group_bytes"]
         self.stream_parts = len(self._types)
-        self.usual_window = None
-        if self._streamed.any():
-            self.usual_window = max(_WINDOW_BYTES // self.sample_bytes, 2)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ParquetSource, (self.index,)
+        return RowGroups, (self.index,)
+
+    def usual_window(self, decoded_bytes: int) -> int | None:
+        return max(_WINDOW_BYTES // decoded_bytes, 2) if self._streamed.any() else None
 
     def _parse_footer(self, file: int) -> _Footer:
         start, stop = self.index.arrays["footer_offsets"][file : file + 2]
@@ -84,25 +78,26 @@ class ParquetSource(Source, Keeper):
         offsets = self.index.arrays["row_offsets"]
         return Ranges(offsets[:-1], offsets[1:])
 
-    def split(self, start: int, stop: int) -> Sequence[Task]:
+    def split(self, start: int, stop: int, most: int) -> Sequence[Task]:
         """Part of a row group costs as much to read and decode as all of it."""
-        task = Task(start, stop)
-        return (Streamed(start, stop) if self._streamed[self._group(task)] else task,)
+        return (
+            Streamed(start, stop) if self._streamed[self.group_of(start)] else Task(start, stop),
+        )
 
-    def _group(self, task: Task) -> int:
-        """Not `searchsorted`, which would hand the GIL over for a microsecond of work."""
-        return bisect_right(self.index.arrays["row_offsets"].data, task.start) - 1
+    def group_of(self, sample: int) -> int:
+        """Return the sample's row group. `searchsorted` would release the GIL for no gain."""
+        return bisect_right(self.index.arrays["row_offsets"].data, sample) - 1
 
     def reads(self, task: Task) -> Sequence[Read]:
-        arrays, group = self.index.arrays, self._group(task)
+        arrays, group = self.index.arrays, self.group_of(task.start)
         key, (first, last) = (
             self.index.key(arrays["groups"][group, 0]),
             arrays["range_offsets"][group : group + 2],
         )
         return [Read(key, *span) for span in arrays["ranges"][first:last].tolist()]
 
-    def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
-        group = self._group(task)
+    def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
+        group = self.group_of(task.start)
         file, number = self.index.arrays["groups"][group].tolist()
         first, last = self.index.arrays["row_offsets"][group : group + 2].tolist()
         folders = self._folders[file]
@@ -115,30 +110,29 @@ class ParquetSource(Source, Keeper):
             if table.num_rows != last - first:
                 raise ValueError(f"it has {table.num_rows} rows, and claims {last - first}")
             table = table.slice(task.start - first, task.stop - task.start)
-            return {"id": np.arange(*task), **self._rows(table, folders)}
+            return self._rows(table, folders)
 
     @contextmanager
     def _named(self, file: int, number: int) -> Iterator[None]:
         try:
             yield
-        except (pa.ArrowException, OSError, ValueError) as error:
+        except (pa.ArrowException, OSError, ValueError, Unsupported) as error:
             place = f"row group {number} of {self.index.key(file) or 'the file'}"
             reason = "".join(filter(str.isprintable, " ".join(str(error).split())))
-            raise SampleError(f"Cannot decode {place}: {reason.rstrip('.')}.") from None
+            error_type = Unsupported if isinstance(error, Unsupported) else SampleError
+            raise error_type(f"Cannot decode {place}: {reason.rstrip('.')}.") from None
 
     def _check_strings(self, data: Any, group: int) -> None:
         file, number = self.index.arrays["groups"][group].tolist()
         metadata, leaves = self._footer(file)
         if leaves and group not in self._checked:
             if strings_exceed(data, metadata, number, leaves, self._max_group_bytes):
-                raise ValueError("its strings decode to more than dataset.max_group_mb")
+                raise Unsupported("its strings decode to more than dataset.max_group_mb")
             self._checked.add(group)
 
-    def stream_rows(
-        self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
-    ) -> Iterator[Rows]:
-        """One of `parts` shares of the columns. All parts cut the rows at the same places."""
-        group = self._group(task)
+    def stream(self, task: Task, part: int, parts: int, fetch: Fetch) -> Iterator[tuple[Task, Any]]:
+        """Yield one of `parts` shares of the columns. All parts cut the rows at the same places."""
+        group = self.group_of(task.start)
         file, number = self.index.arrays["groups"][group].tolist()
         at, last = self.index.arrays["row_offsets"][group : group + 2].tolist()
         size = self.index.arrays["group_bytes"].item(group)
@@ -158,33 +152,23 @@ class ParquetSource(Source, Keeper):
                     break
                 start, stop = max(at, task.start), min(at + len(batch), task.stop)
                 table = pa.Table.from_batches([batch]).slice(start - at, max(stop - start, 0))
-                yield {"id": np.arange(start, stop), **self._rows(table, folders, names)}
+                yield Task(start, stop), self._rows(table, folders, names)
                 if (at := at + len(batch)) >= task.stop:
                     return
             raise ValueError("it has fewer rows than it claims")
 
-    def keeper(self) -> "ParquetSource":
-        return self
+    def piece_values(self, piece: Task, records: Values, scope: Scope) -> Values:
+        return records
 
-    def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Rows, int]:
-        rows = self.decode(task, data, scope)  # copied, since a slice holds its whole row group
-        kept = {
-            n: c.copy() if isinstance(c, np.ndarray) else pa.concat_arrays([c])
-            for n, c in rows.items()
-        }
-        return kept, sum(column.nbytes for column in kept.values())
-
-    def finish(self, task: Task, kept: Rows, scope: Scope) -> Rows:
-        rows = dict(kept)  # Arrow's arrays cannot be changed
-        for name, column in kept.items():
-            if isinstance(column, np.ndarray):
-                rows[name] = typed(scope.buffer, column.shape, column.dtype)
-                rows[name][...] = column
-        return rows
+    def place(self, sample: int) -> str:
+        files = self.index.arrays["groups"][:, 0]
+        file = files.item(self.group_of(sample))
+        row = sample - self.index.arrays["row_offsets"].item(files.searchsorted(file))
+        return f"row {row} of {self.index.key(file) or 'the file'}"
 
     def _rows(
         self, table: Any, folders: dict[str, Any] | None = None, names: list[str] | None = None
-    ) -> Rows:
+    ) -> Values:
         found = dict(zip(table.column_names, table.columns, strict=True))
         for name, value in (folders or {}).items():
             found[name] = pa.chunked_array([pa.repeat(value, table.num_rows)])
@@ -197,12 +181,13 @@ class ParquetSource(Source, Keeper):
         return rows
 
     def encoded(self) -> EncodedTable:
+        """Describe the table to a loader that reads for itself."""
         keys = [self.index.key(file) for file in range(len(self._folders))]
         return EncodedTable(keys, list(self._types), self._rows)
 
 
 def numpy_type(kind: Any) -> Any:
-    """The NumPy type that holds this Arrow type's values and loses nothing, if there is one."""
+    """Return the NumPy type that holds all values of this Arrow type, or None if there is none."""
     if pa.types.is_fixed_size_list(kind):
         return numpy_type(kind.value_type)
     plain = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
@@ -213,7 +198,7 @@ def numpy_type(kind: Any) -> Any:
 
 
 def _converted(array: Any, dtype: Any) -> Any:
-    """As NumPy, which becomes a tensor. It stays Arrow if it has nulls that no footer told of."""
+    """Return the column as a NumPy array, unless it has nulls that no footer told of."""
     if dtype is None or array.null_count:
         return array
     if isinstance(array, pa.FixedSizeListArray):
@@ -223,6 +208,6 @@ def _converted(array: Any, dtype: Any) -> Any:
         return values.reshape(len(array), array.type.list_size, *values.shape[1:])
     if dtype.kind == "b":
         return array.to_numpy(zero_copy_only=False, writable=True)
-    # Not `to_numpy`, whose result is read-only.
+    # The result of `to_numpy` would be read-only, which a tensor cannot be.
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
     return values if values.flags.writeable else values.copy()

@@ -1,0 +1,122 @@
+"""List a Parquet table for `dataset=records`: each column's kind, and the pages of its media."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dlexp.errors import SampleError
+from dlexp.fields import Field, choose
+from dlexp.formats.base import Listed
+from dlexp.formats.parquet.footer import parse, spans
+from dlexp.formats.parquet.groups import numpy_type
+from dlexp.formats.parquet.listing import first_schema, index_parquet, read_footers
+from dlexp.formats.parquet.media import features_of
+from dlexp.formats.parquet.pages import find_pages, leaf_of
+from dlexp.formats.scan import Files
+from dlexp.index import Array, Index, pack_classes
+
+if TYPE_CHECKING:
+    from dlexp.datasets.records import Records
+
+_FEATURES = {"Image": "image", "Audio": "audio", "Video": "video"}
+
+
+def _kind(stored: Any, feature: dict[str, Any]) -> str:
+    stored = stored.value_type if pa.types.is_dictionary(stored) else stored
+    if feature.get("_type") in _FEATURES:
+        return _FEATURES[feature["_type"]]
+    if str(stored) in ("string", "large_string", "string_view"):
+        return "text"
+    if "binary" in str(stored).partition("<")[0]:
+        return "bytes"
+    if numpy_type(stored) is None:
+        return "json"
+    return "array" if pa.types.is_fixed_size_list(stored) else "number"
+
+
+def list_fields(files: Files, options: "Records") -> Listed:
+    """Return the table's fields, and where their row groups and pages lie."""
+    store, footers = files.store, read_footers(files)
+    schema = first_schema(files, footers)
+    features = features_of(schema)
+    stored = {field.name: _kind(field.type, features.get(field.name, {})) for field in schema}
+    fields = choose(options.fields, stored, store.where())
+    columns = list(dict.fromkeys(source for field in fields for source in field.sources))
+    index = index_parquet(files, footers, columns, options.max_group_mb * 1e6)
+    for name in json.loads(index.arrays["facts"].tobytes())["with_nulls"]:
+        if stored[name] in ("number", "array"):
+            stored[name] = "json"  # a tensor cannot hold a null
+    fields = choose(options.fields, stored, store.where())
+    arrays, paged = dict(index.arrays), dict[str, str]()
+    for column in dict.fromkeys(field.sources[0] for field in fields if _is_media(field, stored)):
+        if (pages := _pages(files, footers, index, column)) is not None:
+            paged[column] = f"pages{len(paged)}"
+            arrays[paged[column]] = pages
+    if paged:
+        arrays |= _without(index, files.sizes, footers, list(paged))
+    labels = [f for f in fields if features.get(f.sources[0], {}).get("_type") == "ClassLabel"]
+    if labels and (names := features[labels[0].sources[0]].get("names")):
+        arrays |= pack_classes({name: label for label, name in enumerate(names)})
+    turned = [f.name for f in fields if features.get(f.sources[0], {}).get("_type") == "Image"]
+    return Listed(fields, arrays, index.notes, {"paged": paged, "exif": turned})
+
+
+def _is_media(field: Field, stored: dict[str, str]) -> bool:
+    return len(field.sources) == 1 and stored[field.sources[0]] in ("bytes", *_FEATURES.values())
+
+
+def _pages(files: Files, footers: dict[str, bytes], index: Index, column: str) -> Array | None:
+    """Return the column's pages, or None if it cannot be read by page.
+
+    The array has four rows: the pages' first ids, offsets, lengths, and whether they have levels.
+    """
+    groups = index.arrays["groups"][:, 0].searchsorted(np.arange(len(files.sizes)))
+    firsts = dict(zip(files.sizes, index.arrays["row_offsets"][groups].tolist(), strict=True))
+
+    def of_file(key: str) -> list[list[int]] | None:
+        file = parse(footers[key])
+        try:
+            leaf = leaf_of(file, column)
+            pages = None if leaf is None else find_pages(files.store, key, footers[key], file, leaf)
+        except (ValueError, LookupError, TypeError) as error:
+            where = files.store.where(key)
+            raise SampleError(f"{where} has a damaged page index: {error}.") from None
+        levels = file.schema.column(leaf).max_definition_level if pages else 0
+        return pages and [[firsts[key] + row, *span, levels] for row, *span in pages]
+
+    found = list(files.scan(of_file).values())
+    if None in found:
+        return None
+    return np.ascontiguousarray(np.array([page for own in found for page in own or ()], np.int64).T)
+
+
+def _without(
+    index: Index, sizes: dict[str, int], footers: dict[str, bytes], paged: list[str]
+) -> dict[str, Array]:
+    """Return the arrays of the index that change if those columns are not read by row group."""
+    schema = pa.ipc.read_schema(pa.py_buffer(index.arrays["schema"]))
+    rest, files, ranges = pa.schema(f for f in schema if f.name not in paged), [], []
+    for file in (parse(footers[key]) for key in sizes):
+        paths = enumerate(file.reader.column_paths)
+        files.append((file.metadata, {leaf for leaf, path in paths if path[0] in rest.names}))
+    for at, number in index.arrays["groups"].tolist():
+        metadata, leaves = files[at]
+        ranges.append(spans(metadata, metadata.row_group(number), leaves, sizes[index.key(at)]))
+    return {
+        "schema": np.frombuffer(rest.serialize(), np.uint8),
+        "range_offsets": np.cumsum([0, *map(len, ranges)]),
+        "ranges": np.array([span for own in ranges for span in own], np.int64).reshape(-1, 2),
+    }
+
+
+def as_raw_values(column: Any, kind: str) -> Any:
+    """Return an Arrow array as a list. A struct of `bytes` and `path` gives its bytes."""
+    if not isinstance(column, pa.Array):
+        return column
+    names = {field.name for field in column.type} if pa.types.is_struct(column.type) else None
+    if names == {"bytes", "path"} and kind != "json":
+        column = pc.struct_field(column, "bytes")
+    return column.to_pylist()

@@ -1,0 +1,123 @@
+"""List a dataset's files, choose among them, and look into each. Every format does that here."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, TypeVar
+
+from dlexp.contracts import Read, Store
+from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles
+from dlexp.formats.notes import LeftOut, mixed_splits
+from dlexp.formats.stream import open_key
+
+T = TypeVar("T")
+_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
+_AT_ONCE = 16
+_LOCAL_PIECE, _REMOTE_PIECE = 1 << 12, 1 << 22
+
+
+def is_clutter(name: str) -> bool:
+    """Return whether a file or folder is hidden, or was made by the operating system."""
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+class Files:
+    """The files under `dataset.path`, while a format lists them.
+
+    Args:
+        store: The folder, or the one file, that the path names.
+        one_file: Whether the path may name one file. That file's key is empty.
+        ignore: Says by its name whether a file or folder is to be passed over in silence.
+
+    Example:
+        files = Files(store)
+        files.keep(lambda key: key.endswith(".csv"))
+        line_counts = files.scan(lambda key: sum(1 for _ in files.open(key)))
+    """
+
+    def __init__(
+        self, store: Store, one_file: bool = True, ignore: Callable[[str], bool] = is_clutter
+    ) -> None:
+        own_size = store.file_size() if one_file else None
+        self.store = store
+        self.ignored: set[str] = set()
+        """The names of the files and folders that were passed over."""
+
+        def is_ignored(name: str) -> bool:
+            if found := ignore(name):
+                self.ignored.add(name)
+            return found
+
+        self.listed = dict(sorted(store.list(is_ignored))) if own_size is None else {"": own_size}
+        """The size of every file that was found, by key, in sorted order."""
+        self.sizes = self.listed
+        """The same for the files that hold samples."""
+        self.left_out = LeftOut()
+        self._versions: dict[str, str] = {}
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The version that each file of `sizes` had before it was first scanned."""
+        return {key: version for key, version in self._versions.items() if key in self.sizes}
+
+    def keep(self, holds_samples: Callable[[str], bool], companions: tuple[str, ...] = ()) -> None:
+        """Narrow `sizes` to the keys that hold samples, and count the others in `left_out`.
+
+        A file that the path itself names always stays. A file is not counted if its key is that
+        of a kept file with one of the `companions` added, as an index's is.
+        """
+        kept = {key: size for key, size in self.sizes.items() if not key or holds_samples(key)}
+        for key in self.sizes.keys() - kept.keys():
+            if not any(key.removesuffix(ending) in kept for ending in companions):
+                self.left_out.add(key)
+        self.sizes = kept
+
+    def notes(self, what_is_left_out: str) -> list[str]:
+        """Return the notes on files that were left out, and on splits that are read together."""
+        return self.left_out.notes(what_is_left_out) + mixed_splits(self.sizes)
+
+    def start(self, key: str, length: int) -> bytes:
+        """Return the first bytes of a file, or all of them if it is shorter."""
+        length = min(length, self.listed[key])
+        return bytes(self.store.read(Read(key, 0, length))) if length else b""
+
+    def open(self, key: str) -> IO[bytes]:
+        """Return a seekable file. A remote one is read in large pieces, to save requests."""
+        piece = _LOCAL_PIECE if self.store.local_path(key) else _REMOTE_PIECE
+        return open_key(self.store, key, self.listed[key], piece)
+
+    def scan(self, inspect: Callable[[str], T], at_once: int = _AT_ONCE) -> dict[str, T]:
+        """Call `inspect` with each key of `sizes`, on `at_once` threads, and return the results.
+
+        The files' versions are taken first, so a file that changes later is never read with the
+        offsets that were found here. For a bad file, `inspect` raises `ValueError` with the
+        reason, or `SampleError` with a whole sentence. All bad files are then reported in one
+        `BadFiles`, and under `on_error=skip` the data is listed again without them.
+        """
+        return dict(self.scan_in_turn(inspect, at_once))
+
+    def scan_in_turn(
+        self, inspect: Callable[[str], T], at_once: int = _AT_ONCE
+    ) -> Iterator[tuple[str, T]]:
+        """Yield each key with its result, for a `scan` whose results are too large to hold."""
+
+        def outcome(key: str) -> T | SampleError:
+            try:
+                return inspect(key)
+            except SampleError as error:
+                return error
+            except ValueError as error:
+                where = self.store.where(key)
+                return SampleError(f"Cannot read {where}: {str(error).rstrip('.')}.")
+
+        self._versions = self._versions or self.store.versions(list(self.sizes))
+        bad = {}
+        with ThreadPoolExecutor(at_once) as pool:
+            for key, result in zip(self.sizes, pool.map(outcome, self.sizes), strict=True):
+                if isinstance(result, SampleError):
+                    bad[key] = result
+                else:
+                    yield key, result
+        if bad:
+            is_intact = any(isinstance(error, Unsupported) for error in bad.values())
+            reasons = {key: str(error) for key, error in bad.items()}
+            raise UnsupportedFiles(reasons) if is_intact else BadFiles(reasons)
