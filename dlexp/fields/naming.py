@@ -71,7 +71,16 @@ def parse_field(name: str, text: str) -> Field:
 
 
 def choose(chosen: Mapping[str, str] | None, stored: Mapping[str, str], where: str) -> list[Field]:
-    """Return the fields to deliver. `stored` has the usual kind of each that the data holds."""
+    """Return the fields to deliver. Raise `UsageError` if the data lacks a chosen one.
+
+    Args:
+        chosen: The value of `dataset.fields`. None chooses every stored field.
+        stored: The usual kind of each field that the data holds, by its stored name.
+        where: The data's location, for messages.
+
+    Example:
+        fields = choose(options.fields, {"jpg": "image", "cls": "number"}, store.where())
+    """
     there = ", ".join(list(stored)[:50])
     if chosen is None:
         if len(stored) > _MOST_FIELDS:
