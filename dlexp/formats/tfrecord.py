@@ -248,7 +248,7 @@ class TFRecord(Format):
 
     def _value(self, features: dict[str, Any], field: Field, sample: int) -> Any:
         """The field's kind decides between one item and a list, so that no record does."""
-        items = next((features[source] for source in field.sources if source in features), [])
+        items: Any = next((features[source] for source in field.sources if source in features), [])
         if isinstance(items, tuple):
             return [step if isinstance(step, list) else step.tolist() for step in items]
         is_one_file = isinstance(items, list) and len(items) == 1 and field.kind != "json"
