@@ -10,7 +10,12 @@ from tests import support
 from tests.support import NO_GPU, REPO, needs, write_numbered
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    report_multiple_bugs=False,
 )
 settings.load_profile("seeded")
 

@@ -100,6 +100,12 @@ class Planner:
         rows = self._dealer(self._padded(self.order(epoch), phases[0].split).rows, phases).rows
         return count_batches(rows, phases[-1].split, 0, self._sampler.elastic)
 
+    def real_rows(self, epoch: int, phases: Sequence[Phase]) -> list[int]:
+        """Return how many rows each rank has in the last phase before its padding begins."""
+        dealer, split = self._dealer(self.order(epoch).rows, phases), phases[-1].split
+        shares = (dealer.share(split, rank) for rank in range(split.world))
+        return [share.positions.rows - share.padding for share in shares]
+
     def _padded(self, order: Lookup, first: Split) -> Lookup:
         """Add the padding to the order, if it is shuffled with its rank's last window."""
         if self._sampler.elastic or not self.mixes or first.tail != "pad":

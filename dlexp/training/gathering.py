@@ -4,15 +4,31 @@ Trainer expects each rank's rows in turn, and repeats only at the very end. dlex
 consecutive share and pads it, so the gathered rows are chosen and ordered by their ids.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 
-from dlexp.contracts import Batch
 from dlexp.errors import UsageError
+
+
+def without_padding(
+    ids: torch.Tensor, inputs: Mapping[str, Any], is_padding: torch.Tensor
+) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    """Return a batch's ids and model inputs without the repeats, which would weigh in its loss.
+
+    A batch stays whole if it has only repeats, or if its inputs do not have a row for each id.
+    """
+    has_rows = (
+        isinstance(value, torch.Tensor) and value.shape[:1] == ids.shape
+        for value in inputs.values()
+    )
+    if not is_padding.any() or is_padding.all() or not all(has_rows):
+        return ids, inputs
+    kept = {name: value[~is_padding.to(value.device)] for name, value in inputs.items()}
+    return ids[~is_padding], kept
 
 
 class EachOnce:
@@ -25,11 +41,11 @@ class EachOnce:
         self._is_new = torch.zeros(0, 0, dtype=torch.bool)
         """For each rank, which rows of its latest batch were kept."""
 
-    def take_ids(self, batch: Batch) -> None:
+    def take_ids(self, own_ids: torch.Tensor) -> None:
         """Find which rows of all ranks' batches are samples that have not come before."""
-        if (batch["id"] < 0).any():
+        if (own_ids < 0).any():
             raise UsageError("An iterable dataset's rows have no ids. Evaluate on it directly.")
-        ids = self._from_all_ranks(batch["id"].to(self._accelerator.device), filler=-1)
+        ids = self._from_all_ranks(own_ids.to(self._accelerator.device), filler=-1)
         is_new = []
         for sample in ids.flatten().tolist():
             is_new.append(sample >= 0 and sample not in self._ids)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers
 
 from dlexp.contracts import OWN_DATA, Batch
 from dlexp.errors import UsageError
-from dlexp.training.gathering import EachOnce
+from dlexp.training.gathering import EachOnce, without_padding
 from dlexp.training.loader import Batches
 from dlexp.training.placement import place_among_all
 
@@ -120,7 +121,7 @@ class Trainer(transformers.Trainer):
         once = EachOnce(self.accelerator, dataloader.batches.batch_size)
         theirs = self.compute_metrics, self.gather_function, self.args.per_device_eval_batch_size
         self.compute_metrics = theirs[0] and once.sorted_for(theirs[0])
-        self.gather_function, dataloader.on_batch = once.gather, once.take_ids
+        self.gather_function, dataloader.on_ids = once.gather, once.take_ids
         self.args.per_device_eval_batch_size = dataloader.batches.batch_size
         try:
             output = super().evaluation_loop(dataloader, *arguments, **options)  # type: ignore[arg-type]
@@ -142,7 +143,8 @@ class _Inputs:
     def __init__(self, batches: Batches, to_inputs: Callable[[Batch], Mapping[str, Any]]) -> None:
         self.batches, self._to_inputs = batches, to_inputs
         self.set_epoch = batches.set_epoch
-        self.on_batch: Callable[[Batch], None] = lambda batch: None
+        self.on_ids: Callable[[torch.Tensor], None] | None = None
+        """Is set for an evaluation, and gets the ids of each batch's rows."""
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -151,8 +153,11 @@ class _Inputs:
         return map(self._inputs_of, self.batches)
 
     def _inputs_of(self, batch: Batch) -> Mapping[str, Any]:
-        self.on_batch(batch)
-        return self._to_inputs(batch)
+        inputs = self._to_inputs(batch)
+        if self.on_ids is not None:
+            ids, inputs = without_padding(batch["id"], inputs, self.batches.padding)
+            self.on_ids(ids)
+        return inputs
 
 
 class _KeepPosition(transformers.TrainerCallback):

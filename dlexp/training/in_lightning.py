@@ -3,7 +3,9 @@
 dlexp finds the trainer among the callers, and never imports Lightning.
 """
 
+import math
 import sys
+from collections.abc import Sized
 from types import FrameType
 from typing import Any, Literal
 
@@ -28,6 +30,16 @@ def trains_on(trainer: Any, batches: object) -> bool:
     if not trainer.training or combined is None:
         return False
     return any(loader is batches for loader in combined.flattened)
+
+
+def passes_in_an_epoch(trainer: Any, batches: Sized) -> int:
+    """Return how many passes an epoch of the trainer begins. It repeats the shorter loaders."""
+    if len(trainer.fit_loop._combined_loader.flattened) == 1:
+        return 1
+    try:
+        return max(math.ceil(trainer.num_training_batches / len(batches)), 1)
+    except (TypeError, OverflowError):  # one of the loaders has no length
+        return 1
 
 
 def load_forgotten_states(trainer: Any) -> None:

@@ -14,7 +14,7 @@ from dlexp.errors import DlexpError, UsageError
 from dlexp.order.dealing import Split, share_size
 from dlexp.runtime import process_state
 from dlexp.runtime.secrets import masked_errors
-from dlexp.training import in_lightning
+from dlexp.training import in_accelerate, in_lightning
 from dlexp.training.opening import OpenInput, inherited
 from dlexp.training.passes import Pass
 from dlexp.training.peeking import use_in
@@ -163,6 +163,12 @@ class Batches:
         return None if rows == ENDLESS else rows
 
     @property
+    def dataset(self) -> Any:
+        """The user's own Dataset. For other data, this has only a length and the classes."""
+        own = self._opened.input.source.dataset
+        return DatasetFacts(self) if own is None else own
+
+    @property
     def sampler(self) -> "RankSampler":
         return RankSampler(self)
 
@@ -195,11 +201,14 @@ class Batches:
         epoch = int(epoch)
         trainer = in_lightning.running_trainer()
         if trainer and in_lightning.trains_on(trainer, self):
-            self._follow_resuming(trainer, epoch)
-            epoch = max(epoch - self._epoch_lead, 0)
+            passes = in_lightning.passes_in_an_epoch(trainer, self)
+            self._follow_resuming(trainer, epoch, passes)
+            epoch, restored = max(epoch - self._epoch_lead, 0) * passes, self._progress.restored
+            if restored and epoch <= restored.epoch < epoch + passes:
+                epoch = restored.epoch
         self._progress.set_epoch(epoch)
 
-    def _follow_resuming(self, trainer: Any, their_epoch: int) -> None:
+    def _follow_resuming(self, trainer: Any, their_epoch: int, passes: int) -> None:
         """Make the epoch with which Lightning resumes go on from the checkpoint's position.
 
         With `max_steps`, Lightning's count of epochs runs ahead after a resume: it counts an epoch
@@ -212,7 +221,9 @@ class Batches:
         is_begun = restored.ended or bool(restored.phases)
         if part != "middle" and is_begun:  # limit_train_batches ends an epoch unknown to its state
             self._progress.restore(Position(restored.epoch, ended=True))
-        own_epoch = restored.epoch + 1 if part == "start" and is_begun else restored.epoch
+        own_epoch = restored.epoch // passes
+        if part == "start" and is_begun:
+            own_epoch += 1
         self._epoch_lead = their_epoch - own_epoch
 
     @masked_errors()
@@ -296,7 +307,7 @@ class Batches:
         self._check_usable(process, loads)
         cursor = self._begin(use)
         try:
-            with masked_errors():
+            with masked_errors(), in_accelerate.as_active_loader() as active:
                 while not cursor.position.ended or (current and not current.is_complete):
                     if current is None or not (current.is_running or current.is_complete):
                         if cursor.position.ended:
@@ -308,6 +319,7 @@ class Batches:
                         break
                     self._latest = current
                     self._progress.move(cursor, current.position())
+                    active.follow(cursor.position.ended, current.count_real_rows)
                     yield held.pop()  # type: ignore[misc]
                     self._check_usable(process, loads)
                     self._progress.ask_again(cursor)
@@ -411,6 +423,17 @@ class RankSampler:
             raise TypeError("This iterable dataset does not tell its length.")
         place = self._owner._place()
         return share_size(samples, place.rank, place.world, self._owner._split(place).tail)
+
+
+class DatasetFacts:
+    """What scripts ask of `loader.dataset`, for data that dlexp reads itself."""
+
+    def __init__(self, owner: Batches) -> None:
+        self.classes, self.class_to_idx = owner.classes, owner.class_to_idx
+        self._samples = owner._opened.input.rows
+
+    def __len__(self) -> int:
+        return self._samples
 
 
 class NoState(UsageError, AttributeError):

@@ -120,6 +120,22 @@ class Pass:
             return np.zeros(len(self._latest_ids), bool)
         return self._log.repeats(self._plan, self._passed - 1, self._latest_ids)
 
+    def count_real_rows(self, processes: int) -> int | None:
+        """Return how many rows of all ranks' latest batches come before the padding, if any does.
+
+        Args:
+            processes: The number of batches that are being gathered, in the order of the ranks.
+        """
+        planner, size = self._input.planner, self._split.batch_size
+        step = self._phases[-1].steps + self._handed - 1
+        is_near_end = (self._steps_of_phase - step - 1) * size < processes
+        if processes != self._split.world or not is_near_end or planner.mixes:
+            return None
+        rows = len(self._latest_ids)
+        shares = planner.real_rows(self._epoch, self._phases)
+        real = sum(min(max(share - step * size, 0), rows) for share in shares)
+        return real if real < rows * processes else None
+
     def next_batch(self) -> Batch | None:
         """Return the next batch, or None at the end of the epoch."""
         if self.is_complete:

@@ -19,16 +19,36 @@ def use_in(frame: FrameType) -> Use:
 
 @lru_cache(maxsize=256)
 def _use_at(code: CodeType, offset: int) -> Use:
-    done = [one for one in dis.get_instructions(code) if one.offset <= offset]
-    if "CALL" not in done[-1].opname:
-        return "loop"
-    # A call's source text starts with the name of its function, which was loaded earlier.
+    instructions = list(dis.get_instructions(code))
+    done = [one for one in instructions if one.offset <= offset]
+    if "CALL" in done[-1].opname:
+        function, outer = _called(done)
+        if function == "iter":
+            return "peek" if outer == "next" else "iter"
+        if outer == "next":  # as in next(enumerate(batches))
+            return "once"
+    return "once" if _always_leaves(instructions[len(done) :]) else "loop"
+
+
+def _called(done: list[dis.Instruction]) -> tuple[object, object]:
+    """Return the name with which the last instruction's call starts, and the name before that."""
     start = _start(done[-1])
     loads = [one for one in done if one.opname.startswith("LOAD_")]
-    for at in range(len(loads) - 1, 0, -1):
-        if _start(loads[at]) == start and loads[at].argval == "iter":
-            return "peek" if loads[at - 1].argval == "next" else "iter"
-    return "loop"
+    for at in reversed(range(len(loads))):
+        if _start(loads[at]) == start:
+            return loads[at].argval, loads[at - 1].argval if at else None
+    return None, None
+
+
+def _always_leaves(rest: list[dis.Instruction]) -> bool:
+    """Return whether a `for` loop begins here whose body always ends in `break` or `return`."""
+    for at, one in enumerate(rest):
+        if one.opname == "FOR_ITER":
+            jumps = (later for later in rest[at:] if "JUMP_BACKWARD" in later.opname)
+            return not any(rest[0].offset <= jump.argval <= one.offset for jump in jumps)
+        if not any(part in one.opname for part in ("LOAD_", "CALL", "KW_", "GET_ITER", "EXTENDED")):
+            return False
+    return False
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:

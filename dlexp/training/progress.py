@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 from dlexp.contracts import Checkpoint
 from dlexp.order.dealing import Phase
 
-Use = Literal["peek", "iter", "loop"]
-"""How the program took an iterator: as `next(iter(batches))`, by another call of `iter`, or
-implicitly, as a `for` loop and `enumerate` do."""
+Use = Literal["peek", "iter", "once", "loop"]
+"""How the program took an iterator: as `next(iter(batches))`, by another call of `iter`, in code
+that can take only one batch, or in any other way, as a `for` loop and `enumerate` do."""
 
 MOST_PEEKS = 4
 """A program that takes more single batches in a row than this is training on them."""
@@ -50,12 +50,14 @@ class Cursor:
     """The value of `Progress._choice` when this pass began."""
     is_epoch: bool = False
     """Whether the pass is known to be more than a peek."""
+    is_nested: bool = False
+    """Whether the pass began while a loop over the same batches was running."""
     is_open: bool = True
 
     @property
     def counts(self) -> bool:
         """Whether the next pass is the epoch after this one."""
-        return self.is_epoch or (self.use == "loop" and self.is_open)
+        return self.is_epoch or (self.use in ("loop", "once") and self.is_open)
 
 
 class Progress:
@@ -141,8 +143,9 @@ class Progress:
             return Cursor(use, start, self._choice)
         self._single_batches += 1
         is_epoch = start.ended or self._single_batches > MOST_PEEKS
-        cursor = Cursor(use, start, self._choice, is_epoch)
         last_epoch = self._last_epoch()
+        is_nested = last_epoch is not None and last_epoch.is_open
+        cursor = Cursor(use, start, self._choice, is_epoch, is_nested)
         kept = [other for other in self._cursors if other.is_open or other is last_epoch]
         self._cursors = [*kept, cursor]
         return cursor
@@ -160,6 +163,8 @@ class Progress:
         self._cursors.remove(cursor)
         self._cursors.append(cursor)
         self._has_moved = True
+        if cursor.use == "loop" and position.ended:  # its only batch may have been the epoch's last
+            self.ask_again(cursor)
         restored = self.restored
         if cursor.is_epoch and restored and (position.ended or position.epoch != restored.epoch):
             self.restored = None
@@ -170,10 +175,9 @@ class Progress:
             if self.restored and self.restored.following() == self._chosen:
                 return self.restored
             return self._chosen
-        *older, cursor = self._cursors
-        if not cursor.counts and not cursor.is_open:  # a peek from within a running loop
-            running = [other for other in older if other.is_open and other.counts]
-            cursor = running[-1] if running else cursor
+        # A pass that took one batch from within a running loop was a peek.
+        trained = [other for other in self._cursors if other.counts or not other.is_nested]
+        cursor = (trained or self._cursors)[-1]
         if cursor.is_epoch:
             self.restored = None
         return cursor.position

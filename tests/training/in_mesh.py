@@ -78,6 +78,29 @@ def under_accelerate(mesh):
     return ids()
 
 
+def gathered_by_accelerate():
+    """Of 17 samples, each rank has 5, so the padding reaches into the batch before the last."""
+    accelerator, found, steps = Accelerator(cpu=True, gradient_accumulation_steps=2), [], []
+    with opened("loader.batch_size=2", dataset=torch.arange(17)) as batches:
+        for _ in range(2):
+            for batch in batches:
+                with accelerator.accumulate():
+                    steps.append(accelerator.sync_gradients)
+                found += accelerator.gather_for_metrics(batch["id"]).tolist()
+    return sorted(found), steps
+
+
+def loss_under_trainer():
+    class Mean(torch.nn.Linear):
+        def forward(self, labels):
+            return {"loss": labels.float().mean()}
+
+    arguments = transformers.TrainingArguments("out", use_cpu=True, report_to=[])
+    trainer = Trainer(Mean(1, 1), arguments, to_inputs=lambda batch: {"labels": batch["data"]})
+    with opened("loader.batch_size=3", dataset=torch.arange(17)) as batches:
+        return trainer.evaluate(batches)["eval_loss"]
+
+
 def one_rank(rank, port):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}
     place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
@@ -96,6 +119,8 @@ def one_rank(rank, port):
         "seeds in order": ids(f"seed={rank}", "sampler=sequential"),
         "splits": ids("loader.batch_size=2", dataset=split),
         "lightning": under_lightning(),
+        "gathered": gathered_by_accelerate(),
+        "loss": loss_under_trainer(),
         "transformers": under_trainer(),
         "accelerate": under_accelerate(mesh),
     }

@@ -51,6 +51,25 @@ def test_a_pickled_copy_goes_on_where_the_original_would(epochs):
         assert ids(batches) == epochs[1][2:]
 
 
+def test_a_loop_that_takes_only_an_epochs_last_batch_has_ended_that_epoch(epochs):
+    with opened() as batches:
+        list(islice(batches, 4))
+        batches.load_state_dict(batches.state_dict())
+        for _ in enumerate(batches):
+            break
+        next(enumerate(batches))
+        assert ids(islice(batches, 1)) == epochs[0][4:]
+        assert ids(batches) == epochs[1]
+    with opened(steps_per_epoch=1) as batches:
+        assert [ids(islice(batches, 1)) for _ in range(3)] == [one[:1] for one in epochs[:3]]
+
+
+def test_scripts_find_the_length_and_classes_of_the_dataset(numbered):
+    with opened() as own, dlexp.batches([f"dataset.path={numbered}", "loader.workers=0"]) as images:
+        assert isinstance(own.dataset, Noisy)
+        assert (len(images.dataset), images.dataset.classes) == (50, images.classes)
+
+
 def test_training_on_peeks_gets_new_batches_and_resumes(epochs):
     with opened() as batches:
         seen = [next(iter(batches)) for _ in range(8)]

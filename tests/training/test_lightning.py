@@ -24,7 +24,8 @@ def trainer_and_module(estimates=False, **options):
             self.layer, self.seen, self.evaluated = torch.nn.Linear(1, 1), [], []
 
         def training_step(self, batch):
-            self.seen.append(batch["id"].tolist())
+            parts = batch if isinstance(batch, list) else [batch]
+            self.seen.append([part["id"].tolist() for part in parts])
             return self.layer.weight.sum()
 
         def validation_step(self, batch):
@@ -40,7 +41,7 @@ def trainer_and_module(estimates=False, **options):
     return lightning.Trainer(accelerator="cpu", **quiet, **options), Module()
 
 
-def fit(saving=None, checkpoint=None, steps_per_epoch=None, validates=False, **options):
+def fit(saving=None, checkpoint=None, steps_per_epoch=None, validates=False, beside=0, **options):
     """Return the ids of each training batch. Checkpoints are named by their step."""
     from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -52,6 +53,8 @@ def fit(saving=None, checkpoint=None, steps_per_epoch=None, validates=False, **o
         batches_of(8, "sampler=shuffle", steps_per_epoch=steps_per_epoch) as training,
         batches_of(6) as validation,
     ):
+        if beside:
+            training = [training, batches_of(beside, "sampler=shuffle")]
         trainer.fit(module, training, validation if validates else None, ckpt_path=checkpoint)
     return module.seen
 
@@ -77,6 +80,8 @@ EACH_VALIDATION = {"save_on_train_epoch_end": False}
         (EACH_STEP, {"max_epochs": 3, "limit_train_batches": 3}),
         (EACH_STEP, {"max_epochs": 3, "steps_per_epoch": 3, "validates": True}),
         (EACH_EPOCH, {"max_epochs": 3, "validates": True}),
+        (EACH_STEP, {"max_epochs": 2, "beside": 12}),
+        (EACH_EPOCH, {"max_steps": 15, "beside": 10}),
         (EACH_EPOCH, {"max_steps": 12}),
         (EACH_EPOCH, {"max_steps": 9, "limit_train_batches": 3}),
         (EACH_VALIDATION, {"max_epochs": 3, "validates": True}),

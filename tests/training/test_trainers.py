@@ -122,6 +122,8 @@ def test_ranks_that_share_a_model_get_the_same_batches():
         first, second, third, fourth = got[case]
         assert (first, third) == (second, fourth), case
         assert sorted(first + third) == list(range(16)), case
+    assert got["gathered"] == [[sorted([*range(17)] * 2), [False, True, True] * 2]] * 4
+    assert got["loss"] == [pytest.approx(8)] * 4
     for case, said in {
         "wrong part": "Pass the whole mesh",
         "unknown names": "cannot tell which dimensions",
