@@ -90,6 +90,13 @@ class Dataset(Option):
         """Return each id's class, for a sampler that asks. This may read the store, as start-up."""
         return source.sample_labels()
 
+    def released_arrays(self, index: Index, store: Store) -> Mapping[str, Array] | None:
+        """Return `index.described` as the last release listed it, if that may have been different.
+
+        This is called only for a saved state that does not fit today's listing.
+        """
+        return None
+
     def on_device(self, source: Source, port: Port) -> Finish | None:
         """Return the device stage, a function of each batch on the device, if there is one."""
         return None

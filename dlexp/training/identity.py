@@ -1,14 +1,17 @@
 """Say which data a set of batches reads, so that states and ranks can be compared."""
 
 import hashlib
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dlexp.index import Index
+from dlexp.index import Array, Index
 from dlexp.input.rank import RankInput
 from dlexp.training.content import sample_content
+
+FINGERPRINT = "the listing's fingerprint"
 
 
 class Identity:
@@ -29,8 +32,17 @@ class Identity:
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the listing's names, sizes and labels. File times differ between copies."""
+        return self._digest(self._index.described)
+
+    def released_fingerprint(self) -> str | None:
+        """Return the fingerprint that the last release gave this data, if it may differ."""
+        dataset = self._input.experiment.dataset
+        arrays = dataset.released_arrays(self._index, self._input.store)
+        return self._digest(arrays) if arrays else None
+
+    def _digest(self, arrays: Mapping[str, Array]) -> str:
         digest = hashlib.sha256(str(self._input.rows).encode())
-        for name, array in sorted(self._index.described.items()):
+        for name, array in sorted(arrays.items()):
             digest.update(name.encode())
             digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return digest.hexdigest()[:32]
@@ -42,7 +54,7 @@ class Identity:
         return {
             "dataset": experiment.dataset.identity(),
             "the number of samples": self._input.rows,
-            "the listing's fingerprint": self.fingerprint,
+            FINGERPRINT: self.fingerprint,
             "seed": experiment.seed,
         }
 

@@ -62,7 +62,8 @@ def batches(
         mesh: A `DeviceMesh`, whose data-parallel dimensions choose the share.
         group: The data-parallel process group, whose ranks get one share each.
         steps_per_epoch: Ends each epoch after this many batches.
-        check_content: Whether a state is refused if a sample of the data's content differs.
+        check_content: Whether a state is refused if the files' names, sizes or sampled content
+            differ. The number of samples must be the same in any case.
         dataset: A torch Dataset to load, in place of a configured dataset.
         transform: What an image dataset calls on each picture.
         collate_fn: What makes a batch of the samples of `dataset`.
@@ -348,7 +349,8 @@ class Batches:
             if (ranks := local_ranks()) > self._local_ranks:
                 self._local_ranks, experiment = ranks, self._experiment_for(ranks)
                 if experiment.loader.workers != opened.experiment.loader.workers:
-                    opened.open_again(experiment)
+                    sampler = opened.experiment.sampler  # a loaded state may have set its window
+                    opened.open_again(experiment.model_copy(update={"sampler": sampler}))
             self._follow_dataset()
         if use != "peek":
             self._say_what_is_left_out()

@@ -16,13 +16,16 @@ from dlexp.contracts import Checkpoint
 from dlexp.errors import UsageError
 from dlexp.order.dealing import Phase, Split
 from dlexp.runtime.watchdog import Wait
-from dlexp.training.identity import Identity
+from dlexp.training.identity import FINGERPRINT, Identity
 from dlexp.training.opening import GRACE_S, OpenInput
 from dlexp.training.progress import MOST_PEEKS, Position
 
 KEY = "dlexp"
 VERSION = 1
 _ANEW = "To start anew, do not load it."
+_IF_THE_SAME = (
+    "If each id still stands for the same sample, pass check_content=False to dlexp.batches."
+)
 _Count = Annotated[int, Field(ge=0)]
 _Size = Annotated[int, Field(ge=1)]
 
@@ -158,9 +161,15 @@ class States:
         )
         position = Position(state.epoch, phases, state.ended, state.checkpoint)
         identity = self._opened.identity
+        saved_fingerprint = state.data.get(FINGERPRINT)
+        if saved_fingerprint != identity.fingerprint and (
+            not self._check_content or saved_fingerprint == identity.released_fingerprint()
+        ):
+            state.data[FINGERPRINT] = identity.fingerprint
         content = self._content(identity.describe_attributes())
         refusal = _other_data(state.data, identity.listing, state.content, content)
         if refusal is None:
+            self._adopt_window(state)
             self._check_order(state)
             return position, state.peeks
         # The program that saved this had changed its Dataset since the start, as this one may yet.
@@ -169,6 +178,16 @@ class States:
             self._unchecked = position, state
             return position, state.peeks
         raise UsageError(refusal)
+
+    def _adopt_window(self, state: _State) -> None:
+        """Let `sampler.window=auto` keep the size with which the saved epoch has begun."""
+        opened, window = self._opened, state.order.get("sampler.window")
+        experiment = opened.experiment
+        is_auto = getattr(experiment.sampler, "window", None) == "auto"
+        is_other = isinstance(window, int) and window > 1 and window != opened.input.work.window
+        if is_auto and is_other and opened.input.planner.mixes:
+            sampler = experiment.sampler.model_copy(update={"window": window})
+            opened.open_again(experiment.model_copy(update={"sampler": sampler}))
 
     def check_start(self, start: Position) -> None:
         """Refuse to go on from a loaded position if the Dataset has not got its length back."""
@@ -207,7 +226,9 @@ def _other_data(
     content: dict[str, str],
 ) -> str | None:
     """Return a refusal if a state was saved for other data than these batches have."""
-    if refusal := _difference(saved, now, _ANEW):
+    if refusal := _difference(saved | {FINGERPRINT: now[FINGERPRINT]}, now, _ANEW):
+        return refusal
+    if refusal := _difference(saved, now, f"{_ANEW} {_IF_THE_SAME}"):
         return refusal
     for name, digest in content.items():
         if saved_content.get(name, digest) == digest:
@@ -223,10 +244,7 @@ def _other_data(
             )
         else:
             cause = f"{name} of your Dataset holds other data, or the same in another order."
-        return (
-            f"This state does not fit these batches: {cause} {_ANEW} If each id still stands for "
-            "the same sample, pass check_content=False to dlexp.batches."
-        )
+        return f"This state does not fit these batches: {cause} {_ANEW} {_IF_THE_SAME}"
     return None
 
 

@@ -1,6 +1,7 @@
 """Samples of named fields. Where their bytes lie and what those mean are independent choices."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import Field, field_validator
@@ -105,6 +106,11 @@ class Records(ImageOptions):
 
     def index(self, store: Store) -> Index:
         return index_records(store, self)
+
+    def released_arrays(self, index: Index, store: Store) -> Mapping[str, Array] | None:
+        from dlexp.formats.jsonl.released import released_arrays
+
+        return released_arrays(index, store, self)
 
     def open_format(self, index: Index) -> Format:
         format = open_records(index)
