@@ -32,7 +32,8 @@ class Columns(MutableMapping[str, Any]):
     """
 
     def __init__(self, table: Rows, span: slice | None = None) -> None:
-        """Without a span, the values are kept as they are. Lightning rebuilds a batch that way."""
+        """Wrap the rows `span` of a table. Without a span, the values are kept as they are, which
+        is how Lightning rebuilds a batch."""
         self._table = table  # shared with other batches, and so never changed
         self._span = span
 

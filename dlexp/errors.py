@@ -79,9 +79,9 @@ class Overdue(BaseException):
     """
 
     waiting_for = ""
-    """What the call was blocked on.
+    """The name of whatever the call was blocked on.
 
-    Code that knows sets this as the exception passes through it.
+    Code that knows it sets this as the exception passes through.
     """
 
 

@@ -11,7 +11,7 @@ class Finding(NamedTuple):
     outcome: Literal["passed", "FAILED", "not tried"]
     name: str
     text: str
-    """What the check saw and, unless it passed, what the user should do."""
+    """The text says what the check saw and, unless it passed, what the user should do."""
 
 
 class NotTried(DlexpError):

@@ -62,7 +62,7 @@ class Launch:
     address: str = ""
     port: int = 0
     spare: bool = False
-    """Whether this process only waits for results.
+    """True if this process only waits for results.
 
     If a launcher starts several processes on a node, the first supervises all of that node's ranks.
     """

@@ -33,12 +33,12 @@ class Job:
     options: dict[str, str]
     """The name of the option of each group."""
     overrides: list[str]
-    """What was typed for this job, with secrets masked."""
+    """The overrides that were typed for this job, with secrets masked."""
     folder: Path
     env: dict[str, str]
     notes: list[str]
     refusal: str | None
-    """Why this combination cannot run, in a sweep where others can."""
+    """The reason why this job cannot run, in a sweep whose other jobs can. It is None otherwise."""
     asked: dict[str, Any]
     """The config before this machine filled in any `auto`."""
     origin: int = 0
@@ -92,7 +92,7 @@ def _with(config: dict[str, Any], key: str, value: object) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Command:
-    """What the user asked for: one job, or the jobs of a sweep."""
+    """A parsed command line, which holds one job or the jobs of a sweep."""
 
     jobs: list[Job]
     sweep: bool
@@ -103,7 +103,8 @@ class Command:
     config_name: str
     resume: bool = False
     optimiser: tuple[DictConfig, list[str]] | None = None
-    """For an Optuna sweep: Hydra's config, and the overrides that offer Optuna a choice."""
+    """Hydra's config and the overrides that Optuna chooses among. Only an Optuna sweep has these.
+    """
     verb: str | None = None
     only: int | None = None
     """The one job that this allocation runs. The process that submitted it handles the rest."""

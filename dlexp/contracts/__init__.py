@@ -1,8 +1,10 @@
-"""What each part of an experiment promises the others.
+"""The contracts between the parts of an experiment: datasets, storage, loaders and the rest.
 
-Each part has an `Option`: validated settings, built from a config group. Making one does no I/O
-and imports nothing heavy, so a bad config is refused at once. Its `open` returns the object that
-does the work, in the process that measures. `dlexp.testing` checks a part against these promises.
+Each part has an `Option`: validated settings, built from a config group. Making one does no I/O and
+imports nothing heavy, so a bad config is refused at once. Its `open` returns the object that does
+the work, in the process that measures. `dlexp.testing` checks a part against its contract.
+
+`__all__` holds the public names, which docs/api.md lists. The other imports are for dlexp itself.
 """
 
 from dlexp.contracts.base import (

@@ -14,23 +14,25 @@ UNKNOWN_LENGTH = -1
 COLUMN = "columns/"
 """The prefix of a table's columns in `Rows`. In a batch, they appear under `columns`."""
 OWN_DATA = "data"
-"""The key under which a batch holds what a user's code collated. dlexp never converts that."""
+"""The batch key for whatever a user's code has collated. dlexp never converts that value."""
 BAD_ROWS = "bad/"
 """The column that marks streamed rows as bad. It holds a `SampleError` for each row."""
 
 ENDLESS = 2**62
-"""The length of a dataset that does not tell its own."""
+"""The placeholder length of an iterable dataset that has no `__len__`."""
 Bytes = bytes | memoryview
 Batch = dict[str, Any]
-"""Tensors by name, one row per sample. `id` holds int64 positions in the dataset's index."""
+"""A batch maps names to tensors with one row per sample. `id` holds the samples' int64 ids."""
 Rows = dict[str, Any]
-"""A decoded task: NumPy arrays, CPU tensors, Arrow arrays or lists by name, `id` among them."""
+"""Decoded rows, as columns by name: NumPy arrays, CPU tensors, Arrow arrays or lists. The column
+`id` is always among them."""
 Allocate = Callable[[int], Array]
 """A function that returns the given number of bytes of host memory, as uint8."""
 
 
 class Task(NamedTuple):
-    """The ids `start` to `stop - 1`: the smallest unit that decodes alone."""
+    """A task is the smallest unit that is decoded alone. It covers the ids `start` to `stop
+    - 1`."""
 
     start: int
     stop: int
@@ -72,28 +74,31 @@ class Read(NamedTuple):
     offset: int
     length: int
     origin: str = ""
-    """Where the key came from, such as a line of a file list. Error messages quote this."""
+    """The place that named the key, such as a line of a file list. Error messages quote it."""
 
 
 class WholeFile(Read):
-    """A read of all of a key, at the length that was listed. A store checks that it ends there."""
+    """A read of a whole file, at the size that was listed. The store checks that it has
+    not grown."""
 
     __slots__ = ()
 
 
 class SharedRead(Read):
-    """A read that several tasks name. Each process makes it once for consecutive tasks."""
+    """A read that several tasks need. A process fetches it once, and caches it for the
+    next tasks."""
 
     __slots__ = ()
 
 
 @dataclass(frozen=True)
 class Scattered(Sequence[Read]):
-    """Many reads of one length, as arrays. Their bytes may arrive joined, as one piece of data."""
+    """Many reads of the same length, stored as arrays. A store may return their bytes as one
+    buffer."""
 
     keys: list[str]
     files: Array
-    """For each read, the position of its key in `keys`."""
+    """The index into `keys` of each read's file."""
     offsets: Array
     length: int
 
@@ -130,7 +135,7 @@ class Ranges(NamedTuple):
 
 
 class Part(BaseModel):
-    """Options that validate themselves. An unknown key is an error."""
+    """The base class of all validated, immutable config sections. An unknown key is an error."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, defer_build=True
@@ -156,7 +161,7 @@ class Part(BaseModel):
 
 @dataclass(frozen=True)
 class Context:
-    """What `Dataset.open` is told about the rest of the experiment."""
+    """The settings from the rest of the experiment that `Dataset.open` receives."""
 
     seed: int
     prefers: Mapping[str, str]

@@ -1,4 +1,4 @@
-"""What a dataset promises. `source.py` has what it promises once it is open."""
+"""The contract of a dataset's options. `source.py` has the contract of an open dataset."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from dlexp.index import Array, Index
 
 
 class Synthetic(Part):
-    """A recipe for made-up data. A file's content does not depend on `count`."""
+    """A recipe for generating synthetic files. A file's content must not depend on `count`."""
 
     count: Annotated[int, Field(ge=1)]
 
@@ -37,16 +37,19 @@ class Dataset(Option):
     forms: ClassVar[tuple[str, ...]] = ("tasks",)
     """The forms that the dataset offers to a loader: any of `tasks`, `encoded` and `opaque`."""
     batch_size: ClassVar[int] = 64
-    """What `loader.batch_size=auto` stands for."""
+    """The batch size that `loader.batch_size=auto` stands for with this dataset."""
     window: ClassVar[int] = 65_536
-    """What `sampler.window=auto` stands for, if blocks have several rows."""
+    """The shuffle window, in rows, that `sampler.window=auto` stands for. It applies only if the
+    source's blocks have several rows."""
     encoding: ClassVar[str] = ""
-    """What the form `encoded` describes: `images`, `shards` or `table`."""
+    """The kind of data that the dataset offers in the form `encoded`: `images`, `shards` or
+    `table`."""
     is_graph: ClassVar[bool] = False
     """True if the dataset is in memory during the epochs, and needs a `GraphSampler`."""
 
     companions: ClassVar[tuple[str, ...]] = ()
-    """A pattern that chooses a file also chooses those with such an ending added to its name."""
+    """The suffixes of side files, such as an index. If a pattern in `dataset.path` matches a file,
+    it also selects that file's name followed by any of these."""
 
     path: Annotated[str, Field(min_length=1)] | None = None
     limit: Annotated[int, Field(ge=1)] | None = None
@@ -61,7 +64,8 @@ class Dataset(Option):
         return None
 
     def identity(self) -> str:
-        """Return a text that identifies the data, beside the index. A saved state holds it."""
+        """Return a name for the kind of data. A training state stores it, and loads only if it is
+        equal."""
         return type(self).__name__.lower()
 
     def fastest_overrides(self, prefers: Mapping[str, str]) -> list[str]:
@@ -76,18 +80,36 @@ class Dataset(Option):
 
     @abstractmethod
     def index(self, store: Store) -> Index:
-        """Return the dataset's index. One child process calls this, once for all ranks.
+        """List the data, and return its index. One child process calls this, once for all ranks.
 
-        The samples and their order must not depend on the storage. Raise `UsageError` if there
-        are no samples, and `BadFiles` with all the files that cannot be indexed.
+        The samples and their order must not depend on the storage.
+
+        Args:
+            store: The folder that `path` names.
+
+        Raises:
+            UsageError: There are no samples.
+            BadFiles: Some files cannot be indexed. The error names all of them.
+
+        Example:
+            index = dataset.index(Posix().open("/data/train"))
         """
 
     @abstractmethod
     def open(self, index: Index, context: Context) -> Source:
-        """Return the source. Each rank calls this: import and compile here, as start-up."""
+        """Return the source. Each rank calls this during start-up, so import and compile here.
+
+        Args:
+            index: The index that `Dataset.index` returned. Its arrays are read-only.
+            context: The seed, the device and the loader's preferences.
+
+        Example:
+            source = dataset.open(index, Context(seed=0, prefers={}))
+        """
 
     def labels(self, source: Source, store: Store) -> Array | None:
-        """Return each id's class, for a sampler that asks. This may read the store, as start-up."""
+        """Return each id's class, for a weighted sampler. This runs at start-up, and may
+        read data."""
         return source.sample_labels()
 
     def released_arrays(self, index: Index, store: Store) -> Mapping[str, Array] | None:

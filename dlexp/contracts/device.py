@@ -1,4 +1,4 @@
-"""What a device and a step promise."""
+"""The contracts of a device, which receives the batches, and of a step, which consumes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 class Port(ABC):
-    """One rank's open device."""
+    """An open device of one rank. It moves batches there, and waits for the device's work."""
 
     name: str
     """The device's name in torch, such as `cuda:1`."""
@@ -34,7 +34,7 @@ class Port(ABC):
 
     @property
     def allocate(self) -> Allocate:
-        """A picklable source of the host memory that this device copies from best."""
+        """The picklable allocator of the host memory that this device copies from fastest."""
         return page_aligned
 
     @abstractmethod
@@ -56,8 +56,10 @@ class Port(ABC):
 
 
 class Device(Option):
+    """The options of a device. A subclass returns a `Port` from `open`."""
+
     several: ClassVar[bool] = False
-    """Whether a machine can have more than one device of this kind."""
+    """True if a machine can have more than one device of this kind."""
 
     def count(self) -> int:
         """Return how many such devices this machine has. This runs in a separate process."""
@@ -76,26 +78,29 @@ class Emulated(Protocol):
     """An open step that imitates an accelerator's work."""
 
     overrun_s: float
-    """The seconds by which the calls so far have outlasted that work. They count as idle time."""
+    """The seconds by which the calls so far have overrun the emulated time. They count as idle."""
 
 
 UNLIKE = 1.5
-"""Samples that differ in size from a workload's by this factor do not represent it."""
+"""Samples do not represent a preset's workload if their size differs from its by this factor."""
 
 
 class Step(Option):
+    """The options of the work that consumes each batch, such as a model's training step."""
+
     barrier: bool = False
 
     def usual_batch_size(self) -> int | None:
-        """Return what `loader.batch_size=auto` stands for, if the step decides that."""
+        """Return the batch size that `loader.batch_size=auto` stands for, or None if the step has
+        none."""
         return None
 
     def utilization_floor(self) -> float | None:
-        """Return the utilization that its workload must reach, if it imitates a published one."""
+        """Return the utilization that a published workload requires, if the step imitates one."""
         return None
 
     def usual_sample_bytes(self) -> int | None:
-        """Return the size of a sample of its workload, if it imitates a published one."""
+        """Return the sample size in bytes of a published workload, if the step imitates one."""
         return None
 
     def known_seconds(self) -> float | None:

@@ -1,4 +1,4 @@
-"""One job's config, and which parts go together."""
+"""The validated config of one job, with the checks that its parts go together."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,6 +18,8 @@ from dlexp.runtime.patience import STALL_TIMEOUT_S
 
 
 class Tracking(Part):
+    """The options of the MLflow store in which each job is recorded."""
+
     enabled: bool = True
     uri: Annotated[str, Field(min_length=1)] = "sqlite:///mlflow.db"
     experiment: Text = "dlexp"
@@ -63,7 +65,12 @@ class Experiment(Part):
 
     @property
     def form(self) -> str | None:
-        """The first of the dataset's forms that the loader takes. None if there is none."""
+        """The form in which the loader gets the data, or None if the two have no form in common.
+
+        In the form `tasks`, dlexp reads and the source decodes. In `encoded`, the loader does both.
+        In `opaque`, a user's Dataset does both, and in `external` a user's loader makes the
+        batches.
+        """
         if "external" in self.loader.forms:
             return "external"
         forms = [form for form in self.dataset.forms if form in self.loader.forms]

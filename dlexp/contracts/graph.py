@@ -1,4 +1,4 @@
-"""How a graph dataset and a graph sampler meet."""
+"""The contract between a graph dataset and the sampler that expands its seed nodes."""
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
@@ -36,11 +36,11 @@ class Adj(NamedTuple):
 
 class Subgraph(NamedTuple):
     n_id: Any
-    """The seeds, and then the nodes that each hop found."""
+    """The ids of the seed nodes, followed by those of the nodes that each hop found."""
     adjs: list[Adj]
     """The hops, with the outermost one first."""
     edges: int
-    """How many edges were sampled."""
+    """The number of edges that were sampled."""
 
 
 class Expander(ABC):
@@ -58,6 +58,8 @@ class Expander(ABC):
 
 
 class GraphSampler(Sampler):
+    """The options of a sampler that expands each batch of seed nodes into a subgraph."""
+
     expands: ClassVar[bool] = True
     permutes: ClassVar[bool] = True
 
@@ -81,7 +83,7 @@ class GraphSampler(Sampler):
 
     @property
     def on_device(self) -> bool:
-        """Whether sampling runs once the seeds are on the device, and not in the loader."""
+        """True if sampling runs once the seeds are on the device, and not in the loader."""
         return False
 
     @abstractmethod

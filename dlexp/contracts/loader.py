@@ -1,4 +1,4 @@
-"""What a loader promises."""
+"""The contract of a loader: its options, the work that it is given, and the feed that it opens."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -49,33 +49,36 @@ class Work:
     delay_s: float = 0
     """An artificial delay that is added to each read."""
     grouped: bool = False
-    """Whether the source's blocks have several rows each."""
+    """True if any of the source's blocks has several rows."""
     window: int = 0
     seed: int = 0
     profile: bool = False
     device: str = "cpu"
     own_code: bool = False
-    """Whether decoding runs a user's code, which may draw from the global random generators."""
+    """True if decoding runs a user's code, which may draw from the global random generators."""
     versions: Versions = field(default_factory=Versions)
     """The versions that were listed, against which each read is checked."""
     scratch: str | None = None
     """A folder for the workers' temporary files. It is deleted even if this process is killed."""
     workers: int = 1
-    """How many threads may share a `Streamed` task."""
+    """The number of threads that may share a `Streamed` task."""
     limited: bool = False
-    """Whether `dataset.limit` has left samples out."""
+    """True if `dataset.limit` has left samples out."""
     by_value: bool = False
-    """Whether the source holds a user's Python objects, which may come from a notebook."""
+    """True if the source holds a user's Python objects. They are pickled by value, because a worker
+    cannot import code that was defined in a notebook."""
     script_names: tuple[str, ...] = ()
     """The targets that the config names in `__main__`, which a spawned worker must be sent."""
     stays_here: bool = False
     """True if the user's code must not be moved to a process that is started for it."""
     changeable: bool = False
-    """Whether a trainer may change those objects between passes, so that copies go stale."""
+    """True if a trainer may change the user's objects between passes, so that the workers' copies
+    go stale."""
     pulse: Pulse = field(default_factory=Pulse)
-    """Tells the trainer's process of its worker processes' progress."""
+    """The progress signal through which worker processes tell the trainer that they have not
+    stalled."""
     generators: GeneratorSearch = field(default_factory=GeneratorSearch)
-    """Finds the generator objects that the user's code keeps, so that they can be seeded."""
+    """The search for random generator objects in the user's code, which are then seeded too."""
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
@@ -155,11 +158,13 @@ class Feed(ABC):
     """An open loader. Its memory must be bounded, and it must never overwrite a batch in use."""
 
     audit: Literal["ids", "count", "none"] = "ids"
-    """What the audit can check of the feed's batches. Unless this is `ids`, every id is -1."""
+    """The check that the audit can make of the feed's batches: `ids` compares each id with the
+    plan, `count` only counts rows, and `none` checks nothing. Unless this is `ids`, every id is -1.
+    """
     details: Mapping[str, str] = {}
-    """What actually runs where the config leaves a choice. It is stored in the result."""
+    """The choices that the feed made where the config left them open. The result stores them."""
     notes: Sequence[str] = ()
-    """What a trainer should be told of how the loader runs, such as a fallback to threads."""
+    """Warnings for a trainer about how the loader runs, such as after a fallback to threads."""
     ordered = True
     """False if the feed has its own order. An epoch that is cut short is then not audited."""
     arranges = False
@@ -178,16 +183,25 @@ class Feed(ABC):
 
     @property
     def has_worker_processes(self) -> bool:
-        """Whether worker processes are running. If so, a forked process cannot use the loader."""
+        """True while worker processes are running. A forked process then cannot use the loader."""
         return False
 
     @abstractmethod
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         """Yield one epoch's batches, in the order of the tasks. Take tasks only as they are needed.
 
-        One thread at a time calls it. Start no work before the first `next`, which is where the
-        clock starts. Raise a sample's error when its batch is due. Add the workers' counts to
-        `tally` before the generator ends, and stop all work if it is closed early.
+        One thread at a time calls this. Start no work before the first `next`, which is where the
+        clock starts. Raise a sample's error when its batch is due, and stop all work if the
+        generator is closed early.
+
+        Args:
+            epoch: The epoch's number, on which random draws depend.
+            tasks: The rank's tasks, in order.
+            tally: The epoch's counters. Add the workers' counts to it before the generator ends.
+
+        Example:
+            for batch in feed.batches(0, tasks, Tally()):
+                print(batch["id"])
         """
 
     @abstractmethod
@@ -224,7 +238,8 @@ class Loader(Option):
 
     @property
     def access(self) -> Access:
-        """How the loader needs to reach the data."""
+        """The kind of access that the loader needs: through the store, by a link, or as local
+        files."""
         return "store"
 
     def local_workers(self, ran: Mapping[str, str]) -> int:
@@ -236,7 +251,8 @@ class Loader(Option):
         return ["loader.workers=1"]
 
     def fastest_overrides(self, dataset: "Dataset") -> list[str]:
-        """Return overrides of its own keys that may suit the dataset. `tune` tries them."""
+        """Return overrides of the loader's keys that may be faster on this dataset. `tune` tries
+        them."""
         return []
 
     def with_prefetch(self, overrides: str) -> str:
@@ -244,7 +260,7 @@ class Loader(Option):
         return overrides if self.prefetch else f"{overrides} loader.prefetch=2"
 
     def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
-        """Yield more workers, and working ahead. A subclass adds the remedies of its own keys."""
+        """Yield overrides that add workers or turn on prefetching. A subclass adds its own keys."""
         if bottleneck in ("storage", "decode"):
             counts = [measured.cpus]
             if measured.workers_idle:
@@ -261,4 +277,12 @@ class Loader(Option):
 
     @abstractmethod
     def open(self, work: Work) -> Feed:
-        """Return the feed. Each rank calls this during start-up: read and decode nothing yet."""
+        """Return the feed. Each rank calls this during start-up, so read and decode nothing yet.
+
+        Args:
+            work: The open source and store, and the settings that apply to reading them.
+
+        Example:
+            with closing(loader.open(work)) as feed:
+                batches = list(feed.batches(0, tasks, Tally()))
+        """

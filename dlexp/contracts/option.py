@@ -1,4 +1,4 @@
-"""What every axis may tell dlexp about itself: conflicts, remedies, tunable keys and figures."""
+"""The base class of every option, through which it reports conflicts, advice and figures."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -23,9 +23,9 @@ class Measured:
     seconds: float
     bytes_read: int | None
     counts: Mapping[str, int]
-    """What parts added to `tally.counts`."""
+    """The counters that the parts added to `tally.counts`, by name."""
     cpus: int
-    """How many CPUs one rank can use."""
+    """The number of CPUs that one rank can use."""
     workers_idle: bool
     """True if the workers left much CPU time unused, so that they waited for something else."""
     own_code_cpu_s: float = 0
@@ -38,7 +38,8 @@ class Tunable(NamedTuple):
 
     most: int
     kind: Literal["cpu", "io", "buffer"] = "cpu"
-    """What the key counts. `cpu` and `io` are raised while CPUs are idle, and `buffer` always."""
+    """The resource that the key sets. `tune` raises a `cpu` or `io` key only while CPUs are idle,
+    and a `buffer` key at any time."""
 
 
 class TrialChange(NamedTuple):
@@ -50,30 +51,68 @@ class TrialChange(NamedTuple):
 
 
 class Option(Part):
-    """One option of a config group. The supervising process calls these methods: do no I/O."""
+    """The base class of an option in a config group, such as `loader=torch`.
+
+    The supervising process calls these methods, so they must do no I/O.
+    """
 
     tunable_keys: ClassVar[Mapping[str, Tunable]] = {}
     """The keys that `tune` may move, by their names within the group, in the order to try."""
 
     def check_conflicts(self, experiment: "Experiment") -> None:
-        """Raise `UsageError` if this option does not go with the others. A sweep skips the job."""
+        """Raise `UsageError` if this option does not go with the others. A sweep skips the job.
+
+        Args:
+            experiment: The whole config of the job.
+
+        Example:
+            if experiment.sampler.shuffles:
+                raise UsageError("This loader cannot shuffle. Use sampler=sequential.")
+        """
 
     def suggest_remedies(self, bottleneck: Bottleneck, measured: Measured) -> Iterable[str]:
         """Yield overrides that may lift the bottleneck, the likeliest first.
 
-        Those that belong together go in one string, such as "loader.workers=8 loader.prefetch=4".
-        `explain` tries each, and reports only those that gain.
+        `explain` tries each, and reports only those that gain. Overrides that belong together go in
+        one string.
+
+        Args:
+            bottleneck: The slowest stage: `storage`, `decode`, `transfer` or `step`.
+            measured: The figures of the job that is being explained.
+
+        Example:
+            if bottleneck == "decode":
+                yield "loader.workers=8 loader.prefetch=4"
         """
         return ()
 
     def result_warnings(self, measured: Measured) -> Iterable[str]:
-        """Yield a sentence for each way in which this option makes the figures mislead."""
+        """Yield a sentence for each way in which this option makes the figures mislead.
+
+        Args:
+            measured: The figures of the finished job.
+
+        Example:
+            if measured.counts.get("reused"):
+                yield "Some samples were not read again."
+        """
         return ()
 
     def extra_figures(self, measured: Measured) -> Mapping[str, float]:
-        """Return the option's own figures by title, for the tables, the result and MLflow."""
+        """Return the option's own figures by title, for the tables, the result and MLflow.
+
+        Args:
+            measured: The figures of the finished job.
+
+        Example:
+            return {"Tokens per second": measured.counts["tokens"] / measured.seconds}
+        """
         return {}
 
     def trial_changes(self) -> Iterable[TrialChange]:
-        """Yield what must differ in the short first passes of `explain` and `tune`."""
+        """Yield each key that needs another value in the short trials of `explain` and `tune`.
+
+        Example:
+            yield TrialChange("loader.decoded_cache", "none", "Trials ran without the cache.")
+        """
         return ()

@@ -1,4 +1,4 @@
-"""What a sampler promises."""
+"""The contract of a sampler, which decides the order of an epoch."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from dlexp.seeding.permutation import Permutation
 
 
 def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
+    """Return the blocks in a random order that depends only on the seed and the epoch."""
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,)))
     order = rng.permutation(len(blocks.starts))
     return Ranges(blocks.starts[order], blocks.stops[order])
@@ -22,42 +23,50 @@ def permuted(blocks: Ranges, seed: int, epoch: int) -> Ranges:
 
 @dataclass(frozen=True)
 class Samples:
-    """What a sampler may know of the open dataset."""
+    """The facts about the open dataset that `Sampler.fitted` receives."""
 
     count: int
-    """Ids lie below this, whatever `dataset.limit` leaves of them."""
+    """The upper bound of the whole dataset's ids. `dataset.limit` does not lower it."""
     blocks: Ranges
     one_by_one: bool
-    """Whether a single sample can be read and decoded at the cost of one."""
+    """True if a single sample can be read and decoded without the rest of its block."""
     labels: Callable[[], Array | None]
-    """Returns each id's class, if that is known without reading the samples."""
+    """A function that returns each id's class, or None if the dataset has no labels. It may read
+    data."""
 
 
 class Sampler(Option):
+    """The options of a sampler. A subclass returns each epoch's order from `order`."""
+
     tail: Literal["auto", "keep", "drop", "pad"] = "auto"
     elastic: bool = False
     lanes: Annotated[int, Field(ge=1, le=65_536)] = 8
     shuffles: ClassVar[bool] = True
     permutes: ClassVar[bool] = False
-    """Whether each order holds every row exactly once, so that its length is known beforehand."""
+    """True if each epoch's order holds every row exactly once, so that its length is known."""
     repeats: ClassVar[bool] = False
-    """Whether an order holds ids many times. Each batch then gets random draws of its own."""
+    """True if an epoch's order may hold an id several times. Each batch then gets its own draws."""
     expands: ClassVar[bool] = False
-    """Whether it is a `GraphSampler`."""
+    """True for a `GraphSampler`, which expands seed nodes into subgraphs."""
 
     def fitted(self, samples: Samples) -> "Sampler":
         """Return the sampler whose `order` is used for these samples. Each rank calls this once."""
         return self
 
     def lazy_order(self, count: int, seed: int, epoch: int) -> Permutation | None:
-        """Return which of `count` samples stands at each position, without listing them.
+        """Return a permutation of `count` samples that is computed on demand, or None to use
+        `order`.
 
-        A source that `reads_singly` is asked for this in place of `order`, unless it is None.
+        dlexp calls this only for a source that `reads_singly`, which may have too many samples to
+        list.
         """
         return None
 
     def mixing(self, blocks: Ranges, usual: int = 65_536) -> int:
-        """Return the size of the shuffle window: among how many decoded rows to shuffle."""
+        """Return the size of the shuffle window in rows, or 0 if decoded rows are not shuffled.
+
+        `usual` is the size that `sampler.window=auto` stands for.
+        """
         return 0
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What an open dataset promises: it names the bytes of each task, and decodes them."""
+"""The contract of an open dataset, which names the bytes of each task and decodes them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,11 +16,12 @@ from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 Fetch = Callable[[Read], Bytes]
-"""Reads one byte range from the store."""
+"""A function that reads one byte range from the store."""
 
 
 class Scope(Protocol):
-    """What a loader hands to `Source.decode`."""
+    """The context of one call of `Source.decode`: the epoch, a stopwatch, and memory for the
+    output."""
 
     epoch: int
     tally: Tally
@@ -59,7 +60,7 @@ class Keeper:
     """
 
     holds: str = "decoded"
-    """What the entries are, `decoded` or `bytes`. It is stored in the result."""
+    """The kind of the cache's entries, `decoded` or `bytes`. The result stores it."""
     per_sample: bool = False
     """True if `keep` returns a list with one entry for each sample of the task.
 
@@ -69,12 +70,28 @@ class Keeper:
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
         """Do the work that is the same in every epoch. Return the result and its size in bytes.
 
-        The result must not refer to `data` or to memory from `scope`: the loader reuses both.
+        The result must not refer to `data` or to memory from `scope`, because the loader reuses
+        both.
+
+        Args:
+            task, data, scope: As for `Source.decode`.
+
+        Example:
+            kept, size = keeper.keep(task, data, scope)
         """
         raise NotImplementedError
 
     def finish(self, task: Task, kept: Any, scope: Scope) -> Rows:
-        """Return the task's rows. Later epochs use `kept` again, so leave it unchanged."""
+        """Do the work that differs in each epoch, such as a random crop, and return the task's
+        rows.
+
+        Args:
+            task, scope: As for `Source.decode`.
+            kept: The value that `keep` returned. Later epochs use it again, so leave it unchanged.
+
+        Example:
+            rows = keeper.finish(task, kept, scope)
+        """
         raise NotImplementedError
 
     def finish_all(self, tasks: Sequence[Task], kept: list[Any], scope: Scope) -> Rows | None:
@@ -97,11 +114,12 @@ class Source:
     """
 
     details: dict[str, str]
-    """What actually runs where the config says `auto`. It is stored in the result."""
+    """The choices that the source made where the config says `auto`. The result stores them."""
     sample_bytes: int | None = None
     """The decoded size of a sample, if it is known beforehand."""
     divisible: bool = False
-    """True if part of a task costs only its share. Tasks are then cut where batches end."""
+    """True if decoding part of a task costs only that part's share. Tasks are then cut where
+    batches end."""
     reads_singly: bool = False
     """True if the ids run from 0 without a gap, and `IdBatchTask`s of any ids are accepted.
 
@@ -112,17 +130,18 @@ class Source:
     iterable: bool = False
     """True for a user's IterableDataset, which has no ids and shards itself."""
     batching: Batching | None = None
-    """How a batch of this source's rows is collated. By default, columns are only stacked."""
+    """The object that collates this source's batches. If it is None, columns are only stacked."""
     stream_parts: int = 1
-    """How many threads can share the columns of a `Streamed` task."""
+    """The number of threads that can share the columns of a `Streamed` task."""
     usual_window: int | None = None
     """The largest shuffle window, in rows, that `sampler.window=auto` may stand for."""
     size_varies: bool = False
     """True if `usual_window` is a guess, which `decoded_bytes` can check on single samples."""
     own_code: bool | None = None
-    """Whether decoding runs a user's code. None leaves the answer to `Dataset.own_code`."""
+    """True if decoding runs a user's code. None leaves the answer to `Dataset.own_code`."""
     gil_share: float | None = None
-    """Roughly the share of `decode` that holds the GIL. None if `decode` may also wait."""
+    """The rough share of the time in `decode` for which the GIL is held. It is None if `decode` may
+    also wait, as a user's code can."""
     dataset: Any = None
     """The user's torch Dataset, if any. A DataLoader's workers find it in `get_worker_info()`."""
 
@@ -130,22 +149,49 @@ class Source:
         """Return all ids, in runs that are best read together: a file, a row group or a shard.
 
         A sampler shuffles these blocks, and never the ids inside one.
+
+        Example:
+            return Ranges(np.array([0, 100]), np.array([100, 250]))  # two files
         """
         raise NotImplementedError(f"{type(self).__name__} must define `blocks`.")
 
     def split(self, start: int, stop: int) -> Iterable[Task]:
-        """Cut the ids from `start` to `stop - 1`, which lie in one block, into tasks."""
+        """Cut a run of ids that lies within one block into tasks.
+
+        Args:
+            start: The first id.
+            stop: The id after the last.
+
+        Example:
+            return [Task(sample, sample + 1) for sample in range(start, stop)]
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `split`.")
 
     def reads(self, task: Task) -> Sequence[Read]:
-        """Return the byte ranges that the task needs. This runs for every task: keep it cheap."""
+        """Return the byte ranges that the task needs. This runs for every task, so keep it cheap.
+
+        Args:
+            task: One of the tasks that `split` returned.
+
+        Example:
+            return [Read("data.bin", 64 * task.start, 64 * (task.stop - task.start))]
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `reads`.")
 
     def decode(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Rows:
         """Return the task's rows, from the bytes of its reads. A worker thread or process calls it.
 
-        Every column has one row for each id, and the column `id` holds those ids as int64. A
-        column may be a view of `data`. Raise `SampleError` if the data is bad.
+        Every column has one row for each id, and the column `id` holds those ids as int64. Raise
+        `SampleError` if the data is bad.
+
+        Args:
+            task: The ids to decode.
+            data: The bytes of each of `reads(task)`, in order. A column may be a view of them.
+            scope: The epoch, the stopwatch, and memory for the output.
+
+        Example:
+            values = np.frombuffer(data[0], np.uint8).reshape(-1, 64)
+            return {"id": np.arange(task.start, task.stop), "values": values}
         """
         raise NotImplementedError(f"{type(self).__name__} must define `decode`.")
 
@@ -155,6 +201,14 @@ class Source:
         """Return the rows of several tasks at once, as `decode` would give them one by one.
 
         Return None if that cannot be done, or if a sample is bad. The loader then calls `decode`.
+
+        Args:
+            tasks: Consecutive tasks of one batch.
+            data: For each task, the bytes of its reads.
+            scope: As for `decode`. Its columns have room for the rows of all the tasks.
+
+        Example:
+            rows = source.decode_all([first, second], [first_data, second_data], scope)
         """
         return None
 
@@ -163,8 +217,18 @@ class Source:
     ) -> Iterator[Rows]:
         """Yield the rows of a `Streamed` task in order, in pieces that may be empty.
 
-        `parts` threads call this at once, at most `stream_parts` of them. Each yields `id` and its
-        own share of the columns, cut at the same rows. `fetch` reads from the store.
+        Several threads may call this at once. Each yields `id` and its own share of the columns,
+        cut at the same rows.
+
+        Args:
+            task: The task to stream.
+            part: The number of this thread, from 0.
+            parts: The number of threads, which is at most `stream_parts`.
+            scope: As for `decode`.
+            fetch: A function that reads a byte range from the store.
+
+        Example:
+            pieces = list(source.stream_rows(task, 0, 1, scope, store.read))
         """
         raise NotImplementedError(f"{type(self).__name__} must define `stream_rows`.")
 
@@ -173,7 +237,8 @@ class Source:
         raise NotImplementedError(f"{type(self).__name__} must define `decoded_bytes`.")
 
     def keeper(self) -> Keeper | None:
-        """Return `decode` in two halves. With None, the decoded cache stores the raw bytes."""
+        """Return the `Keeper` for the decoded cache. If this is None, the cache stores
+        raw bytes."""
         return None
 
     def encoded(self) -> EncodedImages | EncodedTable:
@@ -189,21 +254,23 @@ class Source:
         return None
 
     def follow_changes(self) -> None:
-        """Look at the user's objects again. A trainer may have changed them since the last pass."""
+        """Inspect the user's objects again, since a trainer may have changed them after the last
+        pass."""
 
     @property
     def opaque(self) -> "Opaque | None":
-        """The source itself if it reads and collates without the loader's help, or else None."""
+        """The source itself if it wraps a user's Dataset, which reads and collates alone, or else
+        None."""
         return None
 
     @property
     def decodes_together(self) -> bool:
-        """Whether the source has its own `decode_all`."""
+        """True if the source overrides `decode_all`."""
         return _is_overridden(self, "decode_all")
 
     @property
     def streams(self) -> bool:
-        """Whether the source has its own `stream_rows`, for `Streamed` tasks."""
+        """True if the source overrides `stream_rows`, and so may have `Streamed` tasks."""
         return _is_overridden(self, "stream_rows")
 
 

@@ -1,4 +1,4 @@
-"""What a storage promises."""
+"""The contract of a storage: its options, and the `Store` that reads one of its folders."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -23,14 +23,14 @@ Access = Literal["store", "link", "file"]
 
 
 class CacheBytes(NamedTuple):
-    """What one server of a caching store has served so far, by where the bytes came from."""
+    """The bytes that one server of a caching store has served from its cache, and after a fetch."""
 
     cached: int
     fetched: int
 
 
 class VersionedEntry(tuple[str, int]):
-    """A key and its size, as `Store.list` yields them, from a listing that tells versions too."""
+    """A `(key, size)` entry of `Store.list` that also carries the file's version."""
 
     version: str
 
@@ -51,64 +51,98 @@ def versioned(key: str, size: int, version: str | None) -> tuple[str, int]:
 
 
 ReadMany = Callable[[Sequence[Read], Allocate, Array], list[tuple[memoryview, float]]]
-"""Makes several reads. It returns the bytes and seconds of each, up to the first irregular one.
-It never raises, and counts the reads as it goes in the array's one number."""
+"""A function that makes several reads in one call, and returns the bytes and seconds of each.
+
+It never raises, but stops before the first read that fails or is unusual. While it runs, it counts
+the finished reads in the one element of its array argument.
+"""
 ReadManyVersioned = Callable[
     [Sequence[Read], Allocate, Array], tuple[list[tuple[memoryview, float]], list[str]]
 ]
-"""Returns what a `ReadMany` does, and the version of each of those files."""
+"""A `ReadMany` that also returns the version of each file that it has read."""
 
 
 class Store(ABC):
-    """One folder of a storage. Keys are relative to it and use `/`.
+    """An open folder of a storage. Its files are named by keys, which are relative paths with `/`.
 
-    Picklable and thread-safe. It connects on first use, in each process.
+    A store must be picklable and thread-safe. It connects on first use, in each process.
     """
 
     always_cached: ClassVar[bool] = False
-    """Whether the store is a cache that fails on a miss, so that every byte read is a hit."""
+    """True if the store is a cache that fails on a miss, so that every byte that is read is a hit.
+    """
 
     @abstractmethod
     def where(self, key: str = "") -> str:
-        """Return the folder or key as the user would write it, for messages."""
+        """Return the location of a file as the user would write it, for messages.
+
+        Args:
+            key: The file's key. If it is empty, the folder's own location is returned.
+
+        Example:
+            store.where("cats/0.jpg")  # "s3://bucket/train/cats/0.jpg"
+        """
 
     @abstractmethod
     def list(self, ignore: Callable[[str], bool]) -> Iterator[tuple[str, int]]:
         """Yield every key with its size, in any order. A folder that does not exist is empty.
 
-        Leave out each key that has a path component for which `ignore` is true.
+        Args:
+            ignore: A test of one path component. A key is left out if it is true for any of them.
+
+        Example:
+            sizes = dict(store.list(lambda name: name.startswith(".")))
         """
 
     @abstractmethod
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
         """Return exactly the bytes of the range. Many threads call this at once.
 
-        `into`, if given, is the caller's memory, at least as long as the range. Reading into it
-        and returning that part saves a copy. Raise `SampleError` if just this key is at fault:
-        it is missing, too short, or a `WholeFile` that has grown. A remote store counts its
-        `requests` and `retries` in `tally`, and names the `server`. A store whose reply tells the
-        file's version, spelled as `versions` spells it, sets `tally.version`.
+        Args:
+            read: The key, the offset and the length.
+            into: Memory of the caller's that is at least as long as the range, if it has any.
+                Reading into it and returning that part saves a copy.
+            tally: Counters in which a remote store counts its `requests` and `retries`, and names
+                the `server`. If the reply tells the file's version, spelled as `versions` spells
+                it, the store sets `tally.version`.
+
+        Raises:
+            SampleError: Only this key is at fault: it is missing, too short, or a `WholeFile` that
+                has grown.
+
+        Example:
+            header = store.read(Read("cats/0.jpg", 0, 512))
         """
 
     def many_reader(self) -> "ReadManyVersioned | None":
-        """Return a way to read several small files at less cost each, if the store has one."""
+        """Return a function that reads several small files in one call, if the store has one."""
         return None
 
     def read_scattered(self, reads: Scattered, memory: Array) -> Array | None:
-        """Fill `memory` with all the ranges in one go, and return the seconds of each.
+        """Fill `memory` with all the ranges in one call, and return the seconds that each took.
 
-        Return None if it has no such way, or if any went wrong. Each is then given to `read`.
+        Return None if the store cannot do that, or if any read failed. The caller then passes each
+        range to `read`.
         """
         return None
 
     def read_whole(self, key: str, memory: Allocate, tally: Tally) -> Bytes:
-        """Return all the bytes of a key that was never listed, in `memory` if that saves a copy."""
+        """Return all the bytes of a file whose size was never listed.
+
+        Args:
+            key: The file's key.
+            memory: An allocator, which the store uses if that saves a copy.
+            tally: As for `read`.
+
+        Example:
+            data = store.read_whole("cats/0.jpg", page_aligned, Tally())
+        """
         raise UsageError(f"The storage of {self.where()} reads only what it has listed.")
 
     def list_some(
         self, ignore: Callable[[str], bool], may_enter: Callable[[str], bool]
     ) -> Iterator[tuple[str, int]]:
-        """Like `list`, but free to pass over each folder whose key `may_enter` refuses."""
+        """Yield what `list` does. The store may skip each folder for which `may_enter` is false."""
         return self.list(ignore)
 
     def folders(self) -> Sequence[str] | None:
@@ -116,7 +150,8 @@ class Store(ABC):
         return None
 
     def open_other(self, path: str) -> "Store | None":
-        """Open another folder of the same storage. Only the store that `Dataset.index` gets can."""
+        """Open another folder of the same storage, or return None. Only the store that
+        `Dataset.index` receives can do this."""
         return None
 
     def file_size(self) -> int | None:
@@ -126,7 +161,12 @@ class Store(ABC):
     def versions(self, keys: Sequence[str]) -> dict[str, str]:
         """Return a text for each key that changes with its content, such as a time or an ETag.
 
-        Keys that are gone, or of which the store cannot tell, are left out.
+        Args:
+            keys: The files to ask about. Those that are gone, or of which the store cannot tell,
+                are left out of the answer.
+
+        Example:
+            store.versions(["cats/0.jpg"])
         """
         return {}
 
@@ -148,14 +188,15 @@ class Store(ABC):
 
     @property
     def details(self) -> dict[str, str]:
-        """What actually runs where the config leaves a choice. It is stored in the result."""
+        """The choices that the store made where the config left them open. The result
+        stores them."""
         return {}
 
     def preload(self) -> None:  # noqa: B027
-        """Do the imports, but start nothing: workers may yet be forked."""
+        """Import the client library without starting it, because workers may still be forked."""
 
     def connect(self) -> None:  # noqa: B027
-        """Make this process's client now, and not in the first read."""
+        """Create this process's client now, so that the first read does not pay for it."""
 
     def prepare(self, progress: Callable[[int], None]) -> bool:
         """Load the folder into the store's own cache, if reads need that. Return whether it did."""
@@ -188,7 +229,15 @@ class Storage(Option):
 
     @abstractmethod
     def open(self, path: str, stall_timeout_s: float = STALL_TIMEOUT_S) -> Store:
-        """Return the folder that `dataset.path` names. Do no I/O, but refuse a malformed path."""
+        """Return the store of a folder. Do no I/O, but refuse a malformed path.
+
+        Args:
+            path: The value of `dataset.path`.
+            stall_timeout_s: The seconds without progress after which the job counts as stalled.
+
+        Example:
+            store = Posix().open("/data/train")
+        """
 
 
 class Served(Storage):
@@ -200,7 +249,8 @@ class Served(Storage):
     local: bool = False
 
     def server_arguments(self, name: str) -> tuple[Hashable, ...]:
-        """Return what that local server must be started with, to match this storage's keys."""
+        """Return the arguments with which the named local server must start, to match these
+        options."""
         return ()
 
     def check(self) -> None:

@@ -1,4 +1,4 @@
-"""What passes from a loader to the device, and what a stage on that way promises."""
+"""The contract of a stream stage, and the pieces and checkpoints that pass through the stream."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -14,7 +14,7 @@ class Piece(NamedTuple):
     """The decoded rows of some consecutive tasks. A loader yields these."""
 
     rows: Rows | None
-    """There are fewer rows than `planned` if samples were skipped, and None if all were."""
+    """The rows are fewer than `planned` if samples were skipped, and None if all were."""
     planned: int
 
 
@@ -32,18 +32,33 @@ class Stage(Generic[In, Out]):
     """
 
     keeps_rows: ClassVar[bool] = False
-    """True if it gives exactly one batch for each that it takes, with the same ids.
+    """True if the stage gives exactly one batch for each that it takes, with the same ids.
 
     Otherwise its rows are cut into batches again, whose number is not known beforehand.
     """
     stateless: ClassVar[bool] = False
-    """True if what it gives for a batch never depends on earlier batches."""
+    """True if the stage's output for a batch never depends on earlier batches."""
 
     def start(self, epoch: int, tally: Tally) -> None:
-        """Prepare for a pass. What the stage adds to `tally.counts` is stored in the result."""
+        """Prepare for a pass. dlexp calls this before the first item.
+
+        Args:
+            epoch: The epoch's number.
+            tally: The pass's counters. The result stores what the stage adds to `tally.counts`.
+
+        Example:
+            stage.start(0, Tally())
+        """
 
     def process(self, item: In) -> Iterable[Out]:
-        """Take the next item, and return or yield the items that are now ready."""
+        """Take the next item, and return or yield the items that are now ready.
+
+        Args:
+            item: For a user's stage, a batch as a dict of columns that has not been collated yet.
+
+        Example:
+            ready = list(stage.process(batch))
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `process`.")
 
     def finish(self) -> Iterable[Out]:
@@ -59,7 +74,14 @@ class Stage(Generic[In, Out]):
         return {} if self.stateless else None
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Go on from what `state` returned. This is called after `start`, before any item."""
+        """Continue from a saved state. dlexp calls this after `start`, and before any item.
+
+        Args:
+            state: A value that `state` returned.
+
+        Example:
+            resumed.restore(stage.state())
+        """
         if state:
             raise NotImplementedError(f"{type(self).__name__} has a state, and no `restore`.")
 
@@ -71,15 +93,16 @@ class Checkpoint(NamedTuple):
     """A checksum of the stages' config."""
     rank: int
     step: int
-    """How many batches had gone into the stages."""
+    """The number of batches that had gone into the stages at this point."""
     rows: int
-    """How many rows had come out of them."""
+    """The number of rows that had come out of the stages at this point."""
     states: str | None
     """Each stage's state by its name, as JSON. None stands for the start of the epoch."""
 
 
 class Batching(Protocol):
-    """How a source's batches are collated. Subclass `dlexp.batching.StackedRows` to make one."""
+    """The interface that collates a source's batches. Subclass `dlexp.batching.StackedRows`
+    for it."""
 
     may_draw: bool
 

@@ -8,7 +8,8 @@ from dlexp.contracts.base import Part
 
 
 class Payoff(Part):
-    """The options that study the second of two swept storages as a cache of the first."""
+    """The options of the payoff study, which treats the second swept storage as a cache of the
+    first."""
 
     max_readers: Annotated[int, Field(ge=1, le=1024)] = 256
     min_gain: Annotated[float, Field(ge=0)] = 0.05
@@ -48,10 +49,10 @@ class Probe(Part):
 
     stage: Literal["whole", "load", "read", "decode", "transfer", "step", "store"]
     first: Annotated[int, Field(ge=0)]
-    """How far into its share of the data a rank starts."""
+    """The row of its share at which a rank starts reading."""
     rows: Annotated[int, Field(ge=1)]
     warm_up_rows: Annotated[int, Field(ge=1)]
     readers: Annotated[int, Field(ge=1)] = 1
-    """In the stage `store`: how many reads a rank keeps in flight."""
+    """The number of reads that a rank keeps in flight, in the probe `store`."""
     read_share: Annotated[float, Field(gt=0, le=1)] = 1
-    """In the stage `store`: the share of each read's bytes that is asked for."""
+    """The fraction of each read's bytes that the probe `store` asks for."""

@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 
 
 class Mark(Enum):
-    """What an `Annotated` field says about its value."""
+    """A marker in a field's `Annotated` type, which says that its value is text or a path."""
 
     TEXT = "text"
     PATH = "path"
@@ -25,9 +25,10 @@ class Mark(Enum):
 
 TEXT, PATH = Mark.TEXT, Mark.PATH
 Text = Annotated[str, Field(min_length=1), TEXT]
-"""Text that is taken as typed."""
+"""The type of a field whose value the command line takes exactly as it was typed."""
 LocalPath = Annotated[str, Field(min_length=1), TEXT, PATH]
-"""Text that may name a file that a rank opens. `hydra.job.chdir` does not change which file."""
+"""The type of a text field that may name a local file. A relative name still means the same file
+under `hydra.job.chdir`."""
 
 
 def is_marked(owner: type[BaseModel], name: str, mark: Mark) -> bool:

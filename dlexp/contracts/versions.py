@@ -51,8 +51,8 @@ class Versions(Mapping[str, str]):
         self._stamp_view = self._stamps.data  # NumPy's indexing is too slow for a single search
         self._manifest = arrays[MANIFEST_PATH].item() if MANIFEST_PATH in arrays else None
         self._verdicts: dict[str, tuple[str, bool]] = {}
-        """For each key, the latest reply that differed from the listing, and whether the store
-        then confirmed that the file was unchanged."""
+        """This maps a key to the latest replied version that differed from the listing, and to
+        whether the store then confirmed that the file was unchanged."""
         self._replies_match_listing = True
 
     @classmethod
@@ -110,7 +110,7 @@ class Versions(Mapping[str, str]):
                 raise self._changed(store, key)
 
     def count_unchanged(self, keys: Sequence[str], versions: Sequence[str]) -> int:
-        """Return how many of the files, from the first on, are known to be as they were listed."""
+        """Return how many files at the start of `keys` are known to have their listed versions."""
         if not len(self._stamps) or not keys:
             return len([*takewhile(bool, map(self._matches, keys, versions))])
         stamps = np.array([*map(stamp, keys, versions)], np.uint64)

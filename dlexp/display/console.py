@@ -1,4 +1,4 @@
-"""What the user sees: a progress bar on a terminal, plain lines elsewhere, and the tables."""
+"""The console output: a progress bar on a terminal, plain lines elsewhere, and the tables."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class Screen:
         self._bar: Progress | None = None
         self._activity = ""
         self.brief = False
-        """Whether to leave out each job's lines, as a study of many short trials does."""
+        """True if each job's lines are left out, as in a study of many short trials."""
 
     def detail(self, text: str) -> None:
         """Print a line about one job, unless the screen is `brief`."""

@@ -19,7 +19,7 @@ from dlexp.tally import Tally
 
 
 class Progress(Protocol):
-    """The part of a child's `Link` that these steps use."""
+    """The progress display that listing reports to. A child process's `Link` is one."""
 
     progress: Any
 
@@ -27,7 +27,11 @@ class Progress(Protocol):
 
 
 def shown(link: Progress, name: str, waits_for: str = "") -> Callable[[int, int], None]:
-    """Return a callback that shows an activity's progress. With `waits_for`, it may not stall."""
+    """Return a callback that shows the progress of an activity, given its count and its total.
+
+    If `waits_for` names what the activity depends on, a count that stands still is reported as a
+    stall.
+    """
 
     def progress(done: int, total: int) -> None:
         if not done:
@@ -40,7 +44,8 @@ def shown(link: Progress, name: str, waits_for: str = "") -> Callable[[int, int]
 
 @dataclass(frozen=True)
 class Selection:
-    """Which of a folder's files are the dataset, and how to reach other folders."""
+    """The settings that choose a dataset's files from its folder, and the storage that
+    holds them."""
 
     pattern: Pattern | None = None
     skip_bad: bool = False
@@ -49,9 +54,9 @@ class Selection:
 
 @dataclass
 class StoreView:
-    """A store while a dataset indexes it.
+    """The wrapper around a store that `Dataset.index` receives.
 
-    The view applies the pattern, keeps the listed files' versions, and shows each step as
+    The view applies the pattern, keeps the listed files' versions, and reports each step as
     progress, so that a store that hangs is noticed.
     """
 
@@ -61,12 +66,12 @@ class StoreView:
     companions: tuple[str, ...] = ()
     load_s: float | None = None
     bad: dict[str, str] = field(default_factory=dict)
-    """Keys that it no longer shows, each with the reason."""
+    """The bad files that later listings leave out, each with the reason."""
     was_listed: bool = False
     stamps: "array[int]" = field(default_factory=lambda: array("Q"))
     """The `stamp` of each file that the store has listed with a version."""
     before_listing: Callable[[], None] = lambda: None
-    """Is called once, before the first listing."""
+    """A callback that runs once, before the first listing."""
     other_folders: "dict[str, Sequence[str]]" = field(default_factory=dict)
     """The subfolders of each path that the dataset has opened with `open_other` and asked about."""
     _on_folders: Callable[[Sequence[str]], None] = lambda names: None
@@ -133,7 +138,8 @@ class StoreView:
         return names
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        """Some formats are indexed from their content."""
+        """Read from the store and report progress. Some formats read files in order to
+        index them."""
         self.prepare_once()
         self.link.progress[0] += 1
         heartbeat.beat()

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 
 class _NoStore(Store):
-    """For a dataset that reads for itself, from places that dlexp does not know."""
+    """A placeholder store for a user's Dataset, which reads from places that dlexp does
+    not know."""
 
     def where(self, key: str = "") -> str:
         return "your dataset"
@@ -45,7 +46,10 @@ def _origin_storage(experiment: Experiment) -> Storage:
 
 
 def open_origin(experiment: Experiment) -> Store:
-    """Where the data is before any local server gets a copy, with `dataset.path` as typed."""
+    """Open the store that holds the original data, and not the copy on a local server.
+
+    A pattern at the end of `dataset.path` is not split off here. `select` does that.
+    """
     dataset, storage = experiment.dataset, experiment.storage
     if experiment.form == "opaque":
         if "file" not in storage.offers or storage.addresses() or _is_served(experiment):
@@ -72,9 +76,10 @@ def exists(link: Progress, store: Store) -> bool:
 def select(
     experiment: Experiment, ask: Callable[[Store], bool] | None = None
 ) -> tuple[Store, Selection]:
-    """Like `open_origin`, but a path that ends in a pattern gives the folder above that.
+    """Open the original data's folder, and return it with the selection of files in it.
 
-    `ask` runs `exists` for a remote store. Without it, a remote path is taken as typed.
+    If `dataset.path` ends in a pattern, the folder is the one above that pattern. `ask` must run
+    `exists` on a remote store. Without it, a remote path is taken literally.
     """
     origin, storage = open_origin(experiment), _origin_storage(experiment)
 
@@ -97,18 +102,18 @@ class DataLocation:
 
     store: Store
     origin: Store
-    """Where the data is now. It differs from `store` only if that is a local server."""
+    """The store of the original data. It differs from `store` only if that is a local server."""
     backing: Store | None = None
-    """Where to copy the data, for a local server to have it."""
+    """The store that the data must be copied into, so that the local server has it."""
     room: int = 0
-    """How many bytes may be copied there."""
+    """The number of bytes that may be copied into `backing`."""
     server: "LocalServer | None" = None
     selection: Selection = field(default_factory=Selection)
     stall_timeout_s: float = STALL_TIMEOUT_S
-    """How long to wait for another process that prepares this data and makes no progress."""
+    """The seconds to wait for another process that prepares this data and makes no progress."""
 
     def where(self) -> str:
-        """The store's folder, with the pattern if there is one."""
+        """Return the store's folder for messages, followed by the pattern if there is one."""
         pattern = self.selection.pattern
         return self.store.where(pattern.text) if pattern else self.store.where()
 
@@ -138,6 +143,7 @@ def locate(
 def refuse_writing_into(
     store: Store, *outputs: Path | None, pattern: patterns.Pattern | None = None
 ) -> None:
+    """Raise `UsageError` if any of the output paths lies inside the dataset."""
     if not (data := store.local_path("")):
         return
     folder = Path(data).resolve()

@@ -63,7 +63,10 @@ def _place(link: Progress, dataset: Dataset, location: DataLocation) -> None:
 
 
 def place_copy(link: Progress, dataset: Dataset, location: DataLocation) -> None:
-    """For a node that gets its index from another: its own synthetic data and local server."""
+    """Prepare the data on a node that gets its index from another node.
+
+    The node still generates its own synthetic data, and fills its own local server.
+    """
     _place(link, dataset, location)
     StoreView(location.store, link).prepare_once()
 

@@ -33,7 +33,7 @@ class Opening:
     """The settings that depend on the process in which the input is opened."""
 
     announce: Callable[[str], None] = lambda what: None
-    """Called with the name of whatever start-up waits for next."""
+    """A callback that gets the name of whatever start-up waits for next."""
     scratch: str | None = None
     """A folder for the workers' temporary files."""
     listed_here: bool = True
@@ -163,7 +163,8 @@ class RankInput:
         self._window_memory = BufferPool(self.port.allocate, spare=2)
 
     def check_unchanged(self) -> None:
-        """Refuse to go on if a file that was indexed from its content has changed since."""
+        """Raise `SampleError` if a file that was indexed from its content has changed
+        since then."""
         checked_as_read = self.experiment.form == "tasks" and not self.feed.elsewhere
         if not (checked_as_read and self.work.skip_bad):
             self.work.versions.check_store(self.store)

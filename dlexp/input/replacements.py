@@ -23,7 +23,10 @@ from dlexp.tally import Tally
 
 
 class Replacements:
-    """Loads rows in the calling thread. Consecutive steps get consecutive rows of the order."""
+    """A callable that loads the replacement rows for a step, in the calling thread.
+
+    Consecutive steps get consecutive rows of the epoch's order.
+    """
 
     def __init__(self, plan: Plan, order: Lookup, work: Work) -> None:
         self._work = replace(work, stays_here=True, workers=0) if work.by_value else work

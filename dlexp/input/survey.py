@@ -59,7 +59,8 @@ def _is_hidden(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Surveyor:
-    """Takes and checks the surveys of one store, or of the files in it that a pattern chooses."""
+    """A surveyor takes and checks the surveys of one store, or of the files that match
+    a pattern."""
 
     store: Store
     pattern: Pattern | None
@@ -140,7 +141,7 @@ class Surveyor:
 
 
 def _checksum_of_names(children: Iterator[tuple[str, os.DirEntry[str]]]) -> int:
-    """Return a sum, which does not depend on the order in which the system yields the names."""
+    """Return the sum of the names' checksums, which does not depend on their order."""
     return sum(crc32(key.encode(errors="surrogateescape")) for key, _ in children)
 
 

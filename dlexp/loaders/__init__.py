@@ -1,1 +1,4 @@
-"""Loaders: all the concurrency. `tasks` and `batcher` have what any loader of tasks needs."""
+"""The loaders, which read and decode tasks on threads, in processes or through other libraries.
+
+`tasks` and `batcher` hold the helpers that every loader of tasks needs.
+"""

@@ -49,7 +49,8 @@ def _stream_of(tasks: Tasks | None, work: Work, epoch: int, batch_size: int) -> 
 
 
 def rebatch(pieces: Iterable[Piece], batch_size: int) -> Iterator[Batch]:
-    """Only cut pieces into batches, for a loader that shuffles and collates for itself."""
+    """Cut pieces into batches with no other stage, for a loader that shuffles and
+    collates itself."""
     return filter(None, through(Cut(batch_size), pieces))
 
 
@@ -58,11 +59,14 @@ class Supply(NamedTuple):
 
     work: Work
     pieces: Callable[[Tally], Iterable[Piece]]
-    """Returns the pieces, and adds their counts to the tally of the thread that takes them."""
+    """A function that returns the pieces. It adds their counts to the tally that it is given, which
+    belongs to the thread that takes them."""
     depth: int = 0
-    """If above 0, a thread may take the pieces and run the stages this far ahead."""
+    """The number of batches that a background thread may assemble ahead. With 0, there is no
+    thread."""
     interrupt: Callable[[], float] = lambda: 0
-    """Ends that thread's wait for a piece, and returns how many seconds to wait for the thread."""
+    """A function that ends the background thread's wait for a piece. It returns the seconds to wait
+    for that thread to exit."""
 
 
 class PieceFeed(Feed):

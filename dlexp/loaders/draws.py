@@ -13,12 +13,12 @@ from dlexp.seeding import derive, drawing
 
 
 def own_draws(work: Work, *place: int) -> AbstractContextManager[None]:
-    """Return a block in which the user's code, if there is any, draws the numbers of one place.
+    """Return a context in which the user's code, if there is any, draws seeded random numbers.
 
     Args:
-        work: Holds the run's seed and the user's code.
-        place: Usually the epoch and a sample's id. A source that decodes several samples in one
-            task seeds each of them again.
+        work: It holds the run's seed and the user's code.
+        place: The numbers that the seed is derived from, usually the epoch and a sample's id. A
+            source that decodes several samples in one task seeds each of them again.
 
     Example:
         with own_draws(work, epoch, task.start):

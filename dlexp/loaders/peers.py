@@ -17,6 +17,7 @@ def encoded(work: Work) -> Any:
 
 
 def check(work: Work, name: str) -> None:
+    """Refuse remote storage and `on_error=skip`, which the loader called `name` cannot handle."""
     if work.store.local_path("") is None:
         raise IncompatibleOptions(f"{name} reads only file systems. Use loader=pipeline or torch.")
     check_no_skipping(work, name)
@@ -28,6 +29,7 @@ def check_no_skipping(work: Work, name: str) -> None:
 
 
 def recipe_of(images: EncodedImages, name: str) -> ImageRecipe:
+    """Return the built-in image recipe. Refuse a user's transform, which `name` cannot run."""
     if images.recipe is None:
         raise IncompatibleOptions(
             f"{name} has its own operators, and cannot run dataset.transform."
@@ -36,12 +38,14 @@ def recipe_of(images: EncodedImages, name: str) -> ImageRecipe:
 
 
 def labelled(images: EncodedImages, ids: torch.Tensor, image: torch.Tensor) -> Batch:
+    """Return a batch of these images, with their ids and their labels from the index."""
     labels = torch.from_numpy(images.index.arrays["label"][ids.numpy()])
     return {"id": ids, "image": image, "label": labels}
 
 
 @contextmanager
 def explained(who: Callable[[], str]) -> Iterator[None]:
+    """Turn another library's error into a short `SampleError` that names `who()`."""
     try:
         yield
     except DlexpError:

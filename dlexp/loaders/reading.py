@@ -1,4 +1,4 @@
-"""Fetch a task's bytes, and count or skip, in the same way for every loader."""
+"""Fetch a task's bytes, count the reads and skip bad samples, in the same way for every loader."""
 
 import time
 from collections.abc import Sequence
@@ -79,9 +79,9 @@ def _in_one_go(work: Work, reads: Scattered, tally: Tally, memory: Allocate | No
 
 
 def many_reader(work: Work) -> ReadMany | None:
-    """Return the store's way to read several small files at once, if it has one.
+    """Return a function that reads several small files in one call, if the store has one.
 
-    It stops before a file that has changed. `fetch` then reads that file, and reports it.
+    The function stops before a file that has changed. `fetch` then reads that file, and reports it.
     """
     if (read_many := work.store.many_reader()) is None:
         return None

@@ -27,7 +27,8 @@ from dlexp.index import Array
 from dlexp.runtime.memory import BufferPool
 
 UNLIMITED = 1 << 20
-"""The spare buffers of a pool of shared memory, since a dropped block would never be freed."""
+"""The `spare` count for a pool of shared memory. Such a pool must keep every buffer, because a
+block that it dropped would never be freed."""
 _SHARED_FROM = 64_000  # bytes; a smaller array travels faster inside the message
 _ALIGNMENT = 64
 
@@ -186,7 +187,7 @@ class Borrower:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._blocks: dict[int, Array] = {}
-        """By the block's address in the worker."""
+        """The mapped blocks, by each one's address in the worker."""
         self._unused: deque[int] = deque()
 
     def with_returns(self, request: Any) -> tuple[Any, list[int]]:

@@ -36,12 +36,15 @@ from dlexp.seeding import own_globals
 from dlexp.tally import Tally
 
 Shares = tuple[tuple[Rows, Tally], ...]
-"""One piece, as the columns and the counts of each thread that had a part in it."""
+"""One streamed piece, as the columns and the tally of each thread that decoded a part of it."""
 
 
 @dataclass(frozen=True)
 class _Deferred:
-    """This is a class rather than a tuple, because DataLoader rebuilds tuples to pin memory."""
+    """The placeholder of a `Streamed` task in a worker's piece.
+
+    This is a class rather than a tuple, because DataLoader rebuilds tuples to pin memory.
+    """
 
     task: Task
 
@@ -57,7 +60,7 @@ def with_streams(pieces: Iterable[Piece], work: Work, tally: Tally, epoch: int) 
 
 
 class _Streamer:
-    """Streams the tasks of one pass."""
+    """A streamer replaces the placeholders of one pass with their tasks' rows."""
 
     def __init__(self, work: Work, epoch: int) -> None:
         self._work, self._epoch = work, epoch

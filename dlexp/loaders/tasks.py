@@ -26,7 +26,8 @@ from dlexp.tally import Tally, live
 from dlexp.tally.profiling import sampled
 
 Outcome = tuple[Piece, Tally] | DlexpError
-"""What a worker sends back. Errors are returned, since a pool's traceback would bury them."""
+"""A worker's result: a piece with its tally, or an error. Errors are returned and not raised,
+because a pool's traceback would bury them."""
 
 
 def decode(

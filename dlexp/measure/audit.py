@@ -16,13 +16,15 @@ _MOST_GROWN = 1 << 28
 
 
 class IdCounter:
-    """Counts how often each id arrived, in two bytes for each id, since tables have very many."""
+    """A counter of how often each id arrived. It uses two bytes per id, since tables have very
+    many."""
 
     def __init__(self, ids: int, grows: bool = False) -> None:
-        """All ids lie below `ids`, unless the counter `grows`. With 0, rows are only counted."""
+        """Count the ids below `ids`, or any ids with `grows`. If `ids` is 0, only rows
+        are counted."""
         self._grows = grows
         self.unnamed = False
-        """Whether any row had the id -1."""
+        """True if any row had the id -1, which a loader without ids gives."""
         self.rows = self._skipped = 0
         self._balance = np.full(ids, 0, np.int16)  # with `zeros`, page faults would be timed
         self._pending = bytearray()
@@ -57,7 +59,8 @@ class IdCounter:
         return Ranges(edges[::2], edges[1::2])
 
     def audit(self, planned: Ranges) -> tuple[Audit, str | None]:
-        """Return the counts and any fault. An unplanned id counts as a duplicate."""
+        """Return the audit's counts, and a description of any fault. Unplanned ids count as
+        duplicates."""
         self._settle()
         step, balance = 16 * _AT_ONCE, self._balance
         for first in range(0, planned.rows, step):
@@ -90,7 +93,8 @@ class IdCounter:
         return counts, " and ".join(faults) or None
 
     def audit_count(self, planned: int | None) -> tuple[Audit, str | None]:
-        """Audit rows without ids by their number. A lost and a repeated one would cancel out."""
+        """Audit rows without ids by their number alone. A lost and a repeated row would
+        cancel out."""
         level: Literal["count", "none"] = "none" if planned is None else "count"
         counts = Audit(
             level=level,
@@ -109,9 +113,10 @@ class IdCounter:
 
 
 class RunCounter(IdCounter):
-    """Counts more ids than memory holds, by keeping their positions in the order as runs.
+    """An `IdCounter` for datasets with more ids than fit in memory.
 
-    Ids that arrive as planned make one run, however many they are.
+    It stores the ids' positions in the order as runs. Ids that arrive as planned make one run,
+    however many they are.
     """
 
     def __init__(self, order: LazyOrder | None) -> None:

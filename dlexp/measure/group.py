@@ -11,7 +11,7 @@ from dlexp.contracts import Place
 
 
 class GroupAddress(NamedTuple):
-    """Where the ranks meet: at node 0's `address`, or through `file` if there is only one node."""
+    """The ranks' rendezvous point: node 0's `address`, or `file` if there is only one node."""
 
     file: str
     address: str | None

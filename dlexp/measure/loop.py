@@ -32,9 +32,10 @@ def timed_pass(
     progress: MutableSequence[int],
     barrier: Callable[[], object] | None = None,
 ) -> Timing:
-    """Consume an epoch. `batches` has not started, so all of its work is on the clock.
+    """Run the step on each batch of an epoch, and return the times of the waits and the steps.
 
-    `progress[0]` counts samples, for another process to draw.
+    `batches` must not have started, so that all of its work is timed. The number of samples so far
+    is written to `progress[0]`, from which another process draws the progress bar.
     """
     waits: list[float] = []
     long_waits, trace = {}, live.tracer()

@@ -20,11 +20,11 @@ SKIPS_NAMED = 100
 
 
 class RankReport(Record):
-    """What one rank reports after an epoch. It travels between nodes as JSON."""
+    """One rank's report after an epoch. It travels between nodes as JSON."""
 
     epoch: Epoch
     fault: str | None
-    """What the rank's audit against its own plan found wrong, if anything."""
+    """The fault that the audit of this rank against its own plan found, or None."""
     seen: str = ""
     """The ids that arrived or were skipped, as `pack` encodes them. Empty for a single rank."""
     left_out: int = 0

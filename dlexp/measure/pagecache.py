@@ -24,7 +24,7 @@ _PROBED_BLOCKS, _LONG_BLOCK = 1000, 4096
 
 @dataclass(frozen=True)
 class Residency:
-    """How much of an epoch's data was in the page cache before the epoch began.
+    """The amount of an epoch's data that was in the page cache before the epoch began.
 
     `probes` is a sample of the epoch's reads. Each entry has the read's row in the plan, its bytes,
     and the share of them that was cached.

@@ -44,7 +44,8 @@ _MOST_REPEATS = 200
 
 
 def _rows_from(ranges: Ranges, first: int, rows: int) -> Ranges:
-    """Return up to `rows` rows, from the block that holds row `first`, going round the end."""
+    """Return up to `rows` rows, from the block that holds row `first`, wrapping around at
+    the end."""
     if not ranges.rows:
         return ranges
     block = int((ranges.stops - ranges.starts).cumsum().searchsorted(first % ranges.rows, "right"))
@@ -74,7 +75,8 @@ class ProbeInput(RankInput):
         super().__init__(experiment, store, index, port, opening)
 
     def _share(self, rows: int) -> Ranges:
-        """Return the next `rows` rows of the rank's share of epoch 0, going round its end."""
+        """Return the next `rows` rows of the rank's share of epoch 0, wrapping around at
+        its end."""
         is_lazy, seed = self.sample_set.lazy_order(0) is not None, self.experiment.seed
         order = self.blocks if is_lazy else self.sampler.order(self.blocks, seed, 0)
         ranges = shard(order, self._place.rank, self._place.world, "keep")
@@ -119,7 +121,7 @@ class _LoadProbe(ProbeInput):
 
 
 class _ReadProbe(_LoadProbe):
-    """The loader reads, and decodes nothing."""
+    """The probe `read`, in which the loader reads the data and decodes nothing."""
 
     runs_stages = False
 
@@ -128,7 +130,7 @@ class _ReadProbe(_LoadProbe):
 
 
 class _DecodeProbe(_LoadProbe):
-    """The loader decodes a few tasks again and again, from memory."""
+    """The probe `decode`, in which the loader decodes a few tasks from memory again and again."""
 
     def adapt(self, work: Work) -> Work:
         return replace(work, store=self._hold(work), delay_s=0, versions=Versions())
@@ -158,7 +160,8 @@ class _DecodeProbe(_LoadProbe):
 
 
 class _TransferProbe(ProbeInput):
-    """One batch is loaded during start-up, and goes to the device again and again."""
+    """The probe `transfer`, which loads one batch at start-up and keeps copying it to
+    the device."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -181,7 +184,7 @@ class _TransferProbe(ProbeInput):
 
 
 class _StepProbe(_TransferProbe):
-    """That batch goes to the device once, and the step gets it again and again."""
+    """The probe `step`, which copies one batch to the device and keeps running the step on it."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -18,7 +18,7 @@ _STAGE = "dataset"
 
 
 class SetupTime:
-    """Estimates the set-up time within one epoch.
+    """An estimate of the time that a user's Dataset spends on set-up within one epoch.
 
     Each worker's first batch may include opening files or loading a model, which would dominate a
     short trial. The later batches show the steady rate, and the set-up time is what the epoch took

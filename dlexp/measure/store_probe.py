@@ -27,7 +27,8 @@ _REPORT_S = 0.1
 
 
 class StoreProbe(ProbeInput):
-    """Makes the dataset's reads in `probe.readers` threads, each with one read at a time.
+    """The probe `store`, which makes the dataset's reads on `probe.readers` threads, one at a time
+    each.
 
     A loader's read-ahead would queue reads, and the time in that queue would look like the store's
     latency. Here the number of reads in flight is exactly the requested one. The batches hold only

@@ -41,7 +41,7 @@ class UndecodedSource(SourceWrapper):
     def stream_rows(
         self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
     ) -> Iterator[Rows]:
-        """Read as large a share of the bytes as the task has of its block's rows."""
+        """Read the task's proportion of its block's bytes, and yield only the ids."""
         starts, stops = self.blocks()
         block = starts.searchsorted(task.start, "right") - 1
         share = (task.stop - task.start) / (stops[block] - starts[block])

@@ -40,7 +40,7 @@ _PROBES = PROBES | {"store": StoreProbe}
 
 
 class Ready(Record):
-    """What a rank reports when its start-up is over."""
+    """A rank's report that its start-up is over."""
 
     ran: dict[str, str]
     samples: int
@@ -106,7 +106,7 @@ def run_trial(
 
 
 def _enter(folder: Path) -> None:
-    """Work in the job's folder. A user's code can ask Hydra for the one that it came from."""
+    """Change into the job's folder. The user's code can ask Hydra for the original directory."""
     from hydra.core.hydra_config import HydraConfig
     from omegaconf import OmegaConf
 

@@ -18,7 +18,7 @@ from dlexp.order.ranges import Lookup, chained, runs, span
 
 
 class Split(NamedTuple):
-    """How rows are divided among ranks and batches."""
+    """The settings that divide an epoch's rows among ranks and batches."""
 
     world: int
     batch_size: int
@@ -27,13 +27,13 @@ class Split(NamedTuple):
 
 
 class Phase(NamedTuple):
-    """A stretch of an epoch under one split."""
+    """A part of an epoch during which the `Split` stayed the same."""
 
     split: Split
     steps: int = 0
-    """How many batches each rank has handed out."""
+    """The number of batches that each rank has handed out in this phase."""
     lost: tuple[tuple[int, int], ...] = ()
-    """The ranks that are further on, each with the number of batches that it skipped whole."""
+    """A `(rank, count)` pair for each rank that skipped whole batches, and so is further along."""
 
     def passed(self, rank: int) -> int:
         """Return how many of its planned batches the rank has behind it."""
@@ -45,9 +45,9 @@ class Share(NamedTuple):
 
     positions: Ranges
     padding: int
-    """How many of the last positions repeat another rank's."""
+    """The number of positions at the end that repeat another rank's, to even out the ranks."""
     dropped: int
-    """How many further rows `drop_last` has left out."""
+    """The number of further rows that `drop_last` has left out."""
 
 
 def share_size(rows: int, rank: int, world: int, tail: str) -> int:
@@ -98,7 +98,7 @@ def _bounds(rows: int, split: Split) -> tuple[Array, Array]:
 
 
 class Consecutive:
-    """Gives each rank one consecutive share of the rows that earlier phases have left."""
+    """The default dealer. Each rank gets one consecutive share of what earlier phases have left."""
 
     def __init__(self, rows: int, before: Sequence[Phase]) -> None:
         self._rest = Lookup(span(0, rows))
@@ -107,7 +107,7 @@ class Consecutive:
 
     @property
     def rows(self) -> int:
-        """How many rows are left for this phase, on all ranks together."""
+        """The number of rows that are left for this phase, on all ranks together."""
         return self._rest.rows
 
     def _unconsumed(self, phase: Phase) -> Ranges:
@@ -129,7 +129,7 @@ class Consecutive:
 
 
 class Elastic:
-    """Global batches are cut from one sequence, whatever the split, and then shared out.
+    """The dealer of `sampler.elastic`, whose global batches are cut from one fixed sequence.
 
     The order is divided into consecutive lanes, and the sequence takes one row of each in turn.
     Within a global batch the rows are sorted by lane, so that a rank keeps reading the same lanes.
@@ -146,7 +146,7 @@ class Elastic:
 
     @property
     def rows(self) -> int:
-        """How many rows are left for this phase, on all ranks together."""
+        """The number of rows that are left for this phase, on all ranks together."""
         return self._end - self._start
 
     def _global_batches(self, size: int) -> Ranges:

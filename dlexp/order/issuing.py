@@ -25,7 +25,7 @@ class PlannedTasks:
         self.deadline = math.inf
         """A value of `perf_counter`, which a measured run sets from `duration_s`."""
         self.rows = plan.ranges.rows
-        """How many rows are to be read. `cut_short` lowers this."""
+        """The number of rows that are to be read. `cut_short` lowers it."""
         self.was_cut = False
 
     def overdue(self) -> bool:

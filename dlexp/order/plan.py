@@ -14,13 +14,14 @@ from dlexp.order.windows import Windows, window_permutation
 
 @dataclass(frozen=True)
 class Plan:
-    """What one rank has to do in an epoch, or in the rest of one. A plan is only data.
+    """The rows that one rank reads and delivers in an epoch, or in the rest of one. It is only
+    data.
 
     A *step* is the number of a batch. Steps and planned rows count from the start of the plan.
     """
 
     ranges: Ranges
-    """What the rank reads, in order. These are ids, unless there is a `lazy` order or `subset`."""
+    """The rows that the rank reads, in order. They are ids, unless `lazy` or `subset` is set."""
     batch_size: int
     epoch: int = 0
     rank: int = 0
@@ -30,15 +31,15 @@ class Plan:
     subset: Array | None = None
     """The ids that `RandomRows` chose. If there are any, `ranges` hold positions in this array."""
     first_step: int = 0
-    """How many of the rank's batches came before this plan's first one."""
+    """The number of the rank's batches that came before this plan's first one."""
     dropped: int = 0
-    """How many of the rank's rows `drop_last` has left out."""
+    """The number of the rank's rows that `drop_last` has left out."""
     padding: int = 0
-    """How many of the last planned rows repeat another rank's, to even out the ranks."""
+    """The number of planned rows at the end that repeat another rank's, to even out the ranks."""
     arranged: bool = False
     """True if the plan decides each row's batch. That needs a loader that keeps the order."""
     padded_ids: Array | None = None
-    """If the plan is not `arranged`: the ids that repeat another rank's."""
+    """The ids that repeat another rank's. This is set only if the plan is not `arranged`."""
     windows: Windows | None = None
     """The shuffle windows of an `arranged` plan. They may also hold rows of other ranks."""
     interleaved: bool = False
@@ -48,11 +49,11 @@ class Plan:
     in_step: bool = False
     """True if all ranks must give the same number of batches."""
     draws_key: tuple[int, ...] | None = None
-    """Set if ids recur within the epoch. With the step, it seeds each batch's random draws."""
+    """This is set if ids recur within the epoch. With the step, it seeds each batch's draws."""
 
     @cached_property
     def kept(self) -> int:
-        """How many rows of `ranges` go into batches."""
+        """The number of rows in `ranges` that go into this rank's batches."""
         return self.windows.segments.rows if self.windows else self.ranges.rows
 
     @cached_property

@@ -14,7 +14,7 @@ from dlexp.order.windows import Windows, cuts_anywhere, window_edges
 
 
 class Planner:
-    """Plans epochs from the sampler and the source. It knows nothing of what was delivered.
+    """A planner makes each epoch's `Plan`. It knows nothing of what was delivered.
 
     Example:
         plan = planner.plan(epoch, [Phase(planner.split(world, "pad"))], rank)
@@ -27,11 +27,11 @@ class Planner:
         self._has_ids = feed.audit == "ids"
         self._latest: tuple[int, Lookup] | None = None
         self.shards_itself = work.source.iterable or feed.shards_itself
-        """Whether the dataset or the loader chooses each rank's samples, in place of a plan."""
+        """True if the dataset or the loader chooses each rank's samples, in place of a plan."""
         self.arranges = feed.arranges and feed.ordered
-        """Whether the plan decides each row's batch."""
+        """True if the plan decides which batch each row goes into."""
         self.mixes = work.window > 1 and not work.source.task_is_batch
-        """Whether rows are shuffled within windows."""
+        """True if rows are shuffled within windows."""
         self.has_lanes = self._sampler.elastic and (self.mixes or not cuts_anywhere(work))
         if self._sampler.elastic:
             self._check_elastic(feed)
@@ -107,7 +107,8 @@ class Planner:
         return [share.positions.rows - share.padding for share in shares]
 
     def _padded(self, order: Lookup, first: Split) -> Lookup:
-        """Add the padding to the order, if it is shuffled with its rank's last window."""
+        """Return the order with each rank's padding in it, if padding is shuffled with the last
+        window."""
         if self._sampler.elastic or not self.mixes or first.tail != "pad":
             return order
         every = span(0, order.rows)

@@ -31,7 +31,7 @@ def merged(ranges: Ranges) -> Ranges:
 
 
 class Lookup:
-    """Finds what stands at some positions of a `Ranges`, without going through all of it."""
+    """An index over a `Ranges`, which finds the rows at given positions by binary search."""
 
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges

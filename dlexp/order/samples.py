@@ -48,7 +48,7 @@ class SampleSet:
         self.id_count = int(every.stops.max())
         """All ids of the whole dataset lie below this."""
         self.grouped = self.rows > len(self.blocks.starts)
-        """Whether any block has several rows."""
+        """True if any block has several rows."""
         one_by_one = source.divisible or source.task_is_batch or not self.grouped
         samples = Samples(self.id_count, self.blocks, one_by_one, labels)
         self.sampler = experiment.sampler.fitted(samples)

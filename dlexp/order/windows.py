@@ -26,7 +26,7 @@ class Windows:
     segments: Ranges
     """The rank's positions, cut where windows end."""
     numbers: Array
-    """For each segment, its window's place in `spans`."""
+    """The index into `spans` of each segment's window."""
 
     @classmethod
     def holding(cls, positions: Ranges, edges: Array) -> "Windows":

@@ -26,9 +26,9 @@ class Activity(NamedTuple):
     name: str
     total: int = 0
     waits_for: str = ""
-    """What the work depends on. If it is set, a count that stands still is reported as a stall."""
+    """The name of what the work depends on. If it is set, a count that stands still is a stall."""
     timed: bool = False
-    """Whether the work is a timed epoch."""
+    """True if the work is a timed epoch."""
 
 
 class Awaiting(NamedTuple):

@@ -36,7 +36,7 @@ _AFTER_EXEC = (
     "from dlexp.processes.child import Connection, main; main(Connection(talk), lifeline)"
 )
 EXECS = sys.platform != "linux"
-"""Whether a child starts a new interpreter. Libraries on macOS, such as Metal, break in a fork."""
+"""True if a child starts a new interpreter. Libraries on macOS, such as Metal, break in a fork."""
 _MOST_SERVERS = 4
 _TICK_S = 0.1
 _servers: dict[object, tuple["subprocess.Popen[bytes]", socket.socket]] = {}

@@ -151,7 +151,7 @@ class Supervisor:
     """
 
     show: Callable[[str, int, int], None]
-    """Is called with an activity's name, count and total, to draw its progress."""
+    """A callback that draws an activity's progress, given its name, its count and its total."""
     check_interrupt: Callable[[], None]
     on_barrier: Callable[[str, list[Any], Callable[[], None]], Any] = lambda *given: None
     """Returns the reply to a barrier, given its topic, each child's value, and a check to poll."""

@@ -22,7 +22,7 @@ CacheState = Literal["cold", "warm", "mixed", "unknown"]
 
 
 class Audit(Record):
-    """How the samples that arrived in an epoch compare with those that were planned."""
+    """The comparison of the samples that arrived in an epoch with those that were planned."""
 
     level: Literal["ids", "count", "none"]
     planned: int | None
@@ -45,7 +45,7 @@ class Stall(Record):
 
     batch: int
     at_s: float
-    """How far into its epoch the wait began."""
+    """The seconds from the start of the epoch to the start of the wait."""
     seconds: float
     waiting_for: str | None = None
 
@@ -82,7 +82,7 @@ class Skipped(Record):
 
 
 class Notice(Record):
-    """How many delivered samples had one oddity, and which of them came first."""
+    """The number of delivered samples that one notice applies to, and the first of them."""
 
     samples: int
     first_id: int
@@ -94,7 +94,7 @@ class Notice(Record):
 
 
 class ServerReads(Record):
-    """What the client saw of one server."""
+    """The reads that one server answered, as the client measured them."""
 
     name: str
     reads: int
@@ -105,7 +105,7 @@ class ServerReads(Record):
 
 
 class CacheServer(Record):
-    """What one server of a caching store says that it served, to all its clients."""
+    """The bytes that one server of a caching store reports to have served, to all its clients."""
 
     name: str
     cached_bytes: int
@@ -113,7 +113,7 @@ class CacheServer(Record):
 
 
 class GraphWork(Record):
-    """What sampling a graph and gathering its features did in one epoch."""
+    """The amounts and times of sampling a graph and gathering its features, in one epoch."""
 
     edges: int
     nodes: int
@@ -226,7 +226,7 @@ class Environment(Record):
 
 
 class Fingerprint(Record):
-    """What identifies the files that a sweep's job ran on."""
+    """A summary of the files that a sweep's job ran on, by which changed data is noticed."""
 
     files: int
     names: str
@@ -265,7 +265,7 @@ class Suggestion(Record):
 
 
 class OwnCode(Record):
-    """What a user's Dataset or transform costs."""
+    """The time that a user's Dataset or transform takes for each sample."""
 
     cpu_s_per_sample: float
     blocked_s_per_sample: float
@@ -357,7 +357,7 @@ class Result(Record):
 
     @property
     def unsaved(self) -> bool:
-        """Whether the last attempt to write result.json failed."""
+        """True if the last attempt to write result.json failed."""
         return self._unsaved
 
     def redacted(self) -> "Result":

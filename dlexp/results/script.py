@@ -1,4 +1,4 @@
-"""What a result holds of each DataLoader of a watched script. docs/watch.md defines the fields."""
+"""The result's records for each DataLoader of a watched script. docs/watch.md has the fields."""
 
 from typing import Any, Literal
 

@@ -12,7 +12,7 @@ class Range(Record):
     value: float
     high: float
     extrapolated: bool = False
-    """Whether the estimate is for a higher rate than any trial reached."""
+    """True if the estimate is for a higher rate than any trial reached."""
 
     def times(self, factor: float, extrapolated: bool | None = None) -> "Range":
         scaled = {name: getattr(self, name) * factor for name in ("low", "value", "high")}
@@ -39,7 +39,7 @@ class Hardware(Needs):
     per_accelerator: Needs
     per_node: Needs
     feeds: dict[str, float]
-    """How many accelerators each resource of this machine and store is enough for."""
+    """The number of accelerators that each resource of this machine and store can feed."""
     shares: dict[str, float] = {}
     """The share of the planned cluster's need that each resource covers."""
     at_least: list[str] = []
@@ -47,7 +47,7 @@ class Hardware(Needs):
     unmeasured: list[str] = []
     limit: str
     cause: str | None = None
-    """Why the limit is reached: `bandwidth` or `requests` for a store, else `latency` or `workers`.
+    """The cause of the limit: `bandwidth` or `requests` for a store, else `latency` or `workers`.
     """
     node_samples_per_s: float | None
     """The rate that one node would deliver with `cores_per_node`."""
@@ -64,6 +64,6 @@ class Sizing(Hardware):
     """The bytes that the trials read for a sample."""
     preset_sample_bytes: float | None = None
     sized_by: Literal["data", "preset"] = "data"
-    """Which of the two sizes `bytes_per_s` is for."""
+    """The sample size on which `bytes_per_s` is based: the measured data's, or the preset's."""
     best: Hardware | None = None
     """The needs under the best settings that were tried, if any gained 10%."""

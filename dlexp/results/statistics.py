@@ -181,7 +181,7 @@ class Standing(NamedTuple):
     tied: bool
     result: Result
     against_next: noise.Outcome | None = None
-    """How the job compares with the job below it."""
+    """The outcome of comparing this job with the next slower one."""
 
 
 def ranking(results: Iterable[Result]) -> list[Standing]:

@@ -1,4 +1,4 @@
-"""What happened over a run's timed seconds, in a bounded number of points."""
+"""The timeline of a run's timed seconds, in a bounded number of points."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -29,7 +29,7 @@ class Lifeline:
 
     @property
     def is_held(self) -> bool:
-        """Whether the lifeline is open, and this is the process that made it."""
+        """True if the lifeline is open, and this is the process that made it."""
         return self in _held
 
     def send(self, data: bytes) -> None:

@@ -60,7 +60,7 @@ class Setup(NamedTuple):
 
 
 class TrialUsage(NamedTuple):
-    """What a trial yields beside its epochs: its peak memory and the profiler's call stacks."""
+    """The measurements of a trial as a whole: its peak memory and the profiler's call stacks."""
 
     peak_memory_bytes: int | None
     """The peak memory of the node that used most, or None if any node could not tell."""
@@ -119,7 +119,7 @@ class NodeRunner:
     scratch: Path
     servers: Servers
     fingerprints: bool = False
-    """Whether to fingerprint each listing, so that a sweep can be checked when it is resumed."""
+    """True if each listing is fingerprinted, so that a resumed sweep can check its data."""
     _listings: dict[tuple[object, ...], Listing] = field(default_factory=dict)
     _devices: dict[tuple[object, ...], int] = field(default_factory=dict)
     _topology: list[Node] = field(default_factory=list)

@@ -42,7 +42,7 @@ class CustomStages(Stage[Batch | None, Piece]):
         self.all_keep_rows = all(stage.keeps_rows for stage in self._stages.values())
         self.need_checkpoints = not all(s.keeps_rows and s.stateless for s in self._stages.values())
         self.cuts_again = not (self.all_keep_rows or work.source.task_is_batch)
-        """Whether the stages' rows are cut into new batches. Otherwise each batch stays whole."""
+        """True if the stages' rows are cut into new batches. Otherwise each batch stays whole."""
         self._generators = GeneratorSearch()
         self._checkpoints: deque[Checkpoint] = deque()
         self._step = self._rows = self._delivered = 0

@@ -16,14 +16,14 @@ _LEAST_FREE_CORES = 0.25
 
 
 class Load(NamedTuple):
-    """What a store did in one trial. The figures are totals over all ranks."""
+    """The load that a store sustained in one trial. The figures are totals over all ranks."""
 
     bytes_per_s: float
     reads_per_s: float
     in_flight: float
     """The mean number of reads under way."""
     client_busy: bool = False
-    """Whether this machine's CPU may have set the pace."""
+    """True if this machine's CPU, and not the store, may have limited the rate."""
 
 
 class Capacity(NamedTuple):
@@ -35,7 +35,7 @@ class Capacity(NamedTuple):
     """The time that a read takes for each byte, when it does not queue behind other reads."""
     full: bool
     cause: Literal["bandwidth", "requests"] | None = None
-    """Which of its limits a full store has reached, if the trials could tell."""
+    """The limit that a saturated store has reached, if the trials could tell."""
 
 
 def free_cores(result: Result, cores: float) -> float:

@@ -42,9 +42,9 @@ class Climb:
     """The keys that the search must leave alone."""
     memory_bytes: float
     reserved_trials: int
-    """How many trials of the budget are kept for confirming the winner."""
+    """The number of trials in the budget that are kept for confirming the winner."""
     say: Callable[[Change, Result, bool], None]
-    """Is called after each trial, with its overrides, its result, and whether it fits."""
+    """A callback that gets each trial's overrides, its result, and the answer of `fits`."""
     results: dict[Change, list[Result]] = field(default_factory=dict)
 
     def fits(self, result: Result) -> bool:

@@ -25,7 +25,8 @@ class Pair(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """How B compares with A for one job: the ratio of their rates, and the same in words."""
+    """The comparison of one job's results B and A: the ratio of their rates, and the same
+    in words."""
 
     ratio: Ratio | None
     words: str

@@ -20,7 +20,7 @@ _CONFIRMATIONS = 2
 
 
 class Speed(NamedTuple):
-    """What one trial measured."""
+    """The throughput that one trial measured."""
 
     samples_per_s: float
     foreign_cpu_share: float = 0
@@ -28,7 +28,7 @@ class Speed(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Why one trial gave no figure."""
+    """The reason why one trial gave no figure."""
 
     reason: str
 

@@ -20,7 +20,8 @@ _NEARLY_FULL = 0.8
 
 
 class Cost(NamedTuple):
-    """What one trial of the loader showed. Amounts are for one sample, and None if unknown."""
+    """The costs that one trial of the loader showed. Amounts are per sample, and None
+    if unknown."""
 
     samples_per_s: float
     ranks: int
@@ -36,7 +37,7 @@ class RankCeiling(NamedTuple):
 
     samples_per_s: float
     waits: bool
-    """Whether its workers mostly wait for reads, rather than compute."""
+    """True if the loader's workers mostly wait for reads, rather than compute."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Cluster:
 
     @property
     def unlike(self) -> bool:
-        """Whether the trials' samples differ too much from the preset's to show their cost."""
+        """True if the trials' samples differ too much in size from the preset's to show
+        their cost."""
         if not (self.preset_bytes and self.measured_bytes):
             return False
         return not 1 / UNLIKE <= self.measured_bytes / self.preset_bytes <= UNLIKE

@@ -18,7 +18,7 @@ from dlexp.session.leader import Session, open_session
 
 @dataclass
 class _Launcher:
-    """What Hydra's sweeper takes for a launcher. It runs each set of overrides as a job."""
+    """The launcher that Hydra's sweeper is given. It runs each set of overrides as a job."""
 
     session: Session
     command: Command

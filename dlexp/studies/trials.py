@@ -82,9 +82,9 @@ class JobTrials:
     budget_s: float
     began: float = field(default_factory=time.monotonic)
     read_rows: int = 0
-    """How many rows one rank has read in all trials so far."""
+    """The number of rows that one rank has read in all trials so far."""
     evicting: bool = False
-    """Whether the pilot found the files cold, so that each trial evicts what it will read."""
+    """True if the pilot found the files cold, so that each trial evicts what it will read."""
     latest: Result = field(init=False)
     """The result of the last trial."""
     _rate: float = 0

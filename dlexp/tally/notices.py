@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class NoticeCount(NamedTuple):
-    """How many samples a notice applies to, and the id and name of the one with the lowest id."""
+    """The number of samples that a notice applies to, and the one among them with the lowest id."""
 
     samples: int
     first_id: int

@@ -8,13 +8,13 @@ import torch
 
 
 def expect(holds: object, promise: str) -> None:
-    """Unlike `assert`, this also runs under `python -O`."""
+    """Raise `AssertionError(promise)` unless `holds`. Unlike `assert`, this works under `-O`."""
     if not holds:
         raise AssertionError(promise)
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two nests of arrays, tensors and plain values are equal. NaN equals NaN."""
+    """Return whether two nests of arrays, tensors and plain values are equal. NaN equals NaN."""
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(same(a[name], b[name]) for name in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):

@@ -145,7 +145,7 @@ def _check_hooks(source: Source, store: Store, tasks: list[Task], rows: list[Row
 
 
 def _check_bad_data(source: Source, task: Task, data: Sequence[Bytes]) -> None:
-    """A format may have no way to notice bad bytes. If it does, it must raise the right error."""
+    """Check that garbage bytes raise no error but `SampleError`. Not noticing them is allowed."""
     try:
         _decode(source, task, [memoryview(bytearray(b"\xa5" * len(part))) for part in data])
     except SampleError:

@@ -33,7 +33,7 @@ Opener = Callable[..., Batches]
 
 
 def check_loader(loader: Loader) -> None:
-    """Check a loader with these options, but for `batch_size` and `drop_last`.
+    """Check a loader with these options, except that `batch_size` and `drop_last` are replaced.
 
     The loader gets an image folder and tar shards, in so far as it takes those forms.
 
@@ -62,7 +62,7 @@ def check_loader(loader: Loader) -> None:
 
 
 def _new_threads(before: set[threading.Thread]) -> list[str]:
-    """Return the names of new threads, but not of daemons, which libraries keep for good."""
+    """Return the names of new threads. Daemons are left out, since libraries keep them for good."""
     return [thread.name for thread in set(threading.enumerate()) - before if not thread.daemon]
 
 

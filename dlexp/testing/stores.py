@@ -1,4 +1,4 @@
-"""Check a `Store`."""
+"""Check a `Store` against its contract: listing, ranges, threads and errors."""
 
 import os
 import pickle

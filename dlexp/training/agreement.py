@@ -21,14 +21,16 @@ from dlexp.training.placement import Place
 logger = logging.getLogger("dlexp")
 
 PATIENCE_S = 10
-"""How long a shuffling rank waits for the others' seeds, before its second batch."""
+"""The seconds that a shuffling rank waits for the other ranks' seeds, before its second batch."""
 _LOOK_S = 1
 _openings: Counter[str] = Counter()
-"""How often each dataset was opened on several ranks. Data may change between two openings."""
+"""The number of times that each dataset was opened on several ranks. Each opening is compared
+separately, because the data may change in between."""
 
 
 class Claim(NamedTuple):
-    """What one rank says about its data."""
+    """One rank's description of its data and its seed, which the other ranks compare
+    with theirs."""
 
     rank: int
     listing: str
@@ -39,7 +41,11 @@ class Claim(NamedTuple):
 
 
 class Agreement:
-    """Leaves a rank's claim in the store, or compares it with the one that is there."""
+    """One rank's part in the comparison of the ranks' data and seeds.
+
+    The first rank leaves its `Claim` in the key-value store. Each later rank compares its own with
+    that.
+    """
 
     def __init__(
         self, experiment: Experiment, where: str, place: Place, claim: Claim, store: Any
@@ -97,7 +103,10 @@ class Agreement:
             raise UsageError(self._objection)
 
     def check_now_and_then(self) -> None:
-        """Check before a batch. This costs nothing once all ranks have been heard."""
+        """Call `check` between batches, at most once a second, until all ranks have compared.
+
+        If the ranks need one seed, the first call waits up to `PATIENCE_S` for the other ranks.
+        """
         if self._may_wait:
             self._may_wait, deadline = False, time.monotonic() + PATIENCE_S
             self.check()

@@ -28,7 +28,8 @@ class Content(NamedTuple):
     """Digests of a dataset's sampled pieces."""
 
     places: str
-    """Where the pieces lie. Two samples can be compared only if they read the same places."""
+    """A digest of the pieces' keys and offsets. Two `digest`s are comparable only if this is equal.
+    """
     digest: str
 
 

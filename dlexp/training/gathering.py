@@ -32,14 +32,17 @@ def without_padding(
 
 
 class EachOnce:
-    """Follows one evaluation. Call `take_ids` with each batch, before `gather` with its results."""
+    """A gatherer for one evaluation, which keeps each sample's result once.
+
+    Call `take_ids` with each batch's ids, and then `gather` with that batch's results.
+    """
 
     def __init__(self, accelerator: Any, batch_size: int) -> None:
         self._accelerator, self._batch_size = accelerator, batch_size
         self._ids: dict[int, None] = {}
         """The ids of the rows that were kept, in the order in which they came."""
         self._is_new = torch.zeros(0, 0, dtype=torch.bool)
-        """For each rank, which rows of its latest batch were kept."""
+        """A mask, with a row for each rank, of the samples in the latest batches that were kept."""
 
     def take_ids(self, own_ids: torch.Tensor) -> None:
         """Find which rows of all ranks' batches are samples that have not come before."""

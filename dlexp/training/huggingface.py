@@ -28,12 +28,17 @@ def usual_inputs(batch: Batch) -> Mapping[str, Any]:
 
 
 class Trainer(transformers.Trainer):
-    """Saves the batches' position in each checkpoint's trainer_state.json, and resumes from it.
+    """A `transformers.Trainer` that trains on `dlexp.batches`.
 
+    It saves the batches' position in each checkpoint's trainer_state.json, and resumes from there.
+
+    Args:
+        arguments, options: The arguments of `transformers.Trainer`. `train_dataset` must come from
+            `dlexp.batches`, and `eval_dataset` may.
+        to_inputs: A function that turns a batch into the model's keyword arguments.
+
+    Example:
         Trainer(model, arguments, train_dataset=batches, eval_dataset=other_batches).train()
-
-    It takes the arguments of `transformers.Trainer`, and `to_inputs`, which turns a batch into the
-    model's keyword arguments.
     """
 
     def __init__(
@@ -73,7 +78,12 @@ class Trainer(transformers.Trainer):
 
     @contextmanager
     def _skipping_nothing(self) -> Iterator[None]:
-        """Before 5.25, transformers has no `get_resumed_dataloader`, and calls accelerate."""
+        """Keep an older transformers from skipping batches on resuming, which dlexp has done
+        already.
+
+        Before 5.25, transformers has no `get_resumed_dataloader`, and calls accelerate's
+        `skip_first_batches`. That function is replaced for the block.
+        """
         if hasattr(transformers.Trainer, "get_resumed_dataloader"):
             yield
             return
@@ -90,7 +100,10 @@ class Trainer(transformers.Trainer):
         return _Inputs(self._batches, self._to_inputs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """Skip nothing: the batches have their position, or say here why they have none."""
+        """Return the loader without skipping batches, because its restored state has the position.
+
+        Raise `UsageError` if the checkpoint holds no such state.
+        """
         if _SAVED_AS not in (self.state.stateful_callbacks or ()):
             self._batches.state_dict()
             raise UsageError(
@@ -138,13 +151,13 @@ class Trainer(transformers.Trainer):
 
 
 class _Inputs:
-    """The batches as the model's keyword arguments."""
+    """The loader that Trainer iterates. It yields each batch as the model's keyword arguments."""
 
     def __init__(self, batches: Batches, to_inputs: Callable[[Batch], Mapping[str, Any]]) -> None:
         self.batches, self._to_inputs = batches, to_inputs
         self.set_epoch = batches.set_epoch
         self.on_ids: Callable[[torch.Tensor], None] | None = None
-        """Is set for an evaluation, and gets the ids of each batch's rows."""
+        """A callback that gets the ids of each batch's rows. It is set only for an evaluation."""
 
     def __len__(self) -> int:
         return len(self.batches)

@@ -15,12 +15,12 @@ FINGERPRINT = "the listing's fingerprint"
 
 
 class Identity:
-    """Describes the data of one open input. Nothing in it depends on where the data lies."""
+    """A description of one open input's data. Nothing in it depends on where the data is stored."""
 
     def __init__(self, index: Index, rank_input: RankInput) -> None:
         self._index, self._input = index, rank_input
         self.attributes = self.describe_attributes()
-        """What a user's Dataset held when the input was opened."""
+        """The digests of a user's Dataset's attributes at the time when the input was opened."""
 
     def describe_attributes(self) -> dict[str, str]:
         """Return digests of what a user's map-style Dataset holds now. Other data has none."""
@@ -31,7 +31,8 @@ class Identity:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the listing's names, sizes and labels. File times differ between copies."""
+        """A digest of the listing's names, sizes and labels. It leaves out file times, which differ
+        between copies."""
         return self._digest(self._index.described)
 
     def released_fingerprint(self) -> str | None:
@@ -49,7 +50,7 @@ class Identity:
 
     @cached_property
     def listing(self) -> dict[str, Any]:
-        """What must be the same for a state to apply, by the names under which it is refused."""
+        """The facts that a saved state must match, under the names that a refusal quotes."""
         experiment = self._input.experiment
         return {
             "dataset": experiment.dataset.identity(),
@@ -60,7 +61,8 @@ class Identity:
 
     @property
     def subset(self) -> dict[str, str]:
-        """How `dataset.limit` chose its samples, if it left any out."""
+        """The value of `dataset.subset`, as a dict that is empty unless `dataset.limit` left
+        samples out."""
         is_limited = self._input.work.limited
         return {"dataset.subset": self._input.experiment.dataset.subset} if is_limited else {}
 

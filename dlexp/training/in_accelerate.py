@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 
 class ActiveLoader:
-    """Has the two attributes that accelerate's `GradientState` reads of the running loader."""
+    """An object with the two attributes that accelerate's `GradientState` reads from a loader."""
 
     def __init__(self, processes: int = 1) -> None:
         self._processes, self._is_last = processes, False
@@ -34,7 +34,7 @@ class ActiveLoader:
 
     @property
     def remainder(self) -> int:
-        """How many of the gathered rows to keep, or 0 for all of them."""
+        """The number of gathered rows that accelerate is to keep, or 0 for all of them."""
         return self._count_real_rows(self._processes) or 0
 
 

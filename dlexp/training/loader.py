@@ -97,12 +97,15 @@ def _is_whole(number: object) -> bool:
 
 
 class Batches:
-    """A loader whose passes are epochs. A batch that the caller keeps is never overwritten."""
+    """The loader that `dlexp.batches` returns. Each iteration over it, or pass, is one epoch.
+
+    A batch that the caller keeps is never overwritten.
+    """
 
     batch_sampler = None
-    """Lightning expects this of whatever has a `sampler`."""
+    """Lightning expects this attribute on every loader that has a `sampler`."""
     _open_copy: Callable[[], "Batches"]
-    """Repeats the call of `batches` that made this object."""
+    """A function that repeats the call of `batches` that made this object. Unpickling uses it."""
 
     def __init__(
         self,
@@ -111,19 +114,21 @@ class Batches:
         steps_per_epoch: int | None = None,
         check_content: bool = True,
     ) -> None:
-        """`experiment_for` takes the number of ranks that share this machine's CPUs."""
+        """Open the input. `experiment_for` takes the number of ranks that share this machine's
+        CPUs."""
         self._experiment_for, self._given_place = experiment_for, given_place
         self._steps_per_epoch = None if steps_per_epoch is None else int(steps_per_epoch)
         self._local_ranks = local_ranks()
         self._opened = OpenInput(experiment_for(self._local_ranks))
         self._states, self._progress = States(self._opened, check_content), Progress()
         self._trainer_place: Place | None = None
-        """The place that a trainer last gave. It still holds once the trainer has returned."""
+        """The rank and world size that a trainer last gave. They still apply after it has returned.
+        """
         self._epoch_lead = 0
-        """By how many epochs Lightning counts ahead of these batches."""
+        """The number of epochs by which Lightning's count is ahead of these batches' count."""
         self._closed = False
         self._loads = 0
-        """How many states were loaded. Loading one ends the passes that have begun."""
+        """The number of states that were loaded. Loading one ends the passes that have begun."""
         self._latest: Pass | None = None
         """The pass that handed out the latest batch."""
         self._why_no_state = why_no_state(self._opened)
@@ -132,12 +137,16 @@ class Batches:
 
     @property
     def fingerprint(self) -> str:
-        """Equal on ranks that listed the same data. Under torch.distributed dlexp compares them."""
+        """A digest of the listing, which is equal on ranks that listed the same data.
+
+        Under torch.distributed, dlexp compares the ranks' fingerprints by itself.
+        """
         return self._opened.identity.fingerprint
 
     @property
     def ordered(self) -> bool:
-        """Whether samples arrive in the sampler's order, and not in one of the loader's own."""
+        """True if samples arrive in the sampler's order, and not in an order of the
+        loader's own."""
         return self._opened.input.feed.ordered
 
     @property
@@ -147,16 +156,21 @@ class Batches:
 
     @property
     def class_to_idx(self) -> dict[str, int] | None:
+        """The label of each class by its name, or None if the data names none."""
         names = self.classes
         return None if names is None else {name: label for label, name in enumerate(names)}
 
     @property
     def batch_size(self) -> int:
+        """The number of samples in a full batch of one rank."""
         return self._opened.experiment.loader.batch_size
 
     @property
     def num_samples(self) -> int | None:
-        """How many samples an epoch has on all ranks together, before padding or dropping."""
+        """The number of samples in an epoch on all ranks together, before padding or dropping.
+
+        It is None for an iterable dataset without a length.
+        """
         self._follow_dataset()
         rows = self._opened.input.planner.epoch_rows(self.epoch)
         if self._steps_per_epoch is not None:
@@ -165,17 +179,20 @@ class Batches:
 
     @property
     def dataset(self) -> Any:
-        """The user's own Dataset. For other data, this has only a length and the classes."""
+        """The user's own Dataset. For other data, this is an object with only a length and the
+        classes."""
         own = self._opened.input.source.dataset
         return DatasetFacts(self) if own is None else own
 
     @property
     def sampler(self) -> "RankSampler":
+        """An object with `set_epoch` and a length, for code that expects a DistributedSampler."""
         return RankSampler(self)
 
     @property
     def padding(self) -> "torch.Tensor":
-        """A CPU mask of the latest batch: true where a row only repeats one, to even out ranks."""
+        """A CPU mask over the latest batch. It is true for rows that only repeat a sample to even
+        out the ranks."""
         import torch
 
         return torch.tensor(self._latest.padding() if self._latest else [], dtype=torch.bool)
@@ -187,7 +204,8 @@ class Batches:
 
     @property
     def repeated(self) -> list[int]:
-        """The ids that the latest pass gave again, in place of batches that it skipped whole."""
+        """The ids that the latest pass delivered again, in place of batches that it
+        skipped whole."""
         return self._latest.repeated if self._latest else []
 
     @property
@@ -196,7 +214,17 @@ class Batches:
         return self._progress.upcoming().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. The one that a loaded state is in keeps its position."""
+        """Choose the epoch of the next pass. Without this call, each pass is the next epoch.
+
+        Args:
+            epoch: The epoch's number, from 0. If a loaded state is in this epoch, the pass still
+                resumes from that state's position.
+
+        Example:
+            for epoch in range(90):
+                batches.set_epoch(epoch)
+                train_one_epoch(batches)
+        """
         if not _is_whole(epoch) or epoch < 0:
             raise UsageError(f"An epoch is a whole number, and cannot be negative: {epoch!r}.")
         epoch = int(epoch)
@@ -229,7 +257,11 @@ class Batches:
 
     @masked_errors()
     def state_dict(self) -> dict[str, str]:
-        """Return the position after the last batch that was handed out, as plain data."""
+        """Return the position after the last batch that was handed out, as plain data.
+
+        Example:
+            torch.save({"model": model.state_dict(), "data": batches.state_dict()}, path)
+        """
         position = self._progress.to_save()
         if any(phase.lost and phase.split.world > 1 for phase in position.phases):
             self._opened.say(
@@ -240,7 +272,17 @@ class Batches:
 
     @masked_errors()
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that position. `{}` stands for the very start."""
+        """Make the next pass resume from a saved position. A running pass is ended.
+
+        Args:
+            state_dict: A value that `state_dict()` returned, or `{}` for the very start.
+
+        Raises:
+            UsageError: The state was saved for other data, another seed or another order.
+
+        Example:
+            batches.load_state_dict(torch.load(path)["data"])
+        """
         self._follow_dataset()
         self._progress.restore(*self._states.decode(state_dict))
         self._loads, self._epoch_lead = self._loads + 1, 0
@@ -248,7 +290,8 @@ class Batches:
             self._opened.running.stop_delivery()
 
     def find_place_in(self, place: Place) -> None:
-        """Let an adapter for a trainer say which share is this process's. Arguments still win."""
+        """Set this process's share for a trainer's adapter, unless the arguments of `batches` set
+        one."""
         given_place = self._given_place
         self._given_place = lambda: given_place() or place
 
@@ -265,7 +308,7 @@ class Batches:
         return self._opened.input.planner.split(place.world, "pad" if pads else "keep")
 
     def _follow_dataset(self) -> None:
-        """Take up a Dataset's new length, unless an epoch is running on the old one."""
+        """Reopen a user's Dataset if its length has changed, unless an epoch is running."""
         opened = self._opened
         if self._closed or os.getpid() != opened.owner or self._progress.is_in_an_epoch:
             return
@@ -273,7 +316,7 @@ class Batches:
             opened.open_again(opened.experiment)
 
     def __len__(self) -> int:
-        """Return this rank's batches in a whole epoch, also when a pass resumes."""
+        """Return the number of this rank's batches in a whole epoch, also when a pass resumes."""
         self._follow_dataset()
         rank_input, most = self._opened.input, self._steps_per_epoch
         if rank_input.iterable or not rank_input.keeps_rows:
@@ -288,7 +331,7 @@ class Batches:
         return count if most is None else min(count, most)
 
     def __iter__(self) -> Iterator[Batch]:
-        """Return the next pass. It begins with its first `next`."""
+        """Return an iterator over the next pass. Loading starts with its first `next`."""
         use = use_in(sys._getframe(1))
         with masked_errors():
             if self._closed:
@@ -342,7 +385,8 @@ class Batches:
 
     @masked_errors()
     def _begin(self, use: Use) -> Cursor:
-        """Settle what a pass depends on, say what it leaves out, and return its cursor."""
+        """Prepare a pass: reopen the loader if needed, warn of lost samples, and return
+        the cursor."""
         opened, progress = self._opened, self._progress
         if not progress.is_in_an_epoch:
             # Only now is a launcher such as Lightning's sure to have started the other ranks.
@@ -392,7 +436,7 @@ class Batches:
 
     @process_state.keeping_random()
     def close(self) -> None:
-        """End the workers, and free what the batches hold."""
+        """End the workers and free their memory. Leaving a `with` block calls this."""
         self._closed = True
         if os.getpid() != self._opened.owner:
             inherited.append(self)
@@ -400,7 +444,7 @@ class Batches:
         self._opened.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Let launchers that spawn their ranks, such as Lightning's `ddp_spawn`, pass these on."""
+        """Pickle the batches as their arguments and position, for launchers such as `ddp_spawn`."""
         start = self._progress.upcoming()
         state = self._states.encode(start, peeks=0) if start.steps else None
         return _copy_at, (self._open_copy, start.epoch, state)
@@ -413,14 +457,14 @@ class Batches:
 
 
 class RankSampler:
-    """What scripts and trainers use of a `DistributedSampler`."""
+    """The `sampler` of a `Batches`. It has a `DistributedSampler`'s `set_epoch` and length."""
 
     def __init__(self, owner: Batches) -> None:
         self._owner = owner
         self.set_epoch = owner.set_epoch
 
     def __len__(self) -> int:
-        """Return this rank's samples in an epoch."""
+        """Return the number of this rank's samples in an epoch."""
         if (samples := self._owner.num_samples) is None:
             raise TypeError("This iterable dataset does not tell its length.")
         place = self._owner._place()
@@ -428,7 +472,8 @@ class RankSampler:
 
 
 class DatasetFacts:
-    """What scripts ask of `loader.dataset`, for data that dlexp reads itself."""
+    """The `dataset` of a `Batches` whose data dlexp reads itself. It has a length and
+    the classes."""
 
     def __init__(self, owner: Batches) -> None:
         self.classes, self.class_to_idx = owner.classes, owner.class_to_idx
@@ -439,7 +484,10 @@ class DatasetFacts:
 
 
 class NoState(UsageError, AttributeError):
-    """These batches cannot resume."""
+    """The error for using `state_dict` or `load_state_dict` of batches that cannot resume.
+
+    It is an `AttributeError` too, so that a trainer's `hasattr` finds no such method.
+    """
 
 
 def _without_state(kind: type[Batches], reason: str) -> type[Batches]:

@@ -22,7 +22,8 @@ from dlexp.training.content import pieces_of, short_digest, spread
 _ATTRIBUTES, _ENTRIES, _FILES, _VALUES, _DEPTH = 24, 256, 32, 4096, 6
 _CHOOSING_ATTRIBUTES = ("split", "subset", "fold", "partition", "train", "image_set")
 _PATH = re.compile(r"(/|\.\.?/|~/).*|\S*/\S*|.*\.\w{2,5}")
-"""Text that may name a file. Its folder is left out, since data may move."""
+"""This pattern matches text that may be a path. Only its file name is hashed, since data may move.
+"""
 _SCRATCH = re.compile("cache|buffer", re.IGNORECASE)
 """Attributes with such names fill as the Dataset is used, and may start out uninitialised."""
 _DATA_FILES = (".h5", ".hdf5", ".npy", ".npz", ".bin", ".parquet", ".arrow", ".tar", ".zip")
@@ -109,7 +110,7 @@ def _may_hold(value: Any, samples: int) -> bool:
 
 
 def _holds_datasets(value: Any) -> bool:
-    """Return whether it is a short list of whole columns or Datasets, as in a TensorDataset."""
+    """Return whether the value is a short list of columns or Datasets, as a TensorDataset has."""
     if type(value) not in (list, tuple) or not 0 < len(value) <= _ENTRIES:
         return False
     if isinstance(value[0], torch.utils.data.Dataset):

@@ -37,7 +37,8 @@ class Pass:
         goes_on = bool(start.phases) and start.phases[-1].split == split
         self._phases = start.phases if goes_on else (*start.phases, Phase(split))
         self._room = None if most_steps is None else most_steps - start.steps
-        """How many batches `steps_per_epoch` leaves to this pass."""
+        """The number of batches that `steps_per_epoch` leaves to this pass, or None without a
+        limit."""
         opened.running.stop_delivery()
         self._input.check_unchanged()
         self._stages = self._input.custom_stages()
@@ -85,7 +86,7 @@ class Pass:
 
     @property
     def is_running(self) -> bool:
-        """Whether the loader is still this pass's, and not taken by a newer one or closed."""
+        """True until a newer pass takes the loader over, or this pass is stopped."""
         return self._opened.running.delivery is self._source
 
     @property
@@ -176,7 +177,8 @@ class Pass:
         self._latest_ids = batch["id"].tolist() if needs_ids else range(rows)
 
     def _say_news(self) -> None:
-        """Say what first applies now, since an epoch may take days and the job may be killed."""
+        """Give each new warning now, since an epoch may take days and the job may be
+        killed before."""
         if self._handed == 1:
             for note in self._input.feed.notes:
                 self._opened.say(note)
@@ -190,7 +192,8 @@ class Pass:
             self._opened.say(f"Skipping bad samples. The first: {first}", topic="skipping")
 
     def _conclude(self) -> None:
-        """Say what a whole pass left out or repeated, and check that its data held still."""
+        """End the pass: check that the data has not changed, and log what was skipped
+        or repeated."""
         rank_input = self._input
         self.stop()
         self.is_complete = True

@@ -31,7 +31,10 @@ def _use_at(code: CodeType, offset: int) -> Use:
 
 
 def _called(done: list[dis.Instruction]) -> tuple[object, object]:
-    """Return the name with which the last instruction's call starts, and the name before that."""
+    """Return the name of the function that the last instruction calls, and the name loaded before.
+
+    For the inner call of `next(iter(batches))`, those are "iter" and "next".
+    """
     start = _start(done[-1])
     loads = [one for one in done if one.opname.startswith("LOAD_")]
     for at in reversed(range(len(loads))):

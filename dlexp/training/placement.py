@@ -27,7 +27,7 @@ _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRAN
 
 @dataclass(frozen=True)
 class Place:
-    """A process's share of the data: the `rank`th of `world`."""
+    """A process's data-parallel rank and world size, which decide its share of the data."""
 
     rank: int = 0
     world: int = 1
@@ -78,8 +78,8 @@ def _global_place() -> tuple[int, int]:
 def place_among_all(rank: int, world: int, must_match: bool = False) -> Place:
     """Return a place whose peers are all ranks of torch.distributed.
 
-    With `must_match`, they are its peers only if it is their own numbering. A program that numbers
-    its ranks in another way may be running independent jobs on them.
+    With `must_match`, the place has peers only if `rank` and `world` equal torch.distributed's own.
+    A program that numbers its ranks in another way may be running independent jobs on them.
     """
     global_rank, global_world = _global_place()
     if global_world == 1 or (must_match and (rank, world) != (global_rank, global_world)):
@@ -150,7 +150,7 @@ def trainer_place() -> Place | None:
 
 
 def default_place() -> Place:
-    """Return the place of a process whose ranks all divide the data."""
+    """Return the place by torch.distributed, for a job in which every rank is data-parallel."""
     return place_among_all(*_global_place())
 
 

@@ -13,22 +13,24 @@ from dlexp.contracts import Checkpoint
 from dlexp.order.dealing import Phase
 
 Use = Literal["peek", "iter", "once", "loop"]
-"""How the program took an iterator: as `next(iter(batches))`, by another call of `iter`, in code
-that can take only one batch, or in any other way, as a `for` loop and `enumerate` do."""
+"""The way in which the program took an iterator. `peek` is `next(iter(batches))`, and `iter` is any
+other call of `iter`. `once` is code that can take only one batch, and `loop` is anything else, such
+as a `for` loop or `enumerate`."""
 
 MOST_PEEKS = 4
 """A program that takes more single batches in a row than this is training on them."""
 
 
 class Position(NamedTuple):
-    """How far the batches have come."""
+    """A point in training: the epoch, and how much of it has been handed out."""
 
     epoch: int
     phases: tuple[Phase, ...] = ()
-    """What has been handed out of the epoch. Empty before its first batch, and after its last."""
+    """The parts of the epoch that have been handed out. This is empty before its first batch, and
+    after its last."""
     ended: bool = False
     checkpoint: Checkpoint | None = None
-    """Where the user's stream stages resume, if they have a state or change the rows."""
+    """The point from which the user's stages resume, if they have a state or change the rows."""
 
     @property
     def steps(self) -> int:
@@ -36,51 +38,53 @@ class Position(NamedTuple):
         return sum(phase.steps for phase in self.phases)
 
     def following(self) -> "Position":
-        """Return where the next pass begins, if nothing else is said."""
+        """Return the position at which the next pass begins, unless the program chooses another."""
         return Position(self.epoch + 1) if self.ended else self
 
 
 @dataclass(eq=False)
 class Cursor:
-    """The place of one iterator. Several iterators may be open at once, as with a DataLoader."""
+    """The state of one iterator over the batches. Several may be open at once, as with a
+    DataLoader."""
 
     use: Use
     position: Position
     choice: int
     """The value of `Progress._choice` when this pass began."""
     is_epoch: bool = False
-    """Whether the pass is known to be more than a peek."""
+    """True once the pass is known to be more than a peek."""
     is_nested: bool = False
-    """Whether the pass began while a loop over the same batches was running."""
+    """True if the pass began while a loop over the same batches was running."""
     is_open: bool = True
 
     @property
     def counts(self) -> bool:
-        """Whether the next pass is the epoch after this one."""
+        """True if this pass counts as an epoch, so that the next pass is the epoch after it."""
         return self.is_epoch or (self.use in ("loop", "once") and self.is_open)
 
 
 class Progress:
-    """Follows the program's passes, and its calls of `set_epoch` and `load_state_dict`."""
+    """The record of the program's passes, and of its calls of `set_epoch` and `load_state_dict`."""
 
     def __init__(self) -> None:
         self._chosen = Position(0)
-        """Where the next pass begins, until a pass counts as an epoch."""
+        """The position at which the next pass begins, until some pass counts as an epoch."""
         self._choice = 0
-        """Rises whenever the program chooses an epoch or loads a state."""
+        """A counter that rises whenever the program chooses an epoch or loads a state."""
         self._cursors: list[Cursor] = []
         """The passes that still matter, in the order in which they last moved."""
         self._has_moved = False
-        """Whether a pass has moved since the program's last choice."""
+        """True if a pass has advanced since the program last chose an epoch or loaded a state."""
         self.restored: Position | None = None
         """The position that was loaded, until the program has trained on from there."""
         self.peeks = 0
-        """How many times in a row the program has called `next(iter(batches))`."""
+        """The number of times in a row that the program has called `next(iter(batches))`."""
         self._single_batches = 0
-        """How many other passes in a row have not asked for a second batch."""
+        """The number of other passes in a row that have not asked for a second batch."""
 
     def _last_epoch(self) -> Cursor | None:
-        """Return the pass that the next one follows, or None if it begins where was chosen."""
+        """Return the cursor of the latest pass that counts as an epoch since the program's last
+        choice."""
         for cursor in reversed(self._cursors):
             if cursor.counts and cursor.choice == self._choice:
                 return cursor
@@ -88,7 +92,7 @@ class Progress:
 
     @property
     def is_in_an_epoch(self) -> bool:
-        """Whether a loop is running, which the program has not replaced by choosing an epoch."""
+        """True while a loop is running, unless the program has chosen another epoch meanwhile."""
         cursor = self._last_epoch()
         return cursor is not None and cursor.is_open and not cursor.position.ended
 

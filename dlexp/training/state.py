@@ -1,7 +1,7 @@
-"""What `Batches.state_dict` holds, and what must be unchanged for it to apply.
+"""Encode and check the state that `Batches.state_dict` returns.
 
-The state is one key with a string of JSON. torch.distributed.checkpoint restores only the keys
-that a fresh object has, and lets strings change their size, so this shape never has to change.
+The state is one key with a string of JSON. torch.distributed.checkpoint restores only the keys that
+a fresh object has, and lets strings change their size, so this shape never has to change.
 """
 
 import json
@@ -40,7 +40,8 @@ class _Phase(BaseModel):
 
 
 class _AtFirst(BaseModel):
-    """A user's Dataset as it was opened, if the trainer has changed it since."""
+    """The description of a user's Dataset when it was opened. A state holds this only if the
+    trainer has changed the Dataset since."""
 
     data: dict[str, Any]
     content: dict[str, str]
@@ -54,14 +55,15 @@ class _State(BaseModel):
     data: dict[str, Any]
     order: dict[str, Any]
     content: dict[str, str] = {}
-    """Digests of sampled content. Only those that these batches have too are compared."""
+    """Digests of sampled content by name. A name is compared only if the open batches have it too.
+    """
     at_first: _AtFirst | None = None
     peeks: _Count = 0
     checkpoint: Checkpoint | None = None
 
 
 def why_no_state(opened: OpenInput) -> str | None:
-    """Return why a pass of these batches cannot be taken up in its middle, if it cannot."""
+    """Return the reason why these batches cannot resume within an epoch, or None if they can."""
     rank_input = opened.input
     planner = rank_input.planner
     if rank_input.work.source.iterable:
@@ -76,16 +78,18 @@ def why_no_state(opened: OpenInput) -> str | None:
 
 
 class States:
-    """Turns positions in one open input into states, and back."""
+    """The encoder and decoder of states for one open input."""
 
     def __init__(self, opened: OpenInput, check_content: bool) -> None:
         self._opened, self._check_content = opened, check_content
         self._checksum: tuple[tuple[int, int], int] | None = None
         self._first = opened.identity
-        """The data as it was opened. A trainer may change its Dataset later."""
+        """The description of the data when it was opened. A trainer may change its Dataset later.
+        """
         self._attributes: tuple[tuple[int, Identity], dict[str, str]] | None = None
         self._unchecked: tuple[Position, _State] | None = None
-        """A loaded state of a Dataset that the resumed trainer has yet to change again."""
+        """A loaded state that was saved after the trainer had changed its Dataset. It is checked
+        when the pass starts, by which time the resumed trainer must have repeated that change."""
 
     def _content(self, attributes: dict[str, str]) -> dict[str, str]:
         identity = self._opened.identity
@@ -98,14 +102,16 @@ class States:
             return identity.subset | identity.files | attributes
 
     def _attributes_in(self, epoch: int) -> dict[str, str]:
-        """Look at a user's Dataset once in each epoch, since the trainer may change it."""
+        """Return the digests of a user's Dataset. They are taken anew in each epoch, as it may
+        change."""
         identity = self._opened.identity
         if self._attributes is None or self._attributes[0] != (epoch, identity):
             self._attributes = (epoch, identity), identity.describe_attributes()
         return self._attributes[1]
 
     def _order(self, epoch: int) -> dict[str, Any]:
-        """Return what must be the same within an epoch that has begun."""
+        """Return the settings of the order, which must not change within an epoch that
+        has begun."""
         rank_input = self._opened.input
         planner, sampler = rank_input.planner, rank_input.sampler
         if self._checksum is None or self._checksum[0] != (epoch, rank_input.rows):

@@ -94,7 +94,7 @@ class SeededDraws:
 
     @property
     def unused(self) -> bool:
-        """Whether nothing has been drawn so far."""
+        """True if no random number has been drawn so far."""
         python_unused = not self._python or self._python.getstate() == _state_after(self._seed)
         return python_unused and self._numpy is None and self._torch is None
 

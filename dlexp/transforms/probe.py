@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
     reason: str = ""
     """The reason why the step runs as it is."""
     disagrees: bool = False
-    """Whether the step has a rule that gave another result than the installed library."""
+    """True if the step has a rule that gave another result than the installed library."""
 
 
 class _Disagreement(Exception):

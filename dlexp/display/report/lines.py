@@ -36,7 +36,7 @@ class Chart(NamedTuple):
     seconds: str
     panels: list[Panel]
     epochs: list[float]
-    """Where each epoch after the first begins."""
+    """The horizontal position at which each epoch after the first begins."""
     stalls: list[tuple[float, float]]
     """The start and the width of each stall."""
 

@@ -1,4 +1,4 @@
-"""NVIDIA DALI, with its own reader and operators"""
+"""`loader=dali` loads images with NVIDIA DALI's own reader and operators."""
 
 import sys
 from typing import ClassVar, Literal

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def _check_driver() -> None:
-    """Check the CUDA driver. torch may be built for an older CUDA, and work where DALI cannot."""
+    """Refuse a CUDA driver that is too old for DALI. torch may still work with such a driver."""
     supported = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(supported))
     if supported.value < 13000 and any(distributions(name="nvidia-dali-cuda130")):
@@ -88,7 +88,8 @@ class DaliFeed(Feed):
         done, scheduled = 0, depth
 
         def who() -> str:
-            """Say what failed. DALI's decoder does not name the file."""
+            """Name the files in flight for an error message, since DALI does not name the
+            bad one."""
             keys = [*map(self._images.index.key, ids[done * size : (done + depth) * size])]
             return f"DALI, on one of the {len(keys)} files from {keys[0]} to {keys[-1]},"
 

@@ -14,7 +14,7 @@ SERVED = "from_the_decoded_cache"
 
 @dataclass(frozen=True)
 class _KeepsBytes(Keeper):
-    """Keeps the bytes that were read, for a source that does not say what is deterministic."""
+    """A `Keeper` that caches the raw bytes, for a source that has no keeper of its own."""
 
     source: Source
 
@@ -26,7 +26,7 @@ class _KeepsBytes(Keeper):
 
 
 class DecodedCache:
-    """Serves later epochs from what the first epoch has decoded.
+    """A cache that serves later epochs from what the first epoch has decoded.
 
     It fills once and evicts nothing, because every epoch needs each task once and so no entry is
     worth more than another. Decoder threads share this object, and worker processes share its
@@ -39,7 +39,7 @@ class DecodedCache:
         self._version: object = None
         self._per_sample = self._keeper.per_sample
         self.entries = entries
-        """Keyed by sample where possible, because each shuffled epoch has other tasks."""
+        """The entries are keyed by sample where possible, because shuffling regroups the tasks."""
         self.details = {"decoded_cache": keeper.holds if keeper else "bytes"}
 
     @property

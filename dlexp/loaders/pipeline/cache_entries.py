@@ -42,7 +42,7 @@ class Entries(Protocol):
 
 
 class OwnEntries:
-    """Keeps entries as Python objects, for the threads of one process."""
+    """Cache entries that are kept as Python objects, for the threads of one process."""
 
     def __init__(self, budget: float) -> None:
         self._budget = self._room = budget
@@ -71,10 +71,10 @@ class OwnEntries:
 
 
 class SharedEntries:
-    """Keeps entries as pickles in an in-memory file, which outlives the workers that fill it.
+    """Cache entries that are kept as pickles in an in-memory file, which outlives the workers.
 
-    The file starts with a table that holds each id's offset, or 0. An entry's arrays lie there as
-    they are, so reading it copies none of them. Pages that were never written take no memory.
+    The file starts with a table that holds each id's offset, or 0. An entry's arrays are stored
+    raw, so reading it copies none of them. Pages that were never written take no memory.
     """
 
     def __init__(self, budget: float, ids: int, descriptor: int | None = None) -> None:

@@ -33,13 +33,14 @@ class Chunk:
         self.errors: dict[int, BaseException] = {}
         self.unread = set(range(len(tasks)))
         self.reading: dict[int, Array] = {}
-        """How many tasks from a position on have been read, while one call reads several."""
+        """This maps the first position of each call that reads several tasks to its count of
+        finished reads. A stall is then blamed on the right file."""
         self.unfinished = set(self.unread)
         self.offsets = [0, *accumulate([stop - start for start, stop in tasks])]
         self.held: list[Any] | None = None
         """The decoding jobs that are held back, or None once the chunk may be decoded."""
         self.remarks: list[Tally] = []
-        """The notices and skipped samples of its tasks, which are told when it is delivered."""
+        """The notices and skipped samples of the chunk's tasks, which are reported on delivery."""
         self._pool = pool
         self._lock = threading.Lock()
         self._columns: dict[str, Array] = {}

@@ -29,14 +29,15 @@ if TYPE_CHECKING:
 
 
 class PipelineFeed(PieceFeed):
-    """Runs the reader and decoder threads in this process, which may itself be a worker."""
+    """The feed that runs the reader and decoder threads in this process, which may be a worker."""
 
     def __init__(
         self, options: "Pipeline", work: Work, spare: int = 0, kept: Entries | None = None
     ) -> None:
-        """Only a worker process passes `spare` and `kept`.
+        """Set up the buffer pools and the cache. Only a worker process passes `spare` and `kept`.
 
-        `spare` is how many free buffers the pools keep, and `kept` holds the cache's entries.
+        `spare` is the number of free buffers that the pools keep, and `kept` holds the cache's
+        entries.
         """
         self.work = replace(work, stays_here=True) if options.processes == 0 else work
         self.batch_size = options.batch_size

@@ -58,7 +58,8 @@ def _serve(connection: Connection, work: Work) -> None:
 
 
 class OpaqueFeed(PieceFeed):
-    """Each worker makes whole batches. Without workers, the thread that asks makes them."""
+    """The feed for a user's Dataset. Each worker makes whole batches, or the caller if there is
+    none."""
 
     def __init__(self, work: Work, workers: int, batch_size: int, prefetch: int) -> None:
         assert work.source.opaque is not None

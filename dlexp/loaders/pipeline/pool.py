@@ -12,13 +12,13 @@ from dlexp.loaders.worker_process import WorkerProcess, end_workers, forks, star
 
 
 class NewSource(NamedTuple):
-    """Asks a worker to load from this copy of the source from now on."""
+    """A request that a worker loads from this pickled copy of the source from now on."""
 
     pickled: bytes
 
 
 class EndEpoch(NamedTuple):
-    """Asks a worker to stop the epoch's threads, and to report what they have counted."""
+    """A request that a worker stops the epoch's threads, and reports what they have counted."""
 
     abandoned: bool = False
     """If true, the worker may fail the requests that it has not answered yet."""
@@ -35,7 +35,7 @@ class WorkerPool:
     def __init__(
         self, serve: Callable[..., None], work: Work, arguments: list[tuple[Any, ...]], what: str
     ) -> None:
-        """The arguments are those of `start_workers`, and `what` names the workers in a stall.
+        """Store the arguments for `start_workers`. `what` names the workers in a `StallError`.
 
         No process starts yet. If the source cannot be sent to one, this raises `CannotStart`.
         """

@@ -28,7 +28,10 @@ _WHAT = "a process of the loader"
 
 
 class ProcessFeed(PieceFeed):
-    """Shares the pipeline's threads out among processes, or runs them here if none can start."""
+    """The feed that divides the pipeline's threads among worker processes.
+
+    With `loader.processes=auto`, it runs the threads in this process if no worker can start.
+    """
 
     def __init__(self, options: "Pipeline", work: Work, count: int) -> None:
         self._options, self._work, self._count = options, work, count

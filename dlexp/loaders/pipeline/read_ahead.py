@@ -24,12 +24,12 @@ def _lengths(reads: Sequence[Read]) -> list[int]:
 
 
 class ReadAhead:
-    """Allows `prefetch` chunks, and more if that few tasks would leave threads idle.
+    """The limit on chunks in flight: `prefetch` of them, or more if threads would otherwise idle.
 
     Threads would idle with small batches or with many readers. `read_ahead_mb` bounds the extra
-    chunks. Chunks that only serve the readers beyond `loader.readers` stay encoded, and so take
-    far less memory. A file whose size was never listed counts as the largest that has been read so
-    far. Only the thread that hands out work may use this object.
+    chunks. Chunks that only serve the readers beyond `loader.readers` stay encoded, and so take far
+    less memory. A file whose size was never listed counts as the largest that has been read so far.
+    Only the thread that hands out work may use this object.
     """
 
     def __init__(self, work: Work, options: "Pipeline") -> None:
@@ -40,7 +40,7 @@ class ReadAhead:
         self.decoded = options.prefetch
         """The number of chunks, from the oldest on, that may be decoded."""
         self._held: deque[tuple[_Size, _Size]] = deque()
-        """For each chunk in flight, the size of its reads and the size of its decoded rows."""
+        """The size of the reads and the size of the decoded rows, for each chunk in flight."""
         self._read = _Size()
 
     def add(self, run: list[Task], readers: int) -> None:

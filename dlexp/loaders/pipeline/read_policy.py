@@ -18,11 +18,15 @@ _STRIKES = 3
 
 
 class ReadPolicy:
-    """Estimates that decoder threads update without a lock. A lost update only makes one stale."""
+    """The running estimates that decide who reads and how many tasks a decoder claims.
+
+    Decoder threads update them without a lock, since a lost update only makes an estimate stale.
+    """
 
     def __init__(self) -> None:
         self.direct = True
-        """Whether decoders still read for themselves. Once false, it stays so."""
+        """True while the decoders read for themselves. Once it is false, it stays so for the epoch.
+        """
         self.tasks_at_once = 1
         self.task_bytes = 0
         """The memory that a task's reads took lately."""
@@ -41,6 +45,7 @@ class ReadPolicy:
             self.direct = False
 
     def after_working(self, tasks: int, seconds: float) -> None:
-        """Aim at claims that take `_CLAIM_S`, and grow toward that by at most four times."""
+        """Adjust `tasks_at_once` so that a claim takes `_CLAIM_S`. It at most quadruples
+        each time."""
         wanted = int(_CLAIM_S * tasks / seconds)
         self.tasks_at_once = max(min(wanted, 4 * self.tasks_at_once, _MOST), 1)

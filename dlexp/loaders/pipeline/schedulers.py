@@ -42,7 +42,7 @@ class Scheduler:
     def __init__(
         self, stages: Stages, readers: ReaderCount, decoders: int, set_up: Callable[[], None]
     ) -> None:
-        """Each decoder calls `set_up` first. Readers start only as reads come to them."""
+        """Start the decoder threads, which each call `set_up` first. Readers start on demand."""
         self.stages = stages
         self.more_coming = False
         """The caller sets this while chunks that it has not yet submitted will follow."""
@@ -53,7 +53,7 @@ class Scheduler:
             "read", readers.now, self._work.profile, readers.set_up_thread
         )
         self._handing_over = threading.Lock()
-        """Guards each chunk's `held`."""
+        """This lock guards each chunk's `held`."""
         self._decoders = WorkerThreads("decode", decoders, self._work.profile, set_up)
         self._interrupted = False
         self._awaited = threading.Event()
@@ -163,7 +163,7 @@ class DirectScheduler(Scheduler):
     ) -> None:
         self._policy = ReadPolicy()
         self._lock = threading.Lock()
-        """Guards `_unclaimed`, and is never held during a read or a decode."""
+        """This lock guards `_unclaimed`, and is never held during a read or a decode."""
         self._unclaimed: deque[tuple[Chunk, int]] = deque()
         """The chunks that have tasks left, oldest first, each with the first such position."""
         super().__init__(stages, readers, decoders, set_up)
@@ -218,7 +218,8 @@ class DirectScheduler(Scheduler):
 
 
 class CallerScheduler(Scheduler):
-    """Serves `loader.workers=0`. The thread in `wait` decodes, and without readers also reads."""
+    """The scheduler for `loader.workers=0`. The thread that calls `wait` decodes, and it also reads
+    if there are no reader threads."""
 
     def __init__(self, stages: Stages, readers: ReaderCount) -> None:
         super().__init__(stages, readers, 0, lambda: None)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Decode(NamedTuple):
-    """Asks a worker for the rows of these tasks."""
+    """A request that a worker reads and decodes these tasks."""
 
     epoch: int
     tasks: list[Task]

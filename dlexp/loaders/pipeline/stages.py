@@ -35,7 +35,7 @@ class Stages:
     ) -> None:
         self.work = work
         self.memory = memory
-        """Allocates the buffers that reads fill."""
+        """The allocator of the buffers that reads fill."""
         self.largest_read = 0
         """The largest read so far, in bytes. Threads race to set it, so it is an estimate."""
         self._epoch = epoch

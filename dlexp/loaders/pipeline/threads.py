@@ -12,7 +12,7 @@ from dlexp.tally import Tally
 from dlexp.tally.profiling import sampled
 
 JOIN_S = 2.0
-"""How long to wait for threads to end. One that is stuck in a read is left behind, as a daemon."""
+"""The seconds to wait for threads to end. A thread that is stuck in a read is left behind."""
 Job = Callable[[Tally], None]
 """A job gets the tally of the thread that runs it, and must not raise."""
 
@@ -33,7 +33,7 @@ class WorkerThreads:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self.put = self._jobs.put
         self._lock = threading.Lock()
-        """Held while a thread is started, so that `stop` misses none."""
+        """This lock is held while a thread is started, so that `stop` misses none."""
         self._threads: list[tuple[threading.Thread, Tally]] = []
         self._stopped = False
 

@@ -1,4 +1,4 @@
-"""Ray Data: over dlexp's tasks, or with its own readers."""
+"""`loader=ray` runs dlexp's tasks on Ray Data, or with `native=true` uses Ray's own readers."""
 
 from collections.abc import Mapping
 from typing import ClassVar

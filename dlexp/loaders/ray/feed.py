@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dlexp.loaders.ray import Ray
 
 ONCE = {"max_retries": 0}
-"""Turns off retries. Ray would otherwise silently repeat the task of a worker that died."""
+"""These options turn off retries. Ray would otherwise silently repeat a dead worker's task."""
 _WARM_UP_S, _WIND_DOWN_S = 600, 3
 _CHATTER = ".*ray_remote_args|The maximum number of concurrent"
 _unpacked: dict[str, Work] = {}
@@ -91,7 +91,8 @@ class RayFeed(Feed):
             raise
 
     def _start_up(self) -> None:
-        """Workers import and connect, and Ray Data starts its actors, before any clock runs."""
+        """Have the workers import and connect, and Ray Data start its actors, before the clock
+        runs."""
         import ray
         import ray.data
 
@@ -108,7 +109,8 @@ class RayFeed(Feed):
 
     @contextmanager
     def context(self) -> Iterator[Any]:
-        """Datasets made in this block keep these settings. The program's own are untouched."""
+        """Apply dlexp's settings to the Ray datasets that are made in the block, and to
+        no others."""
         from ray.data import DataContext
 
         ours = DataContext.get_current().copy()

@@ -1,4 +1,4 @@
-"""Start a private Ray that contacts nobody, or join one."""
+"""Start a private Ray instance that makes no outside connection, or join a running one."""
 
 import logging
 import os
@@ -107,7 +107,10 @@ class Instance:
             )
 
     def close(self, stragglers: bool = False) -> None:
-        """With `stragglers`, threads may still call Ray, which must not start anew for them."""
+        """Shut Ray down, unless the program started it.
+
+        With `stragglers`, threads may still call Ray, so its automatic restart is turned off.
+        """
         if os.getpid() != self._owner:
             return
         if self.kind != "yours":

@@ -1,4 +1,4 @@
-"""Ray Data's own readers, used as its documentation shows: `read_images` and `read_parquet`."""
+"""The feeds of `loader.native=true`, which call Ray Data's `read_images` and `read_parquet`."""
 
 from collections.abc import Generator
 from functools import partial

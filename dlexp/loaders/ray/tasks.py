@@ -1,4 +1,4 @@
-"""dlexp's tasks as a Ray Data source. Its rows carry the workers' pickled outcomes."""
+"""Run dlexp's tasks as a Ray Data source, whose rows carry the workers' pickled outcomes."""
 
 import pickle
 from collections.abc import Generator, Iterator
@@ -45,7 +45,11 @@ def _collate(parts: list[Rows]) -> Rows:
 
 
 def _cells(outcome: Outcome) -> Any:
-    """Return a table with a row for the pickle, after a count, and a row for each large array."""
+    """Return an outcome as an Arrow table of binary rows, without copying its large arrays.
+
+    The first row holds the number of large arrays and then the pickle. Each further row is one
+    array.
+    """
     large: list[Any] = []
 
     def is_small(buffer: pickle.PickleBuffer) -> bool:

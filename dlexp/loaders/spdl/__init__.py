@@ -1,4 +1,4 @@
-"""SPDL: a pipeline of threads over FFmpeg"""
+"""`loader=spdl` loads images with SPDL, which runs FFmpeg on a pipeline of threads."""
 
 from typing import ClassVar
 

@@ -34,7 +34,7 @@ def start_worker(number: int) -> None:
 
 
 class TaskDataset(Dataset[Outcome]):
-    """Reads and decodes the tasks of each `Order`."""
+    """A map-style dataset whose item for an `Order` is the decoded rows of its tasks."""
 
     def __init__(self, work: Work) -> None:
         self.work = work
@@ -45,7 +45,7 @@ class TaskDataset(Dataset[Outcome]):
 
 
 class StreamDataset(IterableDataset[Outcome]):
-    """Batches the samples of a user's IterableDataset."""
+    """An iterable dataset that batches the samples of a user's IterableDataset."""
 
     def __init__(self, work: Work, batch_size: int, drop_last: bool) -> None:
         self.work = work

@@ -55,7 +55,8 @@ class _Orders:
 
 
 class TorchFeed(PieceFeed):
-    """Runs a DataLoader whose items are whole runs of tasks, which its workers read and decode."""
+    """The feed that runs a DataLoader. Each item is a run of tasks, which a worker reads and
+    decodes."""
 
     def __init__(self, options: "Torch", work: Work) -> None:
         if options.pin_memory and not torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""WebDataset in a DataLoader, for dataset=shards"""
+"""`loader=webdataset` loads `dataset=shards` with WebDataset, inside a DataLoader."""
 
 from typing import ClassVar
 

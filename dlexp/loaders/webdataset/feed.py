@@ -34,7 +34,10 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Stages:
-    """Converts WebDataset's samples to rows. A rank's share may begin or end inside a shard."""
+    """The WebDataset pipeline stages that pick out the planned pictures and decode them.
+
+    Picking is needed because a rank's share may begin or end inside a shard.
+    """
 
     images: EncodedImages
     shards: dict[str, int]

@@ -33,7 +33,7 @@ class Opener:
                 yield {"url": name, "stream": stream}
 
     def replace_in(self, dataset: Any) -> None:
-        """Take the place of the opener among the stages of a `WebDataset`."""
+        """Put this object in place of the built-in opener, among the stages of a `WebDataset`."""
         theirs = (StreamingOpen, FileCache)  # WDS_CACHE chooses the second, which hides the store
         (at,) = (n for n, stage in enumerate(dataset.pipeline) if isinstance(stage, theirs))
         dataset.pipeline[at] = self

@@ -29,7 +29,7 @@ class Account:
     anonymous: bool = False
     requester_pays: bool = False
     express: bool = False
-    """Whether the bucket is an S3 Express directory bucket, which needs session credentials."""
+    """True if the bucket is an S3 Express directory bucket, which needs session credentials."""
 
     @property
     def payer(self) -> dict[str, str]:

@@ -24,7 +24,7 @@ from dlexp.transforms.steps.registry import (
 Box = tuple[int, int, int, int]
 """A box is given as left, top, width and height."""
 ATTEMPTS = 10
-"""How often the libraries draw a random box before they give up on finding one that fits."""
+"""The number of random boxes that the libraries draw before they give up on one that fits."""
 _PADDINGS = {padding.name.lower(): padding for padding in Padding}
 
 

@@ -23,19 +23,20 @@ ANY_PICTURE = (IMAGE, BYTES, VALUES)
 
 
 class StepRule(NamedTuple):
-    """How to plan a class of steps that change the picture."""
+    """The rule for planning a class of transform steps that change the picture."""
 
     plan: PlanFunction
     forms: tuple[int, ...]
     """The forms of picture on which the step may be planned."""
     tolerance: int
-    """How many levels the probe lets the result be off, where the library computes in floats."""
+    """The number of pixel levels by which the probe lets a result differ from the library's. It
+    allows for a library that computes in floats."""
     seeds: int
-    """How many seeds the probe tries, which should be enough to reach each branch of the plan."""
+    """The number of seeds that the probe tries, which should reach each branch of the plan."""
 
 
 class ContainerRule(NamedTuple):
-    """How to plan a class of steps that only choose which other steps run."""
+    """The rule for planning a class of transform steps that only choose which other steps run."""
 
     choose: ChooseFunction
     attribute: str

@@ -41,7 +41,7 @@ class BlockedTime:
             with suppress(OSError):
                 self._statistics = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         self._switches: tuple[int, int] = (-1, -1)
-        """How often the thread has gone to sleep, and how often it has been preempted."""
+        """The numbers of times that the thread has gone to sleep and that it has been preempted."""
         self._queued_s = 0.0
         self.part_of(0)
 

@@ -28,7 +28,8 @@ _LIBRARIES = {
 }
 _CONTAINER_ATTRIBUTES = ("transforms", "transform", "lambd", "_modules")
 _MOST = 64
-"""How many entries of a list are looked at. A longer one holds samples, or parts that are alike."""
+"""The number of a list's entries that are inspected. A longer list holds samples or similar parts.
+"""
 
 
 def attributes_of(value: Any) -> dict[str, Any]:

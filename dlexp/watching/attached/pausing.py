@@ -21,7 +21,7 @@ _FEWEST, _USUAL, _AHEAD = 3, 12, 2
 
 
 class Pause:
-    """Whether this process is paused. The loaders of its trials are then not logged."""
+    """The pause of this process for `explain`. While it is active, new loaders are not logged."""
 
     def __init__(self) -> None:
         self.active = False

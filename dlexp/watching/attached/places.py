@@ -21,7 +21,7 @@ def is_users(file: str) -> bool:
 
 @dataclass
 class Place:
-    """Where a loader was made."""
+    """The place in the user's script at which a loader was made."""
 
     calls: tuple[str, ...]
     """Each of the user's lines on the stack, the innermost first."""

@@ -23,7 +23,7 @@ _ENDING = {
 _WAIT_FOR_KILL_S = 0.5
 
 paused = False
-"""Whether `explain` has paused this process. From then on, no timer's handler runs either."""
+"""True once `explain` has paused this process. From then on, no timer's handler runs either."""
 
 
 def open_for_appending(file: str | os.PathLike[str]) -> int:

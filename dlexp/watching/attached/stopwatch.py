@@ -9,7 +9,7 @@ from .blocking import BlockedTime
 
 
 class Name(NamedTuple):
-    """What a stretch of time is charged to."""
+    """The label that a stretch of time is charged to."""
 
     kind: str
     """One of read, decode, transform, dataset, collate and hand-over."""

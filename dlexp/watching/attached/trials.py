@@ -1,4 +1,4 @@
-"""For `explain`: time the script's live Dataset under other settings, as dlexp orders."""
+"""Time the script's live Dataset under the loader settings that `explain` asks for."""
 
 from __future__ import annotations
 
