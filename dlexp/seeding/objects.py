@@ -185,7 +185,7 @@ def _seed(generator: Any, seed: int) -> None:
     elif isinstance(bits := generator._bit_generator, np.random.MT19937):
         generator.seed(seed)
     else:
-        generator.set_state(type(bits)(seed).state)
+        generator.set_state(dict(type(bits)(seed).state))
 
 
 def _state(generator: Any) -> Any:
