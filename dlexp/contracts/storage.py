@@ -6,15 +6,11 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from dlexp.contracts.base import (
-    Allocate,
-    Bytes,
-    Read,
-    Scattered,
-)
+from dlexp.contracts.base import UNKNOWN_LENGTH, Allocate, Bytes, Read, Scattered
 from dlexp.contracts.option import Option
 from dlexp.errors import UsageError
 from dlexp.index import Array
+from dlexp.runtime.memory import page_aligned
 from dlexp.runtime.patience import STALL_TIMEOUT_S
 from dlexp.tally import Tally
 
@@ -205,6 +201,13 @@ class Store(ABC):
     def cache_counters(self) -> dict[str, CacheBytes]:
         """Return each server's cache counters, if the store has a cache that keeps any."""
         return {}
+
+
+def read_bytes(store: Store, read: Read, tally: Tally | None = None) -> Bytes:
+    """Return the bytes of one read in fresh memory, also if its file's size was never listed."""
+    if read.length == UNKNOWN_LENGTH:
+        return store.read_whole(read.key, page_aligned, tally or Tally())
+    return store.read(read, None, tally)
 
 
 class Storage(Option):

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlexp.contracts import UNKNOWN_LENGTH, Batch, IdBatchTask, Read
+from dlexp.contracts.storage import read_bytes
 from dlexp.errors import SampleError
 from dlexp.index import Array
 from dlexp.measure.probes import ProbeInput
-from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 if TYPE_CHECKING:  # the stream imports torch, which the supervising process must not
@@ -97,10 +97,7 @@ class StoreProbe(ProbeInput):
         if self.work.delay_s:
             time.sleep(self.work.delay_s)
         try:
-            if read.length == UNKNOWN_LENGTH:
-                data = self.store.read_whole(read.key, page_aligned, tally)
-            else:
-                data = self.store.read(read, None, tally)
+            data = read_bytes(self.store, read, tally)
         except SampleError:
             if not self.work.skip_bad:
                 raise

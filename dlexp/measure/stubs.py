@@ -20,9 +20,9 @@ from dlexp.contracts import (
     Store,
     Task,
 )
+from dlexp.contracts.storage import read_bytes
 from dlexp.errors import SampleError
 from dlexp.index import Array
-from dlexp.runtime.memory import page_aligned
 from dlexp.tally import Tally
 
 _STREAMED_READ = 8 << 20
@@ -62,8 +62,7 @@ class MemoryStore(Store):
 
     def hold(self, store: Store, read: Read) -> int:
         try:
-            whole = read.length == UNKNOWN_LENGTH
-            data = store.read_whole(read.key, page_aligned, Tally()) if whole else store.read(read)
+            data = read_bytes(store, read)
         except SampleError as error:
             self.data[read[:2]] = error
             return 0

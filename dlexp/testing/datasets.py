@@ -10,7 +10,6 @@ import numpy as np
 
 from dlexp.columns import join
 from dlexp.contracts import (
-    UNKNOWN_LENGTH,
     Bytes,
     Context,
     Dataset,
@@ -26,6 +25,7 @@ from dlexp.contracts import (
     as_source,
     keeper_of,
 )
+from dlexp.contracts.storage import read_bytes
 from dlexp.devices.cpu import Cpu
 from dlexp.errors import SampleError
 from dlexp.index import Index
@@ -33,7 +33,6 @@ from dlexp.input.location import open_origin
 from dlexp.loaders.pipeline import Pipeline
 from dlexp.loaders.torch import Torch
 from dlexp.order.tasks import tasks_of
-from dlexp.runtime.memory import page_aligned
 from dlexp.samplers.sequential import Sequential
 from dlexp.steps.none import NoStep
 from dlexp.storage.posix import Posix
@@ -155,13 +154,7 @@ def _check_bad_data(source: Source, task: Task, data: Sequence[Bytes]) -> None:
 
 
 def _fetch(source: Source, store: Store, task: Task) -> list[memoryview]:
-    data = []
-    for read in source.reads(task):
-        if read.length == UNKNOWN_LENGTH:
-            data.append(store.read_whole(read.key, page_aligned, Tally()))
-        else:
-            data.append(store.read(read))
-    return [memoryview(bytearray(part)) for part in data]
+    return [memoryview(bytearray(read_bytes(store, read))) for read in source.reads(task)]
 
 
 def _scope(*tasks: Task) -> PlainScope:
