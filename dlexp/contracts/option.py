@@ -38,8 +38,8 @@ class Tunable(NamedTuple):
 
     most: int
     kind: Literal["cpu", "io", "buffer"] = "cpu"
-    """The resource that the key sets. `tune` raises a `cpu` or `io` key only while CPUs are idle,
-    and a `buffer` key at any time."""
+    """The resource that the key sets. `tune` raises a `cpu` or `io` key well past the number of
+    CPUs only while the workers wait, and a `buffer` key whenever memory allows."""
 
 
 class TrialChange(NamedTuple):

@@ -46,27 +46,28 @@ def batches(
     transform: Any = None,
     collate_fn: Any = None,
 ) -> "Batches":
-    """Open a config's loader in this process. Nothing is timed, stored or tracked.
-
-        with dlexp.batches(["dataset.path=/data/train", "sampler=shuffle"]) as batches:
-            for batch in batches:
-                train(batch["image"], batch["label"])
+    """Open a config's loader in this process, for training. Nothing is timed, stored or tracked.
 
     Args:
         overrides: The command line's overrides, as a list or a mapping.
         config_dir: A folder of your own configs and options.
         config_name: The name of the main config.
-        rank: Which share of the data this process gets. By default, it is the data-parallel rank
-            of the running trainer, or else the rank of `torch.distributed`.
-        world_size: How many shares there are. It goes with `rank`.
+        rank: The share of the data that this process gets. By default, it is the data-parallel
+            rank of the running trainer, or else the rank of `torch.distributed`.
+        world_size: The number of shares. Give it together with `rank`.
         mesh: A `DeviceMesh`, whose data-parallel dimensions choose the share.
         group: The data-parallel process group, whose ranks get one share each.
-        steps_per_epoch: Ends each epoch after this many batches.
-        check_content: Whether a state is refused if the files' names, sizes or sampled content
+        steps_per_epoch: The number of batches after which each epoch ends.
+        check_content: If true, a state is refused if the files' names, sizes or sampled content
             differ. The number of samples must be the same in any case.
         dataset: A torch Dataset to load, in place of a configured dataset.
-        transform: What an image dataset calls on each picture.
-        collate_fn: What makes a batch of the samples of `dataset`.
+        transform: A function that an image dataset calls on each picture.
+        collate_fn: A function that makes a batch from a list of the samples of `dataset`.
+
+    Example:
+        with dlexp.batches(["dataset.path=/data/train", "sampler=shuffle"]) as batches:
+            for batch in batches:
+                train(batch["image"], batch["label"])
     """
     arguments = dict(locals())
     place = given_place(rank, world_size, mesh, group)
