@@ -24,6 +24,7 @@ from dlexp.formats.tar.packing import as_tar
 from dlexp.formats.tar.sidecar import sidecar
 from tests.formats.test_tfrecord import example, framed
 from tests.records.support import encoded, flat, jpeg, same, write_files
+from tests.support import keys_of, upload
 
 COUNT, BAD = 12, 7
 HALVES = {"a": range(6), "b": range(6, COUNT)}
@@ -220,6 +221,16 @@ def test_a_balancing_sampler_finds_the_labels(format):
         opened(words, "sampler.weights=weights.npy", sampler="weighted") as expected,
     ):
         assert ids(samples(balanced)) == ids(samples(expected))
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "hdf5"])
+def test_an_object_store_gives_the_same_samples(format, minio):
+    """tests/records/test_owners.py does this for the other formats of records."""
+    words = [*WRITERS[format](None), *PIPELINE.split()]
+    upload(Path("d"), minio.backing.open(f"formats/{format}"))
+    bucket = ["storage=s3", f"dataset.path=s3://bench/formats/{format}", *keys_of(minio.settings)]
+    with opened(words) as local, opened(words, *bucket) as remote:
+        assert same(samples(remote), samples(local))
 
 
 def test_the_manuals_own_format_and_kind(monkeypatch):

@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,16 +260,3 @@ def test_a_run_is_audited_and_counts_what_it_read(data, format, figures):
     for name, each in figures.items():
         rate = getattr(result.summary, name) / result.summary.samples_per_s
         assert rate == pytest.approx(each, rel=1e-3)
-
-
-def test_the_manuals_kind():
-    from tests.records.support import rows
-    from tests.support import REPO
-
-    code = (REPO / "docs/records.md").read_text().split("# my_kinds.py")[1].split("```")[0]
-    Path("my_kinds.py").write_text(code)
-    write_files("data", {"a.raw": np.array([500, 2000], "<u2").tobytes()})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(".")
-        (row,) = rows("dataset.path=data", "dataset.fields.depth=raw:my_kinds.Depth")
-    assert row["depth"].tolist() == [0.5, 2]
