@@ -8,4 +8,5 @@ limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # this dataset has none
 stale_manifest: fail # this dataset has no manifest
+accept: null # this dataset raises no doubts
 synthetic: null

@@ -5,6 +5,7 @@ limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
+accept: null # labels, splits or both: train although these look wrong
 list: null # a CSV that names the files under `path`; null: all files there
 delimiter: auto # or tab, space, or one character
 column: 1 # of the names: a number from 1, or a title

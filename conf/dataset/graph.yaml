@@ -8,6 +8,7 @@ dataset:
   path: null # null: synthetic data, generated once and kept
   manifest: null # this dataset has none
   stale_manifest: fail # this dataset has no manifest
+  accept: null # this dataset raises no doubts
   limit: null
   subset: first # which `limit` seeds: first or random
   seeds: train_mask # another mask, or all

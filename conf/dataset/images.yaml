@@ -5,6 +5,7 @@ limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
+accept: null # labels, splits or both: train although these look wrong
 decoder: auto # pillow, torchvision, libjpeg or turbo; auto is the loader's preference
 recipe: eval # eval: resize and centre crop; train: random resized crop and flip
 dtype: float32 # normalised with ImageNet's mean and std; or uint8

@@ -5,6 +5,7 @@ limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
+accept: null # labels, splits or both: train although these look wrong
 image_pattern: "*_x.npy" # .npy also matches .npz
 label_pattern: "*_y.npy" # null: no labels
 image_key: null # which array of an .npz that has several

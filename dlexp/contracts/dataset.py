@@ -2,9 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from dlexp.contracts.base import (
     Context,
@@ -15,6 +15,7 @@ from dlexp.contracts.option import Option
 from dlexp.contracts.source import Source
 from dlexp.contracts.storage import Store
 from dlexp.contracts.text import Text
+from dlexp.doubts import Topic
 from dlexp.index import Array, Index
 
 
@@ -56,7 +57,14 @@ class Dataset(Option):
     subset: Literal["first", "random"] = "first"
     manifest: Text | None = None
     stale_manifest: Literal["fail", "relist", "keep"] = "fail"
+    accept: list[Topic] | None = None
+    """The doubts about the listing that `dlexp.batches` is to log, and not to refuse."""
     synthetic: Synthetic | None = None
+
+    @field_validator("accept", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @property
     def own_code(self) -> str | None:
@@ -75,7 +83,7 @@ class Dataset(Option):
     def index_options(self) -> str:
         """Return the options that `index` depends on. Jobs that agree on them share a listing."""
         return self.model_dump_json(
-            exclude={"limit", "subset", "manifest", "stale_manifest", "synthetic"}
+            exclude={"limit", "subset", "manifest", "stale_manifest", "accept", "synthetic"}
         )
 
     @abstractmethod

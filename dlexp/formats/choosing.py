@@ -16,8 +16,10 @@ from dlexp.errors import UsageError, describe
 from dlexp.fields.naming import kind_by_extension, parse_field
 from dlexp.formats.base import Format
 from dlexp.formats.compression import without_ending
+from dlexp.formats.foreign import refuse_foreign
 from dlexp.formats.notes import is_no_data
 from dlexp.formats.scan import Files
+from dlexp.formats.table_logs import refuse_listed_logs
 from dlexp.index import Index, pack_versions
 
 if TYPE_CHECKING:
@@ -103,6 +105,10 @@ def index_records(store: Store, options: "Records") -> Index:
     if not files.sizes:
         raise UsageError(f"No files in {store.where()}: it is empty or absent. Check dataset.path.")
     name = _guess(files, options) if options.format == "auto" else options.format
+    if options.format == "auto":
+        refuse_listed_logs(files)
+        if name == "folder" and not (options.fields or options.decode):
+            refuse_foreign(files, "To take each file whole as a sample, set dataset.format=folder.")
     format = format_class(name)
     format.choose_files(files)
     if not files.sizes:

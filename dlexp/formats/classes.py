@@ -1,4 +1,4 @@
-"""Number an image dataset's classes, and warn where the numbers may not be the intended ones."""
+"""Number an image dataset's classes, and say where the numbers may not be the intended ones."""
 
 import json
 import os
@@ -9,9 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from dlexp.contracts import Store
+from dlexp.doubts import doubt
 from dlexp.errors import DlexpError, UsageError
-from dlexp.formats.notes import SPLITS
 from dlexp.formats.scan import is_clutter
+from dlexp.formats.splits import SPLIT_WORD, SPLITS, mixed_splits
 
 Classes = str | Sequence[str] | None
 """`dataset.classes`: the names, a file of them, or a folder with a subfolder for each."""
@@ -19,6 +20,7 @@ _NO_CLASS = {"images", "image", "imgs", "img", "jpegimages", "data"}
 
 
 def subfolders(store: Store) -> list[str]:
+    """Return the sorted names of the store's folders, without the hidden ones."""
     names = store.folders()
     if names is None:
         names = [key.partition("/")[0] for key, _ in store.list(is_clutter) if "/" in key]
@@ -28,7 +30,7 @@ def subfolders(store: Store) -> list[str]:
 def given_labels(
     store: Store, classes: str | Sequence[str], found: Collection[str]
 ) -> dict[str, int]:
-    """The label of each class that `dataset.classes` names. The data has those in `found`."""
+    """Return the label of each class in `dataset.classes`. `found` has the data's own classes."""
     if not isinstance(classes, str):
         names = list(classes)
     elif os.path.isfile(file := os.path.expanduser(classes)):
@@ -63,7 +65,7 @@ def _lines(file: str) -> list[str]:
 
 
 def unused_classes(labels: dict[str, int], found: Collection[str]) -> list[str]:
-    """A note, which also gives away a title line in a file of names."""
+    """Return a note on classes without samples. It also reveals a title in a file of names."""
     if not (unused := [name for name in labels if name not in found]):
         return []
     return [
@@ -71,41 +73,79 @@ def unused_classes(labels: dict[str, int], found: Collection[str]) -> list[str]:
     ]
 
 
-def doubts(store: Store, classes: list[str], folders: set[str]) -> list[str]:
-    """Warnings on labels that count `classes`, which are those of `folders` that hold images."""
-    notes = []
+def doubts(store: Store, classes: list[str], folders: set[str], keys: list[str]) -> list[str]:
+    """Return the notes and doubts on labels that come from numbering the class folders.
+
+    Args:
+        store: The folder that holds the class folders.
+        classes: The sorted names of the folders that hold samples.
+        folders: The names of the folders that hold any listed file.
+        keys: The samples' files.
+
+    Example:
+        notes += doubts(store, ["cat"], {"cat"}, ["cat/0.jpg"])
+    """
+    if not_classes := _not_classes(store, classes):
+        return [not_classes]
+    notes = mixed_splits(keys, are_samples=True)
     every = folders | {name for name in store.folders() or () if name and not is_clutter(name)}
     if empty := sorted(every - set(classes)):
-        notes.append(f"{len(empty)} folder(s) without images get no label, such as {empty[0]}.")
+        text = f"{len(empty)} folder(s) without images get no label, such as {empty[0]}."
         if empty[0] < classes[-1]:
-            notes[0] += (
-                " If that is a class, the labels after it shift: set dataset.classes to a folder "
-                "or list of all classes."
+            advice = (
+                "If that is a class, the labels after it shift: set "
+                f"dataset.classes={store.where()} to number every folder, or list all classes."
             )
-    elif missing := _missing_from_training(store, classes):
-        notes.append(missing)
+            return [*notes, doubt("labels", f"{text} {advice}")]
+        notes.append(text)
+    return notes + _differences_from_training(store, classes)
+
+
+def _not_classes(store: Store, classes: list[str]) -> str | None:
+    """Return a doubt if the folders are named like splits, or like a place for all pictures."""
     splits = [name for name in classes if name.lower() in SPLITS]
-    # "train" is also a vehicle, in a long list of classes.
-    if len(splits) * 2 > len(classes) or all(name.lower() in _NO_CLASS for name in classes):
-        notes.append(
-            f"The folders of {store.where()} do not look like classes, but they give the labels: "
-            f"{', '.join(classes[:5])}. Set dataset.path to a folder that has one for each class."
+    if len(splits) * 2 > len(classes):  # In a longer list of classes, "train" is a vehicle.
+        first = min(splits, key=lambda name: SPLITS[name.lower()] != "train")
+        advice = f"To read one split, set dataset.path={store.where(first)}."
+    elif all(name.lower() in _NO_CLASS for name in classes):
+        advice = (
+            f"Set dataset.path={store.where(classes[0])}, whose own folders then give the labels. "
+            "If it has none, every label is -1."
         )
-    return notes
-
-
-def _missing_from_training(store: Store, classes: list[str]) -> str | None:
-    """For a validation or test folder: a warning, if the `train` beside it has more classes."""
-    parent, _, name = store.where().rpartition("/")
-    if SPLITS.get(name.lower(), "train") == "train":
+    else:
         return None
-    with suppress(DlexpError):  # there need be no such folder, nor leave to look at it
-        train = store.open_other(f"{parent}/train")
-        theirs = subfolders(train) if train else []
-        if set(classes) < set(theirs) and theirs[: len(classes)] != classes:
-            absent = sorted(set(theirs) - set(classes))
-            return (
-                f"{len(absent)} class(es) of {parent}/train are missing here, such as {absent[0]}, "
-                f"so the labels after it shift. Set dataset.classes={parent}/train."
-            )
-    return None
+    text = (
+        f"The folders of {store.where()} do not look like classes, but they give the labels: "
+        f"{', '.join(classes[:5])}. {advice}"
+    )
+    return doubt("labels", text)
+
+
+def _differences_from_training(store: Store, classes: list[str]) -> list[str]:
+    """Return a doubt if a validation or test folder numbers a class unlike the training one."""
+    path, theirs = _training_classes(store)
+    labels = {name: label for label, name in enumerate(theirs)}
+    if all(labels.get(name, label) == label for label, name in enumerate(classes)):
+        return []
+    if absent := sorted(set(theirs) - set(classes)):
+        cause = f"{len(absent)} class(es) of {path} are missing here, such as {absent[0]}"
+    else:
+        extra = sorted(set(classes) - set(theirs))
+        cause = f"{len(extra)} class(es) here are missing from {path}, such as {extra[0]}"
+    return [doubt("labels", f"{cause}, so the labels after it shift. Set dataset.classes={path}.")]
+
+
+def _training_classes(store: Store) -> tuple[str, list[str]]:
+    """Return the path and classes of the training folder beside one like `val` or `seg_test`."""
+    parent, slash, name = store.where().rstrip("/").rpartition("/")
+    found = SPLIT_WORD.search(name)
+    if found is None or SPLITS[found[0].lower()] == "train":
+        return "", []
+    for word in ("train", "training"):
+        if not found[0].islower():
+            word = word.upper() if found[0].isupper() else word.title()
+        path = f"{parent}{slash}{name[: found.start()]}{word}{name[found.end() :]}"
+        with suppress(DlexpError):  # The user may have no permission to look there.
+            if (train := store.open_other(path)) and (theirs := subfolders(train)):
+                return path, theirs
+    return "", []

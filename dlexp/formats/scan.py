@@ -6,11 +6,13 @@ from typing import IO, TypeVar
 
 from dlexp.contracts import Read, Store
 from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles
-from dlexp.formats.notes import LeftOut, mixed_splits
+from dlexp.formats.leftovers import find_leftovers
+from dlexp.formats.notes import LeftOut
+from dlexp.formats.splits import mixed_splits
 from dlexp.formats.stream import open_key
 
 T = TypeVar("T")
-_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN"}
+_SYSTEM_FOLDERS = {"__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN", "__pycache__"}
 _AT_ONCE = 16
 _LOCAL_PIECE, _REMOTE_PIECE = 1 << 12, 1 << 22
 
@@ -49,10 +51,14 @@ class Files:
 
         self.listed = dict(sorted(store.list(is_ignored))) if own_size is None else {"": own_size}
         """The size of every file that was found, by key, in sorted order."""
+        self._leftovers = find_leftovers(self.listed, self.start)
         self.sizes = self.listed
-        """The same for the files that hold samples."""
+        if self._leftovers:
+            self.sizes = {k: size for k, size in self.listed.items() if k not in self._leftovers}
+        """The same for the files that hold samples. Backups and other leftovers never do."""
         self.left_out = LeftOut()
         self._versions: dict[str, str] = {}
+        self._was_scanned = False
 
     @property
     def versions(self) -> dict[str, str]:
@@ -69,11 +75,20 @@ class Files:
         for key in self.sizes.keys() - kept.keys():
             if not any(key.removesuffix(ending) in kept for ending in companions):
                 self.left_out.add(key)
+        self._leftovers -= {key + ending for ending in companions for key in kept}
         self.sizes = kept
+
+    def leftover_notes(self) -> list[str]:
+        """Return the note on leftovers, for a format that does not call `notes`."""
+        return LeftOut(self._leftovers).notes(
+            "file(s) look like backups, copies, caches or indexes",
+            "If one is data of its own, rename it.",
+        )
 
     def notes(self, what_is_left_out: str) -> list[str]:
         """Return the notes on files that were left out, and on splits that are read together."""
-        return self.left_out.notes(what_is_left_out) + mixed_splits(self.sizes)
+        left_out = self.leftover_notes() + self.left_out.notes(what_is_left_out)
+        return left_out + mixed_splits(self.sizes, are_samples=not self._was_scanned)
 
     def start(self, key: str, length: int) -> bytes:
         """Return the first bytes of a file, or all of them if it is shorter."""
@@ -109,6 +124,7 @@ class Files:
                 where = self.store.where(key)
                 return SampleError(f"Cannot read {where}: {str(error).rstrip('.')}.")
 
+        self._was_scanned = True
         self._versions = self._versions or self.store.versions(list(self.sizes))
         bad = {}
         with ThreadPoolExecutor(at_once) as pool:

@@ -134,6 +134,8 @@ class StoreView:
 
     def folders(self) -> Sequence[str] | None:
         names = self.store.folders()
+        if names and (pattern := self.selection.pattern):
+            names = [name for name in names if pattern.may_enter(name)]
         self._on_folders(names or [])
         return names
 

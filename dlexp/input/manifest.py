@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from dlexp.contracts import Dataset
+from dlexp.doubts import as_doubt_if_released
 from dlexp.errors import CannotWrite, SampleError, UsageError, writing
 from dlexp.index import MANIFEST_PATH, STAMPS, Array, Index
 from dlexp.input.listing import StoreView
@@ -29,6 +30,8 @@ from dlexp.runtime.secrets import redact
 _UNWRITABLE = "Set dataset.manifest to a place that can be written."
 _RELEASED_IMAGES = "dlexp.datasets.images.dataset.Images"
 """The name under which manifests of release 66ca9ff know the class of `dataset=images`."""
+_RELEASED_TABLE = "table, whose log dlexp does not read"
+"""Release 66ca9ff listed the files of Delta, Iceberg and Hudi tables, with this in a note."""
 
 
 class StaleManifest(UsageError, SampleError):
@@ -80,7 +83,7 @@ class Manifest:
                     f"The manifest {self._path} was made with {key}={stored.get(key)}, and this "
                     f"has {key}={value}. Name another file, or delete it to list again."
                 )
-        return Index(arrays, stored["notes"]), stored["created"]
+        return Index(arrays, list(map(as_doubt_if_released, stored["notes"]))), stored["created"]
 
     def _read_seen(self, created: float) -> tuple[dict[str, Any], dict[str, Array]] | None:
         """Return what a start last saw, unless that is missing or is of an earlier manifest."""
@@ -105,6 +108,8 @@ class Manifest:
                 "Delete it to list again, or set dataset.stale_manifest=relist."
             )
         if policy == "keep":
+            if any(_RELEASED_TABLE in note for note in index.notes):
+                return None  # The listing refuses such a table, and says why.
             return index
         if (found := self._read_seen(created)) is None:
             return None

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from dlexp import given
 from dlexp.contracts import Batch, Experiment, Served, Store
+from dlexp.doubts import notes_for_training
 from dlexp.errors import StallError
+from dlexp.formats.splits import splits_named_by
 from dlexp.index import Index
 from dlexp.input.location import exists, locate
 from dlexp.input.preparation import make_ready
@@ -104,7 +106,10 @@ class OpenInput:
         with self.watchdog.guard(listing.wait):
             make_ready(listing, experiment.dataset, location, self._scratch / "index")
         index = Index.load(self._scratch / "index")
-        for note in index.notes:
+        accepted, pattern = set(experiment.dataset.accept or ()), location.selection.pattern
+        if pattern and "{" in pattern.text and len(splits_named_by(pattern.text)) > 1:
+            accepted.add("splits")  # A path such as {train,val}-*.tar asks for both.
+        for note in notes_for_training(index.notes, accepted):
             self.say(note)
         return index
 

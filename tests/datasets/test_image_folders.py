@@ -63,7 +63,7 @@ def splits():
 
 
 def test_a_class_that_is_missing_from_validation(splits, caplog):
-    assert labels("val") == ImageFolder("val").targets != splits
+    assert labels("val", "dataset.accept=labels") == ImageFolder("val").targets != splits
     assert "such as bee, so the labels after it shift" in caplog.text
     assert labels("val", advised(caplog.text)) == splits
 
@@ -71,7 +71,7 @@ def test_a_class_that_is_missing_from_validation(splits, caplog):
 @pytest.mark.parametrize("storage", ["posix", "fsspec"])
 def test_an_empty_class_folder(splits, storage, caplog):
     Path("val/bee").mkdir()
-    assert labels("val", f"storage={storage}") == [0, 1]
+    assert labels("val", f"storage={storage}", "dataset.accept=labels") == [0, 1]
     assert "such as bee. If that is a class, the labels after it shift" in caplog.text
     theirs = ImageFolder("val", allow_empty=True).targets
     assert labels("val", f"storage={storage}", "dataset.classes=val") == theirs == splits
@@ -110,7 +110,7 @@ def test_classes_from_a_list_may_choose_some(splits, caplog):
 )
 def test_folders_that_do_not_look_like_classes(names, doubted, caplog):
     put(*(f"d/{name}" for name in names))
-    assert labels("d") == ImageFolder("d").targets
+    assert labels("d", "dataset.accept=labels") == ImageFolder("d").targets
     assert ("do not look like classes" in caplog.text) == doubted == bool(caplog.text)
 
 

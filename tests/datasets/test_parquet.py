@@ -275,16 +275,6 @@ def test_partitions_that_differ_by_leading_zeros_are_kept_apart(tmp_path, caplog
     assert "01234 and 1234" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("log", "kind"), [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg")]
-)
-def test_a_table_format_gets_a_warning(tmp_path, log, kind, caplog):
-    write(tmp_path / "data/part-0.parquet", {"n": [1]})
-    (tmp_path / log).parent.mkdir()
-    (tmp_path / log).write_text("{}")
-    assert len(rows(tmp_path)) == 1 and f"{kind} table" in caplog.text and "removed" in caplog.text
-
-
 LONG = pa.DictionaryArray.from_arrays(np.zeros(200, np.int32), ["x" * 100_000])
 BOMBS = {
     "dictionary": (LONG, {}),

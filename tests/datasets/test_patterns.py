@@ -54,7 +54,9 @@ CHOICES = {
 @pytest.mark.parametrize("pattern", CHOICES)
 @pytest.mark.parametrize("storage", ["posix", "fsspec"])
 def test_a_pattern_chooses_those_files(tables, pattern, storage, caplog):
-    assert chosen(f"data/{pattern}", f"storage={storage}") == CHOICES[pattern]
+    assert (
+        chosen(f"data/{pattern}", f"storage={storage}", "dataset.accept=splits") == CHOICES[pattern]
+    )
     assert ("splits are read together" in caplog.text) == (
         len(CHOICES[pattern]) > 1 and 3 in CHOICES[pattern]
     )
@@ -111,7 +113,7 @@ def test_refusals(tables, path, message):
 
 
 def test_the_note_on_splits_gives_a_pattern_that_works(tables, caplog):
-    assert chosen("data") == [3, 0, 1, 2]
+    assert chosen("data", "dataset.accept=splits") == [3, 0, 1, 2]
     assert chosen("data" + caplog.text.split("such as ")[1].split(".\n")[0]) == [0, 1, 2]
 
 

@@ -11,8 +11,10 @@ from dlexp.fields import Field, Values
 from dlexp.fields.ready import INTEGERS
 from dlexp.formats.base import Singles
 from dlexp.formats.classes import Classes, doubts, given_labels, unused_classes
-from dlexp.formats.notes import LeftOut, mixed_splits
+from dlexp.formats.foreign import refuse_foreign
+from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
+from dlexp.formats.splits import mixed_splits
 from dlexp.index import Array, Index, pack_classes, pack_keys
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -54,12 +56,15 @@ def index_images(
     files.keep(lambda key: key.lower().endswith(extensions))
     sizes, others = files.sizes, files.left_out
     if not sizes:
+        refuse_foreign(files)
         raise UsageError(_nothing_found(store, others, extensions))
+    if not any(sizes.values()):
+        raise UsageError(f"All {len(sizes):,} image file(s) of {store.where()} are empty.")
 
     keys = [key for key in sizes if "/" in key] or list(sizes)
     keys.sort(key=lambda key: (_class_of(key), *posixpath.split(key)))
     found = sorted({_class_of(key) for key in keys})
-    notes = []
+    notes = files.leftover_notes()
     if loose := [key for key in sizes if "/" not in key and found != [""]]:
         notes.append(
             f"{len(loose)} image(s) beside the class folders are left out, as ImageFolder does, "
@@ -71,17 +76,18 @@ def index_images(
         labels = {"": -1}
         notes += [
             f"{store.where()} has no class folders, so every label is -1.",
-            *mixed_splits(keys),
+            *mixed_splits(keys, are_samples=True),
         ]
     elif classes is None:
         labels = {name: label for label, name in enumerate(found)}
-        notes += doubts(store, found, folders)
+        notes += doubts(store, found, folders, keys)
     else:
         labels = given_labels(store, classes, found)
         unnamed = LeftOut(key for key in keys if _class_of(key) not in labels)
         keys = [key for key in keys if _class_of(key) in labels]
         notes += unnamed.notes("image(s) are in folders that dataset.classes does not name")
         notes += unused_classes(labels, set(found))
+        notes += mixed_splits((key.partition("/")[2] for key in keys if key.count("/") > 1), True)
     notes += others.notes("file(s) have other extensions", how_to_take_in(others, extensions))
     arrays = {
         "size": np.array([sizes[key] for key in keys], np.int64),

@@ -10,8 +10,9 @@ from dlexp.contracts import Bytes, Read, Scope, Store, Task, WholeFile
 from dlexp.errors import UsageError
 from dlexp.fields import Values
 from dlexp.formats.base import Singles
-from dlexp.formats.notes import LeftOut, mixed_splits
+from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
+from dlexp.formats.splits import mixed_splits
 from dlexp.index import Index, pack_keys
 
 
@@ -60,8 +61,9 @@ def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
 
 def index_pairs(store: Store, image_pattern: str, label_pattern: str | None) -> Index:
     """Return the index of the volumes: the keys and sizes of each sample's one or two files."""
-    sizes = Files(store, one_file=False).sizes
-    keys, notes = list(sizes), []
+    files = Files(store, one_file=False)
+    sizes = files.sizes
+    keys, notes = list(sizes), files.leftover_notes()
     apart = label_pattern is not None and label_pattern != image_pattern
     labels = _by_stem(keys, label_pattern or "") if apart else {}
     images = _by_stem(keys, image_pattern)
@@ -101,6 +103,6 @@ def index_pairs(store: Store, image_pattern: str, label_pattern: str | None) -> 
             f"their place, such as {archives[0]}."
         )
     notes += LeftOut(unused.difference(archives)).notes("file(s) match neither pattern")
-    notes += mixed_splits(row[0] for row in rows)
+    notes += mixed_splits((row[0] for row in rows), are_samples=True)
     arrays = {"sizes": np.array([[sizes[key] for key in row] for row in rows], np.int64)}
     return Index(arrays | pack_keys(key for row in rows for key in row), notes)

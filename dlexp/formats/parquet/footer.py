@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dlexp.contracts import Read, Store
-from dlexp.errors import BadFiles
+from dlexp.errors import BadFiles, UnsupportedFiles
 from dlexp.formats.parquet.files import Unread
 
 MAGIC = b"PAR1"
@@ -22,7 +22,9 @@ def read_footer(store: Store, key: str, size: int) -> bytes | None:
     """The file's last bytes, from its footer on. None if it never claimed to be Parquet."""
     tail = bytes(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
     if tail.endswith(b"PARE"):
-        raise BadFiles({key: f"{store.where(key)} is encrypted, which dlexp does not support."})
+        raise UnsupportedFiles(
+            {key: f"{store.where(key)} is encrypted, which dlexp does not support."}
+        )
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(MAGIC) or length + len(MAGIC) > size:
         if key and not _NAMED.search(key) and store.read(Read(key, 0, min(size, 4))) != MAGIC:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dlexp.errors import BadFiles, SampleError, UsageError
+from dlexp.errors import BadFiles, SampleError, UnsupportedFiles, UsageError
+from dlexp.formats.foreign import refuse_foreign
 from dlexp.formats.parquet.columns import Columns, partitions
 from dlexp.formats.parquet.footer import check_chunks, decoded_bytes, parse, read_footer, spans
 from dlexp.formats.scan import Files, is_clutter
+from dlexp.formats.table_logs import refuse_tables
 from dlexp.index import Index, pack_keys, pack_versions
-
-_TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 
 
 class _Group(NamedTuple):
@@ -38,24 +38,12 @@ def is_marker(name: str) -> bool:
 
 def read_footers(files: Files) -> dict[str, bytes]:
     """Return the footer of each Parquet file, and narrow `files` to those."""
+    refuse_tables(files)
     files.ignored |= {name for key in files.sizes for name in key.split("/") if is_marker(name)}
     files.sizes = {k: s for k, s in files.sizes.items() if files.ignored.isdisjoint(k.split("/"))}
     footers = files.scan(lambda key: read_footer(files.store, key, files.sizes[key]))
     files.keep(lambda key: footers[key] is not None)
     return {key: footer for key, footer in footers.items() if footer is not None}
-
-
-def _table_notes(files: Files) -> list[str]:
-    """Return a warning if the files belong to a table format that keeps a log of deleted rows."""
-    tables = {kind for name, kind in _TABLE_LOGS.items() if name in files.ignored}
-    if any(key.endswith(".metadata.json") for key in files.listed):
-        tables.add("an Iceberg")
-    return [
-        f"{files.store.where()} is {kind} table, whose log dlexp does not read. All its files are "
-        "read, with the rows that were since removed or replaced. Export the table to plain "
-        "Parquet."
-        for kind in sorted(tables)
-    ]
 
 
 def _groups(where: str, key: str, size: int, footer: bytes, columns: Columns) -> list[_Group]:
@@ -117,6 +105,7 @@ def index_parquet(
     store, columns = files.store, Columns(chosen)
     parsed: list[_File] = []
     bad: dict[str, str] = {}
+    too_large: dict[str, str] = {}
     for key, footer in footers.items():
         where = store.where(key)
         try:
@@ -128,13 +117,17 @@ def index_parquet(
             continue
         for group in parsed[-1].groups:
             if group.size > max_group_bytes:
-                bad[key] = (
+                too_large[key] = (
                     f"Row group {group.number} of {where} claims {group.rows:,} rows and "
                     f"{group.size / 1e6:,.0f} MB, over dataset.max_group_mb."
                 )
+    if too_large:
+        raise UnsupportedFiles(too_large | bad)
     if bad:
         raise BadFiles(bad)
     if not (filled := [file for file in parsed if file.groups]):
+        if not parsed:
+            refuse_foreign(files)
         held = (
             f"its {len(parsed)} Parquet file(s) have no rows"
             if parsed
@@ -144,7 +137,7 @@ def index_parquet(
 
     columns.type_partitions()
     files.sizes = {file.key: files.sizes[file.key] for file in filled}
-    notes = _table_notes(files) + columns.notes
+    notes = list(columns.notes)
     if large := [
         (file.key, g) for file in filled for g in file.groups if g.size > stream_group_bytes
     ]:

@@ -12,6 +12,7 @@ from dlexp.fields import Values
 from dlexp.formats.base import Format
 from dlexp.formats.classes import Classes, given_labels, unused_classes
 from dlexp.formats.folder.images import EXTENSIONS, how_to_take_in
+from dlexp.formats.foreign import refuse_foreign
 from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
 from dlexp.formats.tar.entries import entries_of, refuse_compressed
@@ -118,6 +119,7 @@ def index_shards(
     for shard in shards.values():
         others.update(shard.others)
     if not (members := [member for shard in shards.values() for member in shard.members]):
+        refuse_foreign(files)
         raise UsageError(
             _nothing_found(store, len(keys), others if keys else files.left_out, extensions)
         )

@@ -1,0 +1,114 @@
+"""Tell from the names of files and folders that several splits would be read together."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from os.path import commonprefix
+from typing import NamedTuple
+
+from dlexp.doubts import doubt
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+"""Maps the words that people use for a split to one of three names."""
+SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE | re.ASCII)
+
+
+class _Mark(NamedTuple):
+    """The first name in a key that has a split's word, cut into three at that word."""
+
+    folders: tuple[str, ...]
+    before: str
+    word: str
+    after: str
+    is_folder: bool
+
+    @property
+    def path(self) -> str:
+        return "/".join([*self.folders, self.before + self.word + self.after])
+
+    @property
+    def shape(self) -> str:
+        """The letters around the word, which `seg_train` and `seg_test` have in common."""
+        return re.sub(r"[\W\d_]", "", self.before + self.after).lower()
+
+
+def splits_named_by(text: str) -> set[str]:
+    """Return the splits whose words occur in a text."""
+    return {SPLITS[word.lower()] for word in SPLIT_WORD.findall(text)}
+
+
+def _mark(key: str, start: int) -> _Mark | None:
+    if (found := SPLIT_WORD.search(key, start)) is None:
+        return None
+    *folders, before = key[: found.start()].split("/")
+    after, slash, _ = key[found.end() :].partition("/")
+    return _Mark(tuple(folders), before, found[0], after, bool(slash))
+
+
+def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
+    """Return a doubt if the keys belong to several splits, with a pattern that chooses one.
+
+    Args:
+        keys: The files that are read.
+        are_samples: Whether each file is one sample, and not a shard of many. Such names often
+            describe the content, as `bullet_train` and `test_tube` do. So they count only if most
+            files are marked alike, and a file's own name does not count inside a subfolder.
+
+    Example:
+        notes += mixed_splits(["data/train-0.parquet", "data/test-0.parquet"])
+    """
+    keys = list(keys)
+    start = commonprefix(keys).rfind("/") + 1  # noqa: RUF071 (it is cut at a slash)
+    counts: defaultdict[str, int] = defaultdict(int)
+    for key in keys:
+        end = key.rfind("/") + 1
+        counts[key[:end] if are_samples and end > start else key] += 1
+    # Searching one long text is quick, and rules out most datasets of millions of files.
+    text = "\n".join(counts).lower()
+    if len({split for word, split in SPLITS.items() if word in text}) < 2:
+        return []
+    marks: defaultdict[str, set[_Mark]] = defaultdict(set)
+    marked = 0
+    for name, count in counts.items():
+        if mark := _mark(name, start):
+            marks[SPLITS[mark.word.lower()]].add(mark)
+            marked += count
+    if len(marks) < 2:
+        return []
+    if are_samples and marked < len(keys):
+        shapes = [shape for own in marks.values() for shape in {mark.shape for mark in own}]
+        if marked * 2 <= len(keys) or len(set(shapes)) == len(shapes):
+            return []
+    examples = " and ".join(sorted(min(mark.path for mark in own) for own in marks.values()))
+    pattern = _pattern(marks["train" if "train" in marks else min(marks)])
+    text = (
+        f"Files of {len(marks)} splits are read together: {examples}. "
+        f"To read one, end dataset.path in a pattern such as /{pattern}."
+    )
+    return [doubt("splits", text)]
+
+
+def _pattern(marks: set[_Mark]) -> str:
+    """Return a glob that matches all of one split's files, and is as narrow as they allow."""
+
+    def common(texts: Iterable[str]) -> str | None:
+        distinct = set(texts)
+        return re.sub(r"[][{}*]", "?", distinct.pop()) if len(distinct) == 1 else None
+
+    folders = ["**"]
+    if len({len(mark.folders) for mark in marks}) == 1:
+        levels = zip(*(mark.folders for mark in marks), strict=True)
+        folders = [common(level) or "*" for level in levels]
+    if (before := common(mark.before for mark in marks)) is None:
+        before = "*" + (common(mark.before[-1:] for mark in marks) or "")
+    words = sorted({mark.word for mark in marks})
+    word = words[0] if len(words) == 1 else f"{{{','.join(words)}}}"
+    after = common(mark.after for mark in marks)
+    if after is None or (after and not all(mark.is_folder for mark in marks)):
+        following = common(mark.after[:1] for mark in marks) or ""
+        after = "*" if following.isdigit() else f"{following}*"
+    return "/".join([*folders, before + word + after])
