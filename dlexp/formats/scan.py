@@ -78,6 +78,11 @@ class Files:
         self._leftovers -= {key + ending for ending in companions for key in kept}
         self.sizes = kept
 
+    def use_markers(self, markers: set[str]) -> None:
+        """Count the files that are left out anew, without these, which the format reads too."""
+        self._leftovers -= markers
+        self.left_out = LeftOut(self.listed.keys() - self.sizes.keys() - self._leftovers - markers)
+
     def leftover_notes(self) -> list[str]:
         """Return the note on leftovers, for a format that does not call `notes`."""
         return LeftOut(self._leftovers).notes(

@@ -21,7 +21,6 @@ from dlexp.errors import SampleError, Unsupported, UsageError, require
 from dlexp.fields import Field, Values, choose
 from dlexp.fields.naming import parse_field
 from dlexp.formats.base import Format, Listed, pack_counts
-from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
 from dlexp.index import Array, Index
 
@@ -175,7 +174,7 @@ class TFRecord(Format):
             return beside or indexes.get(name) or indexes.get(posixpath.splitext(name)[0])
 
         edges = files.scan(lambda key: _edges(files, key, index_of(key)))
-        files.left_out = LeftOut(files.listed.keys() - edges.keys() - set(map(index_of, edges)))
+        files.use_markers({index for key in edges if (index := index_of(key))})
         arrays = pack_counts({key: len(own) - 1 for key, own in edges.items()})
         arrays["edges"] = np.concatenate(list(edges.values()))
         if not (count := arrays["firsts"].item(-1)):

@@ -54,10 +54,6 @@ def list_jsonl(listed: Files, options: "Records") -> Listed:
     fields = types.fields(where)
     if not options.decode:
         types.refuse_unusable(fields, where)
-    if not any(scan.count > scan.bad for scan in files.values()):
-        key = next((key for key, scan in files.items() if scan.bad), None)
-        first = "" if key is None else f" First, in {store.where(key)}: {files[key].first_bad}."
-        raise UsageError(f"No record in {where} is usable.{first}")
     if faulty := [key for key, scan in files.items() if scan.bad]:
         notes.append(
             f"{sum(files[key].bad for key in faulty):,} record(s) are bad, and are errors when "

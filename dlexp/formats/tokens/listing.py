@@ -119,11 +119,10 @@ def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int 
     files = Files(store)
     if store.where().endswith(".idx"):
         raise UsageError(f"{store.where()} is an index. Give the .bin beside it.")
-    candidates = files.sizes
     files.keep(lambda key: key.lower().endswith(_ENDINGS) and not _INDEX_MAP.search(key))
     keys = list(files.sizes)
     markers = {name for key in keys for name in (f"{key[:-4]}.idx", f"{key}.metadata")}
-    files.left_out = LeftOut(candidates.keys() - keys - markers)
+    files.use_markers(markers)
     if not keys:
         raise _no_token_files(store, files.listed, files.left_out)
     layouts = files.scan(_Inspector(store, files.listed, dtype, vocab_size).checked_layout)
