@@ -111,6 +111,8 @@ def test_a_tuned_config_gives_the_same_job_and_trains():
     (job,) = expand([], False, "tune", "tuned").jobs
     then, now = (dict(flatten(config)) for config in (dlexp.load("tune").config, job.config))
     settings = [key for key in then if key.startswith(("dataset.", "loader.", "storage."))]
+    # A tuned config holds only what was typed or tuned, so it gains from later defaults.
+    settings = [key for key in settings if key not in RELEASED_DEFAULTS["66ca9ff"]]
     assert [now[key] for key in settings] == [then[key] for key in settings]
     assert job.options["loader"] == "pipeline"
     with dlexp.batches(config_dir="tune", config_name="tuned") as batches:
