@@ -21,7 +21,14 @@ class StackedRows:
     """True if collating may draw random numbers. The generators are then seeded for each batch."""
 
     def collate(self, batch: Batch) -> Batch:
-        """Return the batch, a dict of columns, as the trainer is to get it. Its `id` must stay."""
+        """Return the batch as the trainer is to get it. The column `id` must stay.
+
+        Args:
+            batch: A dict of columns, with one row for each sample.
+
+        Example:
+            return batch | {"tokens": pad_sequence(batch["tokens"], batch_first=True)}
+        """
         return batch
 
     def finish(self, batch: Batch, tally: Tally) -> Batch:

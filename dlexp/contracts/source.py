@@ -28,10 +28,18 @@ class Scope(Protocol):
     """A running stopwatch. Time that is not charged to another stage counts as `decode`."""
 
     def empty(self, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Return uninitialised memory for one column: a row of `shape` for each id of the task.
+        """Return uninitialised memory for one column, with a row for each id of the task.
 
         Where it can be, this is the batch's own memory, and returning it as that column saves a
         copy. The loader owns it, so keep no reference after `decode`.
+
+        Args:
+            name: The name under which `decode` returns the column.
+            shape: The shape of one row.
+            dtype: The column's NumPy type.
+
+        Example:
+            images = scope.empty("image", (3, 224, 224), np.float32)
         """
 
     def buffer(self, size: int) -> Array:
@@ -97,7 +105,14 @@ class Keeper:
     def finish_all(self, tasks: Sequence[Task], kept: list[Any], scope: Scope) -> Rows | None:
         """Return the rows of several tasks at once, or None to have `finish` called for each.
 
-        The cache calls this only if `per_sample` is true. `kept` has one entry for each sample.
+        The cache calls this only if `per_sample` is true.
+
+        Args:
+            tasks, scope: As for `Source.decode_all`.
+            kept: The entry that `keep` gave for each sample of the tasks, in order.
+
+        Example:
+            rows = keeper.finish_all([Task(0, 1), Task(7, 8)], [entry_0, entry_7], scope)
         """
         return None
 
@@ -292,6 +307,14 @@ class SourceWrapper(Source):
     """
 
     def __init__(self, inner: Source) -> None:
+        """Wrap a source.
+
+        Args:
+            inner: The source that members are forwarded to.
+
+        Example:
+            source = MyWrapper(dataset.open(index, context))
+        """
         self.inner = inner
 
     def __init_subclass__(cls) -> None:

@@ -59,7 +59,7 @@ def _due(chain: Chain, skipped: list[int]) -> tuple[Ranges, list[int]]:
     due, again = plan.ranges.cut(0, chain.rows), np.array(chain.stream.log.repeated, np.int64)
     if plan.lazy:
         again = plan.lazy.positions(again)
-    elif plan.interleaved:  # its windows hold other ranks' rows too, and their skipped ones
+    elif plan.interleaved:  # the windows also hold other ranks' rows, skipped or not
         ids = plan.delivered_ids(np.array(skipped, np.int64), work.window, work.seed)
         due, skipped = Ranges(ids, ids + 1), ids[np.isin(ids, skipped)].tolist()
     elif plan.subset is not None:

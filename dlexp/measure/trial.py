@@ -139,19 +139,14 @@ class _Trial:
         self.each_step = self.barrier if stepping and step.barrier else None
 
     def run_epoch(self, number: int) -> RankReport:
-        link, rank_input, place, experiment = (
-            self.link,
-            self.rank_input,
-            self.place,
-            self.rank_input.experiment,
-        )
+        link, rank_input, place = self.link, self.rank_input, self.place
+        experiment = rank_input.experiment
         plan, tally = rank_input.plan(number, place.rank, place.world), Tally()
         chain = rank_input.connect(plan)
         self._check_unchanged()
         residency = self._page_cache(chain)
-        counters = (
-            rank_input.store.cache_counters if place.rank == 0 else dict
-        )  # they cover all ranks
+        # A store's counters cover all ranks, so only rank 0 reads them.
+        counters = rank_input.store.cache_counters if place.rank == 0 else dict
         counted = counters()
         arrived = (
             RunCounter(plan.lazy)

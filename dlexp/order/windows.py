@@ -81,7 +81,7 @@ def _ends(lane: Ranges, source: Source, window: int, batch_size: int) -> list[in
     ends, reached = [0], 0
     for run in group(tasks_of(lane, source, batch_size), batch_size):
         reached += sum(stop - start for start, stop in run)
-        if isinstance(run[0], Streamed):  # it arrives in pieces, and is never held whole
+        if isinstance(run[0], Streamed):  # such a task arrives in pieces, and is never held whole
             ends += range(ends[-1] + window, reached + 1, window)
         elif reached - ends[-1] >= window:
             ends.append(reached)

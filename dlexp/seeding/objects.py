@@ -67,7 +67,8 @@ class GeneratorSearch:
 
     def __init__(self) -> None:
         self._found: dict[tuple[int, int], tuple[object, Generators]] = {}
-        """By process and by the source's `id`, which the entry keeps from being reused."""
+        """The generators found so far, by process id and by the source's `id()`. Each entry also
+        holds its source, so that Python cannot reuse that `id()`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GeneratorSearch, ()
@@ -140,7 +141,8 @@ def _may_hold_code(items: Any) -> bool:
 
 
 def _parts_of_class(kind: type) -> list[tuple[object, Any]]:
-    """Of a library's class, only the generators are taken. MONAI keeps one there."""
+    """Return the class's attributes and bases to search. Of a library's class, only attributes that
+    are generators are taken, as MONAI has one."""
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
     is_users = kind.__module__ == "__main__" or is_users_file(file)
     parts = [(name, part) for name, part in vars(kind).items() if is_users or _is_generator(part)]

@@ -45,6 +45,9 @@ class Remote(Storage):
 
         Args:
             stall_timeout_s: The value that `open` was given. It also caps `timeout_s`.
+
+        Example:
+            return BlobStore(path, server, self.patience(stall_timeout_s))
         """
         return RetryPolicy(self.retries, min(self.timeout_s, stall_timeout_s), stall_timeout_s)
 
@@ -62,6 +65,16 @@ class RemoteStore(Store):
     """
 
     def __init__(self, url: str, server: str, patience: RetryPolicy) -> None:
+        """Remember where the folder is. No connection is made yet.
+
+        Args:
+            url: The folder's URL, for messages.
+            server: The server's name, for messages and for the figures of each server.
+            patience: The retry policy that `Remote.patience` returned.
+
+        Example:
+            super().__init__("blobs://host/train", "host", patience)
+        """
         self.url = url
         self.server = server
         self.patience = patience
@@ -80,6 +93,9 @@ class RemoteStore(Store):
                 whole file.
             into: A buffer that may be filled and returned to save a copy, or None.
             tally: Set its `version` if the reply tells the file's version.
+
+        Example:
+            header = store.get(Read("cats/0.jpg", 0, 512), None, Tally())
         """
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:

@@ -25,13 +25,13 @@ from dlexp.seeding.objects import GeneratorSearch
 from dlexp.tally import Tally
 
 GIVEN_ROWS = "rows_from_the_stages"
-"""The count of rows that stages gave, if it can differ from the number of samples they took."""
+"""The counter of the rows that the stages gave, used if that can differ from the rows they took."""
 _ADVICE = "Name a subclass of dlexp.contracts.Stage: stages.NAME._target_=my_module.MyStage"
 _SEED_TAG = -2  # sets the stages' seeds apart from those of samples and of collating
 
 
 class CustomStages(Stage[Batch | None, Piece]):
-    """The user's stages for one pass, as one stage. It checks what they give."""
+    """A stage that runs all the user's stages for one pass, and checks their output."""
 
     def __init__(self, configs: Mapping[str, dict[str, Any] | None], work: Work) -> None:
         configs = {name: config for name, config in configs.items() if config is not None}
@@ -52,7 +52,7 @@ class CustomStages(Stage[Batch | None, Piece]):
         return bool(self._stages)
 
     def resume(self, saved: Checkpoint | None, rank: int, delivered: int) -> int:
-        """Keep checkpoints, go on after `delivered` rows, and return the step to read from."""
+        """Set the stages up to resume after `delivered` rows, and return the step to read from."""
         if saved is None or saved.rank != rank:  # another rank's stages saw other rows
             saved = Checkpoint(self.digest, rank, step=0, rows=0, states=None)
         self._checkpoints.append(saved)

@@ -7,7 +7,8 @@ from dlexp.contracts import Batch, Piece, Rows, Stage
 
 
 class Cut(Stage[Piece, Batch | None]):
-    """Gives one batch for every `batch_size` planned rows, or None if all of them were skipped.
+    """The stage that gives a batch for every `batch_size` planned rows, or None if all were
+    skipped.
 
     A skipped sample therefore shortens only its own batch, and the number of steps stays the same
     on all ranks. Only a batch that spans several pieces is copied.

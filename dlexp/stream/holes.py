@@ -12,7 +12,7 @@ from dlexp.stream.stages import StreamLog
 
 
 class MarkHoles(Stage[Piece, Piece]):
-    """Splits each piece that lacks rows into pieces that have all their rows, and holes.
+    """The stage that splits each piece with skipped samples into complete pieces and holes.
 
     A hole is a `Piece` without rows. The stage finds the missing ids by comparing with the plan.
     """

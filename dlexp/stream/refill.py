@@ -12,14 +12,14 @@ from dlexp.stream.stages import StreamLog
 
 @dataclass
 class Refill(Stage[Batch | None, Batch | None]):
-    """Replaces each lost batch with other samples if ranks are in step, or else logs it as lost.
+    """The stage that replaces each lost batch if ranks are in step, or else logs it as lost.
 
     Ranks that exchange gradients hang unless all of them take the same number of steps.
     """
 
     plan: Plan
     replacement: Callable[[int, int], Batch]
-    """Loads a batch for a step, with at most the given number of rows."""
+    """A function that loads a batch for a step, with at most the given number of rows."""
     log: StreamLog
     step: int = 0
 

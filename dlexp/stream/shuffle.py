@@ -26,16 +26,16 @@ class _Window(NamedTuple):
 
 @dataclass
 class WindowShuffle(Stage[Piece, Piece]):
-    """Gathers pieces into windows, shuffles each window, and gives the rank's rows of it.
+    """The stage that gathers pieces into windows, shuffles each, and gives the rank's rows of it.
 
-    If the plan has `windows`, a row's batch depends on neither the loader nor the step at which
-    the pass began. A resumed pass then gives the very batches of an uninterrupted one. If the plan
-    has none, a window ends with the first piece that brings it to `size` rows.
+    If the plan has `windows`, a row's batch depends on neither the loader nor the step at which the
+    pass began. A resumed pass then gives the very batches of an uninterrupted one. If the plan has
+    none, a window ends with the first piece that brings it to `size` rows.
     """
 
     plan: Plan
     size: int
-    """The rows in a window. With 0 or 1, the plan's windows are only interleaved."""
+    """The number of rows in a window. With 0 or 1, the plan's windows are only interleaved."""
     seed: int
     allocate: Allocate
     log: StreamLog

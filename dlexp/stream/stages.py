@@ -34,7 +34,7 @@ def through(stage: Stage[In, Out], items: Iterable[In]) -> Iterator[Out]:
 
 @dataclass
 class StreamLog:
-    """Where a pass departs from one new sample in each row. Rows and steps count as in `Plan`.
+    """The record of a pass's skipped and repeated rows. Rows and steps count as in `Plan`.
 
     A stage writes an entry before it passes on the batch in question. The trainer's thread can
     therefore read the log without a lock, even if another thread runs the stages.

@@ -30,9 +30,9 @@ class Stream:
     plan: Plan
     work: Work
     allocate: Allocate
-    """Returns the memory for a shuffled window."""
+    """The allocator of the memory for a shuffled window."""
     replacements: Callable[[int, int, Tally], Rows] | None = None
-    """Loads the rows that replace a lost batch, from its step and its size."""
+    """A function that loads the rows that replace a lost batch, given its step and its size."""
     custom: CustomStages | None = None
     drop_last: bool = False
     log: StreamLog = field(default_factory=StreamLog)

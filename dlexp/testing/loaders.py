@@ -156,7 +156,7 @@ def _check_bad_sample(opened: Opener) -> None:
             raise AssertionError("A bad sample must raise SampleError.")
     try:
         batches = opened(on_error="skip")
-    except IncompatibleOptions:  # it may refuse to skip, if it does so at once
+    except IncompatibleOptions:  # a loader may refuse to skip, if it does so when it is opened
         return
     with batches:
         expect(set(_EVERY) - set(_ids(batches)) == {_BAD}, "Skipping must leave out one sample.")

@@ -50,7 +50,7 @@ class Trainer(transformers.Trainer):
         super().__init__(*arguments, **options)
         self._to_inputs = to_inputs
         batches: Any = self.train_dataset
-        if batches is None:  # it only evaluates or predicts
+        if batches is None:  # this Trainer only evaluates or predicts
             return
         if not isinstance(batches, Batches):
             raise UsageError("This Trainer takes train_dataset=dlexp.batches(...).")

@@ -344,7 +344,7 @@ class Batches:
                 self._closed = False
             self._opened.check_sharding(self._place())
             if self._opened.input.keeps_rows and not self._opened.input.iterable:
-                len(self)  # it refuses an empty epoch
+                len(self)  # this raises if the epoch has no batch
         return self._deliver(use, os.getpid())
 
     def _deliver(self, use: Use, process: int) -> Generator[Batch, None, None]:
@@ -451,6 +451,7 @@ class Batches:
         return _copy_at, (self._open_copy, start.epoch, state)
 
     def __enter__(self) -> Self:
+        """Return the batches themselves. Leaving the `with` block closes them."""
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -100,7 +100,7 @@ def _length(value: Any) -> int | None:
         return None  # a shared list and an open file do I/O for their length
     try:
         return len(value)
-    except Exception:  # it is the user's code, and no part of training
+    except Exception:  # a failure of the user's `__len__` must not stop training
         return None
 
 
@@ -131,7 +131,7 @@ def _sampled(column: Any) -> Iterator[bytes]:
     yield str(len(column)).encode()
     rows = spread(len(column), _ENTRIES)
     if _is_instance(column, "datasets", "Dataset"):
-        # Its own rows would be decoded and transformed.
+        # Indexing the Dataset would decode and transform rows, so its Arrow table is read.
         if column._indices is not None:
             rows = [column._indices.column(0)[row].as_py() for row in rows]
         column = column.data.table

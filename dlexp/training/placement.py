@@ -141,7 +141,7 @@ def trainer_place() -> Place | None:
     state = accelerate.AcceleratorState._shared_state
     if not state or state.get("num_processes", 1) == 1:
         return None
-    if (mesh := state.get("ds_device_mesh")) is not None:  # it has only DeepSpeed's `tp`
+    if (mesh := state.get("ds_device_mesh")) is not None:  # DeepSpeed's mesh has only `tp`
         size = mesh.size()
         return place_among_all(state["process_index"] // size, state["num_processes"] // size)
     if (mesh := state.get("device_mesh")) is not None:

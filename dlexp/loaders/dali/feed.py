@@ -47,7 +47,7 @@ class DaliFeed(Feed):
         recipe, backend = self._recipe, self._options.backend
         decoding = {"device": backend, "output_type": types.RGB, "adjust_orientation": False}
         smooth = {"interp_type": types.INTERP_LINEAR, "antialias": True}
-        if recipe.train:  # it decodes only the crop
+        if recipe.train:  # this operator decodes only the crop
             image = fn.decoders.image_random_crop(files, **decoding)
             image = fn.resize(image, size=[recipe.crop] * 2, **smooth)
         else:

@@ -62,7 +62,7 @@ class Scheduler:
 
     def submit(self, chunk: Chunk) -> None:
         """Start work on the chunk, and return at once."""
-        if isinstance(chunk.tasks[0], Streamed):  # it is read when its turn comes
+        if isinstance(chunk.tasks[0], Streamed):  # such a task is read when it is due
             chunk.mark_done(range(1))
         else:
             self._start(chunk)

@@ -51,7 +51,7 @@ class WorkerThreads:
         with sampled(self._profile, f"{self._name} threads", tally):
             while (job := self._jobs.get()) is not None and not self._stopped:
                 job(tally)
-                del job  # it holds bytes and a batch
+                del job  # a job refers to its bytes and its batch, which must be freed now
 
     def run_one_here(self, tally: Tally, timeout_s: float, pulse: Pulse) -> None:
         """Run the next job in the calling thread. Raise `Empty` if the wait for it stalls."""

@@ -98,7 +98,7 @@ class RayFeed(Feed):
 
         process_state.quieten("ray.data", logging.CRITICAL)
         with self._explained():
-            with self.context():  # first, since its actors take over idle workers
+            with self.context():  # this comes first, since Ray Data's actors take over idle workers
                 list(ray.data.range(1, override_num_blocks=1).iter_batches())
             self.parcel = _pack(self.work, self.elsewhere)
             warm_up = ray.remote(_warm_up).options(scheduling_strategy="SPREAD", **ONCE)
@@ -139,7 +139,7 @@ class RayFeed(Feed):
 
         def theirs() -> Iterator[Any]:
             remaining = iter(blocks)
-            with process_state.ignoring(_CHATTER):  # it plans the work for the first
+            with process_state.ignoring(_CHATTER):  # Ray warns while it plans the first block
                 yield from islice(remaining, 1)
             yield from remaining
 

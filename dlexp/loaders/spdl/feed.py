@@ -32,12 +32,12 @@ class SpdlFeed(Feed):
         self.details = {"decoder": "ffmpeg"}
         handler = signal.getsignal(signal.SIGTERM)
         try:
-            spdl.io.utils.set_ffmpeg_log_level(8)  # it warns of each JPEG's colour range
+            spdl.io.utils.set_ffmpeg_log_level(8)  # FFmpeg warns of each JPEG's colour range
         except Exception:
             raise IncompatibleOptions(
                 "loader=spdl needs FFmpeg's libraries. Debian: apt install ffmpeg"
             ) from None
-        with suppress(ValueError, TypeError):  # not in the main thread
+        with suppress(ValueError, TypeError):  # only the main thread may set a handler
             signal.signal(signal.SIGTERM, handler)  # SPDL's own prints a stack trace
 
     def _filters(self, width: int, height: int, epoch: int, sample: int) -> str:
@@ -77,7 +77,7 @@ class SpdlFeed(Feed):
 
     def batches(self, epoch: int, tasks: Tasks, tally: Tally) -> Generator[Batch, None, None]:
         options, timeout = self._options, self._work.stall_timeout_s
-        # Its own pool, since an ordered stage runs more tasks at once than its concurrency.
+        # Decoding gets its own pool, since an ordered stage runs more tasks than its concurrency.
         decode, decoders = partial(self._decode, epoch), ThreadPoolExecutor(options.workers)
         pipeline = (
             PipelineBuilder()
