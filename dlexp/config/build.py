@@ -16,7 +16,11 @@ TARGET = "_target_"
 
 
 def part_class(base: type[P], config: Any, place: str) -> type[P]:
-    """Return the class that the config's `_target_` names. It must be a subclass of `base`."""
+    """Import and return the concrete subclass of `base` that the config's `_target_` names.
+
+    Without a `_target_`, return `base` itself if it is concrete. Any other config raises
+    `UsageError`. `place` is the config's key, such as `loader`, for use in error messages.
+    """
     if not isinstance(config, dict):
         raise UsageError(f"{place} must be a group of keys, not {config!r}.")
     if TARGET not in config:

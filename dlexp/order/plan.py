@@ -14,8 +14,7 @@ from dlexp.order.windows import Windows, window_permutation
 
 @dataclass(frozen=True)
 class Plan:
-    """The rows that one rank reads and delivers in an epoch, or in the rest of one. It is only
-    data.
+    """A record of the rows that one rank reads and delivers in an epoch, or in the rest of one.
 
     A *step* is the number of a batch. Steps and planned rows count from the start of the plan.
     """
@@ -49,7 +48,11 @@ class Plan:
     in_step: bool = False
     """True if all ranks must give the same number of batches."""
     draws_key: tuple[int, ...] | None = None
-    """This is set if ids recur within the epoch. With the step, it seeds each batch's draws."""
+    """Seed material for random augmentation. It is set only if the sampler can repeat an id.
+
+    Random draws normally depend on the epoch and the id, so a repeated sample would get the same
+    crop. A hash of this key and the batch's number therefore replaces the epoch in each task.
+    """
 
     @cached_property
     def kept(self) -> int:

@@ -130,7 +130,7 @@ def _variables() -> Iterator[Variable]:
 
 
 def _own_modules() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the namespace of each imported module that is not an installed library's."""
+    """Yield the name and globals of each of the user's imported .py modules, except `__main__`."""
     for name, module in list(sys.modules.items()):
         # What the script defines travels as code, with the globals that it uses.
         if type(module) is not ModuleType or "__main__" in (name, vars(module).get("__name__")):
@@ -141,7 +141,10 @@ def _own_modules() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    """Private variables are left out, since they tend to record what one process has set up."""
+    """Return whether a variable is copied to the other process: it must be public and plain data.
+
+    Private variables are left out, since they tend to record what one process has set up.
+    """
     return not name.startswith("_") and _is_plain(value)
 
 

@@ -1,4 +1,8 @@
-"""Put together the stages that one pass needs."""
+"""Connect the stages that turn a loader's decoded rows into batches.
+
+A *pass* is one iteration over a rank's epoch, or over the rest of it. A *piece* holds the decoded
+rows of some consecutive tasks. A batch is *lost* if `on_error=skip` has skipped all of its samples.
+"""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -21,7 +25,7 @@ from dlexp.tally import Tally
 
 @dataclass
 class Stream:
-    """The stream stages of one pass.
+    """The stages that shuffle, batch and collate the decoded rows of one pass.
 
     Example:
         batches = Stream(plan, work, work.allocate).batches(pieces, tally)
@@ -95,9 +99,10 @@ class Stream:
 
 
 class Chain(PlannedTasks):
-    """One pass: the tasks that go into the loader, and the stream that its pieces go through.
+    """An iterable of one pass's tasks, which also carries the `Stream` that batches their rows.
 
-    A loader receives this as its `tasks`, and hands it to `dlexp.loaders.batcher.deliver`.
+    A loader receives this as its `tasks`, and reads and decodes each task. It then hands the
+    decoded rows and this object to `dlexp.loaders.batcher.deliver`, which runs the stream's stages.
     """
 
     def __init__(self, stream: Stream) -> None:

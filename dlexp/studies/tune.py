@@ -21,9 +21,9 @@ from dlexp.studies.trials import JobTrials, only_job, open_trials, ran_out_of_ro
 
 _CONFIRMATIONS = 3
 _FLOOR = 0.9
-"""The utilization that counts as busy, for a step that names none."""
+"""The utilization floor (the least utilization that passes) if the step does not set one."""
 _LONGER = 4
-"""The factor by which a trial grows that was too short to judge the floor."""
+"""The factor by which the next trial is longer, after one too short to judge the floor."""
 
 
 def tune(command: Command, screen: Screen) -> list[Result]:
@@ -88,7 +88,10 @@ def _settings(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Res
 
 
 def _accelerators(trials: JobTrials, job: Job, options: Tune, screen: Screen) -> Result:
-    """Find the most ranks that meet the floor: double them until they starve, then bisect."""
+    """Find the largest number of ranks at which utilization still meets the floor.
+
+    The search doubles the number until a trial does not meet the floor, and then bisects.
+    """
     results: dict[int, Result] = {}
     seconds = max(options.trial_s, 10 * (job.experiment.step.known_seconds() or 0))
     fed, starved = 0, options.max_accelerators + 1
@@ -110,7 +113,11 @@ def _accelerators(trials: JobTrials, job: Job, options: Tune, screen: Screen) ->
 
 
 def _held_to_the_floor(trials: JobTrials, ranks: int, seconds: float) -> Result:
-    """Run a trial on this many ranks, and longer ones while read-ahead hides the answer."""
+    """Test whether `ranks` ranks meet the utilization floor, and return the last trial's result.
+
+    Batches that were read ahead inflate a short trial's utilization. While that leaves the test
+    undecided, a longer trial follows, unless the data or the time budget has run out.
+    """
     while True:
         result = succeeded(trials.run([f"ranks={ranks}"], seconds=seconds))
         summary = result.summary
@@ -128,7 +135,7 @@ def _held_to_the_floor(trials: JobTrials, ranks: int, seconds: float) -> Result:
 
 
 def _is_too_short(result: Result) -> bool:
-    """Return whether the floor lies between the bounds of the trial's utilization."""
+    """Return whether the trial's utilization meets the floor but its lower bound does not."""
     summary = result.summary
     return (
         floors.meets(summary.utilization, summary.utilization_low, summary.utilization_floor)
@@ -137,7 +144,13 @@ def _is_too_short(result: Result) -> bool:
 
 
 def _limit(starved: Result | None, at_most: bool) -> str:
-    """Name what held back the fewest ranks that starved, or else what ended the search."""
+    """Return a phrase that names the bottleneck, or else the setting that ended the search.
+
+    Args:
+        starved: The trial with the fewest ranks that did not meet the utilization floor, if it had
+            just one rank more than the largest number that did. Otherwise None.
+        at_most: True if the floor was still met at `tune.max_accelerators`.
+    """
     if starved is None:
         return "tune.max_accelerators" if at_most else "tune.budget_s"
     if _is_too_short(starved):

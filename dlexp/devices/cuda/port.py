@@ -97,7 +97,11 @@ class CudaPort(Port):
         return value.to(self.name, non_blocking=True) if _on_host(value) else value
 
     def _hand_over(self, value: Any) -> Any:
-        """Make one copied value safe to use on the trainer's stream."""
+        """Return one value of a batch, ready for use on the trainer's CUDA stream.
+
+        A CUDA tensor is marked as in use by that stream. An object that is not a tensor is copied
+        to the GPU here, by its own `to` method.
+        """
         if not isinstance(value, torch.Tensor):
             return value.to(self.name)  # Its tensors cannot be reached, so it gets a blocking copy.
         if value.is_cuda:

@@ -1,4 +1,8 @@
-"""Join a worker's rows in the form that leaves a DataLoader's worker process fastest."""
+"""Collate rows in a DataLoader worker, so that they are cheap to send to the main process.
+
+Dense samples, such as images, are stacked into tensors in shared memory. Each such tensor holds a
+file descriptor, so `stacked_rows` does not turn ids, labels or a table's columns into tensors.
+"""
 
 from typing import Any
 
@@ -10,12 +14,15 @@ from dlexp.contracts import COLUMN, Rows
 
 
 def whole_batch(parts: list[Rows]) -> Rows:
-    """Return the one part of a source whose task is a batch. Tensors travel in shared memory."""
+    """Return the rows of the only task, for a source in which one task is a whole batch.
+
+    Arrays are converted to tensors where possible, because those travel in shared memory.
+    """
     return with_tensors(parts[0])
 
 
 def stacked_rows(parts: list[Rows]) -> Rows:
-    """Join the rows of several tasks."""
+    """Concatenate the rows of several tasks into one batch, field by field."""
     # As tensors, a table's columns would each take a file descriptor.
     if any(name.startswith(COLUMN) for name in parts[0]):
         return join(parts)
