@@ -5,9 +5,10 @@ limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
-accept: null # labels, splits or both: train although these look wrong
+accept: null # any of labels, splits and masks: train although these look wrong
 format: auto # a name such as folder, tar, parquet or jsonl; or the import path of your own
 fields: null # NAME: SOURCE or SOURCE:KIND; null: every field under its own name
+classes: null # numbers the class folders: a list, a file of names, or another folder
 json_field: null # the key whose array holds the samples, in a file such as {"data": [...]}
 decode: null # your own function of a sample's raw fields: dataset.decode._target_=my.decode
 collate_fn: null # makes a batch of what that returns

@@ -60,6 +60,13 @@ class ImageOptions(Combination):
     max_pixels: Annotated[int, Field(ge=1)] = 178_956_970
     pixel_range: tuple[FiniteFloat, FiniteFloat] | None = None
     max_file_mb: Annotated[float, Field(gt=0)] | None = 400
+    classes: Text | Annotated[list[Name], Field(min_length=1)] | None = None
+
+    @field_validator("classes", mode="before")
+    @classmethod
+    def _names(cls, value: Any) -> Any:
+        """Hydra reads a class called 0 as a number."""
+        return [str(n) if type(n) is int else n for n in value] if type(value) is list else value
 
     @property
     def _targets(self) -> list[Any]:
@@ -160,18 +167,11 @@ class Images(ImageOptions):
     encoding: ClassVar[str] = "images"
 
     extensions: Annotated[list[Name], Field(min_length=1)] | None = None
-    classes: Text | Annotated[list[Name], Field(min_length=1)] | None = None
 
     @field_validator("extensions", mode="before")
     @classmethod
     def _one_extension(cls, value: Any) -> Any:
         return [value] if type(value) is str else value
-
-    @field_validator("classes", mode="before")
-    @classmethod
-    def _names(cls, value: Any) -> Any:
-        """Hydra reads a class called 0 as a number."""
-        return [str(n) if type(n) is int else n for n in value] if type(value) is list else value
 
     @property
     def endings(self) -> tuple[str, ...]:

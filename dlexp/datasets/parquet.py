@@ -40,9 +40,9 @@ class Parquet(Combination):
             raise UsageError("dataset.columns names a column twice.")
 
     def index(self, store: Store) -> Index:
+        from dlexp.formats.parquet.features import undecoded
         from dlexp.formats.parquet.footer import parse
         from dlexp.formats.parquet.listing import index_parquet, is_marker, read_footers
-        from dlexp.formats.parquet.media import undecoded
 
         files, streamed = Files(store, ignore=is_marker), (self.stream_group_mb or math.inf) * 1e6
         footers = read_footers(files)

@@ -78,7 +78,7 @@ class FieldSource(Source):
         return self.format.labels()
 
     def class_names(self) -> list[str] | None:
-        return self.format.index.classes
+        return self.format.class_names()
 
     def encoded(self) -> EncodedImages | EncodedTable:
         return self._describe(self)

@@ -31,6 +31,7 @@ class Audio(Kind):
     `facts["declared"] = {"audio": {"sample_rate": 16000, "channels": 1}}`.
     """
 
+    further_columns = ("_length", "_rate")
     keeps_decoded = True
     task_rows = 8
     sample_bytes = 1 << 20
@@ -44,7 +45,7 @@ class Audio(Kind):
         from dlexp.fields import sound
 
         self._soxr, self._sound = soxr, sound
-        options, declared = setting.options, setting.facts.get("declared", {}).get(self.name, {})
+        options, declared = setting.options, self.declared
         self._rate: int | None = options.sample_rate or declared.get("sample_rate")
         self._channels: int | None = options.channels or declared.get("channels")
         self._limits = sound.Limits(options.max_seconds, options.max_clip_mb)

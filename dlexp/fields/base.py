@@ -57,6 +57,8 @@ class Kind:
 
     followers: ClassVar[tuple[str, ...]] = ()
     """The kinds whose fields this one decodes along with its own, for example to share a crop."""
+    further_columns: ClassVar[tuple[str, ...]] = ()
+    """The endings that `collate` adds to the field's name for more columns, such as `_length`."""
     task_rows = 1024
     """The most samples that one thread should take at a time."""
     sample_bytes: int | None = 0
@@ -78,6 +80,10 @@ class Kind:
     def __init__(self, setting: Setting) -> None:
         self.setting, self.name, self.sources = setting, setting.name, setting.fields[0].sources
         self.details: dict[str, str] = {}
+        self.declared: dict[str, Any] = setting.facts.get("declared", {}).get(self.name, {})
+        """What the data says of the field, such as its `sample_rate` or `mode`."""
+        self.needs = tuple(field.name for field in setting.fields)
+        """The fields whose raw values `rows` reads."""
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """Have each process build the kind again, because tokenizers and codecs do not pickle."""
@@ -136,7 +142,7 @@ class Kind:
         if self.keeps_decoded:
             columns = self.rows(values, ids, PlainScope(scope.epoch, scope.tally, len(ids)))
         else:
-            columns = {field.name: values[field.name] for field in self.setting.fields}
+            columns = {name: values[name] for name in self.needs}
         kept = [{n: _frozen(column[at]) for n, column in columns.items()} for at in range(len(ids))]
         return kept, sum(len(value) for sample in kept for value in sample.values())
 

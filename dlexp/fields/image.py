@@ -17,7 +17,8 @@ from dlexp.contracts import Batch, Bytes, EncodedImages, PlainScope, Rows, Scope
 from dlexp.errors import Unsupported
 from dlexp.fields.base import Kind, Setting, Values, as_bytes
 from dlexp.fields.images.decoder import BadImage, Decoder
-from dlexp.fields.images.depth import DEEP_MODES, SCALED, may_be_deep
+from dlexp.fields.images.depth import DEEP_MODES, SCALED, may_be_deep, to_8_bits
+from dlexp.fields.images.pillow_settings import pillow_settings
 from dlexp.fields.images.views import gather_views
 from dlexp.imaging.inputs import InputImage
 from dlexp.index import Array, Index
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from dlexp.fields.images.pillow import PillowDecoder
 
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
+_COLOUR_MODES = (None, "RGB", "RGBA")  # Declaring one of these changes no RGB value.
 _PLANNING_SHARE = 0.05  # the share of a sample's time in which a compiled transform holds the GIL
 
 
@@ -62,9 +64,25 @@ class Image(Kind):
     def decode(self, value: Any) -> Bytes:
         """Return the file that the decoder is to get."""
         if isinstance(value, np.ndarray):
-            return _as_file(_picture_of(value))
+            return _as_file(picture_of(value))
         file = as_bytes(value)
-        return self._upright(file) if self._turns and _may_have_orientation(file) else file
+        if self.declared.get("mode") not in _COLOUR_MODES:
+            return self._in_declared_mode(file)
+        return self._upright(file) if self._turns and may_have_orientation(file) else file
+
+    def _in_declared_mode(self, file: Bytes) -> Bytes:
+        """Convert the picture as `datasets` does. The decoder then makes three channels of it."""
+        try:
+            with pillow_settings(self._decoder.max_pixels):
+                picture, mode = self._decoder.header(file), self.declared["mode"]
+                if picture.mode == mode or (picture.mode in DEEP_MODES and mode in DEEP_MODES):
+                    return self._upright(file) if may_have_orientation(file) else file
+                picture = to_8_bits(picture, file, self._decoder.pixel_range)
+                return _as_file(ImageOps.exif_transpose(picture).convert(mode))
+        except Unsupported:
+            raise
+        except (BadImage, OSError, SyntaxError) as error:
+            raise ValueError(error) from None
 
     def _upright(self, file: Bytes) -> Bytes:
         """Apply the EXIF orientation, as Hugging Face's `datasets` does."""
@@ -262,7 +280,7 @@ class _Renamed:
         return self.scope.buffer(size)
 
 
-def _picture_of(pixels: Array) -> PIL.Image.Image:
+def picture_of(pixels: Array) -> PIL.Image.Image:
     """Return a stored array as a picture. Its channels are its last axis, or else its first."""
     if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
@@ -281,7 +299,7 @@ def _as_file(picture: PIL.Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _may_have_orientation(file: Bytes) -> bool:
+def may_have_orientation(file: Bytes) -> bool:
     """Look for EXIF data cheaply. Pillow takes a tenth of a JPEG's time, and all of a PNG's."""
     if file[:2] != b"\xff\xd8":
         return any(

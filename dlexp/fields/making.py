@@ -21,8 +21,15 @@ def make_kinds(setting: Setting) -> list[Kind]:
         kind = classes[first.kind]
         own = (first, *(field for field in others if field.kind in kind.followers))
         waiting = [field for field in others if field.kind not in kind.followers]
-        kinds.append(kind(replace(setting, fields=own)))
+        made = kind(replace(setting, fields=own))
+        kinds.append(_for_lists(made) if made.declared.get("list") else made)
     return sorted(kinds, key=lambda kind: setting.fields.index(kind.setting.fields[0]))
+
+
+def _for_lists(kind: Kind) -> Kind:
+    from dlexp.fields.several import Several  # It imports torch.
+
+    return kind if kind.is_the_users else Several(kind)
 
 
 def _kind_class(name: str) -> type[Kind]:

@@ -10,6 +10,8 @@ KINDS = {
     name: f"dlexp.fields.{module}"
     for name, module in {
         "image": "image:Image",
+        "mask": "mask:Mask",
+        "depth": "mask:Depth",
         "text": "plain:Text",
         "tokens": "tokens:Tokens",
         "json": "plain:Json",
@@ -21,8 +23,12 @@ KINDS = {
         "bytes": "plain:RawBytes",
     }.items()
 }
+MEDIA_KINDS = ("image", "mask", "depth", "audio", "video")
+"""The kinds that decode a picture or a clip. A field of such a kind may hold a list of them."""
+LABEL_NAMES = ("label", "cls", "class", "labels", "target")
+"""The names by which the field with a sample's class is found, the most likely first."""
 _EXTENSIONS = {
-    "image": "jpg jpeg png ppm pgm pbm pnm bmp tif tiff webp gif avif",
+    "image": "jpg jpeg png ppm pgm pbm pnm bmp tif tiff webp gif avif jfif jpe jp2 j2k apng tga",
     "text": "txt text transcript caption md",
     "json": "json jsn",
     "number": "cls cls2 class count index inx id",
@@ -45,7 +51,7 @@ class Field(NamedTuple):
 
 
 def kind_by_extension(source: str) -> str:
-    """Anything unknown is bytes, pickles too: they are never loaded."""
+    """Return the kind for a file's ending. Anything unknown is bytes, so no pickle is loaded."""
     plain = re.sub(r"\.(gz|zstd?|xz|bz2)$", "", source)
     return _BY_EXTENSION.get(plain.rpartition(".")[2], "bytes")
 
@@ -68,6 +74,11 @@ def parse_field(name: str, text: str) -> Field:
             "path of a class of yours."
         )
     return Field(name, alternatives, kind)
+
+
+def has_named_kind(chosen: Mapping[str, str] | None, name: str) -> bool:
+    """Return whether `dataset.fields`, which is `chosen`, gives this field's kind itself."""
+    return chosen is not None and name in chosen and bool(parse_field(name, chosen[name]).kind)
 
 
 def choose(chosen: Mapping[str, str] | None, stored: Mapping[str, str], where: str) -> list[Field]:

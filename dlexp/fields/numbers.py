@@ -41,23 +41,34 @@ class Number(Kind):
         batch[self.name] = torch.from_numpy(np.array(batch[self.name]))
 
 
-class Arrays(Kind):
-    """Stacks .npy files or lists of numbers. If their shapes differ, it gives a list of tensors."""
+def as_array(value: Any, max_file_mb: float | None) -> Array:
+    """Return a copy of a NumPy file's array, or of nested lists, in the machine's byte order."""
+    if isinstance(value, bytes | memoryview):
+        try:
+            value = view(value, None, (max_file_mb or math.inf) * 1e6)
+        except BadArray as reason:
+            raise (reason if isinstance(reason, Unsupported) else ValueError(reason)) from None
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        raise Unsupported("it is no array of numbers. Use the kind json")
+    return array.astype(array.dtype.newbyteorder("="), "C")
 
-    def decode(self, value: Any) -> Array:
-        if isinstance(value, bytes | memoryview):
-            try:
-                value = view(value, None, (self.setting.options.max_file_mb or math.inf) * 1e6)
-            except BadArray as reason:
-                raise (reason if isinstance(reason, Unsupported) else ValueError(reason)) from None
-        array = np.asarray(value)
-        if array.dtype.kind not in "biufc":
-            raise Unsupported("it is no array of numbers. Use the kind json")
-        return array.astype(array.dtype.newbyteorder("="), "C")
+
+class Arrays(Kind):
+    """Stacks .npy files or lists of numbers. If their shapes differ, it gives a list of tensors.
+
+    A declared array is always a list if its first side is open, and may have None for a null.
+    """
+
+    def decode(self, value: Any) -> Array | None:
+        if value is None and "shape" in self.declared:
+            return None
+        return as_array(value, self.setting.options.max_file_mb)
 
     def collate(self, batch: Batch, tally: Tally) -> None:
         arrays = batch[self.name]
-        if len({array.shape for array in arrays}) == 1:
+        shapes = {None if array is None else array.shape for array in arrays}
+        if len(shapes) == 1 and None not in shapes and None not in self.declared.get("shape", ()):
             batch[self.name] = torch.from_numpy(np.stack(arrays))
         else:
-            batch[self.name] = [torch.from_numpy(array) for array in arrays]
+            batch[self.name] = [None if one is None else torch.from_numpy(one) for one in arrays]

@@ -94,6 +94,11 @@ class Format(ABC):
         return type(self), (self.index, self.facts)
 
     @classmethod
+    def claims(cls, files: Files, options: "Records") -> bool:
+        """Return whether marker files show this format, so that `auto` need weigh no others."""
+        return False
+
+    @classmethod
     def recognises(cls, files: Files, key: str) -> bool:
         """Return whether a file's content is in this format. By default, `magic` decides."""
         return bool(cls.magic) and files.start(key, len(cls.magic)) == cls.magic
@@ -119,6 +124,13 @@ class Format(ABC):
         Look into the files with `files.scan`, which also guards them against changes.
         """
         raise NotImplementedError(f"{cls.__name__} must define `list_samples`.")
+
+    def completed(self, options: "Records") -> "Format":
+        """Return the format with the facts that follow from its index, such as declared features.
+
+        Unlike those of `Listed`, these facts are in no manifest and no state's fingerprint.
+        """
+        return self
 
     @abstractmethod
     def reads(self, task: Task) -> Sequence[Read]:
@@ -167,6 +179,10 @@ class Format(ABC):
     def labels(self) -> Array | None:
         """Return each id's class if the index has it, so that the data need not be read for it."""
         return self.index.arrays.get("label")
+
+    def class_names(self) -> list[str] | None:
+        """Return the name of each class by its label, or None if the classes have no names."""
+        return self.facts.get("classes") or self.index.classes
 
     def narrowed(self, field: Field) -> "Format":
         """Return a format of the same samples that reads as little as it can beside one field."""

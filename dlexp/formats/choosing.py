@@ -66,6 +66,9 @@ def _guess(files: Files, options: "Records") -> str:
     """
     if options.json_field is not None:
         return "jsonl"
+    for name, format in built_in_formats().items():
+        if format.claims(files, options):
+            return name
     chosen = [parse_field(*item) for item in (options.fields or {}).items()]
     members = tuple(f".{source}" for field in chosen for source in field.sources)
     sizes = {

@@ -1,21 +1,46 @@
 """What folders and tars share: a field is a file, and its name's ending says which."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dlexp.contracts import Bytes
-from dlexp.errors import SampleError, Unsupported
+from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields import Field, Values, choose
-from dlexp.fields.naming import kind_by_extension
+from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension
 from dlexp.formats import compression
 from dlexp.formats.base import Format
 from dlexp.index import Array, Index
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
+
+
+class Selection(NamedTuple):
+    """The fields that `MemberTable.select` chose, and where their members lie."""
+
+    fields: list[Field]
+    members: Array
+    """For each sample and field: the number of the member's ending, its offset and its size."""
+    kept: Array
+    """Whether each sample is one, and no stray file. The format leaves the others out."""
+    facts: dict[str, Any]
+    lost: Array
+    """The sample and the ending's number of each member that no default field delivers."""
+
+    def notes(self, name_of: Callable[[int, str], str]) -> list[str]:
+        """Return a note on the lost members. `name_of` names one by its sample and its ending."""
+        if not len(self.lost):
+            return []
+        endings, (sample, ending) = self.facts["endings"], self.lost[0].tolist()
+        names = ", ".join(endings[n] for n in np.unique(self.lost[:, 1])[:5])
+        return [
+            f"{len(self.lost):,} file(s) are of a field that few samples have ({names}) and are "
+            f"left out, such as {name_of(sample, endings[ending])}."
+        ]
 
 
 class MemberTable:
@@ -33,23 +58,75 @@ class MemberTable:
             self._rows.extend((self.samples, number, offset, size))
         self.samples += 1
 
-    def select(
-        self, options: "Records", where: str
-    ) -> tuple[list[Field], dict[str, Array], dict[str, Any]]:
-        """Return the fields, the arrays of their members, and the facts that go with those."""
+    def select(self, chosen: Mapping[str, str] | None, options: "Records", where: str) -> Selection:
+        """Return the fields that `chosen` names, or else those that most samples have."""
         stored = {name: kind_by_extension(name) for name in sorted(map(str.lower, self.endings))}
-        chosen, kinds = _lowered(options.fields), set(stored.values())
-        if not chosen and len(self._rows) == 4 * self.samples and len(stored) > len(kinds) == 1:
-            chosen = {kinds.pop(): ";".join(stored)}  # such as JPEGs among PNGs
-        fields = choose(chosen, stored, where)
         sample, ending, offset, size = np.frombuffer(self._rows, np.int64).reshape(-1, 4).T
-        table = np.full((self.samples, len(fields), 3), -1, np.int64)
+        numbers = {name: number for number, name in enumerate(stored)}
+        source = np.array([numbers[name.lower()] for name in self.endings])[ending]
+
+        def is_of(sources: Iterable[str]) -> Array:
+            return np.isin(source, [numbers[name] for name in sources])
+
+        def holders(sources: Iterable[str]) -> Array:
+            """Return how many members of these sources each sample has."""
+            return np.bincount(sample[is_of(sources)], minlength=self.samples)
+
+        media = [name for name, kind in stored.items() if kind in MEDIA_KINDS]
+        fields = choose(_lowered(chosen), stored, where) if chosen else None
+        kept, has_media = np.ones(self.samples, bool), holders(media) > 0
+        wants_media = fields is None or any(field.sources[0] in media for field in fields)
+        if wants_media and 2 * has_media.sum() >= self.samples:
+            kept = has_media | (holders(stored) > 1)  # A lone file among media is a stray.
+        if fields is None:
+            counts = np.bincount(source[kept[sample]], minlength=len(stored))
+            usual = _usual_fields(stored, dict(zip(stored, counts, strict=True)), holders, kept)
+            kinds = {name: stored[sources[0]] for name, sources in usual.items()}
+            fields = [f._replace(sources=usual[f.sources[0]]) for f in choose(None, kinds, where)]
+            kept &= holders(chain.from_iterable(usual.values())) > 0
+
+        members = np.full((self.samples, len(fields), 3), -1, np.int64)
+        is_used = np.zeros(len(sample), bool)
         for column, field in enumerate(fields):
-            for source in reversed(field.sources):
-                own = np.isin(ending, [n for e, n in self.endings.items() if e.lower() == source])
-                table[sample[own], column] = np.stack([ending[own], offset[own], size[own]], 1)
-        largest = (options.max_file_mb or 1e12) * 1e6
-        return fields, {"members": table}, {"endings": list(self.endings), "largest": largest}
+            for name in reversed(field.sources):
+                own = is_of([name])
+                members[sample[own], column] = np.stack([ending[own], offset[own], size[own]], 1)
+            is_used |= members[sample, column, 0] == ending
+        if not (members[..., 2] >= 0).all(1).any():
+            names = ", ".join(field.name for field in fields[:20])
+            raise UsageError(
+                f"No sample in {where} has all of the fields {names}. Choose fields that the "
+                "samples have in dataset.fields, or alternatives: 'dataset.fields.image=jpg;png'."
+            )
+        lost = np.flatnonzero(~is_used & kept[sample]) if not chosen else np.empty(0, np.int64)
+        facts = {"endings": list(self.endings), "largest": (options.max_file_mb or 1e12) * 1e6}
+        return Selection(fields, members, kept, facts, np.stack([sample[lost], ending[lost]], 1))
+
+
+def _usual_fields(
+    stored: dict[str, str],
+    counts: dict[str, int],
+    holders: Callable[[Iterable[str]], Array],
+    kept: Array,
+) -> dict[str, tuple[str, ...]]:
+    """Return the sources of each field that at least half of the samples have, by its name.
+
+    Endings of one kind that no sample has two of, such as JPEGs among PNGs, are one field, which
+    is named after the kind. If no field is that common, all are returned.
+    """
+    fields: dict[str, tuple[str, ...]] = {name: (name,) for name in stored if counts[name]}
+    is_one_kind = len(set(stored.values())) == 1
+    for kind in set(stored.values()):
+        alike = [name for name in fields if stored.get(name) == kind]
+        if not (is_one_kind and holders(alike).max() == 1):
+            plain = [name for name in alike if "." not in compression.without_ending(name)]
+            alike = [] if kind == "bytes" else plain
+        if len(alike) > 1 and holders(alike).max() == 1:
+            fields = {name: own for name, own in fields.items() if name not in alike}
+            fields[kind] = tuple(alike)
+    half = kept.sum() / 2
+    usual = {name: own for name, own in fields.items() if sum(map(counts.__getitem__, own)) >= half}
+    return dict(sorted((usual or fields).items()))
 
 
 def _lowered(fields: Mapping[str, str] | None) -> dict[str, str] | None:

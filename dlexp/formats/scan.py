@@ -100,9 +100,9 @@ class Files:
         length = min(length, self.listed[key])
         return bytes(self.store.read(Read(key, 0, length))) if length else b""
 
-    def open(self, key: str) -> IO[bytes]:
-        """Return a seekable file. A remote one is read in large pieces, to save requests."""
-        piece = _LOCAL_PIECE if self.store.local_path(key) else _REMOTE_PIECE
+    def open(self, key: str, sparsely: bool = False) -> IO[bytes]:
+        """Return a seekable file. A remote one is read in large pieces, unless `sparsely`."""
+        piece = _LOCAL_PIECE if sparsely or self.store.local_path(key) else _REMOTE_PIECE
         return open_key(self.store, key, self.listed[key], piece)
 
     def scan(self, inspect: Callable[[str], T], at_once: int = _AT_ONCE) -> dict[str, T]:

@@ -12,7 +12,7 @@ from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
 from dlexp.contracts.storage import VersionedEntry
 from dlexp.contracts.versions import pack_stamps, stamp
 from dlexp.errors import BadFiles, Unsupported, UsageError
-from dlexp.index import VERSIONS, Index
+from dlexp.index import STAMPS, VERSIONS, Index
 from dlexp.runtime import heartbeat
 from dlexp.storage.patterns import Pattern
 from dlexp.tally import Tally
@@ -196,7 +196,9 @@ def build_index(dataset: Dataset, view: StoreView) -> Index:
             f"dataset.path ends in the pattern {pattern.text}, and this dataset lists no files to "
             "choose from. Give the folder."
         )
-    if view.stamps and VERSIONS not in index.arrays and index.folder is None:
+    # An index with versions that also reads loose files asks for their stamps with an empty array.
+    reads_loose_files = VERSIONS not in index.arrays or STAMPS in index.arrays
+    if view.stamps and reads_loose_files and index.folder is None:
         index = replace(index, arrays=index.arrays | pack_stamps(view.stamps))
     return replace(index, notes=[*index.notes, _skipped(view.bad)]) if view.bad else index
 

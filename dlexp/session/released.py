@@ -31,6 +31,7 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "dataset.stale_manifest": "fail",
         "dataset.accept": ["labels", "splits"],
         "dataset.add_inverse_edges": None,
+        "dataset.classes": None,
         "dataset.json_field": None,
         "dataset.pixel_range": None,
         "dataset.pad_id": 0,

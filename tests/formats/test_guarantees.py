@@ -118,6 +118,27 @@ def write_hdf5(bad):
     return [*RECORDS, "dataset.fields.x=x:image", "dataset.fields.label=label"]
 
 
+def write_arrow(bad):
+    Path("d").mkdir()
+    for name, half in HALVES.items():
+        table = pa.Table.from_pylist([{"x": picture(n, bad), "label": LABELS[n]} for n in half])
+        with pa.ipc.new_stream(f"d/{name}.arrow", table.schema) as writer:
+            writer.write_table(table, 4)
+    return [*RECORDS, "dataset.fields.x=x:image", "dataset.fields.label=label"]
+
+
+def write_class_folders(bad):
+    write_images(bad)
+    return RECORDS
+
+
+def write_metadata(bad):
+    write_files("d", {f"{n:02}.jpg": picture(n, bad) for n in range(COUNT)})
+    lines = [f"{n:02}.jpg,{LABELS[n]}\n" for n in range(COUNT)]
+    Path("d/metadata.csv").write_text("file_name,label\n" + "".join(lines))
+    return RECORDS
+
+
 def write_volumes(bad):
     for n in range(COUNT):
         volume = b"no array" if n == bad else encoded(lambda f, n=n: np.save(f, np.arange(40) + n))
@@ -148,10 +169,11 @@ WRITERS = {
         *(write_images, write_shards, write_table, write_volumes, write_any_files, write_tokens),
         *(write_folder, write_tar, write_row_groups, write_pages),
         *(write_jsonl, write_compressed_jsonl, write_tfrecord, write_hdf5),
+        *(write_arrow, write_class_folders, write_metadata),
     )
 }
 NO_DRAWS = ("table", "any_files", "tokens")
-NO_LABELS = (*NO_DRAWS, "volumes", "row_groups", "compressed_jsonl")
+NO_LABELS = (*NO_DRAWS, "volumes", "row_groups", "compressed_jsonl", "arrow")
 TORCH, PIPELINE = "loader=torch loader.workers=0", "loader=pipeline loader.workers=2"
 
 

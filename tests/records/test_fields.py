@@ -54,6 +54,12 @@ def test_dots_in_a_folders_names():
     assert [row.keys() for row in rows("dataset.path=d")] == [{"id", "txt"}] * 4
 
 
+def test_data_in_which_no_sample_has_all_fields_is_refused_at_listing():
+    write_files("d", {"a.txt": b"x", "b.cls": b"1"})
+    with pytest.raises(dlexp.UsageError, match="has all of the fields cls, txt"):
+        rows("dataset.path=d", "on_error=skip")
+
+
 def keys_and_length(raw):
     if raw["txt"] == b"bad":
         raise ValueError("no good")
@@ -113,7 +119,10 @@ def test_what_is_made_up_for_is_said(caplog):
 @pytest.mark.parametrize(
     ("named", "said"),
     [
-        ({"a.txt": b"x", "b.cls": b"1"}, "a in d.tar|a in the shard has no field cls"),
+        (
+            {"a.txt": b"x", "b.cls": b"1", "b.txt": b"y"},
+            "a in d.tar|a in the shard has no field cls",
+        ),
         ({"a.txt": b"\xff"}, "txt of a in"),
         ({"a.jpg": b"no"}, "jpg of a in"),
         ({"a.flac": b"no"}, "flac of a in"),

@@ -10,6 +10,7 @@ from dlexp.contracts import Source, Store
 from dlexp.contracts.text import TEXT, LocalPath, Text
 from dlexp.datasets.images import ImageOptions
 from dlexp.datasets.records.labels import read_labels
+from dlexp.datasets.records.pictures import mask_doubts
 from dlexp.datasets.volumes import Sides
 from dlexp.errors import UsageError
 from dlexp.fields.base import Kind, Setting
@@ -94,7 +95,7 @@ class Records(ImageOptions):
 
     def index_options(self) -> str:
         return self.model_dump_json(
-            include={"format", "fields", "json_field", "max_file_mb", "max_group_mb"}
+            include={"format", "fields", "json_field", "classes", "max_file_mb", "max_group_mb"}
         )
 
     @property
@@ -105,7 +106,9 @@ class Records(ImageOptions):
         return tuple(ending for format in formats for ending in format.companions)
 
     def index(self, store: Store) -> Index:
-        return index_records(store, self)
+        index = index_records(store, self)
+        doubts = mask_doubts(open_records(index).completed(self), store, self)
+        return Index(index.arrays, index.notes + doubts)
 
     def released_arrays(self, index: Index, store: Store) -> Mapping[str, Array] | None:
         from dlexp.formats.jsonl.released import released_arrays
@@ -113,7 +116,7 @@ class Records(ImageOptions):
         return released_arrays(index, store, self)
 
     def open_format(self, index: Index) -> Format:
-        format = open_records(index)
+        format = open_records(index).completed(self)
         kinds = ", ".join(f"{field.name} ({field.kind})" for field in format.fields)
         fields = "dataset.decode" if self.decode else kinds
         format.details = {"format": format.facts["format"], **format.details, "fields": fields}
@@ -134,6 +137,8 @@ class Records(ImageOptions):
             )
         if self.transform and "image" not in kinds:
             raise UsageError("No field is an image, so dataset.transform would never run.")
+        if self.classes is not None and setting.facts["format"] != "folder":
+            raise UsageError("dataset.classes numbers class folders, which this format has not.")
         if self.volume_crop and "volume" not in kinds:
             raise UsageError(
                 "No field uses dataset.volume_crop. Add one: dataset.fields.image=npy:volume"

@@ -6,12 +6,12 @@ import numpy as np
 
 from dlexp.contracts import PlainScope, Store, Task
 from dlexp.errors import SampleError
+from dlexp.fields.naming import LABEL_NAMES
 from dlexp.formats import Format
 from dlexp.index import Array
 from dlexp.runtime import heartbeat
 from dlexp.tally import Tally
 
-_NAMES = ("label", "cls", "class", "labels", "target")
 _AT_ONCE = 16
 
 
@@ -22,11 +22,11 @@ def read_labels(format: Format, store: Store) -> Array | None:
     common class, so that it is drawn no more often than any other.
     """
     scalars = {field.name: field for field in format.fields if field.kind in ("number", "text")}
-    field = next((scalars[name] for name in _NAMES if name in scalars), None)
-    field = field or next((f for f in scalars.values() if f.sources[0] in _NAMES), None)
+    field = next((scalars[name] for name in LABEL_NAMES if name in scalars), None)
+    field = field or next((f for f in scalars.values() if f.sources[0] in LABEL_NAMES), None)
     if field is None:
         return None
-    if field.sources == ("cls",) and (listed := format.labels()) is not None:
+    if field.sources in (("cls",), ("label",)) and (listed := format.labels()) is not None:
         return listed
     narrow, name = format.narrowed(field), field.name
 

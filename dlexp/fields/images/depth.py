@@ -49,9 +49,7 @@ def to_8_bits(image: Image.Image, data: Bytes, pixel_range: PixelRange | None) -
         if pixel_range and _is_16_bit_colour(image, data):
             return Image.fromarray(_scaled(_colour_values(image, data), pixel_range))
         return image
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if image.mode == "I" and tags and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1:
-        values = values.view(np.uint32)  # Pillow reads unsigned 32-bit values as signed
+    values, tags = stored_values(image, data), getattr(image, "tag_v2", {})
     if pixel_range:
         levels = _scaled(values, pixel_range)
     elif image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
@@ -62,6 +60,21 @@ def to_8_bits(image: Image.Image, data: Bytes, pixel_range: PixelRange | None) -
     if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _TIFF_WHITE_IS_ZERO:
         levels = 255 - levels  # Pillow does this only up to 8 bits
     return Image.fromarray(levels)
+
+
+def stored_values(image: Image.Image, data: Bytes) -> Array:
+    """Return a picture's numbers, such as its palette indices, with all their bits.
+
+    Args:
+        image: The opened picture, as in `stored_values(Image.open(io.BytesIO(data)), data)`.
+        data: Its file.
+    """
+    if _is_16_bit_colour(image, data):
+        return _colour_values(image, data)
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if image.mode == "I" and tags and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1:
+        return values.view(np.uint32)  # Pillow reads unsigned 32-bit values as signed
+    return values != 0 if image.mode == "1" else values  # Pillow's True is the byte 255
 
 
 def _no_range(values: Array) -> str:

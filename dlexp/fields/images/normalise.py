@@ -1,6 +1,7 @@
 """The last step of a recipe under `dataset.normalise=device`, where images travel as uint8."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -18,4 +19,9 @@ class Normalise:
         self._gain, self._bias = (1 / 255 / std).to(device), (-mean / std).to(device)
 
     def __call__(self, batch: Batch, tally: Tally) -> Batch:
-        return batch | {n: batch[n].float().mul_(self._gain).add_(self._bias) for n in self._names}
+        return batch | {name: self._normalised(batch[name]) for name in self._names}
+
+    def _normalised(self, images: Any) -> Any:
+        if isinstance(images, torch.Tensor):
+            return images.to(self._gain.device).float().mul_(self._gain).add_(self._bias)
+        return images and [self._normalised(own) for own in images]  # a field of lists

@@ -1,17 +1,24 @@
 """Loose files. Those that share a name, such as a.jpg and a.txt, are one sample."""
 
 import posixpath
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from typing import TYPE_CHECKING
 
 from dlexp.contracts import Bytes, Read, Scope, Task, WholeFile
 from dlexp.errors import UsageError
-from dlexp.fields import Values
-from dlexp.formats.base import Listed, Singles
+from dlexp.fields import Field, Values
+from dlexp.fields.naming import MEDIA_KINDS, parse_field
+from dlexp.formats.base import Format, Listed, Singles
+from dlexp.formats.folder import labels
+from dlexp.formats.folder.grouping import (
+    LAST_ENDING,
+    Sample,
+    by_endings,
+    by_patterns,
+    key_of,
+    unpaired_masks,
+)
 from dlexp.formats.members import Members, MemberTable
 from dlexp.formats.notes import LeftOut, is_no_data
 from dlexp.formats.scan import Files
@@ -20,51 +27,62 @@ from dlexp.index import pack_keys
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-_LAST_ENDING = re.compile(r"\.([^./]+(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
+
+def _label_fields(chosen: Mapping[str, str] | None, endings: Sequence[str]) -> list[Field]:
+    """Return the chosen fields that stand for the class folder, and for no file."""
+    if labels.SOURCE in map(str.lower, endings):
+        return []
+    fields = [parse_field(*item) for item in (chosen or {}).items()]
+    return [f._replace(kind=f.kind or "number") for f in fields if f.sources == (labels.SOURCE,)]
 
 
-def _endings(keys: list[str]) -> Iterator[str]:
-    """Yield each key's ending. A long one, as in a.seg.png, counts only if most samples have it."""
-    long = [posixpath.basename(key).partition(".")[2] for key in keys]
-    names = len({key.removesuffix(ending) for key, ending in zip(keys, long, strict=True)})
-    counts = Counter(long)
-    for key, ending in zip(keys, long, strict=True):
-        is_usual = counts[ending] > max(names / 2, 1) and not ending.partition(".")[0].isdigit()
-        found = _LAST_ENDING.search(key)
-        yield ending if is_usual or not found else found[1]
+def _is_one_medium(fields: Sequence[Field]) -> bool:
+    """Return whether each sample is one picture or one clip, as in Hugging Face's folders."""
+    return len(fields) == 1 and fields[0].kind in MEDIA_KINDS
+
+
+def _samples(files: Files, keys: list[str], chosen: Mapping[str, str] | None) -> list[Sample]:
+    where = files.store.where()
+    if "" in files.sizes:
+        last = LAST_ENDING.search(where)
+        return [("", [last[1] if last else "bytes"])]
+    sources = [s for item in (chosen or {}).items() for s in parse_field(*item).sources]
+    if any("*" in source for source in sources):
+        if not (samples := by_patterns(keys, [s for s in sources if s != labels.SOURCE])):
+            raise UsageError(f"No samples in {where}: no file fits {' or '.join(sources)}.")
+    elif not (samples := by_endings(keys, chosen is not None)):
+        raise UsageError(f"No samples in {where}: no file has an ending to name its field.")
+    return samples
 
 
 def _list_folder(files: Files, options: "Records") -> Listed:
-    store, sizes = files.store, files.sizes
-    samples: defaultdict[str, list[tuple[str, int, int]]] = defaultdict(list)
-    if "" in sizes:
-        last = _LAST_ENDING.search(store.where())
-        samples[""].append((last[1] if last else "bytes", 0, sizes[""]))
-    others, keys = LeftOut(), [key for key in sizes if key and not is_no_data(key)]
-    for key, ending in zip(keys, _endings(keys), strict=True):
-        if ending:
-            samples[key[: -len(ending) - 1]].append((ending, 0, sizes[key]))
-        else:
-            others.add(key)
-    if not samples:
-        raise UsageError(f"No samples in {store.where()}: no file has an ending to name its field.")
-    table, names = MemberTable(), sorted(samples)
-    for name in names:
-        table.add(samples[name])
-    fields, arrays, facts = table.select(options, store.where())
-    has_any: Any = (arrays["members"][..., 2] >= 0).any(1)
-    for at in np.flatnonzero(~has_any).tolist():
-        for ending, *_ in samples[names[at]]:
-            others.add(f"{names[at]}.{ending}")
-    arrays = {"members": arrays["members"][has_any]}
-    arrays |= pack_keys(name for name, kept in zip(names, has_any, strict=True) if kept)
-    notes = others.notes("file(s) belong to no chosen field")
-    return Listed(
-        fields,
-        arrays,
-        notes,
-        facts | {"file": posixpath.basename(store.where()) if "" in sizes else None},
-    )
+    store, sizes, table = files.store, files.sizes, MemberTable()
+    keys = [key for key in sizes if key and not is_no_data(key)]
+    samples = _samples(files, keys, options.fields)
+    unused = set(keys)
+    for name, endings in samples:
+        own = ["" if "" in sizes else key_of(name, ending) for ending in endings]
+        table.add((ending, 0, sizes[key]) for ending, key in zip(endings, own, strict=True))
+        unused.difference_update(own)
+    added = [field.name for field in _label_fields(options.fields, list(table.endings))]
+    chosen = {name: text for name, text in (options.fields or {}).items() if name not in added}
+    if added and not chosen:
+        raise UsageError("dataset.fields names only the label. Add a file's ending, such as jpg.")
+    found = table.select(chosen or None, options, store.where())
+    kept = found.kept & (found.members[..., 2] >= 0).any(1)
+    unused.update(key_of(name, e) for name, own in compress(samples, ~kept) for e in own)
+    samples = list(compress(samples, kept))
+    names = [name for name, _ in samples]
+    arrays = {"members": found.members[kept], **pack_keys(names)}
+    notes = LeftOut(unused).notes("file(s) belong to no sample")
+    notes += found.notes(lambda sample, ending: key_of(names[kept[:sample].sum()], ending))
+    is_plain = options.fields is None and _is_one_medium(found.fields)
+    if added or options.classes is not None or is_plain:
+        class_arrays, class_notes = labels.list_classes(store, names, options.classes, bool(added))
+        arrays |= class_arrays
+        notes += (is_plain and unpaired_masks(samples)) or class_notes
+    file = posixpath.basename(store.where()) if "" in sizes else None
+    return Listed(found.fields, arrays, notes, found.facts | {"file": file})
 
 
 class Folder(Singles, Members):
@@ -76,10 +94,25 @@ class Folder(Singles, Members):
     def list_samples(cls, files: Files, options: "Records") -> Listed:
         return _list_folder(files, options)
 
+    def completed(self, options: "Records") -> Format:
+        """Do as Hugging Face's `imagefolder` does: apply EXIF orientation, and add the labels."""
+        is_one = _is_one_medium(self.fields)
+        upright = [field.name for field in self.fields if is_one]
+        files = Folder(self.index, self.facts | {"exif": upright})
+        added = _label_fields(options.fields, self.facts["endings"])
+        is_default = options.fields is None and (is_one or options.classes is not None)
+        classes = labels.classes_of(self.index, self.count) if added or is_default else []
+        if is_default and (len(classes) > 1 or options.classes is not None):
+            added = [Field("label", (labels.SOURCE,), "number")]
+        if not added:
+            return files
+        facts = {"fields": [*self.fields, *added], "classes": classes}
+        return labels.Labelled(files, files.facts | facts)
+
     def reads(self, task: Task) -> Sequence[Read]:
         name, endings = self.index.key(task.start), self.facts["endings"]
         return [
-            WholeFile(name and f"{name}.{endings[ending]}", 0, size)
+            WholeFile(name and key_of(name, endings[ending]), 0, size)
             for ending, _, size in self.members[task.start].tolist()
             if self.is_read(size)
         ]
@@ -90,6 +123,6 @@ class Folder(Singles, Members):
         return self.gathered(task.start, [members], [found])
 
     def place(self, sample: int) -> str:
-        members = self.members[sample].tolist()
+        name, members = self.index.key(sample), self.members[sample].tolist()
         endings = dict.fromkeys(self.facts["endings"][n] for n, _, size in members if size >= 0)
-        return self.facts["file"] or " and ".join(f"{self.index.key(sample)}.{e}" for e in endings)
+        return self.facts["file"] or " and ".join(key_of(name, ending) for ending in endings)

@@ -54,11 +54,11 @@ class Table(Format):
         return list_fields(files, options)
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
-        from dlexp.formats.parquet.fields import as_raw_values
+        from dlexp.formats.parquet.features import raw_values
         from dlexp.formats.parquet.groups import RowGroups
 
         super().__init__(index, facts)
-        self._as_raw_values = as_raw_values
+        self._raw_values = raw_values
         self._groups, self._edges = RowGroups(index), index.arrays["row_offsets"]
         self._pages = {column: index.arrays[name] for column, name in facts["paged"].items()}
         self._unpacked: LruCache[Values] = LruCache(_UNPACKED_BYTES)
@@ -66,6 +66,14 @@ class Table(Format):
         self.reads_groups = not self._pages
         self.details["read by"] = "page" if self._pages else "row group"
         self.window = int(np.clip(_WINDOW_BYTES // self._groups.sample_bytes, 256, 65_536))
+
+    def completed(self, options: "Records") -> Format:
+        from dlexp.formats.parquet.features import declarations
+        from dlexp.formats.parquet.footer import parse
+
+        end = self.index.arrays["footer_offsets"].item(1)
+        schema = parse(self.index.arrays["footer_bytes"][:end].tobytes()).schema_arrow
+        return Table(self.index, self.facts | declarations(schema, self.fields, options))
 
     def blocks(self) -> Ranges:
         for pages in self._pages.values():
@@ -120,7 +128,7 @@ class Table(Format):
             for name, column in self._unpacked.get((scope.epoch, group), unpack, size).items():
                 own = column[task.start - whole.start : task.stop - whole.start]
                 stored[name.removeprefix(COLUMN)] = own
-        return {field.name: self._of_field(field, stored) for field in self.fields}
+        return {field.name: self._raw_values(field, stored, self.facts) for field in self.fields}
 
     def _from_pages(
         self, column: str, run: _PageRun, task: Task, data: Bytes, epoch: int
@@ -143,12 +151,6 @@ class Table(Format):
             place = self.place(max(task.start, start))
             raise SampleError(f"Cannot read the page of {place}: {error}.") from None
         return values[max(task.start - start, 0) : task.stop - start]
-
-    def _of_field(self, field: Field, stored: dict[str, Any]) -> Any:
-        columns = [self._as_raw_values(stored[source], field.kind) for source in field.sources]
-        if len(columns) == 1:
-            return columns[0]
-        return [next((v for v in row if v is not None), None) for row in zip(*columns, strict=True)]
 
     def place(self, sample: int) -> str:
         return self._groups.place(sample)

@@ -1,19 +1,22 @@
 """List a Parquet table for `dataset=records`: each column's kind, and the pages of its media."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dlexp.errors import SampleError
 from dlexp.fields import Field, choose
 from dlexp.formats.base import Listed
+from dlexp.formats.parquet.features import (
+    MEDIA_FEATURES,
+    features_of,
+    nested_media_notes,
+    usual_kinds,
+)
 from dlexp.formats.parquet.footer import parse, spans
-from dlexp.formats.parquet.groups import numpy_type
 from dlexp.formats.parquet.listing import first_schema, index_parquet, read_footers
-from dlexp.formats.parquet.media import features_of
 from dlexp.formats.parquet.pages import find_pages, leaf_of
 from dlexp.formats.scan import Files
 from dlexp.index import Array, Index, pack_classes
@@ -21,28 +24,13 @@ from dlexp.index import Array, Index, pack_classes
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-_FEATURES = {"Image": "image", "Audio": "audio", "Video": "video"}
-
-
-def _kind(stored: Any, feature: dict[str, Any]) -> str:
-    stored = stored.value_type if pa.types.is_dictionary(stored) else stored
-    if feature.get("_type") in _FEATURES:
-        return _FEATURES[feature["_type"]]
-    if str(stored) in ("string", "large_string", "string_view"):
-        return "text"
-    if "binary" in str(stored).partition("<")[0]:
-        return "bytes"
-    if numpy_type(stored) is None:
-        return "json"
-    return "array" if pa.types.is_fixed_size_list(stored) else "number"
-
 
 def list_fields(files: Files, options: "Records") -> Listed:
     """Return the table's fields, and where their row groups and pages lie."""
     store, footers = files.store, read_footers(files)
     schema = first_schema(files, footers)
     features = features_of(schema)
-    stored = {field.name: _kind(field.type, features.get(field.name, {})) for field in schema}
+    stored = usual_kinds(schema)
     fields = choose(options.fields, stored, store.where())
     columns = list(dict.fromkeys(source for field in fields for source in field.sources))
     index = index_parquet(files, footers, columns, options.max_group_mb * 1e6)
@@ -57,15 +45,20 @@ def list_fields(files: Files, options: "Records") -> Listed:
             arrays[paged[column]] = pages
     if paged:
         arrays |= _without(index, files.sizes, footers, list(paged))
+    # `Table.completed` decides the classes and what is turned. States hash these two as they are.
     labels = [f for f in fields if features.get(f.sources[0], {}).get("_type") == "ClassLabel"]
     if labels and (names := features[labels[0].sources[0]].get("names")):
         arrays |= pack_classes({name: label for label, name in enumerate(names)})
     turned = [f.name for f in fields if features.get(f.sources[0], {}).get("_type") == "Image"]
-    return Listed(fields, arrays, index.notes, {"paged": paged, "exif": turned})
+    notes = index.notes + nested_media_notes(schema, fields)
+    return Listed(fields, arrays, notes, {"paged": paged, "exif": turned})
 
 
 def _is_media(field: Field, stored: dict[str, str]) -> bool:
-    return len(field.sources) == 1 and stored[field.sources[0]] in ("bytes", *_FEATURES.values())
+    return len(field.sources) == 1 and stored[field.sources[0]] in (
+        "bytes",
+        *MEDIA_FEATURES.values(),
+    )
 
 
 def _pages(files: Files, footers: dict[str, bytes], index: Index, column: str) -> Array | None:
@@ -110,13 +103,3 @@ def _without(
         "range_offsets": np.cumsum([0, *map(len, ranges)]),
         "ranges": np.array([span for own in ranges for span in own], np.int64).reshape(-1, 2),
     }
-
-
-def as_raw_values(column: Any, kind: str) -> Any:
-    """Return an Arrow array as a list. A struct of `bytes` and `path` gives its bytes."""
-    if not isinstance(column, pa.Array):
-        return column
-    names = {field.name for field in column.type} if pa.types.is_struct(column.type) else None
-    if names == {"bytes", "path"} and kind != "json":
-        column = pc.struct_field(column, "bytes")
-    return column.to_pylist()

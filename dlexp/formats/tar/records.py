@@ -5,6 +5,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -71,13 +72,20 @@ class Tar(Members):
             firsts.append(table.samples)
         if not names:
             raise UsageError(f"No samples in the {len(files.sizes)} .tar file(s) of {where}.")
-        fields, arrays, facts = table.select(options, where)
+        found = table.select(options.fields, options, where)
+        fields, kept, facts = found.fields, found.kept, found.facts
+        notes = found.notes(lambda sample, ending: f"{names[sample]}.{ending}")
+        if not kept.all():
+            stray = names[kept.argmin()]
+            notes.append(f"{(~kept).sum():,} stray member(s) are left out, such as {stray}.*.")
+        has_labels = len(labels) == len(names)
+        names, arrays = list(compress(names, kept)), {"members": found.members[kept]}
         mean = max(arrays["members"][..., 2].clip(0).sum() / len(names), 1)
         facts |= {"shards": list(files.sizes), "run": int(np.clip(_RUN_BYTES // mean, 1, _RUN))}
-        arrays |= {"firsts": np.array(firsts), **pack_keys(names)}
-        if len(labels) == len(names):
-            arrays[_LABELS] = np.array(labels, np.int64)
-        return Listed(fields, arrays, others.notes("member(s) have no ending"), facts)
+        arrays |= {"firsts": np.cumsum([0, *kept.tolist()])[firsts], **pack_keys(names)}
+        if has_labels:
+            arrays[_LABELS] = np.array(labels, np.int64)[kept]
+        return Listed(fields, arrays, notes + others.notes("member(s) have no ending"), facts)
 
     def labels(self) -> Array | None:
         return self.index.arrays.get(_LABELS)

@@ -1,0 +1,151 @@
+"""Group a folder's files into samples by their names."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from dlexp.doubts import doubt
+from dlexp.errors import UsageError
+from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension
+from dlexp.fields.picture_names import PHOTO_NAME, kind_by_name
+
+Sample = tuple[str, list[str]]
+"""A sample's name, and the ending of each of its files."""
+LAST_ENDING = re.compile(r"\.([^./]+(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
+_MASK_SUFFIX = re.compile(r"(.+)([_-](?:masks?|seg|segmentation|depth))", re.IGNORECASE)
+
+
+def key_of(name: str, ending: str) -> str:
+    """Return the key of a sample's file. The ending may be a pattern such as `masks/*.png`."""
+    return ending.replace("*", name) if "*" in ending else f"{name}.{ending}"
+
+
+def by_endings(keys: list[str], are_chosen: bool) -> list[Sample]:
+    """Return the samples in the order of their names. Files without an ending are in none.
+
+    Args:
+        keys: The files, as in `by_endings(["a.jpg", "a.txt"], False)`.
+        are_chosen: Whether `dataset.fields` says which of a sample's pictures to use.
+    """
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for key, ending in zip(keys, _endings(keys), strict=True):
+        if ending:
+            groups[key[: -len(ending) - 1]].append(ending)
+    rivals = set() if are_chosen else _rival_endings(list(groups.values()))
+    return [(name, own) for name in sorted(groups) for own in _split(groups[name], rivals)]
+
+
+def _endings(keys: list[str]) -> Iterator[str]:
+    """Yield each key's ending. A long one, as in a.seg.png, counts if most samples have it.
+
+    It also counts if it names a mask, and another file has the name before it.
+    """
+    long = [posixpath.basename(key).partition(".")[2] for key in keys]
+    names = len({key.removesuffix(ending) for key, ending in zip(keys, long, strict=True)})
+    counts, shorter = Counter(long), _two_part_endings(keys, long)
+    for key, ending in zip(keys, long, strict=True):
+        is_usual = counts[ending] > max(names / 2, 1) and not ending.partition(".")[0].isdigit()
+        found = LAST_ENDING.search(key)
+        yield ending if is_usual or not found else shorter.get(key, found[1])
+
+
+def _two_part_endings(keys: list[str], long: list[str]) -> dict[str, str]:
+    """Return the ending of each key such as v1.2.seg.png, which has v1.2.jpg beside it."""
+    dotted = [key for key, ending in zip(keys, long, strict=True) if "." in ending]
+    stems = {key.rpartition(".")[0] for key in keys} if dotted else set()
+    endings = {}
+    for key in dotted:
+        stem, part, last = key.rsplit(".", 2)
+        if stem in stems and not part.isdigit():
+            endings[key] = f"{part}.{last}"
+    counts, half = Counter(endings.values()), max((len(stems) - len(endings)) / 2, 1)
+    return {key: end for key, end in endings.items() if counts[end] > half or kind_by_name(end)}
+
+
+def _rival_endings(groups: list[list[str]]) -> set[str]:
+    """Return the endings that are each some sample's only picture or clip, such as jpg and png."""
+    alone: defaultdict[str, set[str]] = defaultdict(set)
+    for stored in set(map(tuple, groups)):
+        endings = list({ending.lower() for ending in stored})
+        kinds = [kind_by_extension(ending) for ending in endings]
+        for ending, kind in zip(endings, kinds, strict=True):
+            if kind in MEDIA_KINDS and kinds.count(kind) == 1 and "." not in ending:
+                alone[kind].add(ending)
+    return {ending for endings in alone.values() if len(endings) > 1 for ending in endings}
+
+
+def _split(endings: list[str], rivals: set[str]) -> list[list[str]]:
+    """Make two samples of a.jpg and a.JPG, or of two rivals. Both get the files that they share."""
+    if len(endings) == 1:
+        return [endings]
+    by_field: defaultdict[str, list[str]] = defaultdict(list)
+    for ending in endings:
+        lower = ending.lower()
+        by_field[f"/{kind_by_extension(lower)}" if lower in rivals else lower].append(ending)
+    count = max(map(len, by_field.values()))
+    return [[own[min(n, len(own) - 1)] for own in by_field.values()] for n in range(count)]
+
+
+def by_patterns(keys: list[str], sources: Sequence[str]) -> list[Sample]:
+    """Return the samples for sources such as `images/*.jpg`, whose `*` is the sample's name.
+
+    A file that fits several, as a_mask.png fits `*.png` and `*_mask.png`, belongs to the longest.
+    """
+    patterns = []
+    for source in sorted(sources, key=len, reverse=True):
+        if source.count("*") != 1:
+            raise UsageError(
+                f"If a source in dataset.fields has a *, each needs exactly one, and {source} has "
+                "not. Write them like images/*.jpg or *_mask.png."
+            )
+        before, after = map(re.escape, source.split("*"))
+        patterns.append(re.compile(f"({before})(.+)({after})", re.IGNORECASE | re.DOTALL))
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for key in keys:
+        if found := next(filter(None, (pattern.fullmatch(key) for pattern in patterns)), None):
+            groups[found[2]].append(f"{found[1]}*{found[3]}")
+    return sorted(groups.items())
+
+
+def unpaired_masks(samples: list[Sample]) -> list[str]:
+    """Return a doubt if masks would be samples of their own, with the patterns that pair them."""
+    is_picture = {
+        ending: kind_by_extension(ending.lower()) == "image"
+        for ending in {endings[0] for _, endings in samples}
+    }
+    pictures = {name: endings[0] for name, endings in samples if is_picture[endings[0]]}
+    if not (patterns := _in_parallel_folders(pictures) or _with_a_suffix(pictures)):
+        return []
+    image, other, kind = patterns
+    text = (
+        f"The files {other} seem to belong to {image}, but each would be a photograph of its own. "
+        f"To pair them, set 'dataset.fields.image={image}' 'dataset.fields.{kind}={other}:{kind}'."
+    )
+    return [doubt("masks", text)]
+
+
+def _in_parallel_folders(pictures: dict[str, str]) -> tuple[str, str, str] | None:
+    folders = {name.rpartition("/")[0]: ending for name, ending in pictures.items()}
+    for folder, ending in folders.items():
+        parts = folder.split("/")
+        for at, part in enumerate(parts):
+            if not PHOTO_NAME.fullmatch(part):
+                continue
+            for other, other_ending in folders.items():
+                theirs = other.split("/")
+                is_parallel = len(theirs) == len(parts) and theirs[:at] == parts[:at]
+                if is_parallel and (kind := kind_by_name(theirs[at], loosely=True)):
+                    image, mask = "/".join(parts[: at + 1]), "/".join(theirs[: at + 1])
+                    return f"{image}/*.{ending}", f"{mask}/*.{other_ending}", kind
+            return None
+    return None
+
+
+def _with_a_suffix(pictures: dict[str, str]) -> tuple[str, str, str] | None:
+    candidates = (name for name in pictures if name[-1:].isalpha())
+    for found in filter(None, map(_MASK_SUFFIX.fullmatch, candidates)):
+        if found[1] in pictures:
+            kind = kind_by_name(found[2]) or "mask"
+            return f"*.{pictures[found[1]]}", f"*{found[2]}.{pictures[found[0]]}", kind
+    return None
