@@ -105,6 +105,7 @@ def memory(root: Path, only: str) -> None:
             [(b"[", 1), ((line(2000) + b",") * 500, 1000), (line(1) + b"]", 1)],
             shuffled,
         ),
+        "one line of 63 MB": ("a.jsonl", [long_line[0], (b"x" * 10**6, 63), long_line[2]], []),
         "one line of 200 MB": ("a.jsonl", long_line, []),
         "one line of 200 MB, gzip": ("a.jsonl.gz", long_line, []),
         "one line of 4 GB, gzip": ("a.jsonl.gz", [(b'{"a": "', 1), (b"x" * 10**6, 4000)], []),

@@ -40,4 +40,5 @@ max_pixels: 178956970
 pixel_range: null # black and white in pictures of over 8 bits, such as [0,4095]
 max_file_mb: 400 # a larger file, member or line is refused
 max_group_mb: 2000 # and so is a larger row group
+max_record_mb: 64 # and a larger JSON line or element, which takes three times that to parse
 synthetic: null

@@ -12,7 +12,7 @@ from dlexp.contracts import Store
 from dlexp.doubts import doubt
 from dlexp.errors import DlexpError, UsageError
 from dlexp.formats.scan import is_clutter
-from dlexp.formats.splits import SPLIT_WORD, SPLITS, mixed_splits
+from dlexp.formats.splits import SPLITS, mixed_splits, training_twins
 
 Classes = str | Sequence[str] | None
 """`dataset.classes`: the names, a file of them, or a folder with a subfolder for each."""
@@ -87,7 +87,7 @@ def doubts(store: Store, classes: list[str], folders: set[str], keys: list[str])
     """
     if not_classes := _not_classes(store, classes):
         return [not_classes]
-    notes = mixed_splits(keys, are_samples=True)
+    notes = mixed_splits(keys, are_samples=True) + _numbers_sorted_as_text(classes)
     every = folders | {name for name in store.folders() or () if name and not is_clutter(name)}
     if empty := sorted(every - set(classes)):
         text = f"{len(empty)} folder(s) without images get no label, such as {empty[0]}."
@@ -99,6 +99,17 @@ def doubts(store: Store, classes: list[str], folders: set[str], keys: list[str])
             return [*notes, doubt("labels", f"{text} {advice}")]
         notes.append(text)
     return notes + _differences_from_training(store, classes)
+
+
+def _numbers_sorted_as_text(classes: list[str]) -> list[str]:
+    """Return a note if folders such as `2` and `10` get labels in another order than their own."""
+    if not all(name.isdecimal() for name in classes) or classes == sorted(classes, key=int):
+        return []
+    label, name = next((at, name) for at, name in enumerate(classes) if int(name) != at)
+    return [
+        f"The class folders are sorted as text, as ImageFolder does, so {name} has the label "
+        f"{label}. For another order, list the names in dataset.classes, or in a file that it names."
+    ]
 
 
 def _not_classes(store: Store, classes: list[str]) -> str | None:
@@ -137,14 +148,7 @@ def _differences_from_training(store: Store, classes: list[str]) -> list[str]:
 
 def _training_classes(store: Store) -> tuple[str, list[str]]:
     """Return the path and classes of the training folder beside one like `val` or `seg_test`."""
-    parent, slash, name = store.where().rstrip("/").rpartition("/")
-    found = SPLIT_WORD.search(name)
-    if found is None or SPLITS[found[0].lower()] == "train":
-        return "", []
-    for word in ("train", "training"):
-        if not found[0].islower():
-            word = word.upper() if found[0].isupper() else word.title()
-        path = f"{parent}{slash}{name[: found.start()]}{word}{name[found.end() :]}"
+    for path in training_twins(store.where().rstrip("/"), depth=1):
         with suppress(DlexpError):  # The user may have no permission to look there.
             if (train := store.open_other(path)) and (theirs := subfolders(train)):
                 return path, theirs

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -39,6 +40,28 @@ class _Mark(NamedTuple):
 def splits_named_by(text: str) -> set[str]:
     """Return the splits whose words occur in a text."""
     return {SPLITS[word.lower()] for word in SPLIT_WORD.findall(text)}
+
+
+def training_twins(path: str, depth: int) -> list[str]:
+    """Return the paths that the training data of a validation or test path would have.
+
+    Args:
+        path: A file or folder, as in `training_twins("/data/seg_test", 1)`. The result is empty if
+            it names no such split.
+        depth: How many of the last names in the path may tell the split.
+    """
+    names = "/".join(path.split("/")[-depth:])
+    above, splits = path.removesuffix(names), splits_named_by(names)
+    if not splits or "train" in splits:
+        return []
+
+    def in_the_case_of(word: str, found: re.Match[str]) -> str:
+        if found[0].islower():
+            return word
+        return word.upper() if found[0].isupper() else word.title()
+
+    words = ("train", "training")
+    return [above + SPLIT_WORD.sub(partial(in_the_case_of, word), names) for word in words]
 
 
 def _mark(key: str, start: int) -> _Mark | None:

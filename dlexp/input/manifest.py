@@ -20,6 +20,7 @@ import numpy as np
 from dlexp.contracts import Dataset
 from dlexp.doubts import as_doubt_if_released
 from dlexp.errors import CannotWrite, SampleError, UsageError, writing
+from dlexp.formats.leftovers import find_leftovers
 from dlexp.index import MANIFEST_PATH, STAMPS, Array, Index
 from dlexp.input.listing import StoreView
 from dlexp.input.location import DataLocation, refuse_writing_into
@@ -158,7 +159,10 @@ class Manifest:
         notes = list(index.notes)
         with heartbeat.while_computing():
             difference = stored and _difference(stored[0], index)
-        if difference and self._dataset.stale_manifest != "relist":
+        is_migrated = bool(difference and stored and _is_read_anew(stored[0], index))
+        if is_migrated:
+            difference = "this version of dlexp lists the same files differently"
+        elif difference and self._dataset.stale_manifest != "relist":
             raise StaleManifest(
                 f"{self._location.where()} has changed since the manifest {self._path} was made: "
                 f"{difference}. Delete it to list again, or set dataset.stale_manifest=relist. To "
@@ -172,7 +176,13 @@ class Manifest:
             created = time.time()
             about = self._about | {"created": created, "notes": seen["notes"]}
             arrays = {name: array for name, array in index.arrays.items() if name != STAMPS}
-            _write(self._path, about, arrays)
+            try:
+                _write(self._path, about, arrays)
+            except CannotWrite as error:
+                if not is_migrated:
+                    raise
+                note = f"Each start will list the data, since {difference}. {error}"
+                return replace(index, notes=[*notes, note])
         if difference:
             notes.append(f"The manifest {self._path} is made anew, since {difference}.")
         try:
@@ -269,6 +279,22 @@ def _difference(old: Index, new: Index) -> str | None:
         if keys
     ]
     return ", and ".join(clauses) or "the samples' order, sizes or classes differ"
+
+
+def _is_read_anew(old: Index, new: Index) -> bool:
+    """Return whether the files are as they were, so that only dlexp's reading of them differs.
+
+    A later version may find a key that occurs late in JSON lines, know another ending, or leave a
+    backup out. That is no change of the data.
+    """
+    if old.versions and new.versions:
+        dropped = old.versions.keys() - new.versions.keys()
+        leftovers = find_leftovers(dict.fromkeys(sorted(old.versions), 0), lambda key, size: b"")
+        is_subset = new.versions.items() <= old.versions.items()
+        return is_subset and dropped <= leftovers and old.classes in (None, new.classes)
+    before, now = old.described, new.described
+    kept = before.keys() - {"records"}
+    return "records" in before and all(n in now and _equal(before[n], now[n]) for n in kept)
 
 
 def _equal(one: Array, other: Array) -> bool:

@@ -33,6 +33,7 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "dataset.add_inverse_edges": None,
         "dataset.classes": None,
         "dataset.json_field": None,
+        "dataset.max_record_mb": None,
         "dataset.pixel_range": None,
         "dataset.pad_id": 0,
         "dataset.padding_side": "right",

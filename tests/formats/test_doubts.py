@@ -152,6 +152,29 @@ def test_an_empty_class_folder_is_refused_unless_a_pattern_leaves_it_out():
     assert count("d/{cat,dog}") == 2
 
 
+def test_numbers_as_class_names_get_a_note(caplog):
+    put("d/0/0.png", "d/1/0.png", "d/2/0.png")
+    assert count("d") == 3 and not caplog.text
+    put("d/10/0.png")
+    assert count("d") == 4 and "so 10 has the label 2" in caplog.text
+
+
+@pytest.mark.parametrize("layout", ["{}/0.tar", "{}-0.tar"])
+def test_shards_that_lack_a_named_class_of_training(layout):
+    put("0.png")
+    for split, names in {"train": ["ant", "cat"], "val": ["cat"], "test": ["ant"]}.items():
+        Path("d", layout.format(split)).parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(Path("d", layout.format(split)), "w") as tar:
+            for name in names:
+                Path("0.cls").write_text(name)
+                tar.add("0.png", f"{name}.png")
+                tar.add("0.cls", f"{name}.cls")
+    assert "such as ant, so the labels" in refusal("d/val*", "dataset=shards")
+    with opened("d/val*", "dataset=shards", "dataset.classes=[ant,cat]") as batches:
+        assert next(iter(batches))["label"].tolist() == [1]
+    assert count("d/test*", "dataset=shards") == 1
+
+
 def test_two_doubts_are_settled_by_one_advice():
     put("d/cat/train/0.png", "d/cat/test/0.png")
     Path("d/ant").mkdir()
@@ -170,6 +193,40 @@ def test_a_manifest_keeps_the_doubt_and_so_does_one_of_the_release():
     Path("m.seen").unlink()
     for policy in ("keep", "fail"):
         assert "accept=splits" in refusal("d", *words, f"dataset.stale_manifest={policy}")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_manifest_of_unchanged_files_that_are_now_read_differently_is_made_anew(name, caplog):
+    put(f"d/{name}")
+    words = [
+        "dataset=records",
+        "dataset.manifest=m",
+        *(["dataset.format=folder"] * ("txt" in name)),
+    ]
+    assert count("d", *words) == 1
+    about, arrays = array_file.mapped(Path("m"), verify=True)
+    earlier = json.dumps(json.loads(arrays["records"].tobytes()) | {"fields": []})
+    _write(Path("m"), about, arrays | {"records": np.frombuffer(earlier.encode(), np.uint8)})
+    Path("m.seen").unlink()
+    assert count("d", *words) == 1 and "lists the same files differently" in caplog.text
+    put(f"d/b{name}")
+    assert "added" in refusal("d", *words)
+
+
+def test_a_manifest_that_lists_a_backup_is_made_anew(monkeypatch, caplog):
+    put("d/a.jsonl", "d/a.jsonl.bak")
+    words = ["dataset=records", "dataset.manifest=m"]
+    with monkeypatch.context() as patch:
+        patch.setattr("dlexp.formats.scan.find_leftovers", lambda sizes, start: set())
+        assert count("d", *words) == 2
+    Path("m.seen").unlink()
+    assert count("d", *words) == 1 and "made anew" in caplog.text
+
+
+def test_a_long_json_line_is_refused_by_a_limit_of_its_own():
+    put("d/a.jsonl")
+    message = refusal("d", "dataset=records", "dataset.max_record_mb=0.000005")
+    assert "over dataset.max_record_mb" in message and "on_error" not in message
 
 
 def test_a_run_only_notes_a_doubt():

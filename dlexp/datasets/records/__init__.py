@@ -47,6 +47,7 @@ class Records(ImageOptions):
     volume_crop: Sides | None = None
     random_crop: bool = False
     channels_last: bool = False
+    max_record_mb: Annotated[float, Field(gt=0)] | None = 64
     max_group_mb: Annotated[float, Field(gt=0)] = 2000
     decode: str | dict[str, Any] | None = None
     collate_fn: str | dict[str, Any] | None = None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ def list_jsonl(listed: Files, options: "Records") -> Listed:
 
     Args:
         listed: The JSON files, as in `list_jsonl(Files(store), options)`.
-        options: The dataset, for `fields`, `json_field` and `max_file_mb`.
+        options: The dataset, for `fields`, `json_field` and the limits on a record's size.
     """
     store, sizes, where = listed.store, listed.sizes, listed.store.where()
     files = _scan_all(listed, options)
@@ -75,7 +76,7 @@ def list_jsonl(listed: Files, options: "Records") -> Listed:
     mean = sum(scan.size for scan in scans) / firsts[-1]
     facts: dict[str, Any] = {
         "streams": streams,
-        "longest": _reading(options).longest,
+        "longest": _in_bytes(options.max_file_mb),
         "all": options.fields is None,
         "run": int(np.clip(_RUN_BYTES // mean, 1, _LONGEST_RUN)),
         "floats": types.with_fractions(fields),
@@ -97,9 +98,9 @@ def read_records(store: Store, key: str, size: int, options: "Records") -> Itera
             options)`.
         key: The file's key.
         size: The file's size in bytes.
-        options: The dataset, for `max_file_mb`.
+        options: The dataset, for the limits on a record's size.
     """
-    reading = Reading(_reading(options).longest)
+    reading = replace(_reading(options), json_field=None)
     try:
         scan = _scan(store, key, size, reading, None)
     except SampleError as error:
@@ -110,8 +111,17 @@ def read_records(store: Store, key: str, size: int, options: "Records") -> Itera
     return chain.from_iterable(parse(records, scan.layout)[0] for records in blocks)
 
 
+def _in_bytes(limit_mb: float | None) -> int:
+    return int((limit_mb or 1e6) * 1e6)
+
+
 def _reading(options: "Records") -> Reading:
-    return Reading(int((options.max_file_mb or 1e6) * 1e6), options.json_field)
+    """Return how to cut records, under the lower of the two limits on their size."""
+    longest, key = min(
+        (_in_bytes(options.max_file_mb), "dataset.max_file_mb"),
+        (_in_bytes(options.max_record_mb), "dataset.max_record_mb"),
+    )
+    return Reading(longest, options.json_field, key)
 
 
 def _scan(
@@ -127,7 +137,7 @@ def _scan(
         raise Unsupported(f"{where} {error}") from None
     except TooLarge:
         raise Unsupported(
-            f"{where} has a line or record that is over dataset.max_file_mb="
+            f"{where} has a line or record that is over {reading.limit_key}="
             f"{reading.longest / 1e6:g}. Raise that limit. If the file is one object that holds "
             "the samples in an array, name the array's key in dataset.json_field instead."
         ) from None

@@ -40,8 +40,10 @@ class Reading:
     """The options that decide how a file is cut into records."""
 
     longest: int
-    """`dataset.max_file_mb`, in bytes."""
+    """The most bytes that a record may have."""
     json_field: str | None = None
+    limit_key: str = "dataset.max_file_mb"
+    """The key that sets `longest`, for messages."""
 
 
 class Text:

@@ -1,13 +1,15 @@
 """Pictures and their labels in tar shards, for `dataset=shards`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
 
 from dlexp.contracts import Bytes, Ranges, Read, Scope, Store, Task
-from dlexp.errors import SampleError, UsageError
+from dlexp.doubts import doubt
+from dlexp.errors import DlexpError, SampleError, UsageError
 from dlexp.fields import Values
 from dlexp.formats.base import Format
 from dlexp.formats.classes import Classes, given_labels, unused_classes
@@ -15,6 +17,7 @@ from dlexp.formats.folder.images import EXTENSIONS, how_to_take_in
 from dlexp.formats.foreign import refuse_foreign
 from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
+from dlexp.formats.splits import training_twins
 from dlexp.formats.tar.entries import entries_of, refuse_compressed
 from dlexp.formats.tar.headers import BLOCK, LONGEST_LABEL, Member, label_as_read
 from dlexp.formats.tar.samples import BadMember, Pictures, Shard, pair_up
@@ -23,6 +26,7 @@ from dlexp.index import Array, Index, pack_classes, pack_keys, pack_versions
 
 _RUN = 8  # The samples of one read, which are about a megabyte of ImageNet.
 _GAP = 4 << 20  # More bytes of other members than this end a run, and are not read with it.
+_COMPARED_SHARDS = 4
 _RELABELLED = "label(s) have changed since the data was indexed, and are given as they were read."
 
 
@@ -127,6 +131,8 @@ def index_shards(
     arrays["shard"] = np.arange(len(keys)).repeat([len(shard.members) for shard in shards.values()])
     arrays["shard_keys"] = np.array(keys)
     notes = _number_classes(store, shards, classes, arrays)
+    if classes is None:
+        notes += _classes_only_in_training(store, shards, extensions)
     if len(unlabelled := np.flatnonzero(arrays["label"] == -1)):
         notes.append(
             f"{len(unlabelled):,} sample(s) have no class, so their label is -1, such as "
@@ -190,6 +196,37 @@ def _number_classes(
     labels[list(names)] = [numbers[name] for name in names.values()]
     arrays |= pack_classes(numbers)
     return notes
+
+
+def _classes_only_in_training(
+    store: Store, shards: dict[str, Shard], extensions: tuple[str, ...]
+) -> list[str]:
+    """Return a doubt if validation shards lack a named class that their training twins have.
+
+    Only the twins of the first few shards are read, since the training set may be very large.
+    """
+    if not (ours := {name for shard in shards.values() for name in shard.class_names.values()}):
+        return []
+    last = max(ours)
+    for key in islice(shards, _COMPARED_SHARDS):
+        for path in training_twins(store.where(key), depth=2):
+            theirs = _class_names(store, path, extensions)
+            if absent := sorted(name for name in theirs - ours if name < last):
+                text = (
+                    f"{len(absent)} class(es) of {path} are missing here, such as {absent[0]}, so "
+                    "the labels after it shift. Set dataset.classes to a list of all classes, or "
+                    "to a file of them."
+                )
+                return [doubt("labels", text)]
+    return []
+
+
+def _class_names(store: Store, path: str, extensions: tuple[str, ...]) -> set[str]:
+    """Return the names in the `.cls` members of another shard, if it exists and can be read."""
+    with suppress(DlexpError):
+        if (other := store.open_other(path)) and other.file_size() is not None:
+            return set(_open_shard(Files(other), extensions, "auto", "").class_names.values())
+    return set()
 
 
 def _notes_on_members(shards: dict[str, Shard]) -> list[str]:
