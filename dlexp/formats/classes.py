@@ -108,7 +108,7 @@ def _numbers_sorted_as_text(classes: list[str]) -> list[str]:
     label, name = next((at, name) for at, name in enumerate(classes) if int(name) != at)
     return [
         f"The class folders are sorted as text, as ImageFolder does, so {name} has the label "
-        f"{label}. For another order, list the names in dataset.classes, or in a file that it names."
+        f"{label}. For another order, list the names in dataset.classes or its file."
     ]
 
 

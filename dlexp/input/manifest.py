@@ -29,6 +29,8 @@ from dlexp.runtime import array_file, heartbeat, locks
 from dlexp.runtime.secrets import redact
 
 _UNWRITABLE = "Set dataset.manifest to a place that can be written."
+_REVISION = 1
+"""Raise this when a release lists the same files differently. Manifests of 66ca9ff have none."""
 _RELEASED_IMAGES = "dlexp.datasets.images.dataset.Images"
 """The name under which manifests of release 66ca9ff know the class of `dataset=images`."""
 _RELEASED_TABLE = "table, whose log dlexp does not read"
@@ -58,6 +60,7 @@ class Manifest:
         self._dataset, self._location = dataset, location
         self._view, self._list_now = view, list_now
         self._about = _about(dataset, location)
+        self._stored_revision = _REVISION
         self._surveyor = Surveyor(location.store, location.selection.pattern)
 
     def index(self) -> Index:
@@ -76,6 +79,7 @@ class Manifest:
                 f"Cannot use dataset.manifest={self._path}: {error}. "
                 "Name a new file, or delete this one."
             ) from None
+        self._stored_revision = stored.get("revision", 0)
         if stored.get("dataset._target_") == _RELEASED_IMAGES:
             stored["dataset._target_"] = "dlexp.datasets.images.Images"
         for key, value in self._about.items():
@@ -159,7 +163,8 @@ class Manifest:
         notes = list(index.notes)
         with heartbeat.while_computing():
             difference = stored and _difference(stored[0], index)
-        is_migrated = bool(difference and stored and _is_read_anew(stored[0], index))
+        is_earlier = self._stored_revision < _REVISION
+        is_migrated = bool(difference and stored and is_earlier and _is_read_anew(stored[0], index))
         if is_migrated:
             difference = "this version of dlexp lists the same files differently"
         elif difference and self._dataset.stale_manifest != "relist":
@@ -174,7 +179,11 @@ class Manifest:
             notes += self._note_on_rewritten_files(created, stamps)
         else:
             created = time.time()
-            about = self._about | {"created": created, "notes": seen["notes"]}
+            about = self._about | {
+                "revision": _REVISION,
+                "created": created,
+                "notes": seen["notes"],
+            }
             arrays = {name: array for name, array in index.arrays.items() if name != STAMPS}
             try:
                 _write(self._path, about, arrays)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dlexp.contracts import Batch
-from dlexp.errors import UsageError
+from dlexp.errors import DlexpError, UsageError
 from dlexp.index import Array
 from dlexp.input.warnings import refill_warning
 from dlexp.order.dealing import Phase, Split
@@ -201,6 +201,8 @@ class Pass:
         if self._opened.agreement:
             self._opened.agreement.check()
         if skipped := self.skipped:
+            if not self._handed and len(skipped) >= rank_input.rows > 0:
+                raise DlexpError(f"Every sample was skipped. The first: {redact(skipped[0][1])}")
             logger.warning("Skipped %d sample(s). First: %s", len(skipped), redact(skipped[0][1]))
         if repeated := self.repeated:
             logger.warning(refill_warning(len(repeated)))

@@ -205,6 +205,7 @@ def test_a_manifest_of_unchanged_files_that_are_now_read_differently_is_made_ane
     ]
     assert count("d", *words) == 1
     about, arrays = array_file.mapped(Path("m"), verify=True)
+    del about["revision"]
     earlier = json.dumps(json.loads(arrays["records"].tobytes()) | {"fields": []})
     _write(Path("m"), about, arrays | {"records": np.frombuffer(earlier.encode(), np.uint8)})
     Path("m.seen").unlink()
@@ -218,6 +219,7 @@ def test_a_manifest_that_lists_a_backup_is_made_anew(monkeypatch, caplog):
     words = ["dataset=records", "dataset.manifest=m"]
     with monkeypatch.context() as patch:
         patch.setattr("dlexp.formats.scan.find_leftovers", lambda sizes, start: set())
+        patch.setattr("dlexp.input.manifest._REVISION", 0)
         assert count("d", *words) == 2
     Path("m.seen").unlink()
     assert count("d", *words) == 1 and "made anew" in caplog.text
@@ -328,3 +330,9 @@ def test_data_without_a_usable_sample_is_refused_at_listing(dataset, name, conte
     Path("d", name).parent.mkdir(parents=True)
     Path("d", name).write_bytes(content)
     assert refusal("d", f"dataset={dataset}", "on_error=skip")
+
+
+def test_an_epoch_that_skips_every_sample_is_an_error():
+    put("d/a/0.jpg", "d/a/1.jpg")
+    with opened("d", "on_error=skip") as batches, pytest.raises(dlexp.DlexpError, match="Every"):
+        list(batches)
