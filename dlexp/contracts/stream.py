@@ -22,13 +22,17 @@ class Stage(Generic[In, Out]):
     """One link of the stream. It takes items one at a time, and gives any number for each.
 
     A stage that the key `stages` names takes and gives batches, before they are collated. dlexp
-    builds it anew for each pass, and one thread at a time calls it.
+    builds it anew for each pass, and one thread at a time calls it. A column may still be a list
+    here, even if collating makes a tensor of it.
 
     Example:
         class EvenLabels(Stage):
             def process(self, batch):
-                keep = batch["label"] % 2 == 0
-                yield {name: column[keep] for name, column in batch.items()}
+                rows = [at for at, label in enumerate(batch["label"]) if label % 2 == 0]
+                yield {
+                    name: [column[at] for at in rows] if isinstance(column, list) else column[rows]
+                    for name, column in batch.items()
+                }
     """
 
     keeps_rows: ClassVar[bool] = False

@@ -23,7 +23,7 @@ Fetched = list[Bytes] | None
 
 
 class Stages:
-    """The read step and the decode step for one epoch."""
+    """The read step and the decode step for one epoch. Neither is a stream stage."""
 
     def __init__(
         self,
