@@ -140,7 +140,7 @@ def _read_json(files: Files, key: str, name: str, inner: str | None = None) -> l
 
 
 def _named(files: Files, name: str) -> list[str]:
-    return [key for key in files.sizes if key == name or key.endswith(f"/{name}")]
+    return [key for key in files.sizes if key.endswith(name) and posixpath.basename(key) == name]
 
 
 def _saved_keys(files: Files) -> list[str]:

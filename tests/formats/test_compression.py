@@ -57,7 +57,8 @@ def test_zstd_with_the_longest_window_and_a_skippable_frame():
 
 @pytest.mark.parametrize("format", ["tar", "folder"])
 def test_members_are_decompressed_by_their_ending(format):
-    named = {f"a.txt.{ending}": pack(b"one ") + pack(b"two") for ending, pack in PACKERS.items()}
+    """Each has a name of its own, because a folder takes a.txt.gz and a.txt.xz for copies."""
+    named = {f"{end}.txt.{end}": pack(b"one ") + pack(b"two") for end, pack in PACKERS.items()}
     write_tar("d", named) if format == "tar" else write_files("d", named)
-    (row,) = rows("dataset.path=d", f"dataset.format={format}", "loader.workers=0")
-    assert row == {"id": 0} | {f"txt.{ending}": "one two" for ending in PACKERS}
+    found = rows("dataset.path=d", f"dataset.format={format}", "loader.workers=0")
+    assert [row["text"] for row in found] == ["one two"] * len(PACKERS)

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import pickle
 import random
 import re
 from pathlib import Path
@@ -16,6 +17,11 @@ import torch
 from PIL import Image
 
 import dlexp
+from dlexp.columns import as_batch
+from dlexp.contracts import Context, PlainScope, Task
+from dlexp.datasets.records import Records
+from dlexp.storage.posix import Folder
+from dlexp.tally import Tally
 from tests.records.support import (
     PICTURES,
     as_torchvision,
@@ -321,3 +327,21 @@ def test_strays_and_rare_fields_are_left_out_and_named(write, caplog):
         (t, {"id", "image", "txt"}) for t in "abc"
     ]
     assert "a.json" in caplog.text and "classes." in caplog.text
+
+
+@pytest.mark.parametrize("path", ["classes", "metadata", "saved"])
+def test_a_source_survives_the_way_to_a_spawned_worker(path):
+    Path("classes").mkdir()
+    for name in ("classes/a", "classes/b", "metadata"):
+        write_files(name, {"0.jpg": jpeg(0)})
+    write_metadata("metadata/metadata.jsonl", [{"file_name": "0.jpg", "m_file_names": ["0.jpg"]}])
+    random_table(0).save_to_disk("saved")
+    fields = {"image": "image", "m": "m:mask"} if path == "metadata" else None
+    dataset, store, task = Records(fields=fields, resize=12, crop=8), Folder(path), Task(0, 1)
+    source = dataset.open(dataset.index(store), Context(0, {}))
+    found = []
+    for copy in (source, pickle.loads(pickle.dumps(source))):
+        data = [store.read(read) for read in copy.reads(task)]
+        batch = as_batch(copy.decode(task, data, PlainScope(0, Tally())))
+        found.append({name: plain(c) for name, c in copy.batching.finish(batch, Tally()).items()})
+    assert found[0] == found[1] and len(found[0]) > 2

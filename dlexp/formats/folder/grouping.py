@@ -1,6 +1,5 @@
 """Group a folder's files into samples by their names."""
 
-import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -41,13 +40,13 @@ def _endings(keys: list[str]) -> Iterator[str]:
 
     It also counts if it names a mask, and another file has the name before it.
     """
-    long = [posixpath.basename(key).partition(".")[2] for key in keys]
+    long = [key.rpartition("/")[2].partition(".")[2] for key in keys]
     names = len({key.removesuffix(ending) for key, ending in zip(keys, long, strict=True)})
     counts, shorter = Counter(long), _two_part_endings(keys, long)
     for key, ending in zip(keys, long, strict=True):
         is_usual = counts[ending] > max(names / 2, 1) and not ending.partition(".")[0].isdigit()
-        found = LAST_ENDING.search(key)
-        yield ending if is_usual or not found else shorter.get(key, found[1])
+        found = None if is_usual else LAST_ENDING.search(key)
+        yield shorter.get(key, found[1]) if found else ending
 
 
 def _two_part_endings(keys: list[str], long: list[str]) -> dict[str, str]:
@@ -77,7 +76,7 @@ def _rival_endings(groups: list[list[str]]) -> set[str]:
 
 def _split(endings: list[str], rivals: set[str]) -> list[list[str]]:
     """Make two samples of a.jpg and a.JPG, or of two rivals. Both get the files that they share."""
-    if len(endings) == 1:
+    if len(endings) == 1 or (not rivals and len({*map(str.lower, endings)}) == len(endings)):
         return [endings]
     by_field: defaultdict[str, list[str]] = defaultdict(list)
     for ending in endings:

@@ -61,17 +61,20 @@ def _list_folder(files: Files, options: "Records") -> Listed:
     samples = _samples(files, keys, options.fields)
     unused = set(keys)
     for name, endings in samples:
-        own = ["" if "" in sizes else key_of(name, ending) for ending in endings]
-        table.add((ending, 0, sizes[key]) for ending, key in zip(endings, own, strict=True))
-        unused.difference_update(own)
+        members = []
+        for ending in endings:
+            key = "" if "" in sizes else key_of(name, ending)
+            members.append((ending, 0, sizes[key]))
+            unused.discard(key)
+        table.add(members)
     added = [field.name for field in _label_fields(options.fields, list(table.endings))]
     chosen = {name: text for name, text in (options.fields or {}).items() if name not in added}
     if added and not chosen:
         raise UsageError("dataset.fields names only the label. Add a file's ending, such as jpg.")
     found = table.select(chosen or None, options, store.where())
     kept = found.kept & (found.members[..., 2] >= 0).any(1)
-    unused.update(key_of(name, e) for name, own in compress(samples, ~kept) for e in own)
-    samples = list(compress(samples, kept))
+    unused.update(key_of(name, e) for name, own in compress(samples, (~kept).tolist()) for e in own)
+    samples = list(compress(samples, kept.tolist()))
     names = [name for name, _ in samples]
     arrays = {"members": found.members[kept], **pack_keys(names)}
     notes = LeftOut(unused).notes("file(s) belong to no sample")

@@ -26,7 +26,7 @@ NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 def metadata_keys(files: Files) -> list[str]:
     """Return the keys of the metadata files, at any depth."""
-    return [key for key in files.sizes if key.rpartition("/")[2].lower() in NAMES]
+    return [key for key in files.sizes if key.endswith(NAMES) and posixpath.basename(key) in NAMES]
 
 
 class Metadata(Singles):
