@@ -29,7 +29,7 @@ RELEASED_DEFAULTS: dict[str, dict[str, Any]] = {
         "loader.processes": 0,
         "loader.persistent_workers": True,
         "dataset.stale_manifest": "fail",
-        "dataset.accept": ["labels", "splits"],
+        "dataset.accept": ["labels", "masks", "splits"],
         "dataset.add_inverse_edges": None,
         "dataset.classes": None,
         "dataset.json_field": None,
