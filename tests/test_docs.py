@@ -19,13 +19,12 @@ COMMANDS = sorted(
 # Only validated. They need hardware or the user's code, or other tests run their like.
 NOT_RUN = re.compile(
     r"cuda|xla|alluxio|\bray\b|my_|blobs|^ui|ranks=|optuna|submitit|^check.*http|"
-    r"experiment=(?!decoders)|generate"
+    r"experiment=(?!decoders)|generate|/data/(cc3m|c4)"
 )
 NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare|train\.py")  # see their own tests
 RUNNABLE = [command for command in COMMANDS if not NEED_FILES.search(command)]
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.parametrize("command", [c for c in RUNNABLE if not c.startswith("pack")])
 def test_a_command_is_valid(command):

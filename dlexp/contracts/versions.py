@@ -13,6 +13,8 @@ versions in one of two forms:
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from itertools import takewhile
 from typing import TYPE_CHECKING
 from zlib import crc32
@@ -28,7 +30,19 @@ if TYPE_CHECKING:
 
 def stamp(key: str, version: str) -> int:
     """Return a checksum of the key in the upper 32 bits, and one of the version in the lower."""
+    if version.endswith(("Z", "GMT")):
+        version = _in_whole_seconds(version)
     return crc32(key.encode("utf-8", "surrogateescape")) << 32 | crc32(version.encode())
+
+
+def _in_whole_seconds(version: str) -> str:
+    """Spell a size and a time alike for a listing (ISO 8601) and a reply (an HTTP date)."""
+    size, _, time = version.partition(" ")
+    parse = datetime.fromisoformat if time.endswith("Z") else parsedate_to_datetime
+    try:
+        return f"{size} {int(parse(time).timestamp())}"
+    except ValueError:  # it is an ETag that happens to end so
+        return version
 
 
 def pack_stamps(stamps: "array[int] | Array") -> dict[str, Array]:

@@ -118,6 +118,7 @@ class FieldSource(Source):
             return None
 
     def _rows(self, values: Values, ids: Array, scope: Scope) -> Rows:
+        self.format.check_values(values, ids)
         rows = {"id": ids}
         for kind in self.kinds:
             rows |= kind.rows(values, ids, scope)
@@ -173,6 +174,7 @@ class _FieldKeeper(Keeper):
 
     def keep(self, task: Task, data: Sequence[Bytes], scope: Scope) -> tuple[Any, int]:
         values, ids = self._format.values(task, data, scope), np.arange(*task)
+        self._format.check_values(values, ids)
         columns, sizes = zip(*(kind.keep(values, ids, scope) for kind in self._kinds), strict=True)
         return list(zip(*columns, strict=True)) if self.per_sample else columns, sum(sizes)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from dlexp.contracts import Bytes, Fetch, Ranges, Read, Scope, Task
-from dlexp.errors import SampleError, Unsupported
+from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields import Field, Values
 from dlexp.formats.scan import Files
 from dlexp.index import Array, Index, pack_keys
@@ -148,7 +148,18 @@ class Format(ABC):
     ) -> Values:
         """Return the values of several tasks, whose samples are `ids`, one after another."""
         parts = [self.values(task, own, scope) for task, own in zip(tasks, data, strict=True)]
+        for task, part in zip(tasks, parts, strict=True):
+            self.check_values(part, range(task.start, task.stop))
         return {name: list(chain.from_iterable(part[name] for part in parts)) for name in parts[0]}
+
+    def check_values(self, values: Values, ids: Sequence[int] | Array) -> None:
+        """Refuse a field with more or fewer values than ids, which would shift the rows."""
+        for name, column in values.items():
+            if len(column) != len(ids):
+                raise UsageError(
+                    f"{type(self).__name__}.values gave {len(column)} values of {name} for the "
+                    f"{len(ids)} samples from {self.place(int(ids[0]))} on. It must give one each."
+                )
 
     def blocks(self) -> Ranges:
         """Return all ids, in runs that are best read together. A sampler shuffles the runs.
@@ -228,6 +239,15 @@ class Singles(Format):
     def count(self) -> int:
         """The number of samples."""
         return len(self.index.arrays["key_offsets"]) - 1
+
+    def check_values(self, values: Values, ids: Sequence[int] | Array) -> None:
+        """Refuse a field with more or fewer values than ids, which would shift the rows."""
+        for name, column in values.items():
+            if len(column) != len(ids):
+                raise UsageError(
+                    f"{type(self).__name__}.values gave {len(column)} values of {name} for the "
+                    f"{len(ids)} samples from {self.place(int(ids[0]))} on. It must give one each."
+                )
 
     def blocks(self) -> Ranges:
         ids = np.arange(self.count, dtype=np.int64)

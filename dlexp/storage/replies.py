@@ -8,6 +8,8 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
+from datetime import datetime
+from email.utils import formatdate
 from functools import cache
 from typing import Any
 
@@ -33,6 +35,14 @@ def version_in(headers: Any) -> str | None:
     """
     tag = headers.get("etag") or headers.get("last-modified")
     return f"{whole_size(headers)} {tag}" if tag else None
+
+
+def time_version_in(headers: Any) -> str | None:
+    """Return the size and the modification time, for a server whose listings have no ETags."""
+    time = headers.get("last-modified")
+    if isinstance(time, datetime):  # obstore has parsed the header
+        time = formatdate(time.timestamp(), usegmt=True)
+    return f"{whole_size(headers)} {time}" if time else None
 
 
 def gcs_version_in(headers: Any) -> str | None:

@@ -5,6 +5,8 @@ are forked. So only what the Dataset holds is looked at: a `Subset`'s indices, l
 labels, arrays, tables, and the Datasets that it wraps. Long ones are sampled.
 """
 
+import heapq
+import io
 import os
 import re
 import sys
@@ -12,6 +14,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,13 +23,15 @@ import torch
 from dlexp.training.content import pieces_of, short_digest, spread
 
 _ATTRIBUTES, _ENTRIES, _FILES, _VALUES, _DEPTH = 24, 256, 32, 4096, 6
+_FEW_KEYS, _LONGER_THAN_A_PATH = 16, 512
 _CHOOSING_ATTRIBUTES = ("split", "subset", "fold", "partition", "train", "image_set")
 _PATH = re.compile(r"(/|\.\.?/|~/).*|\S*/\S*|.*\.\w{2,5}")
 """This pattern matches text that may be a path. Only its file name is hashed, since data may move.
 """
-_SCRATCH = re.compile("cache|buffer", re.IGNORECASE)
-"""Attributes with such names fill as the Dataset is used, and may start out uninitialised."""
+_SCRATCH = re.compile(r"cache|buffer|(^|_)(log(ger|file)?|out|save|ckpt|checkpoint)(_|$)", re.I)
+"""Attributes with such names change as the program runs, or may start out uninitialised."""
 _DATA_FILES = (".h5", ".hdf5", ".npy", ".npz", ".bin", ".parquet", ".arrow", ".tar", ".zip")
+_DATA_FILES_AS_TEXT = (".txt", ".csv", ".tsv", ".jsonl")
 
 
 def describe_dataset(dataset: Any) -> dict[str, str]:
@@ -52,19 +57,42 @@ def _describe(
         for at in spread(len(value), 8):
             yield from _describe(value[at], f"{path}[{at}]", samples, depth - 1, seen)
         return
+    if isinstance(value, dict) and len(value) >= max(samples, _FEW_KEYS):
+        with suppress(Exception):  # its keys may not be comparable
+            keys = heapq.nsmallest(_FILES, value) + heapq.nlargest(_FILES, value)
+            yield path, _digest([(key, value[key]) for key in keys], whole=False)
+        return
     samples = _length(value) or samples
-    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    for name, member in list(members.items())[:_ENTRIES]:
+    members = value if isinstance(value, dict) else _members(value)
+    for name, member in islice(members.items(), _ENTRIES):
         if not isinstance(name, str) or _SCRATCH.search(name):
             continue
         inner = f"{path}.{name}"
         if name.lstrip("_") in _CHOOSING_ATTRIBUTES and isinstance(member, str | int):
             yield inner, short_digest(str(member).encode())
-        elif isinstance(member, str | PurePath):
-            if str(member).endswith(_DATA_FILES) and (content := _file_content(member)):
+        elif isinstance(member, str | bytes) and len(member) >= max(samples, _LONGER_THAN_A_PATH):
+            yield inner, _digest(member, whole=False)  # such as a corpus of characters
+        elif isinstance(member, str | PurePath | io.IOBase):
+            file = str(getattr(member, "name", "") if isinstance(member, io.IOBase) else member)
+            is_data = file.endswith(_DATA_FILES + _DATA_FILES_AS_TEXT)
+            if is_data and (content := _file_content(file)):
                 yield inner, short_digest(content)
         elif isinstance(member, dict) or _is_column(member) or _may_hold(member, samples):
             yield from _describe(member, inner, samples, depth - 1, seen)
+        elif not callable(member) and not isinstance(member, ModuleType):
+            # Of a helper, such as an index of annotations, only the long columns count.
+            for part, column in islice(_members(member).items(), _ENTRIES):
+                if _is_column(column) and not _SCRATCH.search(part):
+                    yield from _describe(column, f"{inner}.{part}", samples, 1, seen)
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """Return an object's attributes, from its `__dict__` and its `__slots__`."""
+    with suppress(Exception):  # `__dict__` may be a property of the user's
+        state: Any = object.__getstate__(value)
+        own, slots = state if isinstance(state, tuple) else (state, None)
+        return (own or {}) | (slots or {})
+    return {}
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -172,8 +200,15 @@ def _plain(entry: Any, read_files: bool, depth: int) -> Iterator[bytes]:
     elif depth and isinstance(entry, dict):
         names = sorted(name for name in entry if isinstance(name, str))
         yield from _plain([entry[name] for name in names], read_files, depth - 1)
-    elif depth and hasattr(type(entry), "__dataclass_fields__"):
-        yield from _plain(getattr(entry, "__dict__", None), read_files, depth - 1)
+    elif _is_instance(entry, "PIL.Image", "Image"):
+        # A picture that is still in its file is not loaded, since workers would inherit that.
+        if name := getattr(entry, "filename", None):
+            yield from _plain(name, read_files, depth)
+        elif read_files and getattr(entry, "fp", None) is None:
+            yield from _plain(entry.tobytes(), read_files, depth)
+    elif depth and not callable(entry):  # a record of the user's own class
+        members = {k: v for k, v in _members(entry).items() if not _SCRATCH.search(k)}
+        yield from _plain(members, read_files, min(depth - 1, 2))
 
 
 def _file_content(path: str | PurePath) -> bytes:

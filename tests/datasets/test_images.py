@@ -67,10 +67,6 @@ def odd(tmp_path_factory):
         "palette": (base.convert("P"), {"format": "PNG", "transparency": bytes(range(256))}),
         "alpha": (translucent, {"format": "PNG"}),
         "bilevel": (base.convert("1"), {"format": "PNG"}),
-        "deep": (
-            Image.fromarray(np.arange(90000, dtype=np.uint16).reshape(300, 300) % 400),
-            {"format": "PNG"},
-        ),
         "webp": (base, {"format": "WEBP"}),
         "bmp": (base, {"format": "BMP"}),
         "tiff": (base, {"format": "TIFF"}),

@@ -264,3 +264,11 @@ def test_the_manuals_own_format_and_kind(monkeypatch):
     with contextlib.redirect_stdout(printed):
         runpy.run_path("try_points.py")
     assert printed.getvalue() == "(4, 3) [0, 1, 2, 3] 1.0\n(2, 3) [4, 5] 1.0\n"
+    source = Path("my_formats.py").read_text()
+    extra = "\n    def values(self, *given):\n        found = super().values(*given)\n"
+    extra += "        return {name: [own[0], *own] for name, own in found.items()}\n"
+    name = re.search(r"class (\w+)\(Format\)", source)[1]
+    Path("shifted.py").write_text(f"from my_formats import {name}\nclass Shifted({name}):{extra}")
+    script = Path("try_points.py").read_text().replace(f"my_formats.{name}", "shifted.Shifted")
+    with pytest.raises(dlexp.UsageError, match="It must give one each"):
+        exec(script, {})

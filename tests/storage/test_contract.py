@@ -219,7 +219,7 @@ def test_a_file_that_is_replaced_at_the_same_size_gives_no_new_bytes(target, dat
     words = [f"dataset={dataset}", f"dataset.path={path}", "loader.workers=0", "on_error=skip"]
     words += ["dataset.seq_len=16"] if dataset == "tokens" else ["dataset.crop=null"]
     with dlexp.batches([*target.overrides, *words]) as batches:
-        time.sleep(0.02)
+        time.sleep(1 if target.name in ALLUXIO_2 else 0.02)  # its replies tell whole seconds
         store("b_x.npy", 9)
         values = [batch["tokens" if dataset == "tokens" else "image"] for batch in batches]
         assert [value.long().unique().tolist() for value in values] == [[7]]

@@ -158,6 +158,31 @@ def test_a_dataset_of_files_may_move_but_not_change():
         load(state, dataset=folder("other"))
 
 
+class Record:
+    __slots__ = ("label",)
+
+    def __init__(self, label):
+        self.label = label
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda order: [Record(n) for n in order],
+        lambda order: [Image.new("L", (2, 2), n) for n in order],
+        lambda order: "".join(chr(97 + n) for n in order) * 50,
+        lambda order: dict(enumerate(order)),
+        lambda order: Record(list(order)),
+    ],
+    ids=["records", "pictures", "a corpus", "a dict", "a helper"],
+)
+def test_samples_in_objects_of_the_users_own(held):
+    state = state_of(dataset=Holder(items=held(range(20))))
+    load(state, dataset=Holder(items=held(range(20))))
+    with pytest.raises(dlexp.UsageError, match=r"dataset\.items"):
+        load(state, dataset=Holder(items=held(range(19, -1, -1))))
+
+
 def test_settings_caches_and_new_attributes_are_no_other_data():
     labels = list(range(20))
     state = state_of(dataset=Holder(labels=labels, size=128, root="/a", cache=[None] * 20))

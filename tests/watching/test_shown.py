@@ -48,7 +48,7 @@ def test_ordinary_settings_are_kept(line):
         f"--account-key {WORD}==",
         f"--password=a={WORD}",
         f"--password -{WORD}",
-        f"-p {WORD}",
+        *(f"-p {WORD}", f"-p{WORD}", f"-pX1{WORD}"),
         *(f"--x {WORD}", f"--x={WORD}", f"x={WORD}", WORD),  # nothing says what these are
         f"-u me:{WORD}",
         f"logger.wandb.api_key={WORD}",

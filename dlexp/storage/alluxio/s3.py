@@ -18,7 +18,7 @@ from dlexp.storage.faults import Fault, Missing, NoBucket, from_status
 from dlexp.storage.http import Http, fill, read_all
 from dlexp.storage.paths import Address, join_key
 from dlexp.storage.remote import range_header
-from dlexp.storage.replies import version_in
+from dlexp.storage.replies import time_version_in, version_in
 from dlexp.storage.s3.account import Account, Session
 from dlexp.storage.s3.bucket import Bucket
 from dlexp.tally import Tally
@@ -26,6 +26,8 @@ from dlexp.tally import Tally
 
 class ProxyBucket(Bucket):
     """A folder behind the S3 proxy of Alluxio 2.9, which ordinary S3 clients can read."""
+
+    version_in = staticmethod(time_version_in)
 
     def __init__(
         self, folder: str, account: Account, client: str, counters: Counters | None

@@ -7,6 +7,7 @@ from typing import Any
 from dlexp.contracts import Bytes, Read, versioned
 from dlexp.errors import UsageError
 from dlexp.runtime import forking
+from dlexp.storage import replies
 from dlexp.storage.clients import PerProcess
 from dlexp.storage.faults import Fault, Missing
 from dlexp.storage.paths import is_listed_file, join_key
@@ -29,6 +30,8 @@ class Bucket(RemoteStore):
         client: The library that reads: "obstore", "s3fs" or "boto3".
     """
 
+    version_in = staticmethod(replies.version_in)
+
     def __init__(self, url: str, bucket: str, prefix: str, account: Account, client: str) -> None:
         super().__init__(url, account.endpoint or "", account.patience)
         self.bucket = bucket
@@ -39,7 +42,7 @@ class Bucket(RemoteStore):
         self._reader = PerProcess(self._new_reader)
 
     def _new_reader(self) -> Reader:
-        return READERS[self.client](self._session(), self.bucket)
+        return READERS[self.client](self._session(), self.bucket, self.version_in)
 
     @property
     def details(self) -> dict[str, str]:

@@ -12,7 +12,7 @@ from dlexp.runtime import forking
 from dlexp.storage import faults
 from dlexp.storage.faults import Fault
 from dlexp.storage.remote import fsspec_range, range_header
-from dlexp.storage.replies import BodyReader, observable_s3_session, observed, version_in
+from dlexp.storage.replies import BodyReader, observable_s3_session, observed
 from dlexp.storage.s3.account import Session, boto_fault, boto_faults
 
 Reader = Callable[[str, Read, memoryview | None], tuple[Bytes, str | None]]
@@ -21,9 +21,11 @@ Reader = Callable[[str, Read, memoryview | None], tuple[Bytes, str | None]]
 Its arguments are the key with its prefix, the `Read` that gives the range, and a buffer that it may
 fill.
 """
+VersionIn = Callable[[Any], str | None]
+"""Takes a file's version from a reply's headers."""
 
 
-def boto3_reader(session: Session, bucket: str) -> Reader:
+def boto3_reader(session: Session, bucket: str, version_in: VersionIn) -> Reader:
     bodies = BodyReader(session.account.patience.stall_timeout_s)
 
     def get(key: str, read: Read, into: memoryview | None) -> tuple[Bytes, str | None]:
@@ -38,7 +40,7 @@ def boto3_reader(session: Session, bucket: str) -> Reader:
     return get
 
 
-def s3fs_reader(session: Session, bucket: str) -> Reader:
+def s3fs_reader(session: Session, bucket: str, version_in: VersionIn) -> Reader:
     import s3fs
 
     forking.claim("s3fs")
@@ -72,7 +74,7 @@ def s3fs_reader(session: Session, bucket: str) -> Reader:
     return get
 
 
-def obstore_reader(session: Session, bucket: str) -> Reader:
+def obstore_reader(session: Session, bucket: str, version_in: VersionIn) -> Reader:
     from obstore.store import S3Store
 
     forking.claim("obstore")
@@ -112,7 +114,8 @@ def obstore_reader(session: Session, bucket: str) -> Reader:
         try:
             reply = store.get(key, options=wanted)
             meta, (start, stop) = reply.meta, reply.range
-            version = f"{meta['size']} {meta['e_tag']}" if meta["e_tag"] else None
+            headers = {"content-length": meta["size"], "etag": meta["e_tag"]}
+            version = version_in(headers | {"last-modified": meta["last_modified"]})
             data = bodies.read(stop - start, into, lambda: memoryview(reply.bytes()), reply.stream)
             return data, version
         except Exception as error:
@@ -170,7 +173,7 @@ def _obstore_fault(error: Exception) -> Fault:
     return faults.Transient(f"the reply broke off ({summary.strip()[-200:]})")
 
 
-READERS: dict[str, Callable[[Session, str], Reader]] = {
+READERS: dict[str, Callable[[Session, str, VersionIn], Reader]] = {
     "boto3": boto3_reader,
     "s3fs": s3fs_reader,
     "obstore": obstore_reader,

@@ -64,6 +64,11 @@ def _shown_words(words: Sequence[str]) -> list[str]:
         elif is_code and program in _SHELLS:
             shown.append(_shown_line(word))
             flag = program = ""
+        elif _has_attached_secret(word) and not _is_value_with_a_dash(word, flag):
+            if not word[2:].islower() or not word[2:].isalpha():  # a plain word may be a flag's end
+                secrets.remember(word[2:])
+            shown.append(word[:2] + MASK)
+            flag = word
         elif _FLAG.fullmatch(word) and not _is_value_with_a_dash(word, flag):
             shown.append(word if _is_ordinary(word) else MASK)
             flag = word
@@ -76,6 +81,13 @@ def _shown_words(words: Sequence[str]) -> list[str]:
             is_name = is_name and not _is_secret(flag, word)
             flag = word if is_name and _is_secret_name(word) else ""
     return shown
+
+
+def _has_attached_secret(word: str) -> bool:
+    """Return whether the word may be a short flag joined to a secret, as in `-pSECRET`."""
+    if not word.startswith(_SECRET_LETTERS) or len(word) < 5 or not secrets.is_text(word[2:]):
+        return False
+    return not _SETTING_WORDS.search(_snake_case(word.partition("=")[0]))
 
 
 def _is_value_with_a_dash(word: str, flag: str) -> bool:
