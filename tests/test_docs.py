@@ -45,6 +45,7 @@ def test_a_command(command, numbered, request):
     for theirs, ours in {
         "/data/train-": "train-", "/data/graph.npz": "graph.npz", "/data/shards": "shards",
         "/data/val": numbered, "/data/train": numbered, "/mnt/data": numbered, "repeats=3": "",
+        "repeats_budget_s=300": "repeats_budget_s=1",
     }.items():  # fmt: skip
         command = command.replace(theirs, str(ours))
     small = [
