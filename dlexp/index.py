@@ -12,25 +12,39 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 
 VERSIONS = "versions"
-"""Arrays whose names start with this tell which copy was listed, and not which samples it holds."""
+"""The name prefix of arrays that identify one copy of the files, rather than its samples."""
 STAMPS = "versions_listed"
 MANIFEST_PATH = "versions_manifest"
 HINTS = "hint_"
-"""Arrays whose names start with this are shortcuts, which a listing of the same data may lack."""
+"""The name prefix of optional arrays that only save work. An equal listing may lack them."""
 CLASSES = "classes"
 
 
 @dataclass(frozen=True)
 class Index:
+    """A dataset's listing: named NumPy arrays that say where each sample is stored.
+
+    `Dataset.index` builds it once, and `Dataset.open` receives it in each process.
+
+    Args:
+        arrays: The arrays by name. They cannot hold Python objects, so store strings such as
+            file paths with `pack_keys`.
+        notes: Messages for the user about the listing.
+        folder: The folder that the arrays are mapped from. Only `load` sets it.
+
+    Example:
+        index = Index({"size": np.array([512, 640]), **pack_keys(["a.jpg", "b.jpg"])})
+    """
+
     arrays: dict[str, Array]
     notes: list[str] = field(default_factory=list)
-    """What the user should know about the listing, such as files that were left out."""
+    """Messages for the user about the listing, for example about files that were left out."""
     folder: Path | None = None
-    """Where the arrays are mapped from. Such an index pickles as this path alone."""
+    """The folder that the arrays are memory-mapped from. If set, only this path is pickled."""
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True)
-        if self.folder:  # it is on disk already
+        if self.folder:  # The arrays are on disk already, so link to them.
             for file in self.folder.glob("*.npy"):
                 (folder / file.name).symlink_to(file)
         else:
@@ -50,7 +64,14 @@ class Index:
         return Index.load, (self.folder,)
 
     def key(self, position: int) -> str:
-        """The key that `pack_keys` was given at this position."""
+        """Return one of the strings, usually file paths, that `pack_keys` stored in this index.
+
+        Args:
+            position: The string's position among those given to `pack_keys`, from 0.
+
+        Example:
+            Index(pack_keys(["a.jpg", "b.jpg"])).key(1)  # "b.jpg"
+        """
         offsets, text = self._keys
         return str(text[offsets[position] : offsets[position + 1]], "utf-8", "surrogateescape")
 
@@ -61,22 +82,29 @@ class Index:
 
     @property
     def versions(self) -> dict[str, str]:
-        """What `pack_versions` was given, if anything."""
+        """The version of each file by key, as stored by `pack_versions`, or an empty dict."""
         return json.loads(self.arrays[VERSIONS].tobytes()) if VERSIONS in self.arrays else {}
 
     @property
     def classes(self) -> list[str] | None:
-        """What `pack_classes` was given, if anything."""
+        """The class names in label order, if `pack_classes` stored any, or else None."""
         return json.loads(self.arrays[CLASSES].tobytes()) if CLASSES in self.arrays else None
 
     @cached_property
     def _keys(self) -> tuple[memoryview, memoryview]:
-        """This runs for every sample with the GIL held, and NumPy's indexing is slow."""
+        """The key arrays as memoryviews. `key` runs for every sample, and NumPy indexes slowly."""
         return self.arrays["key_offsets"].data, self.arrays["key_bytes"].data
 
 
 def pack_keys(keys: Iterable[str]) -> dict[str, Array]:
-    """Keys as two arrays of an index."""
+    """Encode strings as two index arrays, from which `Index.key` reads them back.
+
+    Args:
+        keys: The strings, usually the paths of files relative to `dataset.path`.
+
+    Example:
+        index = Index({"size": np.array([512, 640]), **pack_keys(["a.jpg", "b.jpg"])})
+    """
     encoded = [key.encode(errors="surrogateescape") for key in keys]
     return {
         "key_bytes": np.frombuffer(b"".join(encoded), np.uint8),
@@ -85,14 +113,23 @@ def pack_keys(keys: Iterable[str]) -> dict[str, Array]:
 
 
 def pack_versions(versions: Mapping[str, str]) -> dict[str, Array]:
-    """`Store.versions` of the files whose content an index describes, taken before reading them.
+    """Encode file versions as an index array, so that a file that changes later is refused.
 
-    With this array in its index, a dataset is not read once such a file has changed.
+    Args:
+        versions: The result of `Store.versions` for the files whose content the index describes.
+            Take it before reading those files.
+
+    Example:
+        arrays |= pack_versions(store.versions(["a.tar"]))
     """
     return {VERSIONS: np.frombuffer(json.dumps(dict(versions)).encode(), np.uint8)}
 
 
 def pack_classes(labels: Mapping[str, int]) -> dict[str, Array]:
-    """The classes' names, in the order of their labels, as an array of an index."""
+    """Encode the class names as an index array, from which `Index.classes` reads them back.
+
+    Args:
+        labels: The label of each class by its name, as in `pack_classes({"cat": 0, "dog": 1})`.
+    """
     names = sorted(labels, key=labels.__getitem__)
     return {CLASSES: np.frombuffer(json.dumps(names).encode(), np.uint8)}

@@ -1,4 +1,4 @@
-"""A format says where a sample's bytes are. It knows nothing of what they mean."""
+"""Storage formats, such as tar and Parquet. A format finds a sample's bytes, undecoded."""
 
 from dlexp.formats.base import Format, Listed, pack_counts
 from dlexp.formats.scan import Files

@@ -1,4 +1,18 @@
-"""The contract of a format: it lists the samples, names their bytes, and cuts out raw values."""
+"""`Format`, the base class of storage formats such as tar, Parquet and JSON lines.
+
+A format lists the samples, says which byte ranges hold them, and cuts each field's undecoded value
+out of those bytes. These terms recur throughout the package:
+
+- A key is a file's path, relative to `dataset.path`.
+- A sample's id is its position in the listing, from 0.
+- A block is a run of consecutive ids that are cheap to read together.
+- A task is the set of samples, usually part of a block, that one thread reads or decodes.
+- A field is a named value of a sample, and its kind is the class that decodes it.
+- A field's sources are its names in the stored data, such as a column or a file extension.
+- Facts are the JSON data that a format saves in the index, beside its arrays.
+- A note is a message to the user about the listing, for example about files left out.
+- A doubt is a note that makes `dlexp.batches` refuse the data, unless `dataset.accept` allows it.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -45,10 +59,13 @@ class Listed:
 
 
 def pack_counts(counts: Mapping[str, int]) -> dict[str, Array]:
-    """Return the arrays that number the samples file by file, for `Format.locate`.
+    """Return index arrays that number the samples file by file, for `Format.locate`.
 
     Args:
-        counts: The number of samples in each file, by key, as in `pack_counts({"a.bin": 100})`.
+        counts: The number of samples in each file, by the file's key, in the order of the ids.
+
+    Example:
+        arrays = pack_counts({"a.bin": 100, "b.bin": 50})  # b.bin has the ids 100 to 149
     """
     return {"firsts": np.cumsum([0, *counts.values()], dtype=np.int64), **pack_keys(counts)}
 
@@ -64,26 +81,26 @@ class Format(ABC):
     name: ClassVar[str] = ""
     """The value of `dataset.format` that chooses a built-in format."""
     file_pattern: ClassVar[str] = ""
-    """A regular expression that finds the keys of its files, in any case. Empty finds all."""
+    """A case-insensitive regular expression for this format's file keys. Empty matches all."""
     magic: ClassVar[bytes] = b""
-    """The first bytes of its files, by which they are recognised under any name."""
+    """The bytes that this format's files start with, which identify them under any name."""
     companions: ClassVar[tuple[str, ...]] = ()
-    """The endings that are added to a file's name to name its index."""
+    """Suffixes that turn a data file's name into the name of its index file, such as `.idx`."""
 
     window = 256
-    """The shuffle window, in samples, that mixes its blocks well."""
+    """The size of shuffle buffer, in samples, that mixes this format's blocks well."""
     sample_bytes = 0
-    """The size of a sample's values, if they are delivered as they are and the size is known."""
+    """The bytes in one sample, for a format whose values need no decoding. 0 otherwise."""
     divisible = True
-    """Whether part of a task costs only its share."""
+    """Whether reading and unpacking part of a task is proportionally cheaper than all of it."""
     reads_groups = False
-    """Whether a sample can only be read together with many others."""
+    """Whether reading one sample means reading many others too, as in a Parquet row group."""
     reads_singly = False
-    """Whether it accepts tasks of arbitrary ids, as `Source.reads_singly` describes."""
+    """Whether the format accepts tasks of non-consecutive ids. See `Source.reads_singly`."""
     joins_tasks = True
     """Whether the values of several tasks are worth decoding in one call."""
     stream_parts = 0
-    """How many threads can share a `Streamed` task, or 0 if it makes no such tasks."""
+    """How many threads can share one `Streamed` task, or 0 if the format never streams."""
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
         self.index, self.facts = index, facts
@@ -95,7 +112,10 @@ class Format(ABC):
 
     @classmethod
     def claims(cls, files: Files, options: "Records") -> bool:
-        """Return whether marker files show this format, so that `auto` need weigh no others."""
+        """Return whether a telltale file, such as state.json, identifies this format.
+
+        If so, `dataset.format=auto` chooses it without looking at other files.
+        """
         return False
 
     @classmethod
@@ -105,12 +125,12 @@ class Format(ABC):
 
     @classmethod
     def suggested_by(cls, files: Files, key: str) -> bool:
-        """Return whether `auto` should choose this format, if this is the largest file."""
+        """Return whether `dataset.format=auto` should pick this format, given the largest file."""
         return cls.recognises(files, key)
 
     @classmethod
     def choose_files(cls, files: Files) -> None:
-        """Narrow the files to those that `file_pattern` finds, or else to those it `recognises`."""
+        """Narrow `files` to those that match `file_pattern`, or if none does, pass `recognises`."""
         pattern = re.compile(cls.file_pattern, re.IGNORECASE)
         if "" in files.sizes or any(map(pattern.search, files.sizes)):
             files.keep(lambda key: pattern.search(key) is not None, cls.companions)
@@ -126,21 +146,38 @@ class Format(ABC):
         raise NotImplementedError(f"{cls.__name__} must define `list_samples`.")
 
     def completed(self, options: "Records") -> "Format":
-        """Return the format with the facts that follow from its index, such as declared features.
+        """Return this format with facts derived from its index, such as Hugging Face's features.
 
-        Unlike those of `Listed`, these facts are in no manifest and no state's fingerprint.
+        Unlike the facts of `Listed`, these are not saved in a manifest, and do not affect the
+        fingerprint that a saved training state is checked against.
         """
         return self
 
     @abstractmethod
     def reads(self, task: Task) -> Sequence[Read]:
-        """Return the byte ranges that hold the task's samples, which all lie in one block."""
+        """Return the byte ranges that the loader must fetch for the task's samples.
+
+        Args:
+            task: The samples from id `task.start` up to `task.stop`. They all lie in one block.
+
+        Example:
+            data = [store.read(read) for read in format.reads(Task(0, 8))]
+        """
 
     @abstractmethod
     def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
-        """Return the raw values of each of `fields`, from the bytes of the task's reads.
+        """Return the undecoded values of the task's samples, as a list or array per field name.
 
-        Raise `SampleError` if a sample is damaged or lacks a field.
+        Args:
+            task: The task that `reads` was given.
+            data: The bytes of each range that `reads` returned, in the same order.
+            scope: The epoch's number, its counters, and an allocator for output arrays.
+
+        Raises:
+            SampleError: If a sample is damaged or lacks a field.
+
+        Example:
+            format.values(Task(0, 2), data, scope)  # {"txt": [b"first", b"second"]}
         """
 
     def values_of_all(
@@ -153,7 +190,7 @@ class Format(ABC):
         return {name: list(chain.from_iterable(part[name] for part in parts)) for name in parts[0]}
 
     def check_values(self, values: Values, ids: Sequence[int] | Array) -> None:
-        """Refuse a field with more or fewer values than ids, which would shift the rows."""
+        """Raise `UsageError` unless each field has one value per id, so that rows stay aligned."""
         for name, column in values.items():
             if len(column) != len(ids):
                 raise UsageError(
@@ -162,9 +199,9 @@ class Format(ABC):
                 )
 
     def blocks(self) -> Ranges:
-        """Return all ids, in runs that are best read together. A sampler shuffles the runs.
+        """Return all ids as blocks: runs that are best read together, which a sampler shuffles.
 
-        By default, a run is `facts["run"]` neighbours in one file.
+        By default, a block is `facts["run"]` consecutive samples of one file.
         """
         firsts, length = self.index.arrays["firsts"], self.facts.get("run", _USUAL_RUN)
         edges = zip(firsts[:-1].tolist(), firsts[1:].tolist(), strict=True)
@@ -172,19 +209,19 @@ class Format(ABC):
         return Ranges(starts, np.append(starts[1:], firsts[-1]))
 
     def split(self, start: int, stop: int, most: int) -> Iterable[Task]:
-        """Cut part of a block into tasks. The kinds ask for at most `most` samples in each."""
+        """Cut the ids from `start` up to `stop` into tasks, by default of at most `most` ids."""
         return [Task(at, min(at + most, stop)) for at in range(start, stop, most)]
 
     def usual_window(self, decoded_bytes: int) -> int | None:
-        """Return the largest window that `sampler.window=auto` may mean, for such samples."""
+        """Return the upper limit for `sampler.window=auto`, given one decoded sample's size."""
         return min(self.window, int(_WINDOW_BYTES // max(decoded_bytes, 1)))
 
     def stream(self, task: Task, part: int, parts: int, fetch: Fetch) -> Iterator[tuple[Task, Any]]:
-        """Yield the pieces of a `Streamed` task, each with a list of its unparsed records."""
+        """Read a `Streamed` task incrementally. Yield each sub-task with its unparsed records."""
         raise NotImplementedError
 
     def piece_values(self, piece: Task, records: Any, scope: Scope) -> Values:
-        """Return the values of what `stream` yielded, or of a slice of it."""
+        """Return the field values of records that `stream` yielded, or of a slice of them."""
         return self.values(piece, [b"".join(records)], scope)
 
     def labels(self) -> Array | None:
@@ -196,7 +233,7 @@ class Format(ABC):
         return self.facts.get("classes") or self.index.classes
 
     def narrowed(self, field: Field) -> "Format":
-        """Return a format of the same samples that reads as little as it can beside one field."""
+        """Return a format of the same samples that reads as little as it can to get one field."""
         return type(self)(self.index, self.facts | {"fields": [field]})
 
     def file_of(self, sample: int) -> int:
@@ -204,28 +241,44 @@ class Format(ABC):
         return bisect_right(self.index.arrays["firsts"].data, sample) - 1
 
     def locate(self, sample: int) -> tuple[str, int]:
-        """Return the key of the sample's file, and how many samples precede it in that file."""
+        """Return the key of the sample's file, and how many samples precede it in that file.
+
+        The index must have the arrays of `pack_counts`.
+
+        Args:
+            sample: The sample's id.
+
+        Example:
+            key, row = format.locate(120)  # ("b.bin", 20) if a.bin has 100 samples
+        """
         file = self.file_of(sample)
         return self.index.key(file), sample - self.index.arrays["firsts"].item(file)
 
     def place(self, sample: int) -> str:
-        """Return the sample's file and its position there, for messages."""
+        """Return text that tells the user where a sample is stored, for errors and warnings.
+
+        Args:
+            sample: The sample's id.
+
+        Example:
+            format.place(120)  # "record 20 of b.bin"
+        """
         key, row = self.locate(sample)
         return f"record {row} of {key or 'the file'}"
 
     def place_of(self, name: str, sample: int) -> str:
-        """Return the place of one field of a sample, for messages."""
+        """Return text that says where the field `name` of a sample is stored, for messages."""
         return f"{name} of {self.place(sample)}"
 
     def lacks(self, sample: int, field: Field) -> SampleError:
-        """Return the error for a sample that has none of the field's sources."""
+        """Return the error for a sample that has this field under none of its stored names."""
         return SampleError(
             f"{self.place(sample)} has no field {' or '.join(field.sources)}. Choose fields that "
             "all samples have, or list alternatives: 'dataset.fields.image=jpg;png'."
         )
 
     def too_large(self, what: str, size: int) -> Unsupported:
-        """Return the error for something that is larger than `facts["largest"]`."""
+        """Return the error for a file or record of `size` bytes, over `dataset.max_file_mb`."""
         limit = self.facts["largest"] / 1e6
         return Unsupported(f"{what} has {size / 1e6:,.1f} MB, over dataset.max_file_mb={limit:g}.")
 
@@ -241,7 +294,7 @@ class Singles(Format):
         return len(self.index.arrays["key_offsets"]) - 1
 
     def check_values(self, values: Values, ids: Sequence[int] | Array) -> None:
-        """Refuse a field with more or fewer values than ids, which would shift the rows."""
+        """Raise `UsageError` unless each field has one value per id, so that rows stay aligned."""
         for name, column in values.items():
             if len(column) != len(ids):
                 raise UsageError(

@@ -1,4 +1,8 @@
-"""What folders and tars share: a field is a file, and its name's ending says which."""
+"""Code that the folder and tar formats share. In both, each field of a sample is one file.
+
+Such a file is called a member. Its ending is the part of its name after the sample's name, such as
+`jpg` in a.jpg or `seg.png` in a.seg.png, and says which field it holds.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,19 +24,19 @@ if TYPE_CHECKING:
 
 
 class Selection(NamedTuple):
-    """The fields that `MemberTable.select` chose, and where their members lie."""
+    """The fields that `MemberTable.select` chose, and where their files are stored."""
 
     fields: list[Field]
     members: Array
-    """For each sample and field: the number of the member's ending, its offset and its size."""
+    """An array of (samples, fields, 3): each file's ending number, offset and size, or all -1."""
     kept: Array
-    """Whether each sample is one, and no stray file. The format leaves the others out."""
+    """A mask over the samples that is False for stray files, which the format leaves out."""
     facts: dict[str, Any]
     lost: Array
-    """The sample and the ending's number of each member that no default field delivers."""
+    """A row of (sample, ending number) for each file that the default fields leave unread."""
 
     def notes(self, name_of: Callable[[int, str], str]) -> list[str]:
-        """Return a note on the lost members. `name_of` names one by its sample and its ending."""
+        """Return a note on the files in `lost`. `name_of(sample, ending)` gives a file's name."""
         if not len(self.lost):
             return []
         endings, (sample, ending) = self.facts["endings"], self.lost[0].tolist()
@@ -44,7 +48,7 @@ class Selection(NamedTuple):
 
 
 class MemberTable:
-    """Collects the members of all samples in flat arrays, since there may be very many."""
+    """Collects the files of all samples in a flat array, since there may be very many."""
 
     def __init__(self) -> None:
         self.endings: dict[str, int] = {}
@@ -52,14 +56,14 @@ class MemberTable:
         self._rows = array("q")
 
     def add(self, members: Iterable[tuple[str, int, int]]) -> None:
-        """Add a sample, from each member's ending, offset and size."""
+        """Add one sample, given the (ending, offset, size) of each of its files."""
         for ending, offset, size in members:
             number = self.endings.setdefault(ending, len(self.endings))
             self._rows.extend((self.samples, number, offset, size))
         self.samples += 1
 
     def select(self, chosen: Mapping[str, str] | None, options: "Records", where: str) -> Selection:
-        """Return the fields that `chosen` names, or else those that most samples have."""
+        """Select the fields that `chosen` names, or else those that most samples have."""
         stored = {name: kind_by_extension(name) for name in sorted(map(str.lower, self.endings))}
         sample, ending, offset, size = np.frombuffer(self._rows, np.int64).reshape(-1, 4).T
         numbers = {name: number for number, name in enumerate(stored)}
@@ -69,7 +73,7 @@ class MemberTable:
             return np.isin(source, [numbers[name] for name in sources])
 
         def holders(sources: Iterable[str]) -> Array:
-            """Return how many members of these sources each sample has."""
+            """Return how many files with these endings each sample has."""
             return np.bincount(sample[is_of(sources)], minlength=self.samples)
 
         media = [name for name, kind in stored.items() if kind in MEDIA_KINDS]
@@ -77,7 +81,8 @@ class MemberTable:
         kept, has_media = np.ones(self.samples, bool), holders(media) > 0
         wants_media = fields is None or any(field.sources[0] in media for field in fields)
         if wants_media and 2 * has_media.sum() >= self.samples:
-            kept = has_media | (holders(stored) > 1)  # A lone file among media is a stray.
+            # Where most samples have media, a lone file of another type is no sample.
+            kept = has_media | (holders(stored) > 1)
         if fields is None:
             counts = np.bincount(source[kept[sample]], minlength=len(stored))
             usual = _usual_fields(stored, dict(zip(stored, counts, strict=True)), holders, kept)
@@ -109,10 +114,11 @@ def _usual_fields(
     holders: Callable[[Iterable[str]], Array],
     kept: Array,
 ) -> dict[str, tuple[str, ...]]:
-    """Return the sources of each field that at least half of the samples have, by its name.
+    """Return the default fields, as a map from each field's name to its file endings.
 
-    Endings of one kind that no sample has two of, such as JPEGs among PNGs, are one field, which
-    is named after the kind. If no field is that common, all are returned.
+    A field is included if at least half of the samples have it. If no field is that common, all are
+    returned. Endings of one kind that never occur in the same sample, such as JPEGs among PNGs, are
+    merged into one field, which is named after the kind.
     """
     fields: dict[str, tuple[str, ...]] = {name: (name,) for name in stored if counts[name]}
     is_one_kind = len(set(stored.values())) == 1
@@ -130,7 +136,7 @@ def _usual_fields(
 
 
 def _lowered(fields: Mapping[str, str] | None) -> dict[str, str] | None:
-    """Endings match in any case, and with or without a dot before them."""
+    """Return `dataset.fields` with its file endings in lower case and without leading dots."""
     lowered = {}
     for name, text in (fields or {}).items():
         sources, colon, kind = text.partition(":")
@@ -145,7 +151,7 @@ class Members(Format):
         super().__init__(index, facts)
         first = facts.get("first field", 0)
         self.members = index.arrays["members"][:, first : first + len(self.fields)]
-        """For each sample and field: the number of the member's ending, its offset and its size."""
+        """An array of (samples, fields, 3): each file's ending number, offset and size, or -1."""
 
     def narrowed(self, field: Field) -> Format:
         facts = {"fields": [field], "first field": self.fields.index(field)}
@@ -157,7 +163,13 @@ class Members(Format):
     def gathered(
         self, first: int, members: list[list[list[int]]], found: Sequence[Sequence[Any]]
     ) -> Values:
-        """Return the values of samples from `first` on, from their members and those bytes."""
+        """Return the field values of consecutive samples, with compressed files decompressed.
+
+        Args:
+            first: The id of the first sample.
+            members: The rows of `self.members` for these samples.
+            found: The bytes of each sample's files, with None for a file that was not read.
+        """
         values: Values = {field.name: [] for field in self.fields}
         for sample, (own, contents) in enumerate(zip(members, found, strict=True), first):
             for field, (ending, _, size), data in zip(self.fields, own, contents, strict=True):

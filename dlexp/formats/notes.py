@@ -1,4 +1,4 @@
-"""Count the files that a dataset leaves out, for a note."""
+"""Count the files that a dataset leaves out, in order to tell the user about them."""
 
 import posixpath
 import re
@@ -11,12 +11,12 @@ _NO_DATA = re.compile(
 
 
 def is_no_data(key: str) -> bool:
-    """Return whether a file is a README or the like, which is left out without a note."""
+    """Return whether a file is a README or the like, which is left out without a message."""
     return _NO_DATA.fullmatch(posixpath.basename(key)) is not None
 
 
 class LeftOut:
-    """Counts files by their extension."""
+    """Counts the files that a dataset leaves out by extension, and keeps an example of each."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
         self.kinds: Counter[str] = Counter()
@@ -42,7 +42,12 @@ class LeftOut:
         return f"({counts}), such as {self._examples[common[0]]}"
 
     def notes(self, what: str, advice: str = "") -> list[str]:
-        """Return a note if anything was left out. `what` reads like "file(s) are not Parquet"."""
+        """Return a list with one message about the left-out files, or an empty list if none are.
+
+        Args:
+            what: The words after the count, as in `notes("file(s) are not Parquet")`.
+            advice: A sentence to append.
+        """
         if not self.kinds:
             return []
         return [

@@ -1,4 +1,4 @@
-"""A key as a file, for formats that are indexed by a library that seeks."""
+"""Open a stored object as a seekable file, for libraries that need one, such as tarfile."""
 
 import io
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class _Raw(io.RawIOBase):
 
 
 def open_key(store: Store, key: str, size: int, piece: int = 1 << 24) -> "io.BufferedReader[_Raw]":
-    """It reads `piece` bytes at a time."""
+    """Return a buffered file for the `size` bytes of `key`. It fetches `piece` bytes at a time."""
     return open_ranges(store.read, key, size, piece)
 
 

@@ -27,16 +27,16 @@ _WINDOW_BYTES, _UNPACKED_BYTES, _SPLIT_BYTES = 4 << 20, 128 << 20, 32 << 20
 
 
 class _PageRun(NamedTuple):
-    """Consecutive pages of one column, which one read fetches."""
+    """Consecutive pages of one column that are fetched in a single read."""
 
     first: int
     last: int
     shared: bool
-    """True for one page that also holds other tasks' rows. A process reads that only once."""
+    """True for a page that also holds rows of other tasks. Each process reads it only once."""
 
 
 class Table(Format):
-    """Each row is a sample, and each chosen column a field."""
+    """The format `parquet` of `dataset=records`. A row is a sample, and a column a field."""
 
     name = "parquet"
     file_pattern = r"\.(parquet|parq|pq)$"
@@ -44,7 +44,7 @@ class Table(Format):
 
     @classmethod
     def choose_files(cls, files: Files) -> None:
-        """Keep them all, because a part may have any name. Its footer tells."""
+        """Keep every file. A Parquet file may have any name, so listing goes by its footer."""
 
     @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:
@@ -87,11 +87,11 @@ class Table(Format):
         return Table(self.index, self.facts | {"fields": [field], "paged": paged})
 
     def _first_row(self, pages: Array, page: int) -> int:
-        """Return a page's first id, or for the page after the last the number of samples."""
+        """Return the id of a page's first row, or the sample count for the page after the last."""
         return int(pages.item(0, page) if page < pages.shape[1] else self._edges.item(-1))
 
     def _page_runs(self, pages: Array, task: Task) -> list[_PageRun]:
-        """Return the pages of one column that hold the task's rows, in the runs that are read."""
+        """Return the pages of one column that hold the task's rows, grouped by read."""
         first, last = (bisect_right(pages[0].data, n) - 1 for n in (task.start, task.stop - 1))
         before, after = [], []
         if self._first_row(pages, first) < task.start:
@@ -133,7 +133,7 @@ class Table(Format):
     def _from_pages(
         self, column: str, run: _PageRun, task: Task, data: Bytes, epoch: int
     ) -> list[memoryview]:
-        """Return the task's values among those of the run, whose bytes are `data`."""
+        """Return the values of the task's rows from a run of pages, whose bytes are `data`."""
         pages = self._pages[column]
         start, stop = self._first_row(pages, run.first), self._first_row(pages, run.last + 1)
 
@@ -141,7 +141,7 @@ class Table(Format):
             return data, values_in(data, bool(pages.item(3, run.first)))
 
         try:
-            if run.shared:  # a page can hold a thousand values, which one task finds for all
+            if run.shared:  # A page can hold a thousand values, so tasks share one parse of it.
                 their_data, values = self._split.get((epoch, column, run.first), split, len(data))
             if not run.shared or their_data is not data:
                 values = split()[1]

@@ -1,4 +1,4 @@
-"""One schema for the chosen columns of all files, Hive's folders included."""
+"""Merge the chosen columns of all Parquet files, and Hive partitions, into one schema."""
 
 import re
 from typing import Any
@@ -10,18 +10,19 @@ from dlexp.errors import UsageError
 
 
 def partitions(key: str) -> dict[str, str | None]:
-    """What Hive-style folders say about every row of a file."""
+    """Return the column values that a path's Hive partition folders give, as `year=2024` does."""
     pairs = (folder.split("=", 1) for folder in key.split("/")[:-1] if "=" in folder[1:])
     return {unquote(k): None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
 
 
 def batchable(kind: Any) -> Any:
-    """A type with the same values, whose arrays Arrow can shuffle, and join across files."""
+    """Return an Arrow type for the same values whose arrays can be shuffled and concatenated."""
 
     def within(field: Any) -> Any:
         return field.with_type(batchable(field.type))
 
-    if pa.types.is_dictionary(kind):  # two files' categories may not fit the codes of one
+    # The categories of two files together may overflow narrow codes.
+    if pa.types.is_dictionary(kind):
         codes = kind.index_type if kind.index_type.bit_width >= 32 else pa.int32()
         return pa.dictionary(codes, batchable(kind.value_type), kind.ordered)
     if pa.types.is_string_view(kind):
@@ -46,7 +47,7 @@ def batchable(kind: Any) -> Any:
 
 
 class Columns:
-    """The chosen columns, widened to fit each file in turn."""
+    """Collects the chosen columns' types file by file, and widens each type to fit all files."""
 
     def __init__(self, chosen: list[str] | None) -> None:
         self._chosen = chosen
@@ -96,7 +97,11 @@ class Columns:
             ) from None
 
     def type_partitions(self) -> None:
-        """Whole numbers if all the folders' values are, and stay apart as such. Else text."""
+        """Give each Hive partition column its type, which is int64 or string.
+
+        A column is int64 if all its values are whole numbers, and no two are the same number
+        spelled differently, as 01 and 1 are.
+        """
         for name in {name for folders in self.folders for name in folders}:
             holders = [folders for folders in self.folders if name in folders]
             whole = all(re.fullmatch(r"-?[0-9]{1,18}", f[name] or "0") for f in holders)
@@ -112,7 +117,7 @@ class Columns:
 
 
 def _same_number(values: set[str]) -> str | None:
-    """Such as "01234 and 1234"."""
+    """Return two spellings of one number as text such as "01234 and 1234", or None."""
     seen: dict[int, str] = {}
     for value in sorted(values):
         if (other := seen.setdefault(int(value), value)) != value:

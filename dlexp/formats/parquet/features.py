@@ -27,14 +27,15 @@ Feature = dict[str, Any]
 
 def features_of(schema: Any) -> dict[str, Feature]:
     """Return each column's feature, whose `_type` is such as Image, List or ClassLabel."""
-    with suppress(ValueError, TypeError, LookupError, AttributeError):  # some other writer's
+    # The file has no valid Hugging Face metadata.
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {name: _as_feature(feature) for name, feature in features.items()}
     return {}
 
 
 def _as_feature(stored: Any) -> Feature:
-    """Before version 4, `datasets` stored a list's feature as a JSON list of its element's."""
+    """Return a feature as a dict. Before version 4, `datasets` stored a list's as `[element]`."""
     if isinstance(stored, list) and stored:
         return {"_type": "List", "feature": stored[0]}
     return stored if isinstance(stored, dict) else {}
@@ -63,7 +64,7 @@ def is_list(stored: Any) -> bool:
 
 
 def usual_kinds(schema: Any) -> dict[str, str]:
-    """Return the kind that each column's type suggests. `declarations` may refine a `json`."""
+    """Return each column's default kind. `declarations` may later replace the kind `json`."""
     features = features_of(schema)
     return {field.name: _usual_kind(field.type, features.get(field.name, {})) for field in schema}
 
@@ -82,7 +83,7 @@ def _usual_kind(stored: Any, feature: Feature) -> str:
 
 
 def declarations(schema: Any, fields: Sequence[Field], options: "Records") -> dict[str, Any]:
-    """Return the facts that follow from the declared features, for `Format.completed`.
+    """Return what Hugging Face's features say about the fields, for `Format.completed`.
 
     Args:
         schema: The table's Arrow schema, with its metadata.
@@ -123,7 +124,7 @@ def _is_list_of_files(stored: Any) -> bool:
 
 
 def _classes(features: dict[str, Feature], fields: Sequence[Field]) -> list[str] | None:
-    """Return the names of the ClassLabel that is called `label` or the like, or of the first."""
+    """Return the class names of the ClassLabel field named like `label`, or of the first one."""
     labels = [f for f in fields if features.get(f.sources[0], {}).get("_type") == "ClassLabel"]
     named = [field for name in LABEL_NAMES for field in labels if field.name == name]
     named += [field for field in labels if field.sources[0] in LABEL_NAMES]
@@ -171,7 +172,8 @@ def _as_list(column: Any, kind: str, declared: dict[str, Any]) -> Any:
     if not isinstance(column, pa.Array):
         return column
     if "shape" in declared:
-        column = getattr(column, "storage", column)  # It has one once `datasets` is imported.
+        # The column is an extension array if `datasets` has been imported.
+        column = getattr(column, "storage", column)
         return [_as_array(column[at : at + 1], declared["shape"]) for at in range(len(column))]
     if declared.get("list"):
         return [_as_list(row.values, kind, {}) for row in column]
@@ -192,7 +194,7 @@ def _fixed_shape(stored: Any) -> list[int]:
 
 
 def _as_array(row: Any, shape: Sequence[int | None]) -> Any:
-    """Return one row of nested lists as an array. One that lacks the shape is given as it is."""
+    """Return one row of nested lists as an array of `shape`, or as lists if it does not fit."""
     if row.null_count:
         return None
     flat = row

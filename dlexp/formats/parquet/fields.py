@@ -45,7 +45,8 @@ def list_fields(files: Files, options: "Records") -> Listed:
             arrays[paged[column]] = pages
     if paged:
         arrays |= _without(index, files.sizes, footers, list(paged))
-    # `Table.completed` decides the classes and what is turned. States hash these two as they are.
+    # `Table.completed` decides the class names and which fields get EXIF rotation. Both are also
+    # stored here, because the fingerprint in saved training states includes them.
     labels = [f for f in fields if features.get(f.sources[0], {}).get("_type") == "ClassLabel"]
     if labels and (names := features[labels[0].sources[0]].get("names")):
         arrays |= pack_classes({name: label for label, name in enumerate(names)})
@@ -62,9 +63,10 @@ def _is_media(field: Field, stored: dict[str, str]) -> bool:
 
 
 def _pages(files: Files, footers: dict[str, bytes], index: Index, column: str) -> Array | None:
-    """Return the column's pages, or None if it cannot be read by page.
+    """Return the locations of the column's pages, or None if it cannot be read by page.
 
-    The array has four rows: the pages' first ids, offsets, lengths, and whether they have levels.
+    The array has a column for each page. Its four rows are the page's first sample id, its byte
+    offset, its length, and its maximum definition level, which is 0 for a required column.
     """
     groups = index.arrays["groups"][:, 0].searchsorted(np.arange(len(files.sizes)))
     firsts = dict(zip(files.sizes, index.arrays["row_offsets"][groups].tolist(), strict=True))
@@ -89,7 +91,7 @@ def _pages(files: Files, footers: dict[str, bytes], index: Index, column: str) -
 def _without(
     index: Index, sizes: dict[str, int], footers: dict[str, bytes], paged: list[str]
 ) -> dict[str, Array]:
-    """Return the arrays of the index that change if those columns are not read by row group."""
+    """Return the index's schema and row group byte ranges, without the `paged` columns."""
     schema = pa.ipc.read_schema(pa.py_buffer(index.arrays["schema"]))
     rest, files, ranges = pa.schema(f for f in schema if f.name not in paged), [], []
     for file in (parse(footers[key]) for key in sizes):

@@ -1,4 +1,4 @@
-"""Parquet files as pyarrow sees them, whose bytes come from the loader."""
+"""File objects for pyarrow, through which it reads Parquet bytes that the loader fetches."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ class _File:
 
 
 class Fetched(_File):
-    """Only the ranges that were fetched exist."""
+    """A file that serves only byte ranges that have been fetched already."""
 
     def __init__(self, reads: Sequence[Read], data: Sequence[Bytes]) -> None:
         super().__init__(reads[-1].offset + len(data[-1]) if data else 0)
@@ -43,7 +43,7 @@ class Fetched(_File):
 
 
 class OnDemand(_File):
-    """Each range is fetched when pyarrow asks for it."""
+    """A file that fetches each byte range when pyarrow asks for it."""
 
     def __init__(self, reads: Sequence[Read], fetch: Callable[[Read], Bytes]) -> None:
         super().__init__(reads[-1].offset + reads[-1].length if reads else 0)
@@ -58,7 +58,7 @@ class OnDemand(_File):
 
 
 class Unread(_File):
-    """It has a size, and raises `EOFError` at the first read."""
+    """A file that has a size but no data. Any read raises `EOFError`."""
 
     def read(self, length: int) -> Bytes:
         raise EOFError

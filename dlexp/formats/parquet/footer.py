@@ -12,14 +12,18 @@ from dlexp.errors import BadFiles, UnsupportedFiles
 from dlexp.formats.parquet.files import Unread
 
 MAGIC = b"PAR1"
-_TAIL = 65536  # holds most footers, which saves a request
+_TAIL = 65536  # Most footers fit in this many bytes, and so take only one request.
 _LONGEST_FOOTER = 500_000_000
 _PADDING = 8192  # some writers put metadata between adjacent chunks
 _NAMED = re.compile(r"\.(parquet|parq|pq)(\.\w+)?$", re.IGNORECASE)
 
 
 def read_footer(store: Store, key: str, size: int) -> bytes | None:
-    """The file's last bytes, from its footer on. None if it never claimed to be Parquet."""
+    """Return the bytes from a file's Parquet footer to its end.
+
+    Return None for a file of another format, which has neither the name nor the first bytes of a
+    Parquet file. Raise `BadFiles` if a Parquet file's footer is missing or damaged.
+    """
     tail = bytes(store.read(Read(key, max(size - _TAIL, 0), min(size, _TAIL))))
     if tail.endswith(b"PARE"):
         raise UnsupportedFiles(
@@ -42,14 +46,15 @@ def read_footer(store: Store, key: str, size: int) -> bytes | None:
 
 
 def parse(footer: bytes) -> Any:
-    """A `ParquetFile` that has its metadata, and no data."""
+    """Parse a footer into a `ParquetFile` that has the metadata but cannot read any rows."""
     return pq.ParquetFile(pa.BufferReader(MAGIC + footer))
 
 
 def check_chunks(metadata: Any, groups: list[int], size: int) -> None:
-    """Raise if a column chunk's metadata is damaged. `RowGroupMetaData.column` would abort on it.
+    """Raise an exception if the metadata of a column chunk in these row groups is damaged.
 
-    Planning a buffered read goes through every chunk, and catches C++ exceptions.
+    `RowGroupMetaData.column` would abort the process on such a chunk. Planning a buffered read also
+    visits every chunk, but turns C++ exceptions into Python's.
     """
     with suppress(EOFError):
         file = pq.ParquetFile(Unread(size), metadata=metadata, pre_buffer=True)
@@ -57,8 +62,12 @@ def check_chunks(metadata: Any, groups: list[int], size: int) -> None:
 
 
 def spans(metadata: Any, group: Any, leaves: set[int], size: int) -> list[tuple[int, int]]:
-    """The (offset, length) of each run of chosen column chunks that has no other chunk in it."""
-    # These writers left a dictionary's header out of the length, so readers take 100 bytes more.
+    """Return the (offset, length) ranges to read for the leaf columns `leaves` of a row group.
+
+    Adjacent column chunks are merged into one range.
+    """
+    # parquet-mr before 1.2.9 left the dictionary page's header out of a chunk's length, so readers
+    # take 100 bytes more.
     old = re.match(r"parquet-mr(?: version (\d+)\.(\d+)\.(\d+))?", metadata.created_by or "")
     slack = 100 if old and tuple(map(int, old.groups("0"))) < (1, 2, 9) else 0
     chunks = enumerate(map(group.column, range(group.num_columns)))
@@ -83,11 +92,16 @@ def _start(chunk: Any) -> int:
     return dictionary if 0 < dictionary < data else data
 
 
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}  # the last is an offset
+# A BYTE_ARRAY value takes at least its 4-byte offset.
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "BYTE_ARRAY": 4}
 
 
 def decoded_bytes(metadata: Any, leaf: int, chunk: Any) -> int:
-    """The least that a column chunk decodes to. Runs and dictionaries store a value only once."""
+    """Return a lower bound on a column chunk's decoded size in bytes.
+
+    The stored size is not enough, since run-length and dictionary encodings store a repeated value
+    only once.
+    """
     if (kind := chunk.physical_type) == "FIXED_LEN_BYTE_ARRAY":
         width = metadata.schema.column(leaf).length
     else:

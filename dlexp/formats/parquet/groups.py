@@ -1,4 +1,4 @@
-"""Parquet tables, a row group at a time: unpack one from the ranges that were fetched for it."""
+"""Read Parquet tables one row group at a time, from the byte ranges that the loader fetched."""
 
 import json
 from bisect import bisect_right
@@ -22,18 +22,22 @@ from dlexp.formats.parquet.strings import strings_exceed
 from dlexp.index import Index
 
 _PARSED_FOOTERS = 256
-# The sizes for a streamed row group: a piece, all its columns' buffers, and the shuffle window.
+# These limit a row group that is streamed: the bytes and rows that are decoded at a time, the read
+# buffers of all its columns together, and the shuffle window.
 _PIECE_BYTES, _PIECE_ROWS, _BUFFER_BYTES, _WINDOW_BYTES = 16 << 20, 65_536, 64 << 20, 128 << 20
 
 
 class _Footer(NamedTuple):
     metadata: Any
     string_leaves: list[int]
-    """The numbers of the chosen columns' leaves that hold strings or bytes."""
+    """The numbers of the chosen Parquet leaf columns that hold strings or bytes."""
 
 
 class RowGroups(Format):
-    """Gives each chosen column as one NumPy or Arrow array, under `COLUMN` and its name."""
+    """The format of `dataset=parquet`, which unpacks whole row groups.
+
+    Each chosen column becomes one NumPy or Arrow array, under the name `COLUMN + name`.
+    """
 
     divisible = False
     joins_tasks = False
@@ -46,7 +50,8 @@ class RowGroups(Format):
         self.sample_bytes = facts["row_bytes"]
         self._folders = facts["folders"]
         self._types = {field.name: field.type for field in schema}
-        # Decided for the whole dataset, so that a column has one form in every batch.
+        # The dtypes are decided for the whole dataset, so that a column has the same type in every
+        # batch. None means that the column stays an Arrow array.
         self._dtypes = {
             name: None if name in facts["with_nulls"] else numpy_type(kind)
             for name, kind in self._types.items()
@@ -54,7 +59,7 @@ class RowGroups(Format):
         self._footer = lru_cache(_PARSED_FOOTERS)(self._parse_footer)
         self._max_group_bytes = facts["max_group_bytes"]
         self._checked: set[int] = set()
-        """The row groups whose strings are known to fit that."""
+        """The row groups whose decoded strings are known to fit in `dataset.max_group_mb`."""
         self._streamed = index.arrays["group_bytes"] > facts["stream_group_bytes"]
         self.stream_parts = len(self._types)
 
@@ -79,7 +84,7 @@ class RowGroups(Format):
         return Ranges(offsets[:-1], offsets[1:])
 
     def split(self, start: int, stop: int, most: int) -> Sequence[Task]:
-        """Part of a row group costs as much to read and decode as all of it."""
+        """Return a single task, because part of a row group costs as much as all of it."""
         return (
             Streamed(start, stop) if self._streamed[self.group_of(start)] else Task(start, stop),
         )
@@ -131,7 +136,10 @@ class RowGroups(Format):
             self._checked.add(group)
 
     def stream(self, task: Task, part: int, parts: int, fetch: Fetch) -> Iterator[tuple[Task, Any]]:
-        """Yield one of `parts` shares of the columns. All parts cut the rows at the same places."""
+        """Yield a row group in slices of rows, with share number `part` of `parts` of its columns.
+
+        All parts cut the rows at the same places, so that their slices can be joined.
+        """
         group = self.group_of(task.start)
         file, number = self.index.arrays["groups"][group].tolist()
         at, last = self.index.arrays["row_offsets"][group : group + 2].tolist()
@@ -181,7 +189,7 @@ class RowGroups(Format):
         return rows
 
     def encoded(self) -> EncodedTable:
-        """Describe the table to a loader that reads for itself."""
+        """Describe the table for a third-party loader that reads the files itself."""
         keys = [self.index.key(file) for file in range(len(self._folders))]
         return EncodedTable(keys, list(self._types), self._rows)
 
@@ -198,7 +206,7 @@ def numpy_type(kind: Any) -> Any:
 
 
 def _converted(array: Any, dtype: Any) -> Any:
-    """Return the column as a NumPy array, unless it has nulls that no footer told of."""
+    """Return the column as a NumPy array, or unchanged if `dtype` is None or it has nulls."""
     if dtype is None or array.null_count:
         return array
     if isinstance(array, pa.FixedSizeListArray):

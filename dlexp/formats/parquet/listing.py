@@ -21,7 +21,7 @@ class _Group(NamedTuple):
     number: int
     rows: int
     size: int
-    """A lower bound on the decoded size of its chosen columns."""
+    """A lower bound on the decoded bytes of the row group's chosen columns."""
     ranges: list[tuple[int, int]]
 
 
@@ -32,7 +32,7 @@ class _File(NamedTuple):
 
 
 def is_marker(name: str) -> bool:
-    """Return whether a file or folder is clutter, or a writer's marker such as `_SUCCESS`."""
+    """Return whether a name is hidden, a system file, or a writer's marker like `_SUCCESS`."""
     return is_clutter(name) or (name.startswith("_") and "=" not in name)
 
 
@@ -70,14 +70,15 @@ def _groups(where: str, key: str, size: int, footer: bytes, columns: Columns) ->
             tops[n] for n, chunk in chunks.items() if _has_nulls(metadata, n, chunk)
         }
         claim = sum(decoded_bytes(metadata, *entry) for entry in chunks.items())
-        claim = max(claim, 8 * group.num_rows)  # The ids alone take this much.
+        claim = max(claim, 8 * group.num_rows)  # The rows' int64 sample ids alone take this much.
         groups.append(_Group(number, group.num_rows, claim, spans(metadata, group, leaves, size)))
     return groups
 
 
 def _has_nulls(metadata: Any, leaf: int, chunk: Any) -> bool:
     if chunk.physical_type != metadata.schema.column(leaf).physical_type:
-        raise ValueError(f"{chunk.path_in_schema} has two types")  # pyarrow would abort on it
+        # pyarrow would abort the process on such a chunk.
+        raise ValueError(f"{chunk.path_in_schema} has two types")
     statistics = chunk.statistics
     return bool(statistics and statistics.has_null_count and statistics.null_count)
 
@@ -90,7 +91,8 @@ def first_schema(files: Files, footers: dict[str, bytes]) -> Any:
             columns.add(files.store.where(key), stored, partitions(key))
             columns.type_partitions()
             return pa.schema(columns.types, stored.metadata)
-    index_parquet(files, footers, None, math.inf)  # Its error says what is wrong.
+    # This raises an error that says what is wrong with the files.
+    index_parquet(files, footers, None, math.inf)
     raise UsageError(f"No Parquet file in {files.store.where()} can be read.")
 
 

@@ -14,7 +14,7 @@ _DATA_PAGE, _DATA_PAGE_V2, _PLAIN = 0, 3, 0
 
 
 def leaf_of(file: Any, column: str) -> int | None:
-    """Return the number of the leaf with the column's bytes, if each row has just one value."""
+    """Return the number of the leaf column with the bytes, or None unless a row has one value."""
     for leaf, path in enumerate(file.reader.column_paths):
         described = file.schema.column(leaf)
         if path in ([column], [column, "bytes"]) and not described.max_repetition_level:
@@ -25,7 +25,10 @@ def leaf_of(file: Any, column: str) -> int | None:
 def find_pages(
     store: Store, key: str, footer: bytes, file: Any, leaf: int
 ) -> list[list[int]] | None:
-    """Return each page's first row in the file, offset and length. None if there is no way."""
+    """Return each page's first row in the file, its byte offset and its length.
+
+    Return None if the column cannot be read by page, or if its pages are too large to gain by it.
+    """
     pages: list[list[int]] = []
     first = 0
     for number, described in enumerate(parse_struct(footer)[0][4]):

@@ -16,7 +16,11 @@ _ROWS = 65_536
 def strings_exceed(
     file: Any, metadata: Any, number: int, leaves: Collection[int], limit: float
 ) -> bool:
-    """Each step is surer and slower than the one before, and ordinary data stops early."""
+    """Return whether the string columns `leaves` of row group `number` exceed `limit` bytes.
+
+    Three checks follow, each more exact and slower than the last: a bound from the footer, a bound
+    from the longest dictionary entry, and a count. Ordinary data passes one of the first two.
+    """
     group = metadata.row_group(number)
     chunks = {leaf: group.column(leaf) for leaf in leaves}
     most = {
@@ -28,7 +32,8 @@ def strings_exceed(
         return False
     for leaf in most:
         if not _has_prefixes(chunk := chunks[leaf]):
-            first = next(_values(file, metadata, number, leaf, 1))  # it brings the whole dictionary
+            # Reading one row loads the whole dictionary.
+            first = next(_values(file, metadata, number, leaf, 1))
             longest = int(_lengths(first.dictionary).max(initial=0))
             most[leaf] = chunk.num_values * longest + chunk.total_uncompressed_size
     if sum(most.values()) <= limit:
@@ -36,7 +41,8 @@ def strings_exceed(
     total = 0
     for leaf in most:
         rows = _ROWS
-        if _has_prefixes(chunks[leaf]):  # any value may be as long as all that is stored
+        # With prefix encoding, any value may be as long as the whole chunk.
+        if _has_prefixes(chunks[leaf]):
             rows = max(min(int(limit * group.num_rows // most[leaf]), _ROWS), 1)
         for values in _values(file, metadata, number, leaf, rows):
             if isinstance(values, pa.DictionaryArray):
@@ -65,7 +71,10 @@ def _lengths(strings: Any) -> Any:
 
 
 def _values(file: Any, metadata: Any, number: int, leaf: int, rows: int) -> Iterator[Any]:
-    """The leaf's strings, out of any lists and structs, and as a dictionary where that can be."""
+    """Yield a leaf column's strings, `rows` rows at a time, flattened from lists and structs.
+
+    They come as dictionary arrays, unless the column is prefix-encoded.
+    """
     as_dictionary = [] if _has_prefixes(metadata.row_group(number).column(leaf)) else [leaf]
     reader = pq.ParquetFile(
         file,

@@ -9,7 +9,10 @@ _INTEGERS = (4, 5, 6)
 
 
 def parse_struct(data: Bytes, at: int = 0) -> tuple[dict[int, Any], int]:
-    """Return its fields by number, and where it ends. Raise `ValueError` if it is damaged."""
+    """Parse the struct at offset `at`, and return its fields by number and its end offset.
+
+    Raise `ValueError` if the struct is damaged.
+    """
     try:
         return _value(data, at, _STRUCT)
     except (IndexError, RecursionError):
@@ -31,7 +34,7 @@ def _value(data: Bytes, at: int, kind: int) -> tuple[Any, int]:
         return (value >> 1) ^ -(value & 1), at
     if kind in (_TRUE, _FALSE, _BYTE):
         return data[at], at + 1
-    if kind in (_DOUBLE, _BINARY):  # none of them is needed
+    if kind in (_DOUBLE, _BINARY):  # Callers need no values of these types, so they are skipped.
         size, at = (8, at) if kind == _DOUBLE else _varint(data, at)
         data[at + size - 1]
         return None, at + size
