@@ -1,1 +1,1 @@
-"""Datasets: what the bytes mean."""
+"""The built-in datasets, such as `dataset=images`. Most pair a format with field decoders."""

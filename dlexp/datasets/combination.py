@@ -1,4 +1,4 @@
-"""The base class of the datasets that are made of a format and fields."""
+"""The base class of datasets that combine a storage `Format` with a `Kind` for each field."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -16,22 +16,26 @@ if TYPE_CHECKING:
 
 
 class Combination(Dataset):
-    """A subclass lists its data in `index`, and opens the `Format` that reads such an index.
+    """A dataset whose `Format` finds the samples' bytes, and whose kinds decode them.
 
-    Stored training states hold a hash of the index's arrays, and manifests hold the arrays
-    themselves. That is why each named dataset keeps a layout of its own.
+    A subclass lists the data in `index`, and builds the format for that index in `open_format`.
+    Saved training states hold a hash of the index's arrays, and manifests hold the arrays
+    themselves. So each dataset, such as `images` or `shards`, keeps its own layout of arrays.
     """
 
     @abstractmethod
     def open_format(self, index: Index) -> Format:
-        """Return the format, which also names the fields and their kinds."""
+        """Return the format that reads this index. It also names the fields and their kinds."""
 
     def open_kinds(self, setting: Setting) -> list[Kind]:
-        """Return the kinds that decode all the fields of the setting."""
+        """Return the `Kind` objects that decode the fields in `setting.fields`."""
         return make_kinds(setting)
 
     def encoded(self, source: "FieldSource") -> EncodedImages | EncodedTable:
-        """Describe the data to a loader that reads for itself, if `forms` has `encoded`."""
+        """Describe the files for a third-party loader that reads and decodes them itself.
+
+        A subclass that has `encoded` in `forms` overrides this.
+        """
         raise IncompatibleOptions("This loader reads for itself, and does not know this dataset.")
 
     def open(self, index: Index, context: Context) -> "FieldSource":
@@ -46,7 +50,8 @@ class Combination(Dataset):
         setting = Setting(
             fields=tuple(format.fields),
             options=cast(Any, self),
-            context=replace(context, sampler=None),  # Kinds travel to workers, and need none.
+            # Kinds are pickled for workers, and do not need the sampler.
+            context=replace(context, sampler=None),
             place=format.place,
             place_of=format.place_of,
             facts=format.facts,

@@ -1,4 +1,4 @@
-"""Any files, read whole and not decoded: what the storage alone can do."""
+"""`dataset=files` reads any files whole without decoding them, to measure storage alone."""
 
 from functools import partial
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The keys of the kind `image`, and the dataset of image folders."""
+"""The options for decoding images, and `dataset=images`, which reads image folders."""
 
 import logging
 import math
@@ -45,7 +45,7 @@ _DECODERS = {
 
 
 class ImageOptions(Combination):
-    """The keys of every dataset that decodes pictures."""
+    """The config options that all datasets that decode images share."""
 
     _RECIPE_KEYS: ClassVar = ("recipe", "dtype", "normalise", "resize", "crop")
 
@@ -65,7 +65,7 @@ class ImageOptions(Combination):
     @field_validator("classes", mode="before")
     @classmethod
     def _names(cls, value: Any) -> Any:
-        """Hydra reads a class called 0 as a number."""
+        """Turn numbers into strings, because Hydra parses a class name such as 0 as a number."""
         return [str(n) if type(n) is int else n for n in value] if type(value) is list else value
 
     @property
@@ -132,7 +132,12 @@ class ImageOptions(Combination):
     def open_decoder(
         self, context: Context
     ) -> tuple[Decoder, "Transform | None", dict[str, str], int | None]:
-        """Return the decoder, the transform, what runs, and a sample's bytes if known."""
+        """Build the image decoder, and the user's transform if there is one.
+
+        Returns:
+            The decoder, the transform or None, a description of both for the results, and the size
+                of a decoded sample in bytes. With a transform the size is unknown, and is None.
+        """
         name = self._decoder(context.prefers)
         details = {"decoder": name}
         if name == "turbo" and (cause := why_no_kernels()):
@@ -193,7 +198,10 @@ class Images(ImageOptions):
         return {"fields": IMAGE_AND_LABEL, "largest": (self.max_file_mb or math.inf) * 1e6}
 
     def encoded(self, source: "FieldSource") -> EncodedImages:
-        """Such a loader would read a file of any size, so the limit is checked here."""
+        """Describe the images for a loader that reads the files itself.
+
+        Such a loader would read a file of any size, so `dataset.max_file_mb` is checked here.
+        """
         format, sizes = source.format, source.format.index.arrays["size"]
         if (size := int(sizes.max())) > format.facts["largest"]:
             raise format.too_large(format.place(int(sizes.argmax())), size)

@@ -1,4 +1,4 @@
-"""Rows of Parquet files. Only the chosen columns' bytes are read."""
+"""`dataset=parquet` delivers rows of Parquet files, and reads only the chosen columns."""
 
 import math
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
@@ -30,7 +30,7 @@ class Parquet(Combination):
     @field_validator("columns", mode="before")
     @classmethod
     def _names(cls, value: Any) -> Any:
-        """Hydra reads a column called 0 as a number."""
+        """Accept a single name, and undo Hydra's parsing of a name such as 0 as a number."""
         names = [value] if type(value) in (str, int) else value
         return [str(n) if type(n) is int else n for n in names] if type(names) is list else names
 

@@ -1,4 +1,4 @@
-"""Images in WebDataset's tar shards."""
+"""`dataset=shards` reads images and their labels from WebDataset's tar shards."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, cast

@@ -1,4 +1,4 @@
-"""The one source of all datasets that are made of a format and fields."""
+"""`FieldSource`, through which loaders read every dataset that has a format and fields."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,7 +35,7 @@ _UNKNOWN_BYTES = 600_000  # A sample of unknown size counts as about one 224 x 2
 
 
 class FieldSource(Source):
-    """Gets each task's raw values from the format, and has the kinds decode them."""
+    """A `Source` that gets a task's raw values from the format, and has the kinds decode them."""
 
     def __init__(self, format: Format, kinds: list[Kind], describe: Describe) -> None:
         self.format, self.kinds, self._describe = format, kinds, describe
@@ -60,8 +60,9 @@ class FieldSource(Source):
 
     def _describe_code(self) -> None:
         self.own_code = any(kind.own_code or kind.is_the_users for kind in self.kinds)
-        # The kinds whose samples grow in decoding take nearly all of the time. If the format reads
-        # groups, no share is told: it might move decoding to processes, which each read a group.
+        # Kinds whose samples grow in decoding take nearly all of the time, so only their GIL shares
+        # count. If the format reads whole groups, no share is reported: a high one could move
+        # decoding to worker processes, each of which would read the same group.
         shares = [kind.gil_share for kind in self.kinds if kind.sample_bytes != 0]
         is_known = None not in shares and not (self.own_code or self.format.reads_groups)
         self.gil_share = max(filter(None, shares), default=None) if is_known else None
@@ -100,7 +101,10 @@ class FieldSource(Source):
         return self._rows(self.format.values(task, data, scope), ids, scope)
 
     def decoded_bytes(self, task: Task, data: Sequence[Bytes]) -> int:
-        """Only the kinds whose size varies are decoded, so no transform of the user's is called."""
+        """Return the task's decoded size in bytes, counting only the kinds whose size varies.
+
+        The other kinds are not run, so the user's transform is never called.
+        """
         ids = np.arange(*task)
         scope = PlainScope(0, Tally(), len(ids))
         values = self.format.values(task, data, scope)
@@ -127,7 +131,11 @@ class FieldSource(Source):
     def stream_rows(
         self, task: Task, part: int, parts: int, scope: Scope, fetch: Fetch
     ) -> Iterator[Rows]:
-        """A piece with a bad sample is decoded again one by one, so that only that one is lost."""
+        """Yield the decoded rows of a streamed task, piece by piece.
+
+        A piece with a bad sample is decoded again sample by sample, so that only that sample is
+        lost.
+        """
         for piece, records in self.format.stream(task, part, parts, fetch):
             try:
                 yield self._piece(piece, records, scope)
@@ -149,7 +157,7 @@ def _ids_of(tasks: Sequence[Task]) -> Array:
 
 
 class _Collating(StackedRows):
-    """Lets each kind give its columns their final form."""
+    """Stacks rows into a batch, and then calls each kind's `collate` on it."""
 
     def __init__(self, kinds: list[Kind]) -> None:
         self._kinds = [kind for kind in kinds if type(kind).collate is not Kind.collate]
@@ -162,7 +170,10 @@ class _Collating(StackedRows):
 
 
 class _FieldKeeper(Keeper):
-    """An entry of the decoded cache holds what each kind keeps, of one sample or of one task."""
+    """Makes and restores the entries of the cache of decoded samples.
+
+    An entry holds the results of each kind's `keep`, for one sample or for one whole task.
+    """
 
     def __init__(self, format: Format, kinds: list[Kind]) -> None:
         self._format, self._kinds = format, kinds

@@ -1,4 +1,4 @@
-"""Files of token ids: Megatron's pair, llm.c's, NumPy's, and bare arrays."""
+"""`dataset=tokens` reads files of token ids: Megatron's, llm.c's, NumPy's, and bare arrays."""
 
 from typing import Annotated, ClassVar
 

@@ -1,4 +1,4 @@
-"""NumPy volumes, each with an optional label volume."""
+"""`dataset=volumes` reads NumPy volumes, each with an optional volume of labels."""
 
 from typing import Annotated, Any, ClassVar
 
@@ -55,7 +55,7 @@ class Volumes(Combination):
         return Pairs(index, {"fields": [(name, [name], "volume") for name in names]})
 
     def volume_options(self) -> VolumeOptions:
-        """Return the keys that the kind `volume` reads."""
+        """Return this dataset's options for fields of the kind `volume`."""
         return VolumeOptions(
             self.crop,
             self.random_crop,

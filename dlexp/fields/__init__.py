@@ -1,4 +1,4 @@
-"""A field says what a sample's stored values mean. Its `Kind` decodes them, in any format."""
+"""A field is a named value of a sample. Its `Kind`, such as image or text, decodes it."""
 
 from dlexp.fields.base import Kind, Values
 from dlexp.fields.naming import Field, choose

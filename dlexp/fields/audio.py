@@ -67,7 +67,7 @@ class Audio(Kind):
         return self._sound.Sound(samples, new_rate, notices)
 
     def _already_decoded(self, value: dict[str, Any]) -> "Sound":
-        """Take a cell that holds the samples, as `datasets` saves an audio column after a `map`."""
+        """Convert a dict of decoded samples, as `datasets` saves for audio after a `map`."""
         samples, rate = np.array(value["array"], np.float32, ndmin=2), value["sampling_rate"]
         if value["array"] is None or samples.ndim > 2 or not isinstance(rate, int) or rate < 1:
             raise ValueError("its array and sampling_rate describe no sound")
@@ -82,7 +82,8 @@ class Audio(Kind):
         tally.amounts["audio_us"] += round(1e6 * (lengths / rates).sum())
         batch[self.name] = torch.from_numpy(samples)
         batch[f"{self.name}_length"] = torch.from_numpy(lengths)
-        batch.setdefault(f"{self.name}_rate", torch.from_numpy(rates))  # a stored field wins
+        # A stored field of this name takes precedence.
+        batch.setdefault(f"{self.name}_rate", torch.from_numpy(rates))
 
     def _check_padding(self, sounds: list["Sound"], ids: list[int]) -> None:
         lengths, channels = zip(*(sound.samples.shape for sound in sounds), strict=True)

@@ -1,4 +1,4 @@
-"""The contract of a kind, which decodes the raw values that a format finds for a field."""
+"""`Kind`, the base class of field decoders. A kind decodes the raw values that a format finds."""
 
 import pickle
 from collections.abc import Callable, Sequence
@@ -26,20 +26,20 @@ class Setting:
     """Everything that a kind is constructed with."""
 
     fields: tuple[Field, ...]
-    """The field that the kind decodes, and then any fields of its `Kind.followers`."""
+    """The field that the kind decodes, followed by any whose kinds are in `Kind.followers`."""
     options: "Records"
-    """The dataset's options. A named dataset has only the keys that its own kinds read."""
+    """The dataset's options. Any dataset but `records` has only those that its kinds read."""
     context: Context
     place: Callable[[int], str]
     """Returns a sample's file and its position there, for messages."""
     place_of: Callable[[str, int], str]
-    """Returns the same for one field of a sample, given the field's name."""
+    """Given a field's name and a sample's id, returns where that field is stored."""
     facts: dict[str, Any]
-    """What the format found out when it listed the data."""
+    """The JSON data that the format saved in the index, such as Hugging Face's features."""
 
     @property
     def name(self) -> str:
-        """The name of the first field in a batch."""
+        """The name that the kind's own field, the first of `fields`, has in a batch."""
         return self.fields[0].name
 
 
@@ -56,9 +56,9 @@ class Kind:
     """
 
     followers: ClassVar[tuple[str, ...]] = ()
-    """The kinds whose fields this one decodes along with its own, for example to share a crop."""
+    """Names of kinds whose fields this object also decodes, for example to share one crop."""
     further_columns: ClassVar[tuple[str, ...]] = ()
-    """The endings that `collate` adds to the field's name for more columns, such as `_length`."""
+    """Suffixes of the extra columns that `collate` adds to a batch, as in `audio_length`."""
     task_rows = 1024
     """The most samples that one thread should take at a time."""
     sample_bytes: int | None = 0
@@ -81,7 +81,7 @@ class Kind:
         self.setting, self.name, self.sources = setting, setting.name, setting.fields[0].sources
         self.details: dict[str, str] = {}
         self.declared: dict[str, Any] = setting.facts.get("declared", {}).get(self.name, {})
-        """What the data says of the field, such as its `sample_rate` or `mode`."""
+        """What the file's metadata declares about the field, such as `sample_rate` or `mode`."""
         self.needs = tuple(field.name for field in setting.fields)
         """The fields whose raw values `rows` reads."""
 
@@ -100,15 +100,21 @@ class Kind:
         return self.is_the_users
 
     def follow_changes(self) -> None:
-        """Look at the user's objects again. A trainer may have changed them since the last pass."""
+        """Inspect the user's transform again, since a trainer may change it between epochs."""
 
     def decode(self, value: Any) -> Any:
-        """Return one sample's decoded value. Raise `ValueError` with the reason if it is bad.
+        """Return one sample's decoded value.
 
         Args:
-            value: The bytes of a file or a member, or the value of a table's cell, a JSON key or
-                an array's row. Bytes may be a `memoryview` that the loader reuses: copy them
+            value: The bytes of a file or a tar member, or the value of a table's cell, a JSON key
+                or an array's row. Bytes may be a `memoryview` that the loader reuses, so copy them
                 to keep them.
+
+        Raises:
+            ValueError: If the value is bad. Give the reason, and dlexp adds the sample's location.
+
+        Example:
+            kind.decode(b"7")  # 7, if the kind is `number`
         """
         raise NotImplementedError
 
@@ -127,11 +133,17 @@ class Kind:
         return self.column(values[self.name], ids, scope)
 
     def collate(self, batch: Batch, tally: Tally) -> None:
-        """Give the field its final form in a batch, in place. By default it stays as it is.
+        """Convert the field's decoded values to their final form, such as a tensor, in place.
+
+        By default, they stay a list.
 
         Args:
             batch: The batch, which has the list of decoded values under `self.name`.
-            tally: The counters of the epoch.
+            tally: The epoch's counters, for example of padding and warnings.
+
+        Example:
+            batch = {"id": np.arange(2), "label": [7, 3]}
+            kind.collate(batch, tally)  # The kind `number` makes the label tensor([7, 3]).
         """
 
     def keep(self, values: Values, ids: Array, scope: Scope) -> tuple[Any, int]:
@@ -147,7 +159,7 @@ class Kind:
         return kept, sum(len(value) for sample in kept for value in sample.values())
 
     def finish(self, kept: Any, ids: Array, scope: Scope) -> Rows:
-        """Return what `rows` would, from the entries that `keep` made. They stay unchanged."""
+        """Return what `rows` would, from cache entries that `keep` made. Do not modify them."""
         columns = {name: [_thawed(sample[name]) for sample in kept] for name in kept[0]}
         return columns if self.keeps_decoded else self.rows(columns, ids, scope)
 
@@ -169,7 +181,7 @@ class Kind:
 
 
 class _Pickled(bytes):
-    """A cached value that was not bytes. Each use gets a new copy, which a trainer may change."""
+    """A cached value in pickled form. Each use unpickles a copy, which a trainer may change."""
 
 
 def _frozen(value: Any) -> bytes:
@@ -190,9 +202,13 @@ def as_bytes(value: Any) -> bytes | memoryview:
 
 
 def padded(samples: list[Array], value: float, tally: Tally) -> tuple[Array, Array]:
-    """Return the samples as one array, filled up at each axis's end, and each one's last length."""
+    """Pad the arrays with `value` to one shape, at the end of each axis, and stack them.
+
+    Return the stacked array, and each sample's original length along its last axis.
+    """
     shape = np.max([sample.shape for sample in samples], 0)
-    whole = np.zeros((len(samples), *shape), samples[0].dtype)  # untouched zeros take no memory
+    # Pages of zeros take no memory until they are written.
+    whole = np.zeros((len(samples), *shape), samples[0].dtype)
     if value:
         whole.fill(value)
     for row, sample in zip(whole, samples, strict=True):

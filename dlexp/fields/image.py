@@ -40,14 +40,16 @@ class Image(Kind):
     """
 
     task_rows = 8
-    __reduce__ = object.__reduce__  # Workers get this very transform, which a trainer may change.
+    # Workers get a pickle of this very transform, since a trainer may have changed it.
+    __reduce__ = object.__reduce__
 
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         opened = setting.options.open_decoder(setting.context)
         self._decoder, self._transform, self.details, self.sample_bytes = opened
         self._turns = self.name in setting.facts.get("exif", ())
-        self.keeps_decoded = self.details["decoder"] != "torchvision"  # It takes only files.
+        # The torchvision decoder takes only encoded files.
+        self.keeps_decoded = self.details["decoder"] != "torchvision"
         self._describe_transform()
 
     def follow_changes(self) -> None:
@@ -62,7 +64,7 @@ class Image(Kind):
             self.gil_share = None if self.own_code else self.gil_share + _PLANNING_SHARE
 
     def decode(self, value: Any) -> Bytes:
-        """Return the file that the decoder is to get."""
+        """Return the bytes of an image file for the decoder, converted or rotated if need be."""
         if isinstance(value, np.ndarray):
             return _as_file(picture_of(value))
         file = as_bytes(value)
@@ -71,7 +73,10 @@ class Image(Kind):
         return self._upright(file) if self._turns and may_have_orientation(file) else file
 
     def _in_declared_mode(self, file: Bytes) -> Bytes:
-        """Convert the picture as `datasets` does. The decoder then makes three channels of it."""
+        """Convert the image to the mode that its Hugging Face feature declares.
+
+        The decoder later expands the result to three channels.
+        """
         try:
             with pillow_settings(self._decoder.max_pixels):
                 picture, mode = self._decoder.header(file), self.declared["mode"]
@@ -110,7 +115,7 @@ class Image(Kind):
         together: Callable[[Sequence[Any], Array, Scope], Rows | None],
         alone: Callable[[Any, int, Scope], Rows],
     ) -> Rows:
-        """Return the columns from one call of `together`, or failing that, sample by sample.
+        """Return the columns from one call of `together`, or else from `alone` for each sample.
 
         Both functions call their columns `image`, and this gives them the field's name.
         """
@@ -170,7 +175,7 @@ class Image(Kind):
             raise self.bad(sample, reason) from None
 
     def _notice_depth(self, files: Sequence[Bytes], ids: Array, tally: Tally) -> None:
-        """Count the pictures of more than 8 bits. The files must be known to decode."""
+        """Count the images with more than 8 bits, for a warning. The files must be valid."""
         if self._decoder.pixel_range:
             return
         for file, sample in zip(files, ids.tolist(), strict=True):
@@ -182,13 +187,14 @@ class Image(Kind):
             return
         names = list(batch)
         gather_views(batch, self.name)
-        for name in dropwhile(batch.__contains__, names):  # The views keep the field's position.
+        # Move the later columns to the end, so that the views keep the field's position.
+        for name in dropwhile(batch.__contains__, names):
             if name in batch:
                 batch[name] = batch.pop(name)
 
     @cached_property
     def _cropper(self) -> Decoder | None:
-        """The decoder without its normalising, if the crop is the same in every epoch."""
+        """A decoder that crops without normalising, or None if the crop varies by epoch."""
         if self._transform or self._decoder.recipe.train:
             return None
         recipe = replace(self._decoder.recipe, normalise=False)
@@ -247,7 +253,7 @@ class Image(Kind):
         return self._transform.one(given, sample, self._place(sample), scope)
 
     def encoded(self, index: Index, shards: tuple[str, ...] = ()) -> EncodedImages:
-        """Describe the pictures of an index to a loader that reads for itself."""
+        """Describe the index's images for a third-party loader that reads the files itself."""
         recipe = None if self._transform else self._decoder.recipe
         return EncodedImages(index, self._render, recipe, shards, self._open)
 
@@ -265,7 +271,7 @@ class Image(Kind):
 
 @dataclass
 class _Renamed:
-    """A scope that gives the columns called `image` the name of another field."""
+    """Wraps a `Scope`, so that memory for the column `image` is allocated under `name`."""
 
     scope: Scope
     name: str
@@ -300,7 +306,10 @@ def _as_file(picture: PIL.Image.Image) -> bytes:
 
 
 def may_have_orientation(file: Bytes) -> bool:
-    """Look for EXIF data cheaply. Pillow takes a tenth of a JPEG's time, and all of a PNG's."""
+    """Return whether the file may have an EXIF orientation, from a cheap look at its bytes.
+
+    Asking Pillow takes a tenth of a JPEG's decoding time, and all of a PNG's.
+    """
     if file[:2] != b"\xff\xd8":
         return any(
             map(bytes(file).__contains__, (b"eXIf", b"EXIF", b"exif", b"Exif", b"Orientation"))

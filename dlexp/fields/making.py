@@ -1,4 +1,4 @@
-"""Build the kinds that decode a dataset's fields."""
+"""Build the `Kind` objects that decode a dataset's fields."""
 
 from dataclasses import replace
 from pkgutil import resolve_name

@@ -1,4 +1,4 @@
-"""The kinds `mask` and `depth`: pixels that are data, cropped and flipped with their picture."""
+"""The kinds `mask` and `depth`: per-pixel targets, cropped and flipped with their image."""
 
 from typing import Any
 
@@ -70,7 +70,7 @@ class Mask(Kind):
         return crop if crop.dtype.kind == "f" else crop.astype(np.int64)
 
     def _whole(self, values: Values, ids: Array) -> list[tuple[Array, Size]]:
-        """Return each sample's stored values, channels first, with the size of its picture."""
+        """Return each sample's uncropped mask, channels first, with the size of its image."""
         samples = list(zip(*(values[name] for name in self.needs), strict=True))
         return self.each(self._with_size, samples, ids)
 
@@ -116,7 +116,7 @@ class Mask(Kind):
         return stored_values(picture, file)
 
     def _size_of(self, name: str, value: Any) -> Size | None:
-        """Return the size of a picture, or None if the value is none. Its own kind reports that."""
+        """Return an image's size, or None if it is bad. The image's own kind reports the error."""
         try:
             if isinstance(value, np.ndarray):
                 return picture_of(value).size
@@ -141,7 +141,7 @@ class Mask(Kind):
 
 
 class Depth(Mask):
-    """Gives what `Mask` does, but whole numbers become float32. They are not scaled."""
+    """Crops as `Mask` does, but converts integers to float32, without scaling them."""
 
     def _typed(self, crop: Array) -> Array:
         if crop.dtype.kind == "f":

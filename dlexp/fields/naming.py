@@ -1,4 +1,4 @@
-"""Which stored values a sample delivers, under which names, and of which kinds."""
+"""Parse `dataset.fields`, which chooses the stored values to deliver, and their names and kinds."""
 
 import re
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ _MOST_FIELDS = 256
 class Field(NamedTuple):
     name: str
     sources: tuple[str, ...]
-    """The stored names. The first that a sample has is used."""
+    """The field's possible names in the stored data. The first that a sample has is used."""
     kind: str
 
 
@@ -57,7 +57,10 @@ def kind_by_extension(source: str) -> str:
 
 
 def parse_field(name: str, text: str) -> Field:
-    """Read `SOURCE;SOURCE:KIND`. The kind is empty if it is left to the data."""
+    """Parse an entry of `dataset.fields`, whose value `text` is `SOURCE;SOURCE:KIND`.
+
+    A source is a column, JSON key or file extension. If `text` has no kind, the result's is empty.
+    """
     key, (sources, kind) = (
         f"dataset.fields.{name}",
         text.rsplit(":", 1) if ":" in text else (text, ""),
@@ -77,7 +80,7 @@ def parse_field(name: str, text: str) -> Field:
 
 
 def has_named_kind(chosen: Mapping[str, str] | None, name: str) -> bool:
-    """Return whether `dataset.fields`, which is `chosen`, gives this field's kind itself."""
+    """Return whether `chosen`, the value of `dataset.fields`, states a kind for this field."""
     return chosen is not None and name in chosen and bool(parse_field(name, chosen[name]).kind)
 
 

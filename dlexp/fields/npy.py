@@ -1,4 +1,4 @@
-"""See the array in the bytes of an .npy or .npz file, without `numpy.load`'s copy."""
+"""Read the array in the bytes of an .npy or .npz file, without the copy that `numpy.load` makes."""
 
 import bz2
 import copy
@@ -23,11 +23,11 @@ from dlexp.runtime.process_state import ignoring
 _HEADER_BYTES = 10_016  # NumPy refuses a longer header
 _PIECE = 1 << 20
 _UNBOUNDED = (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-"""zipfile unpacks all that it has read of these, which can be gigabytes from a few kilobytes."""
+"""zipfile decompresses these without a limit, so a few kilobytes can become gigabytes."""
 
 
 class BadArray(Exception):
-    """The reason why some bytes are no usable array. The caller knows the key."""
+    """The bytes are no usable array. The message is the reason, and the caller adds the file."""
 
 
 class ArrayTooLarge(BadArray, Unsupported):
@@ -35,7 +35,7 @@ class ArrayTooLarge(BadArray, Unsupported):
 
 
 class VolumeOptions(NamedTuple):
-    """The keys of the kind `volume`, which `dataset=volumes` and `dataset=records` name apart."""
+    """The options of the kind `volume`. Their config keys differ between the two datasets."""
 
     crop: list[int] | None
     random_crop: bool
@@ -71,7 +71,8 @@ def view(data: Bytes, member: str | None, max_bytes: float) -> Array:
     flat = np.frombuffer(data, dtype, math.prod(shape), start.tell())
     try:
         return flat.reshape(shape, order="F" if fortran else "C")
-    except (ValueError, TypeError) as error:  # too many axes, or absurd ones beside an empty one
+    # The shape has too many axes, or huge ones beside an empty one.
+    except (ValueError, TypeError) as error:
         raise BadArray(f"its header claims the shape {list(shape)} ({error})") from None
 
 
@@ -109,7 +110,7 @@ def _archive_errors() -> Iterator[None]:
 
 
 def read_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> memoryview:
-    """A member's bytes. It never unpacks more than the size that the member claims."""
+    """Return a zip member's bytes, without ever unpacking more than its declared size."""
     data, done = np.empty(info.file_size, np.uint8).data, 0
     with _open_member(archive, info) as file:
         while done < len(data) and (count := file.readinto(data[done : done + _PIECE])):
@@ -128,5 +129,6 @@ def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
     data = archive.read(packed)
     if info.compress_type == zipfile.ZIP_BZIP2:
         return bz2.open(io.BytesIO(data))
-    # Zip has a version and a length before LZMA's 5 bytes of properties. A file has the size after.
+    # Rebuild a .lzma header. Zip puts a version and a length before LZMA's 5 bytes of properties,
+    # while a .lzma file has the unpacked size after them.
     return lzma.open(io.BytesIO(data[4:9] + info.file_size.to_bytes(8, "little") + data[9:]))

@@ -57,7 +57,8 @@ def as_array(value: Any, max_file_mb: float | None) -> Array:
 class Arrays(Kind):
     """Stacks .npy files or lists of numbers. If their shapes differ, it gives a list of tensors.
 
-    A declared array is always a list if its first side is open, and may have None for a null.
+    A Hugging Face array feature whose first dimension is variable always gives a list. In any such
+    feature, a null row becomes None.
     """
 
     def decode(self, value: Any) -> Array | None:

@@ -17,7 +17,11 @@ from dlexp.tally import Tally
 
 
 def _function(named: str | dict[str, Any], key: str) -> Callable[[Any], Any]:
-    """Return the target itself if it lacks an argument. Otherwise call it, to get the function."""
+    """Return the user's function that the config names.
+
+    A target that still needs an argument is that function. Any other target is a class or a
+    factory, and is called to get it.
+    """
     config = {"_target_": named} if isinstance(named, str) else named
     advice = "Name a function of one argument, or a class whose objects are called so."
     function = build(config | {"_partial_": True}, key, advice)

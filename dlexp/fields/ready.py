@@ -1,4 +1,4 @@
-"""Kinds for values that their format already gives as arrays, with a row for each sample."""
+"""Kinds for fields that need no decoding, because the format gives an array of all rows."""
 
 from collections.abc import Sequence
 from typing import Any

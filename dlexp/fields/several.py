@@ -1,4 +1,4 @@
-"""A field whose value is a list of pictures, masks or clips, as a `List(Image)` column is."""
+"""Decode a field that holds a list of images, masks or clips, such as a `List(Image)` column."""
 
 from typing import Any
 
@@ -14,13 +14,13 @@ _USUAL_LENGTH = 4
 
 
 class Several(Kind):
-    """Has another kind decode each sample's list as if it were a batch.
+    """Wraps another kind, which decodes each sample's list as if it were a batch.
 
     Each of that kind's columns becomes a list with an entry for each sample. For pictures, an entry
     is a tensor of (pictures, 3, crop, crop). An empty list stays one, and a null stays None.
     """
 
-    __reduce__ = object.__reduce__  # The inner kind decides how it travels to a worker.
+    __reduce__ = object.__reduce__  # The inner kind decides how it is pickled for a worker.
 
     def __init__(self, inner: Kind) -> None:
         super().__init__(inner.setting)

@@ -36,7 +36,7 @@ class Sound(NamedTuple):
     """The values as float32, with the shape (samples, channels)."""
     rate: int
     notices: tuple[str, ...] = ()
-    """What the user should be told about this clip, worded for `Tally.notice`."""
+    """Warnings for the user about this clip, worded for `Tally.notice`."""
 
 
 class Limits(NamedTuple):
@@ -46,7 +46,7 @@ class Limits(NamedTuple):
     clip_mb: float
 
     def wanted(self, rate: int) -> float:
-        """Return how many samples to decode. One more than is kept shows that a clip is cut."""
+        """Return how many samples to decode: one over the limit, to tell if a clip is cut."""
         return round(self.seconds * rate) + 1 if self.seconds else math.inf
 
     def allows(self, samples: float, channels: int) -> bool:

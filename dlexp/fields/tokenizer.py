@@ -80,7 +80,10 @@ class Tokenizer:
             raise ValueError(f"the tokenizer refuses it ({error})") from None
 
     def _row(self, text: str, encoding: Any) -> TokenRow:
-        """Finish a text, given the encoding of its first prefix."""
+        """Return a text's truncated ids, given the encoding of its shortest prefix.
+
+        Longer prefixes are encoded if that one has too few tokens.
+        """
         prefix, *longer = self._prefixes
         while prefix < len(text) and len(encoding) < self._room + _MARGIN_TOKENS:
             if not longer:

@@ -145,7 +145,10 @@ class Tokens(Kind):
 
 
 def _fixed_padding(names: list[str]) -> int | None:
-    """Return the padding value of a column such as `labels`, by the first name that tells."""
+    """Return the padding value for a column such as `labels`, or None to use the padding id.
+
+    The first of the names that ends in a key of `_PADDING_BY_ENDING` decides.
+    """
     for name in names:
         for ending, value in _PADDING_BY_ENDING.items():
             if f"_{name.removesuffix('.npy')}".endswith(f"_{ending}"):

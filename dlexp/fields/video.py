@@ -1,4 +1,4 @@
-"""The kind `video`: a clip's first frames, upright, through the image recipe with one crop."""
+"""The kind `video`: a clip's first frames, rotated upright, and all resized and cropped alike."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ _NOT_SQUARE = (
 
 @dataclass(slots=True)
 class _Frame(PlainScope):
-    """A scope that hands out one frame of a clip, so that a decoder writes straight into it."""
+    """A `Scope` that allocates one frame of a clip, so that a decoder writes straight into it."""
 
     memory: Any = None
 

@@ -44,8 +44,7 @@ def shown(link: Progress, name: str, waits_for: str = "") -> Callable[[int, int]
 
 @dataclass(frozen=True)
 class Selection:
-    """The settings that choose a dataset's files from its folder, and the storage that
-    holds them."""
+    """The settings that choose a dataset's files from its folder, and the files' storage."""
 
     pattern: Pattern | None = None
     skip_bad: bool = False
@@ -69,11 +68,11 @@ class StoreView:
     """The bad files that later listings leave out, each with the reason."""
     was_listed: bool = False
     stamps: "array[int]" = field(default_factory=lambda: array("Q"))
-    """The `stamp` of each file that the store has listed with a version."""
+    """The `stamp`, a hash of the version, of each file that the store listed with a version."""
     before_listing: Callable[[], None] = lambda: None
     """A callback that runs once, before the first listing."""
     other_folders: "dict[str, Sequence[str]]" = field(default_factory=dict)
-    """The subfolders of each path that the dataset has opened with `open_other` and asked about."""
+    """The subfolders of each path that the dataset opened with `open_other` and then listed."""
     _on_folders: Callable[[Sequence[str]], None] = lambda names: None
     _files: int = 0
     _prepared: bool = False
@@ -140,8 +139,7 @@ class StoreView:
         return names
 
     def read(self, read: Read, into: memoryview | None = None, tally: Tally | None = None) -> Bytes:
-        """Read from the store and report progress. Some formats read files in order to
-        index them."""
+        """Read from the store and report progress. Some formats read files to index them."""
         self.prepare_once()
         self.link.progress[0] += 1
         heartbeat.beat()
@@ -170,7 +168,8 @@ def build_index(dataset: Dataset, view: StoreView) -> Index:
 
     Under `on_error=skip`, bad files are left out, and a note counts them.
     """
-    # dlexp's own indexing ends, however long it computes. A user's may be an endless loop.
+    # dlexp's own indexing always ends, so CPU use counts as progress. A user's indexing could be an
+    # endless loop, so there it does not.
     is_built_in = type(dataset).index.__module__.startswith("dlexp.")
     while True:
         try:
@@ -196,7 +195,8 @@ def build_index(dataset: Dataset, view: StoreView) -> Index:
             f"dataset.path ends in the pattern {pattern.text}, and this dataset lists no files to "
             "choose from. Give the folder."
         )
-    # An index with versions that also reads loose files asks for their stamps with an empty array.
+    # An index with a `VERSIONS` array already detects changed files, and needs no stamps. If it
+    # also reads files that are not in that array, it asks for stamps with an empty `STAMPS` array.
     reads_loose_files = VERSIONS not in index.arrays or STAMPS in index.arrays
     if view.stamps and reads_loose_files and index.folder is None:
         index = replace(index, arrays=index.arrays | pack_stamps(view.stamps))

@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 
 
 class _NoStore(Store):
-    """A placeholder store for a user's Dataset, which reads from places that dlexp does
-    not know."""
+    """A placeholder store for a user's Dataset, whose data dlexp cannot locate."""
 
     def where(self, key: str = "") -> str:
         return "your dataset"
@@ -123,14 +122,24 @@ def locate(
     serve: Callable[[Served], "Server"],
     ask: Callable[[Store], bool] | None = None,
 ) -> DataLocation:
-    """Return where the data is read from. `serve` starts a local server, if one is needed."""
+    """Return the store that an experiment reads from, and start a local server if it needs one.
+
+    Args:
+        experiment: The experiment, whose `dataset.path` and `storage` say where the data is.
+        serve: Starts a local server for the storage, and returns it.
+        ask: Runs `exists` on a remote store. Without it, a remote path is never a pattern.
+
+    Example:
+        store = locate(experiment, start_server).store
+    """
     (origin, selection), storage = select(experiment, ask), experiment.storage
     limit_s = experiment.stall_timeout_s
     if not (_is_served(experiment) and isinstance(storage, Served)):
         return DataLocation(origin, origin, selection=selection, stall_timeout_s=limit_s)
     server = serve(storage)
     name = "data-" + hashlib.sha256(ascii(origin.where()).encode()).hexdigest()[:8]
-    room = shutil.disk_usage(server.daemon.folder).free // 2  # a cache holds it a second time
+    # Take only half, since a cache may hold a second copy.
+    room = shutil.disk_usage(server.daemon.folder).free // 2
     if server.in_memory:
         room = min(room, usable_memory().available // 2)
     storage = server.reach(storage)

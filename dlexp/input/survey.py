@@ -1,10 +1,11 @@
 """Find out whether a folder's files may have changed, at far less cost than listing them again.
 
-A survey is plain data that is taken before a listing and kept with it. A difference from it only
-means that the data must be listed again, so a survey may raise a false alarm.
+A survey is a small snapshot of folder times and checksums. It is taken before a listing and saved
+with it. If the store later differs from the survey, the data is listed again, so a false alarm only
+costs time.
 
-- On a file system, adding or removing a file changes the time of its folder. So a check takes one
-  `stat` for each folder, and one for each of a sample of the files.
+- On a file system, adding or removing a file changes its folder's modification time. So a check
+  takes one `stat` for each folder, and one for each of a sample of the files.
 - An object store has no such times. So a check lists the first `MOST_OBJECTS` objects again, and
   the folders at the top.
 """
@@ -28,7 +29,7 @@ from dlexp.storage.patterns import Pattern
 MOST_OBJECTS = 10_000
 _SAMPLED_FILES = 1000
 _CLOCK_STEP_NS = 3 * 10**9
-"""A folder that was changed this recently could change again and keep its time."""
+"""A folder changed less than this long ago could change again and keep the same mtime."""
 
 Survey = dict[str, Any]
 
@@ -59,8 +60,7 @@ def _is_hidden(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Surveyor:
-    """A surveyor takes and checks the surveys of one store, or of the files that match
-    a pattern."""
+    """Takes and checks the surveys of one store, or of its files that match a pattern."""
 
     store: Store
     pattern: Pattern | None

@@ -1,4 +1,4 @@
-"""Open an experiment's input inside the user's own process, and give back all that it took."""
+"""Open an experiment's data and loader in the trainer's process, and release them at the end."""
 
 import logging
 import os
@@ -36,7 +36,10 @@ inherited: list[object] = []
 
 
 class _Running:
-    """What has to be stopped at the end. It must not refer to the `OpenInput` that owns it."""
+    """The loader and batch generator that must be stopped when an `OpenInput` is released.
+
+    This must not refer to that `OpenInput`, or its finalizer would keep it alive.
+    """
 
     input: RankInput | None = None
     delivery: Generator[Batch, None, None] | None = None
@@ -48,7 +51,8 @@ class _Running:
 
     def stop(self) -> None:
         try:
-            with suppress(ValueError):  # the program is ending, and another thread is in the pass
+            # The program is exiting while another thread still runs the generator.
+            with suppress(ValueError):
                 self.stop_delivery()
         finally:
             if self.input is not None:
@@ -56,10 +60,10 @@ class _Running:
 
 
 class OpenInput:
-    """The listed data and the open loader.
+    """Holds a dataset's listing and its open loader, for `dlexp.batches`.
 
-    They are released when this is closed or dropped, and at the latest when the program exits,
-    while Python's modules are still whole.
+    They are released when this object is closed or garbage collected, and at the latest when the
+    program exits, before Python tears down its modules.
     """
 
     def __init__(self, experiment: Experiment) -> None:
@@ -129,7 +133,7 @@ class OpenInput:
 
     @process_state.keeping_random()
     def open_again(self, experiment: Experiment) -> None:
-        """Open the dataset and the loader anew on the same listing, which ends a running pass."""
+        """Reopen the dataset and the loader without listing again. This ends a running epoch."""
         self.running.stop()
         self.experiment = experiment
         self._open()
@@ -141,7 +145,7 @@ class OpenInput:
         return opaque is not None and not opaque.iterable and len(opaque.dataset) != opaque.length
 
     def say(self, text: str, topic: str | None = None) -> None:
-        """Warn once for each topic. Without one, the text is the topic."""
+        """Log `text` as a warning, unless this topic, or else this text, was logged before."""
         if (topic or text) not in self.said:
             self.said.add(topic or text)
             logger.warning(redact(text))
@@ -158,7 +162,7 @@ class OpenInput:
         self.running.input = self.input
 
     def check_sharding(self, place: Place) -> None:
-        """Warn or raise if the ranks' shares may not make up the data."""
+        """Warn or raise if the ranks together might repeat samples or miss some."""
         experiment, rank_input = self.experiment, self.input
         if rank_input.iterable:
             if warning := iterable_warning(
@@ -185,7 +189,7 @@ class OpenInput:
 
 
 class _Listing:
-    """Tells the watchdog what a run's listing tells its supervisor."""
+    """Reports the listing's progress to the watchdog, so that a store that hangs is noticed."""
 
     def __init__(self, stall_timeout_s: float) -> None:
         self._limit_s = stall_timeout_s
@@ -199,6 +203,6 @@ class _Listing:
 
 
 def _release(running: _Running, resources: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:  # not in a forked worker
+    if os.getpid() == owner:  # A forked child must not release its parent's resources.
         with resources:
             running.stop()

@@ -1,4 +1,4 @@
-"""Samples of named fields. Where their bytes lie and what those mean are independent choices."""
+"""`dataset=records` delivers samples of named fields, of any kinds and from any format."""
 
 import math
 from collections.abc import Mapping
@@ -55,7 +55,7 @@ class Records(ImageOptions):
     @field_validator("fields", mode="before")
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
-        """Null takes a preset's field out, and YAML reads a column called 0 as a number."""
+        """Drop null fields, which is how a preset's field is removed, and turn ints to text."""
         if not isinstance(value, dict):
             return value
         return {
@@ -130,7 +130,7 @@ class Records(ImageOptions):
         return [OwnDecode(setting)] if self.decode else super().open_kinds(setting)
 
     def _check_fields(self, setting: Setting) -> None:
-        """Refuse a key that no field would use, and a name that a kind needs for itself."""
+        """Refuse an option that no field uses, and a field named like another's lengths."""
         kinds = set() if self.decode else {field.kind for field in setting.fields}
         if self.tokenizer and "tokens" not in kinds:
             raise UsageError(
@@ -155,7 +155,7 @@ class Records(ImageOptions):
         return read_labels(cast("FieldSource", source).format, store)
 
     def volume_options(self) -> VolumeOptions:
-        """Return the keys that the kind `volume` reads."""
+        """Return this dataset's options for fields of the kind `volume`."""
         return VolumeOptions(
             self.volume_crop,
             self.random_crop,

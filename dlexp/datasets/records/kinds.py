@@ -1,4 +1,4 @@
-"""The import path of `Kind` that the manual shows."""
+"""Re-export `Kind` under the import path that the documentation uses."""
 
 from dlexp.fields.base import Kind
 

@@ -1,4 +1,4 @@
-"""Find the picture fields that may be masks or depth maps, which the photo recipe would ruin."""
+"""Find image fields that may be masks or depth maps, which resizing as photos would corrupt."""
 
 import re
 import shlex
@@ -25,21 +25,26 @@ if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
 Look = Literal["colour", "grey", "blank", "coded", "deep"]
-"""A colour or grey photograph, one colour all over, a few distinct values, or over 8 bits."""
+"""What an image's pixels look like.
+
+`colour` and `grey` are photographs. `blank` has one colour all over, `coded` has a palette or few
+distinct values, and `deep` has more than 8 bits a value.
+"""
 _SAMPLES = 6
 _FEW_VALUES, _MOST_CLASSES, _FLAT_SHARE = 32, 256, 0.8
 _SIDE = 256
 
 
 def mask_doubts(format: Format, store: Store, options: "Records") -> list[str]:
-    """Return a doubt if a field that gets the photo recipe by default may hold something else.
+    """Return a warning if a field that is decoded as photographs may hold masks or depth maps.
 
-    A few samples are read, but only if there are several pictures or a telling name.
+    The warning is a doubt: see `dlexp.doubts`. A few samples are read to decide, but only if there
+    are several image fields, or one has a name that suggests a mask.
 
     Args:
-        format: The completed format, as in `mask_doubts(format, store, dataset)`.
-        store: The data.
-        options: The dataset. A kind that `dataset.fields` names is never doubted.
+        format: The result of `Format.completed`, as in `mask_doubts(format, store, dataset)`.
+        store: The store that holds the data.
+        options: The dataset. A field whose kind `dataset.fields` names is never doubted.
     """
     pictures = [field for field in format.fields if field.kind == "image"]
     suspects = [
@@ -80,7 +85,7 @@ def _likely_kind(field: Field, looks: set[Look], has_colour: bool) -> str | None
 
 
 def _override(field: Field, kind: str | None, options: "Records") -> str:
-    """Return the override that chooses the field. A key of Hydra's cannot hold a dot."""
+    """Return the command-line override that selects the field. Hydra keys cannot hold dots."""
     name, source = re.sub(r"\W", "_", field.name), ";".join(field.sources)
     kind = kind or (field.kind if has_named_kind(options.fields, field.name) else None)
     return shlex.quote(f"dataset.fields.{name}={source}{f':{kind}' if kind else ''}")
@@ -106,7 +111,10 @@ def _looks(
 
 
 def _some_values(format: Format, store: Store) -> Iterator[Values]:
-    """Yield the values of a few samples, spread over the data unless each would cost a group."""
+    """Yield the values of a few samples, which are spread evenly over the data.
+
+    If the format reads samples only in groups, the first few samples are taken, to read one group.
+    """
     starts, stops = format.blocks()
     if format.reads_groups:
         tasks = [Task(starts.item(0), min(starts.item(0) + _SAMPLES, stops.item(0)))]
@@ -114,7 +122,7 @@ def _some_values(format: Format, store: Store) -> Iterator[Values]:
         chosen = np.unique(np.linspace(0, stops.item(-1) - 1, _SAMPLES).astype(np.int64))
         tasks = [Task(sample, sample + 1) for sample in chosen.tolist()]
     for task in tasks:
-        with suppress(SampleError):  # The epoch reports a bad sample.
+        with suppress(SampleError):  # A bad sample is reported later, when an epoch reads it.
             data = [store.read(read) for read in format.reads(task)]
             yield format.values(task, data, PlainScope(0, Tally()))
 

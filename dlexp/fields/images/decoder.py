@@ -22,7 +22,7 @@ _THINNEST = 64
 
 
 class BadImage(Exception):
-    """The reason why some bytes are no usable image. The caller adds the file's name."""
+    """The bytes are no usable image. The message is the reason, and the caller adds the file."""
 
 
 class UnsupportedImage(BadImage, Unsupported):
@@ -65,7 +65,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def sample(self, data: Bytes, sample: int, scope: Scope) -> Any:
-        """Return the picture after the recipe, as 1 x 3 x crop x crop."""
+        """Return the image resized and cropped by the recipe, as 1 x 3 x crop x crop."""
 
     def samples(self, files: Sequence[Bytes], ids: Array, scope: Scope) -> Any:
         """Return the rows of `sample` for several files, as one array or tensor."""
@@ -133,7 +133,7 @@ class Decoder(ABC):
             raise BadImage(str(error)) from None
 
     def pass_to_pillow(self, data: Bytes, scope: Scope) -> Image.Image:
-        """Decode with Pillow a file that a faster decoder has declined, and count that."""
+        """Use Pillow for a file that a faster decoder cannot handle, and count the fallback."""
         image = self.with_pillow(data)
         scope.tally.counts[PASSED_TO_PILLOW] += 1
         return image

@@ -30,7 +30,7 @@ def may_be_deep(data: Bytes) -> bool:
     """Return whether a file can have one of `DEEP_MODES`, from its first bytes alone."""
     if data[0] == 0x89:  # PNG
         return data[_PNG_BITS : _PNG_COLOUR_TYPE + 1] == b"\x10\0"  # 16 bits of grey
-    return data[0] not in b"\xffRBG"  # JPEG, WebP, BMP and GIF
+    return data[0] not in b"\xffRBG"  # These are the first bytes of JPEG, WebP, BMP and GIF.
 
 
 def to_8_bits(image: Image.Image, data: Bytes, pixel_range: PixelRange | None) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Name the format of a file that Pillow cannot open, because Pillow only says "cannot identify"."""
+"""Explain why Pillow cannot open a file, since Pillow itself only says "cannot identify"."""
 
 import io
 import re
@@ -25,11 +25,18 @@ _TIFF_NUMBER_TYPES = {1: "unsigned integers", 2: "signed integers", 3: "floats"}
 class Diagnosis(NamedTuple):
     reason: str
     is_intact: bool
-    """Whether the file is probably good data in a form that Pillow does not read."""
+    """Whether the file is probably undamaged, but in a format that Pillow does not read."""
 
 
 def why_unidentified(data: Bytes) -> Diagnosis:
-    """Return why `Image.open` refused these bytes, as in `why_unidentified(data).reason`."""
+    """Return the reason why `Image.open` refused a file, and whether the file seems intact.
+
+    Args:
+        data: The whole file.
+
+    Example:
+        why_unidentified(b"")  # Diagnosis(reason="the file is empty", is_intact=False)
+    """
     if not len(data):
         return Diagnosis("the file is empty", False)
     start = bytes(data[:132])
@@ -41,7 +48,8 @@ def why_unidentified(data: Bytes) -> Diagnosis:
     for name, (plugin, accepts) in Image.OPEN.items():
         if name in ("JPEG", "TIFF", "PNG") and accepts and accepts(start[:16]):
             try:
-                plugin(io.BytesIO(data), "")  # `Image.open` drops the error that this raises
+                # Call the plugin directly, because `Image.open` swallows its error.
+                plugin(io.BytesIO(data), "")
             except Exception as error:
                 return _diagnosis(name, str(error), data)
     return Diagnosis("it is not an image", False)

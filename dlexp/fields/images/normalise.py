@@ -1,4 +1,4 @@
-"""The last step of a recipe under `dataset.normalise=device`, where images travel as uint8."""
+"""Normalise images on the device. With `dataset.normalise=device` they are sent as uint8."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,4 +24,5 @@ class Normalise:
     def _normalised(self, images: Any) -> Any:
         if isinstance(images, torch.Tensor):
             return images.to(self._gain.device).float().mul_(self._gain).add_(self._bias)
-        return images and [self._normalised(own) for own in images]  # a field of lists
+        # The field holds a list of images for each sample.
+        return images and [self._normalised(own) for own in images]

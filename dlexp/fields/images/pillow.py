@@ -26,7 +26,7 @@ class PillowDecoder(Decoder):
         return self.finish(self.with_pillow(data), sample, scope.epoch)
 
     def finish(self, image: Image.Image, sample: int, epoch: int) -> torch.Tensor:
-        """Apply the recipe to a decoded picture, and return its row."""
+        """Resize, crop and normalise a decoded image, and return it as 1 x 3 x crop x crop."""
         with pillow_settings(self.max_pixels):  # Pillow checks the size of a crop too
             image = _render(image, self.recipe.view(*image.size, epoch, sample), self.recipe.crop)
         return self._normalised(torch.from_numpy(np.array(image)).permute(2, 0, 1))

@@ -1,4 +1,4 @@
-"""`dataset.transform`, the user's own transform, which runs compiled or as it is."""
+"""Run `dataset.transform`, the user's own transform, either compiled or as plain Python."""
 
 import hashlib
 import os
@@ -28,7 +28,10 @@ from dlexp.transforms.draws import GlobalDraws, SeededDraws
 from dlexp.transforms.picture import BYTES, IMAGE, Picture, render
 
 Fixed = list[tuple[Array, torch.Tensor | None]]
-"""The uint8 levels and the lookup table of each view, for a transform that draws nothing."""
+"""The cached result of a transform that is not random: each view's uint8 pixels and table.
+
+The table, if there is one, maps each uint8 level to its final value.
+"""
 _ADVICE = (
     "The target is imported and called once, and must return the transform. For a function that "
     "itself takes the image, add dataset.transform._partial_=true."
@@ -43,7 +46,7 @@ _PROBE = np.zeros((601, 803, 3), np.uint8)
 
 
 class _NotInKernels(Exception):
-    """The back end cannot write this sample straight into the batch, so `one` must make it."""
+    """The compiled kernels cannot write this sample into the batch. Use `Transform.one`."""
 
 
 def _refuse(step: Any, value: Any) -> Any:
@@ -85,7 +88,7 @@ class Transform:
         self.details = {"transform": summary(lines) if lines else "as it is"}
         self.is_compiled = any(not (line.reason or line.is_container) for line in lines)
         self.own_code = not self.is_compiled or any(line.reason for line in lines)
-        """Whether any step runs as it is."""
+        """Whether any step runs as the user's Python code, rather than compiled."""
         self.version: bytes | None = None
         """A digest of the transform's settings if `fixed` can keep its results, and else None."""
         if not self.own_code and self._plan_without_draws(InputImage.of_pixels(_PROBE)) is not None:
@@ -95,7 +98,7 @@ class Transform:
         return drawing(derive(self._seed, epoch, sample))
 
     def __call__(self, image: Image.Image, key: str, sample: int, epoch: int) -> torch.Tensor:
-        """Apply the transform as it is, for a loader that decodes by itself. Return one row."""
+        """Apply the transform uncompiled, for a third-party loader. Return a batch of one."""
         with self._drawing(sample, epoch):
             rows = self._guarded(partial(self._as_it_is, image), key)
         if "image" not in rows:
@@ -125,7 +128,7 @@ class Transform:
         return call(self._made, image)
 
     def _guarded(self, apply: Any, key: str) -> Rows:
-        """Call `apply`, and report its errors as faults of the code, which are never skipped."""
+        """Call `apply`. Its errors count as bugs in the transform, which `on_error` never skips."""
         try:
             result = apply()
         except BadImage:
