@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from inspect import ismethod
 from itertools import islice
 from typing import Any, ClassVar
 
@@ -15,6 +16,7 @@ from dlexp.runtime import heartbeat
 from dlexp.runtime.secrets import redact
 from dlexp.runtime.user_code import build, call
 from dlexp.seeding import batch_seed, derive, drawing, reseed
+from dlexp.seeding.objects import names_in
 from dlexp.tally import Tally
 
 
@@ -53,7 +55,7 @@ class Custom(Dataset):
         return Index({})
 
     def open(self, index: Index, context: Context) -> "UserSource":
-        from torch.utils.data import IterableDataset, default_collate
+        from torch.utils.data import IterableDataset
 
         assert self.factory is not None
         advice = "It is called with the other keys of dataset.factory, and returns the dataset."
@@ -70,8 +72,9 @@ class Custom(Dataset):
             )
         if length == 0:
             raise UsageError(f"No samples: the {type(dataset).__name__} has a length of 0.")
-        collate = getattr(dataset, "collate_fn", None) or default_collate
-        if (named := self.collate_fn) is not None:
+        if (named := self.collate_fn) is None:
+            collate = _collate_of(dataset)
+        else:
             config = {"_target_": named, "_partial_": True} if isinstance(named, str) else named
             advice = "Name a function, or give a _target_ that returns one."
             collate = build(config, "dataset.collate_fn", advice)
@@ -163,6 +166,43 @@ class UserSource(Opaque):
             ) from error
         tally.lap("collate")
         return {"id": np.array(ids, np.int64), "data": data}
+
+
+def _collate_of(dataset: Any) -> Any:
+    """Return a Dataset's own `collate_fn`, also from inside torch's wrappers, or else torch's."""
+    from torch.utils.data import ChainDataset, ConcatDataset, Subset, default_collate
+
+    if own := getattr(dataset, "collate_fn", None):
+        return own
+    if isinstance(dataset, Subset):
+        return _collate_of(dataset.dataset)
+    # The parts of a ChainDataset may come from a generator, which must not be used up.
+    parts = dataset.datasets if isinstance(dataset, ConcatDataset | ChainDataset) else None
+    if not isinstance(parts, list | tuple) or not parts:
+        return default_collate
+    first, *others = map(_collate_of, parts)
+    for number, other in enumerate(others, 1):
+        if not _collate_alike(first, other):
+            raise UsageError(
+                f"Parts 0 and {number} of the {type(dataset).__name__} differ in their collate_fn, "
+                "or in attributes that it uses. Pass the one for all batches as collate_fn=, or "
+                "name it in dataset.collate_fn."
+            )
+    return first
+
+
+def _collate_alike(one: Any, other: Any) -> bool:
+    """Return whether they are one function, or one method of objects alike in what it names."""
+    if one == other:
+        return True
+    if not (ismethod(one) and ismethod(other) and one.__func__ is other.__func__):
+        return False
+    for name in names_in(one.__func__.__code__):
+        ours, theirs = getattr(one.__self__, name, None), getattr(other.__self__, name, None)
+        is_plain = isinstance(ours, int | float | str) and type(ours) is type(theirs)
+        if ours is not theirs and not (is_plain and ours == theirs):
+            return False
+    return True
 
 
 def _taken(source: Iterator[Any], count: int) -> list[Any]:

@@ -1,22 +1,21 @@
 """Set up the worker processes of any loader, watch them, and explain why one has ended."""
 
-import fcntl
 import multiprocessing
 import os
 import signal
-import stat
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import Empty
 from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
 from dlexp.errors import DlexpError
+from dlexp.loaders.open_files import unshare_positions
 from dlexp.loaders.starting import children_allowed
 from dlexp.runtime import process_state
 from dlexp.runtime.lifeline import when_cut
@@ -36,7 +35,7 @@ _OUT_OF_FILES = (
 
 def follow_the_trainer(scratch: str | None) -> None:
     """Set up a new worker process, so that it shares no file position and ends with the trainer."""
-    _unshare_file_positions()
+    unshare_positions()
     # The thread pool of Hugging Face's tokenizers hangs in a fork, and a worker has only one core.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if scratch:  # multiprocessing would make a folder for its sockets, and has no public setting
@@ -45,25 +44,6 @@ def follow_the_trainer(scratch: str | None) -> None:
     trainer = multiprocessing.parent_process()
     assert trainer is not None
     when_cut(trainer.sentinel, lambda: os._exit(1), parent=os.getppid())
-
-
-def _unshare_file_positions() -> None:
-    """Open each inherited read-only file again, under the same descriptor and at the same position.
-
-    Forked processes share a file's position. A Dataset that has opened a file, a zip archive or an
-    .npz in `__init__` would otherwise get the bytes that another worker has sought.
-    """
-    with suppress(FileNotFoundError):  # macOS has no /proc, and spawns its workers
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with suppress(OSError):  # such as the descriptor of the listing itself
-                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-                is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
-                if is_file and flags & os.O_ACCMODE == os.O_RDONLY:
-                    position = os.lseek(descriptor, 0, os.SEEK_CUR)
-                    own = os.open(f"/proc/self/fd/{descriptor}", flags & ~os.O_NOFOLLOW)
-                    os.lseek(own, position, os.SEEK_SET)
-                    os.dup2(own, descriptor, os.get_inheritable(descriptor))
-                    os.close(own)
 
 
 def _short_name(folder: str) -> str:

@@ -89,7 +89,20 @@ def reseed(seed: int) -> None:
     if _this_thread.objects:
         _this_thread.objects.seed(seed)
     albumentations.begin_sample(seed)
+    _seed_opencv(seed)
     heartbeat.beat()  # the previous sample is done, which is progress
+
+
+def _seed_opencv(seed: int) -> None:
+    """Seed OpenCV's generator, unless this is a thread of the trainer.
+
+    OpenCV has one generator for each thread, and no way to save its state and restore it.
+    """
+    set_seed = getattr(sys.modules.get("cv2"), "setRNGSeed", None)
+    if set_seed is None:
+        return
+    if _owner == os.getpid() or threading.current_thread().name.startswith("dlexp-"):
+        set_seed(seed % 2**31)
 
 
 def _generators_of_this_thread() -> AbstractContextManager[Seeder]:

@@ -15,7 +15,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -129,8 +136,21 @@ def _parts(value: Any) -> list[tuple[object, Any]]:
     attributes: dict[str, Any] = {}
     with suppress(AttributeError, TypeError):
         attributes = dict(object.__getattribute__(value, "__dict__"))
+    attributes |= _slots(value)
     parts = [(name, part) for name, part in attributes.items() if not owns(kind, name)]
     return [*parts, ("class", kind)]
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    """Return the attributes that an object keeps in the `__slots__` of its class and its bases."""
+    found = {}
+    for kind in reversed(type(value).__mro__):
+        if "__slots__" in vars(kind):
+            for name, slot in vars(kind).items():
+                if type(slot) is MemberDescriptorType:
+                    with suppress(AttributeError, TypeError):  # the slot has no value yet
+                        found[name] = slot.__get__(value)
+    return found
 
 
 def _may_hold_code(items: Any) -> bool:
@@ -153,11 +173,12 @@ def _parts_of_function(function: FunctionType) -> list[tuple[object, Any]]:
     """Return its closure and defaults, and for a user's function the globals that it names."""
     code = function.__code__
     parts: list[tuple[object, Any]] = [("defaults", function.__defaults__)]
+    parts.append(("keyword defaults", function.__kwdefaults__))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable has no value yet
             parts.append((name, cell.cell_contents))
     if is_users_file(code.co_filename):
-        names = sorted(_names(code))
+        names = sorted(names_in(code))
         for name in names:
             parts.append((name, value := function.__globals__.get(name)))
             if type(value) is ModuleType and is_users_file(vars(value).get("__file__")):
@@ -165,8 +186,9 @@ def _parts_of_function(function: FunctionType) -> list[tuple[object, Any]]:
     return parts
 
 
-def _names(code: CodeType) -> set[str]:
-    nested = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+def names_in(code: CodeType) -> set[str]:
+    """Return the globals and attributes that the code names, also in its nested functions."""
+    nested = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     return set(code.co_names).union(*nested)
 
 

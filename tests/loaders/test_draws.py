@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from random import uniform
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -131,6 +132,60 @@ def test_a_thread_draws_what_a_process_does_in_each_of_torchs_ways():
     with process_state.held(), ThreadPoolExecutor() as threads:
         assert threads.submit(each_way).result().equal(each_way())
     assert global_states() == before
+
+
+class Slotted:
+    __slots__ = ("__generator", "unset")
+
+    def __init__(self):
+        self.__generator = random.Random(0)
+
+    def __call__(self):
+        return self.__generator.random()
+
+
+class SlottedChild(Slotted):
+    __slots__ = ()
+
+
+def opencv_noise():
+    return float(cv2.randn(np.zeros(1), 0, 1)[0])
+
+
+@pytest.mark.parametrize("draw", [SlottedChild(), opencv_noise], ids=["slots", "opencv"])
+def test_slots_and_opencv_draw_by_sample_and_leave_the_trainers_opencv_alone(draw):
+    cv2.setRNGSeed(5)
+    expected = opencv_noise()
+    cv2.setRNGSeed(5)
+    first, second = found = by_id(MODES[1].split(), "data", dataset=Drawing(draw))
+    assert len({*first.values(), *second.values()}) == 24
+    for mode in (MODES[4], "loader=pipeline dataset.thread_safe=true"):
+        assert by_id(mode.split(), "data", dataset=Drawing(draw)) == found
+    by_id(MODES[0].split(), "data", dataset=Drawing())
+    assert opencv_noise() == expected
+
+
+class SeededByWorker(Drawing):
+    generator = None
+
+    def __getitem__(self, sample):
+        info = get_worker_info()
+        assert info.dataset is self or not isinstance(sample, int)
+        self.generator = self.generator or np.random.default_rng(info.seed)
+        return torch.tensor([info.id, info.num_workers, self.generator.integers(2**62)])
+
+    __call__ = __getitem__
+
+
+@pytest.mark.parametrize("role", ["dataset", "transform"])
+def test_the_pipelines_workers_have_the_worker_info_of_a_dataloaders(numbered, role):
+    words, name = ["loader.workers=2"], "data"
+    if role == "transform":
+        words += [f"dataset.path={numbered}", "dataset.limit=12", "dataset.decoder=pillow"]
+        name = "image"
+    found = by_id([*words, "loader=pipeline"], name, **{role: SeededByWorker()})
+    assert len({row[2] for epoch in found for row in epoch.values()}) == 24
+    assert by_id([*words, "loader=torch"], name, **{role: SeededByWorker()}) == found
 
 
 class Shuffled(IterableDataset):

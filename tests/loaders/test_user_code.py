@@ -8,7 +8,9 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
+from torch.utils.data import ConcatDataset, Subset, default_collate
 from torchvision import transforms as T
 
 import dlexp
@@ -178,6 +181,72 @@ def test_workers_do_not_share_the_position_of_a_file_that_was_open_before(loader
         with dlexp.batches(words, dataset=Calling(read)) as batches:
             rows = torch.cat([batch["data"] for batch in batches])
         assert rows.T.tolist() == [list(range(6))] * 2 and file.tell() == 0
+
+
+@pytest.mark.parametrize("mode", ["r+b", "w+b", "a+b", "temporary"])
+def test_workers_do_not_share_the_position_of_a_writable_file(mode):
+    Path("bytes").touch()
+    both = multiprocessing.Barrier(2)
+    opened = tempfile.TemporaryFile if mode == "temporary" else partial(open, "bytes", mode)
+    with opened(buffering=0) as file:
+        file.write(bytes(range(6)))
+
+        def read(sample):
+            file.seek(sample)
+            both.wait(60)
+            return os.read(file.fileno(), 1)[0]
+
+        words = ["loader=pipeline", "loader.workers=2", "loader.batch_size=3"]
+        with dlexp.batches(words, dataset=Calling(read)) as batches:
+            assert torch.cat([batch["data"] for batch in batches]).tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("mode", ["w", "w+", "a", "a+"])
+def test_workers_lose_no_line_of_a_log_or_of_the_output(mode, capfd):
+    with open("log", mode, buffering=1) as log:
+        log.write("start\n")
+
+        def write(sample):
+            os.write(1, b"%d\n" % sample)  # pytest has put a temporary file there
+            return log.write(f"{sample}\n")
+
+        words = ["loader=pipeline", "loader.workers=2", "loader.batch_size=3"]
+        with dlexp.batches(words, dataset=Calling(write)) as batches:
+            list(batches)
+        log.write("end\n")
+    assert sorted(Path("log").read_text().split()) == [*"012345", "end", "start"]
+    assert sorted(capfd.readouterr().out.split()) == [*"012345"]
+
+
+def test_the_pipelines_workers_collate_outside_dev_shm():
+    def collate(samples):
+        return default_collate(samples).is_shared()
+
+    dataset = Calling(np.atleast_1d)
+    with dlexp.batches(["loader=pipeline"], dataset=dataset, collate_fn=collate) as batches:
+        assert [batch["data"] for batch in batches] == [False]
+
+
+class Scaling(Calling):
+    def __init__(self, factor):
+        super().__init__(lambda sample: 1)
+        self.factor = factor
+
+    def collate_fn(self, samples):
+        return torch.tensor(samples) * self.factor
+
+
+def test_a_datasets_collate_fn_is_found_inside_torchs_wrappers():
+    def values(dataset, **objects):
+        with dlexp.batches(["loader.workers=0"], dataset=dataset, **objects) as batches:
+            return next(iter(batches))["data"].unique().tolist()
+
+    assert values(Subset(ConcatDataset([Subset(Scaling(2), [0]), Scaling(2)]), [0, 3])) == [2]
+    for other in (Scaling(3), Calling(lambda sample: 1)):
+        mixed = ConcatDataset([Scaling(2), other])
+        with pytest.raises(dlexp.DlexpError, match="Parts 0 and 1 of the ConcatDataset differ"):
+            values(mixed)
+        assert values(mixed, collate_fn=default_collate) == [1]
 
 
 def test_batches_arrive_as_they_were_made_and_are_never_overwritten():

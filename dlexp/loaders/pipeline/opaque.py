@@ -17,6 +17,7 @@ from dlexp.errors import StallError
 from dlexp.loaders.batcher import PieceFeed, Supply
 from dlexp.loaders.pipeline.pool import EndEpoch, NewSource, WorkerPool
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
+from dlexp.loaders.pipeline.worker_info import roles
 from dlexp.loaders.shared import Lender
 from dlexp.loaders.starting import CannotStart
 from dlexp.loaders.tasks import Outcome, run, unpack
@@ -49,7 +50,9 @@ def _serve(connection: Connection, work: Work) -> None:
             if isinstance(request, NewSource):
                 work = work.with_source(pickle.loads(request.pickled))
             elif not isinstance(request, EndEpoch):
-                answer = run(work, *request)
+                epoch, tasks, role = request
+                role.assume(work.source.dataset)
+                answer = run(work, epoch, tasks)
         except Exception as error:
             answer = as_answer(error)
         flush_output()
@@ -94,9 +97,11 @@ class OpaqueFeed(PieceFeed):
                 raise
             self._fall_back(error)
 
-    def _pieces(self, epoch: int, runs: Iterator[list[Task]], tally: Tally) -> Iterator[Piece]:
+    def _pieces(
+        self, epoch: int, rank: int, runs: Iterator[list[Task]], tally: Tally
+    ) -> Iterator[Piece]:
         if self._pool:
-            outcomes = self._from_processes(self._pool, epoch, runs)
+            outcomes = self._from_processes(self._pool, epoch, rank, runs)
         elif self._count:
             outcomes = self._from_threads(epoch, runs)
         else:
@@ -105,10 +110,12 @@ class OpaqueFeed(PieceFeed):
             yield from map(partial(unpack, total=tally), outcomes)
 
     def _from_processes(
-        self, pool: WorkerPool, epoch: int, runs: Iterator[list[Task]]
+        self, pool: WorkerPool, epoch: int, rank: int, runs: Iterator[list[Task]]
     ) -> Generator[Outcome, None, None]:
+        role_of = dict(zip(pool.workers, roles(self._work, epoch, rank, self._count), strict=True))
+
         def ask(worker: WorkerProcess, tasks: list[Task]) -> WorkerProcess:
-            pool.ask(worker, (epoch, tasks))
+            pool.ask(worker, (epoch, tasks, role_of[worker]))
             return worker
 
         asked = map(ask, cycle(list(pool.workers)), runs)
@@ -151,7 +158,7 @@ class OpaqueFeed(PieceFeed):
     @contextmanager
     def supply(self, epoch: int, tasks: Tasks, tally: Tally) -> Iterator[Supply]:
         self._prepare()
-        pieces: Any = self._pieces(epoch, group(tasks, self.batch_size), tally)
+        pieces: Any = self._pieces(epoch, tasks.rank, group(tasks, self.batch_size), tally)
         with self._pool.one_pass() if self._pool else nullcontext(), closing(pieces):
             yield Supply(self._work, lambda tally: pieces)
 

@@ -17,6 +17,7 @@ from dlexp.loaders.pipeline.feed import PipelineFeed
 from dlexp.loaders.pipeline.pool import EndEpoch, WorkerPool
 from dlexp.loaders.pipeline.read_ahead import ReadAhead
 from dlexp.loaders.pipeline.threads import JOIN_S
+from dlexp.loaders.pipeline.worker_info import roles
 from dlexp.loaders.starting import CannotStart
 from dlexp.loaders.worker_process import WorkerProcess
 from dlexp.tally import Tally
@@ -100,6 +101,9 @@ class ProcessFeed(PieceFeed):
         options, pool = self._options, self._pool
         assert pool is not None
         runs, turns = group(tasks, options.batch_size), cycle(list(pool.workers))
+        role_of = dict(
+            zip(pool.workers, roles(self._work, epoch, tasks.rank, self._count), strict=False)
+        )
         in_all = options.model_copy(update={"prefetch": options.prefetch * self._count})
         limit, largest_read = ReadAhead(self._work, in_all), 0
         in_flight: deque[list[WorkerProcess]] = deque()
@@ -110,7 +114,7 @@ class ProcessFeed(PieceFeed):
             limit.add(run, options.readers)
             in_flight.append([])
             for share, worker in zip(self._shares(run), turns, strict=False):
-                pool.ask(worker, serving.Decode(epoch, share))
+                pool.ask(worker, serving.Decode(epoch, share, role_of[worker]))
                 in_flight[-1].append(worker)
             return True
 

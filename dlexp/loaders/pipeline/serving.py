@@ -15,6 +15,7 @@ from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.feed import PipelineFeed
 from dlexp.loaders.pipeline.pool import EndEpoch
 from dlexp.loaders.pipeline.schedulers import Scheduler
+from dlexp.loaders.pipeline.worker_info import Role
 from dlexp.loaders.shared import UNLIMITED, Lender
 from dlexp.loaders.worker_process import as_answer, flush_output
 from dlexp.seeding import own_globals
@@ -29,6 +30,7 @@ class Decode(NamedTuple):
 
     epoch: int
     tasks: list[Task]
+    role: Role
 
 
 class Answer(NamedTuple):
@@ -68,6 +70,7 @@ def serve(connection: Connection, work: Work, options: "Pipeline", kept: Entries
     while True:
         request = lender.receive()
         if isinstance(request, Decode):
+            request.role.assume(feed.work.source.dataset)
             scheduler = scheduler or feed.scheduler(request.epoch)
             scheduler.submit(chunk := feed.chunk(request.tasks))
             due.put(partial(_decoded, scheduler, chunk))
