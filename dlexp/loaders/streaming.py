@@ -23,6 +23,7 @@ from dlexp.errors import SampleError, StallError
 from dlexp.loaders.draws import own_draws
 from dlexp.loaders.reading import fetch_one, ids_in, skip, where
 from dlexp.loaders.shared import dumps
+from dlexp.loaders.worker_info import roles
 from dlexp.loaders.worker_process import (
     WorkerProcess,
     as_answer,
@@ -137,6 +138,8 @@ def _serve(connection: Connection, work: Work, epoch: int) -> None:
     work.store.connect()
     while True:
         task = connection.recv()
+        # The task stands in for the rank, which this process does not know.
+        roles(work, epoch, task.start, 1)[0].assume(work.source.dataset)
         try:
             for share in _timed(work, task, 0, 1, epoch):
                 flush_output()

@@ -17,10 +17,10 @@ from dlexp.errors import StallError
 from dlexp.loaders.batcher import PieceFeed, Supply
 from dlexp.loaders.pipeline.pool import EndEpoch, NewSource, WorkerPool
 from dlexp.loaders.pipeline.threads import JOIN_S, WorkerThreads
-from dlexp.loaders.pipeline.worker_info import roles
 from dlexp.loaders.shared import Lender
 from dlexp.loaders.starting import CannotStart
 from dlexp.loaders.tasks import Outcome, run, unpack
+from dlexp.loaders.worker_info import roles
 from dlexp.loaders.worker_process import WorkerProcess, as_answer, flush_output
 from dlexp.runtime.lookahead import take
 from dlexp.runtime.openmp import one_core_each

@@ -17,8 +17,8 @@ from dlexp.loaders.pipeline.feed import PipelineFeed
 from dlexp.loaders.pipeline.pool import EndEpoch, WorkerPool
 from dlexp.loaders.pipeline.read_ahead import ReadAhead
 from dlexp.loaders.pipeline.threads import JOIN_S
-from dlexp.loaders.pipeline.worker_info import roles
 from dlexp.loaders.starting import CannotStart
+from dlexp.loaders.worker_info import roles
 from dlexp.loaders.worker_process import WorkerProcess
 from dlexp.tally import Tally
 

@@ -15,8 +15,8 @@ from dlexp.loaders.pipeline.chunk import Chunk
 from dlexp.loaders.pipeline.feed import PipelineFeed
 from dlexp.loaders.pipeline.pool import EndEpoch
 from dlexp.loaders.pipeline.schedulers import Scheduler
-from dlexp.loaders.pipeline.worker_info import Role
 from dlexp.loaders.shared import UNLIMITED, Lender
+from dlexp.loaders.worker_info import Role
 from dlexp.loaders.worker_process import as_answer, flush_output
 from dlexp.seeding import own_globals
 from dlexp.tally import Tally

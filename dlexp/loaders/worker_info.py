@@ -1,4 +1,4 @@
-"""Make torch's `get_worker_info()` answer in the pipeline's workers as it does in a DataLoader's.
+"""Make torch's `get_worker_info()` answer in dlexp's own workers as it does in a DataLoader's.
 
 User code seeds its own generators from that answer. Without it, all workers would draw alike.
 """
