@@ -42,11 +42,11 @@ class _Layout(NamedTuple):
     schema: bytes
     batches: list[_Batch]
     nulls: set[int]
-    """The arrays that have a null in some batch, numbered depth first through all columns."""
+    """The numbers of the Arrow arrays that have a null, counted depth first through all columns."""
 
 
 class _FlatTable:
-    """A table in a FlatBuffer. `position` is that of the offset which points to it."""
+    """Reads one table of a FlatBuffer. `position` is where the offset to that table is stored."""
 
     def __init__(self, data: bytes, position: int) -> None:
         self._data, self._start = data, position + struct.unpack_from("<I", data, position)[0]
@@ -113,7 +113,7 @@ def _layout(files: Files, max_group_mb: float, key: str) -> _Layout:
         raise ValueError("it is cut short, or an Arrow header in it is damaged") from None
     try:
         _parsed_schema(schema)
-    except Exception as error:  # pyarrow's errors have no common base but this.
+    except Exception as error:  # pyarrow's errors have no narrower common base class.
         raise ValueError(f"it has no valid Arrow schema ({error})") from None
     return _Layout(schema, batches, nulls)
 
@@ -131,7 +131,7 @@ def _array_count(stored: Any) -> int:
 
 
 def _read_json(files: Files, key: str, name: str, inner: str | None = None) -> list[str]:
-    """Return the list of names that a JSON file has under `name`, or in its dicts under `inner`."""
+    """Return the list under `name` in a JSON file. With `inner`, take that key of each item."""
     try:
         items = json.load(files.open(key)).get(name) or []
         return [str(item[inner] if inner else item) for item in items]
@@ -166,7 +166,7 @@ def _saved_keys(files: Files) -> list[str]:
 
 
 class Arrow(Format):
-    """Each row is a sample. A process reads a record batch once, and all its threads decode it."""
+    """The format `arrow`. Each row is a sample, and a process reads each record batch once."""
 
     name = "arrow"
     file_pattern = r"\.arrow$"
@@ -175,7 +175,7 @@ class Arrow(Format):
 
     @classmethod
     def claims(cls, files: Files, options: "Records") -> bool:
-        """The JSON files of `save_to_disk` can be larger than its data."""
+        """Go by the marker files of `save_to_disk`, since its JSON can outweigh its data."""
         is_saved = _named(files, _STATE) and _named(files, _INFO)
         return bool(is_saved) and any(key.endswith(".arrow") for key in files.sizes)
 

@@ -21,11 +21,12 @@ _PIECE_BYTES = 1 << 17
 _INPUT_BYTES = 1 << 15
 _SIGNATURES = {
     "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # or a skippable frame
+    # The second alternative is a skippable frame.
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
     "bzip2": re.compile(rb"BZh[1-9]"),
 }
-_ZSTD_WINDOW_LOG = 31  # that of `zstd --long=31`, the largest that the format's library writes
+_ZSTD_WINDOW_LOG = 31  # `zstd --long=31` uses this, the largest window that libzstd writes.
 _USUAL_ZSTD_WINDOW_LOG = 27
 _DECOMPRESSORS: dict[str | None, Callable[[], Any]] = {
     "zstd": lambda: zstd.ZstdDecompressor(
@@ -45,7 +46,7 @@ class TooLarge(ValueError):
 
 
 def without_ending(name: str) -> str:
-    """Return a file's name without the ending of its compression: a.txt for a.txt.gz."""
+    """Return a file's name without its compression suffix: a.txt for a.txt.gz."""
     return ENDING.sub("", name)
 
 
@@ -58,7 +59,7 @@ def has_long_window(start: bytes) -> bool:
     """Return whether a zstd file's header asks the decoder to keep over 128 MiB of its output."""
     if not start.startswith(b"\x28\xb5\x2f\xfd") or len(start) < 6:
         return False
-    if start[4] & 0x20:  # a single segment, whose window is the whole content
+    if start[4] & 0x20:  # The frame is a single segment, whose window is the whole content.
         try:
             size = zstd.get_frame_info(start).decompressed_size
         except zstd.ZstdError:

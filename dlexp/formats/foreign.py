@@ -1,4 +1,4 @@
-"""Name the dataset formats that dlexp does not read, and say how to use such data."""
+"""Recognise dataset formats that dlexp cannot read, and tell the user what to do instead."""
 
 import re
 from collections.abc import Mapping
@@ -36,12 +36,12 @@ _FORMATS = {
     r"\.(zip|7z|rar)$": ("an archive", "Unpack it, and give the folder"),
     _CSV: ("a CSV table", _convert("pyarrow.csv.read_csv")),
 }
-"""Maps a regular expression for a file's path to its format's name, and to a way that works."""
+"""Maps a regular expression for a file's path to its format's name, and advice for the user."""
 _PART = re.compile(r"(^|/)part-\d|\d-of-\d")
 
 
 def refuse_foreign(files: Files, advice: str = "") -> None:
-    """Raise `UsageError` if the largest file is in such a format, and no media lie beside it.
+    """Raise `UsageError` if the largest file has an unsupported format, and none is media.
 
     Args:
         files: The listing.

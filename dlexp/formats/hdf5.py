@@ -35,7 +35,11 @@ _REPACK = "Rewrite the file with `h5repack -f GZIP=1`."
 
 @dataclass
 class _Stored:
-    """One array of one file. A band is all the chunks that hold the same rows."""
+    """Describes how one HDF5 array of one file is stored.
+
+    A band is the set of chunks that hold the same rows. A piece is one chunk, or one row of
+    variable length.
+    """
 
     dtype: str
     shape: list[int]
@@ -44,13 +48,13 @@ class _Stored:
     filters: list[list[int]] = field(default_factory=list)
     """The id and the first parameter of each filter."""
     offset: int = -1
-    """Where a contiguous array starts."""
+    """The byte offset of a contiguous array, or -1 if the array is stored in pieces."""
     fill: str = ""
     """The value of elements that were never written, as hexadecimal bytes."""
     padding: int = -1
     """HDF5's code for how a string of fixed length ends."""
     pieces: Any = None
-    """For each chunk or variable row: its first row, offset, size, skipped filters and place."""
+    """A row per piece: first row, offset, size, mask of skipped filters, and place in its band."""
 
     @property
     def row_bytes(self) -> int:
@@ -59,7 +63,10 @@ class _Stored:
     def parts(
         self, start: int, stop: int
     ) -> Iterator[tuple[int, list[list[int]], list[list[int]]]]:
-        """Yield the first row, the pieces and the byte spans of each part that has these rows."""
+        """Yield (first row, pieces, byte spans) for each band with rows from `start` to `stop`.
+
+        An array that has no chunks yields one item for all of those rows.
+        """
         if self.offset >= 0:
             edges = [self.offset + row * self.row_bytes for row in (start, stop)]
             yield start, [], [edges]
@@ -76,7 +83,7 @@ class _Stored:
             yield first, own.tolist(), spans
 
     def unpacked(self, pieces: list[list[int]], spans: list[list[int]], data: list[Bytes]) -> Any:
-        """Return the rows of one part. Raise `ValueError` if a chunk is damaged."""
+        """Unpack the rows of one item of `parts`. Raise `ValueError` if a chunk is damaged."""
         if self.offset >= 0:
             rows = len(data[0]) // self.row_bytes
             return np.frombuffer(data[0], self.dtype).reshape(rows, *self.shape)
@@ -261,7 +268,8 @@ class Hdf5(Format):
         arrays = pack_counts({key: rows for key, (_, rows, _, _) in found.items()})
         arrays["pieces"] = np.concatenate([array.pieces for array in every])
         arrays["piece_firsts"] = np.cumsum([0, *(len(array.pieces) for array in every)])
-        # A run is whole bands of the widest array, and about a megabyte unless a band is more.
+        # A block of samples is a whole number of bands of the array with the largest rows. It holds
+        # about a megabyte, unless one band is larger.
         sizes = [
             a.row_bytes if a.shape != [-1] else a.pieces[:, 2].sum() // (len(a.pieces) or 1)
             for a in first
@@ -284,7 +292,8 @@ class Hdf5(Format):
         self._bands: LruCache[Any] = LruCache(_UNPACKED_BYTES)
 
     def narrowed(self, field: Field) -> Format:
-        return self  # The arrays of the index are in the order of all the fields.
+        # The index's arrays are ordered by the full list of fields, so no field can be dropped.
+        return self
 
     def _rows_of(self, task: Task) -> tuple[str, int, int, list[_Stored]]:
         """Return the task's file, the start and stop of its rows there, and the file's arrays."""
@@ -334,7 +343,8 @@ def _as_values(rows: Any, array: _Stored, kind: str) -> list[Any]:
             rows if is_bytes else [np.frombuffer(row, array.dtype).astype(native) for row in rows]
         )
     if native.kind != "S":
-        return list(rows.astype(native))  # A copy, so that no user's code can change a band.
+        # This copies, so that user code cannot change a cached band.
+        return list(rows.astype(native))
     if array.padding == 0:  # null-terminated
         return [text.partition(b"\0")[0] for text in rows.tolist()]
     return [text.rstrip(b" ") if array.padding == 2 else text for text in rows.tolist()]

@@ -7,7 +7,7 @@ from dlexp.formats.compression import without_ending
 
 _SHARD = r"\.(?:jsonl|ndjson|tar|parquet|tfrecords?|arrow|h5|hdf5)"
 _USUAL_ENDINGS = (".jpg", ".JPEG", ".jpeg", ".png", ".txt", ".cls", ".wav", ".flac", ".npy")
-"""Most files of a large folder end like this, and are spared the regular expressions."""
+"""Most files of a large folder end like this, and can skip the regular expressions."""
 _ALWAYS = re.compile(
     r"(\.(bak|backup|tmp|temp|swp|lock|cache|partial|incomplete|crdownload|aria2)|~"
     r"|\.\w+\.(old|orig|part|download)|(^|/)cache-[0-9a-f]{16}\w*\.arrow)$",
@@ -20,11 +20,11 @@ _COMPARED_BYTES = 1 << 16
 
 
 def find_leftovers(sizes: Mapping[str, int], start: Callable[[str, int], bytes]) -> set[str]:
-    """Return the keys that are no data of their own, or none if that would leave nothing.
+    """Return the keys of backups, copies and the like, or an empty set if all files are such.
 
     Args:
         sizes: The size of each file, by key, in sorted order.
-        start: Returns so many of a file's first bytes.
+        start: Given a key and a length, returns that many of the file's first bytes.
 
     Example:
         find_leftovers({"a.tar": 10240, "a.tar.1": 10240}, files.start)  # {"a.tar.1"}

@@ -19,7 +19,7 @@ SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECAS
 
 
 class _Mark(NamedTuple):
-    """The first name in a key that has a split's word, cut into three at that word."""
+    """The first name in a key that has a word such as `train`, cut into three at that word."""
 
     folders: tuple[str, ...]
     before: str
@@ -43,7 +43,7 @@ def splits_named_by(text: str) -> set[str]:
 
 
 def training_twins(path: str, depth: int) -> list[str]:
-    """Return the paths that the training data of a validation or test path would have.
+    """Given the path of a validation or test split, return the likely paths of its training split.
 
     Args:
         path: A file or folder, as in `training_twins("/data/seg_test", 1)`. The result is empty if
@@ -73,7 +73,9 @@ def _mark(key: str, start: int) -> _Mark | None:
 
 
 def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
-    """Return a doubt if the keys belong to several splits, with a pattern that chooses one.
+    """Return a warning if the keys belong to several splits, with a pattern that picks one.
+
+    The warning is a doubt: see `dlexp.doubts`.
 
     Args:
         keys: The files that are read.

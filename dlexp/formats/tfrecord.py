@@ -52,7 +52,7 @@ def _length(header: bytes) -> int | None:
 
 
 def _from_dali_index(files: Files, key: str, index: str) -> Array | None:
-    """Return the edges from DALI's lines of offset and size, or None if they do not fit."""
+    """Return the record offsets from a DALI .idx file, or None if it does not match the data."""
     try:
         lines = np.array(files.start(index, files.listed[index]).split(), np.int64).reshape(-1, 2)
     except (ValueError, OverflowError):
@@ -88,7 +88,7 @@ def _edges(files: Files, key: str, index: str | None) -> Array:
 
 @cache
 def example_class() -> Any:
-    """Return the message class of a `SequenceExample`, as which an `Example` parses too."""
+    """Return the protobuf class of `SequenceExample`, which can also parse an `Example`."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
@@ -123,7 +123,10 @@ def _items(feature: Any) -> Array | list[bytes]:
 
 
 def _features(payload: bytes) -> dict[str, Any] | None:
-    """Return each feature's items, or a tuple of them for a sequence. None means no `Example`."""
+    """Return each feature's values by name, or None if the payload is no `Example`.
+
+    A sequence feature gives a tuple, with the values of each step.
+    """
     from google.protobuf.message import DecodeError
 
     try:
@@ -186,7 +189,7 @@ class TFRecord(Format):
         for sample in np.unique(np.linspace(0, count - 1, _LOOKED_AT, dtype=np.int64)).tolist():
             task = Task(sample, sample + 1)
             data = [files.store.read(read) for read in unlisted.reads(task)]
-            with suppress(SampleError):  # A damaged record is reported when it is due.
+            with suppress(SampleError):  # A damaged record is reported when an epoch reads it.
                 examples.append(_features(unlisted._payloads(task, data)[0]))
         # Raw bytes can parse as an Example by chance, but hardly in most of the records.
         parsed = [example for example in examples if example]
@@ -195,7 +198,8 @@ class TFRecord(Format):
         facts |= {"all": options.fields is None, "raw": RAW not in stored}
         if options.fields or not stored:
             stored.setdefault(RAW, "bytes")
-        for name, text in (options.fields or {}).items():  # A rare feature needs its kind named.
+        # A feature that the sampled records lack is accepted if the user names its kind.
+        for name, text in (options.fields or {}).items():
             field = parse_field(name, text)
             if names and field.kind:
                 stored |= {source: field.kind for source in field.sources if source not in stored}
@@ -206,7 +210,8 @@ class TFRecord(Format):
         self.window = max(32 * facts["run"], 256)
 
     def _edges_of(self, task: Task) -> list[int]:
-        first = task.start + self.file_of(task.start)  # Each file has one edge more than records.
+        # Each file has one more offset than it has records.
+        first = task.start + self.file_of(task.start)
         edges: list[int] = self.index.arrays["edges"][first:][: task.stop - task.start + 1].tolist()
         return edges
 
@@ -246,7 +251,10 @@ class TFRecord(Format):
         return values
 
     def _value(self, features: dict[str, Any], field: Field, sample: int) -> Any:
-        """The field's kind decides between one item and a list, so that no record does."""
+        """Return a field's value in one record, as a single item or a list.
+
+        The field's kind decides which, so that the form does not vary from record to record.
+        """
         items: Any = next((features[source] for source in field.sources if source in features), [])
         if isinstance(items, tuple):
             return [step if isinstance(step, list) else step.tolist() for step in items]

@@ -32,7 +32,7 @@ logger = logging.getLogger("dlexp")
 
 GRACE_S = 2
 inherited: list[object] = []
-"""What a fork's parent had open. Dropping it here could end the parent's workers."""
+"""Objects inherited in a fork. Dropping one here could stop the parent's workers."""
 
 
 class _Running:

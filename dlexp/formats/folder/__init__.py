@@ -1,4 +1,4 @@
-"""Folders of loose files."""
+"""Formats that read folders of separate files, rather than archives or tables."""
 
 from dlexp.formats.folder.members import Folder
 

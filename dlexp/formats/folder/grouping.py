@@ -10,7 +10,7 @@ from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension
 from dlexp.fields.picture_names import PHOTO_NAME, kind_by_name
 
 Sample = tuple[str, list[str]]
-"""A sample's name, and the ending of each of its files."""
+"""A sample's name, and the ending of each of its files, as in `("a", ["jpg", "txt"])`."""
 LAST_ENDING = re.compile(r"\.([^./]+(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
 _MASK_SUFFIX = re.compile(r"(.+)([_-](?:masks?|seg|segmentation|depth))", re.IGNORECASE)
 
@@ -21,11 +21,13 @@ def key_of(name: str, ending: str) -> str:
 
 
 def by_endings(keys: list[str], are_chosen: bool) -> list[Sample]:
-    """Return the samples in the order of their names. Files without an ending are in none.
+    """Group files that differ only in their endings into samples, sorted by name.
+
+    Files without an ending belong to no sample.
 
     Args:
         keys: The files, as in `by_endings(["a.jpg", "a.txt"], False)`.
-        are_chosen: Whether `dataset.fields` says which of a sample's pictures to use.
+        are_chosen: Whether `dataset.fields` says which of a sample's images to use.
     """
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for key, ending in zip(keys, _endings(keys), strict=True):
@@ -36,9 +38,10 @@ def by_endings(keys: list[str], are_chosen: bool) -> list[Sample]:
 
 
 def _endings(keys: list[str]) -> Iterator[str]:
-    """Yield each key's ending. A long one, as in a.seg.png, counts if most samples have it.
+    """Yield each key's ending, which is the part of the name that says which field it holds.
 
-    It also counts if it names a mask, and another file has the name before it.
+    That is usually the last extension. A longer ending, such as `seg.png` in a.seg.png, is used if
+    most samples have it, or if it names a mask and a file such as a.jpg lies beside it.
     """
     long = [key.rpartition("/")[2].partition(".")[2] for key in keys]
     names = len({key.removesuffix(ending) for key, ending in zip(keys, long, strict=True)})
@@ -50,7 +53,7 @@ def _endings(keys: list[str]) -> Iterator[str]:
 
 
 def _two_part_endings(keys: list[str], long: list[str]) -> dict[str, str]:
-    """Return the ending of each key such as v1.2.seg.png, which has v1.2.jpg beside it."""
+    """Return two-part endings by key, such as `seg.png` for v1.2.seg.png beside v1.2.jpg."""
     dotted = [key for key, ending in zip(keys, long, strict=True) if "." in ending]
     stems = {key.rpartition(".")[0] for key in keys} if dotted else set()
     endings = {}
@@ -63,7 +66,10 @@ def _two_part_endings(keys: list[str], long: list[str]) -> dict[str, str]:
 
 
 def _rival_endings(groups: list[list[str]]) -> set[str]:
-    """Return the endings that are each some sample's only picture or clip, such as jpg and png."""
+    """Return the endings that are alternatives for one field, as jpg and png may be.
+
+    Each of them is the only image, or the only clip, of some sample.
+    """
     alone: defaultdict[str, set[str]] = defaultdict(set)
     for stored in set(map(tuple, groups)):
         endings = list({ending.lower() for ending in stored})
@@ -75,7 +81,11 @@ def _rival_endings(groups: list[list[str]]) -> set[str]:
 
 
 def _split(endings: list[str], rivals: set[str]) -> list[list[str]]:
-    """Make two samples of a.jpg and a.JPG, or of two rivals. Both get the files that they share."""
+    """Split files of one name into several samples if they compete for the same field.
+
+    That is so for a.jpg and a.JPG, and for two endings in `rivals`. Each resulting sample gets the
+    files that do not compete, such as a.txt.
+    """
     if len(endings) == 1 or (not rivals and len({*map(str.lower, endings)}) == len(endings)):
         return [endings]
     by_field: defaultdict[str, list[str]] = defaultdict(list)
@@ -108,7 +118,10 @@ def by_patterns(keys: list[str], sources: Sequence[str]) -> list[Sample]:
 
 
 def unpaired_masks(samples: list[Sample]) -> list[str]:
-    """Return a doubt if masks would be samples of their own, with the patterns that pair them."""
+    """Return a warning if masks would be read as separate photographs.
+
+    The warning is a doubt (see `dlexp.doubts`), and gives the patterns that would pair them.
+    """
     is_picture = {
         ending: kind_by_extension(ending.lower()) == "image"
         for ending in {endings[0] for _, endings in samples}

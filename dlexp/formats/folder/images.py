@@ -23,10 +23,10 @@ IMAGE_AND_LABEL = [Field("image", ("image",), "image"), Field("label", ("label",
 
 
 class ImageFolder(Singles):
-    """One picture in each file, whose label the index has."""
+    """The format of `dataset=images`. Each file is one image, and its label is in the index."""
 
     def reads(self, task: Task) -> Sequence[Read]:
-        """A file over the limit is not read at all, and `values` then refuses it."""
+        """Return the whole file, or an empty read if it is too large, which `values` refuses."""
         key, size = self.index.key(task.start), self.index.arrays["size"].item(task.start)
         return (WholeFile(key, 0, size) if size <= self.facts["largest"] else Read(key, 0, 0),)
 
@@ -104,7 +104,7 @@ def _class_of(key: str) -> str:
 
 
 def how_to_take_in(others: LeftOut, extensions: tuple[str, ...]) -> str:
-    """Return advice on the left-out files that Pillow could decode, if there are any."""
+    """Return advice on including the left-out files that Pillow could decode, or else ""."""
     if not (more := [kind for kind in _OTHER_IMAGES if kind in others.kinds]):
         return ""
     return f"To take the images in, set 'dataset.extensions=[{','.join([*extensions, *more])}]'."

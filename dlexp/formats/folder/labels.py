@@ -14,12 +14,12 @@ from dlexp.formats.classes import Classes, doubts, given_labels, unused_classes
 from dlexp.index import HINTS, Array, Index, pack_classes
 
 SOURCE = "label"
-"""The source in `dataset.fields` that stands for a sample's folder."""
+"""In `dataset.fields`, this source name means the name of the folder that holds a sample."""
 _FOUND = f"{HINTS}classes"
 
 
 def found_classes(names: Iterable[str]) -> list[str]:
-    """Return the sorted names of the samples' own folders, or none if their depths differ."""
+    """Return the sorted names of the samples' parent folders, or [] if their depths differ."""
     folders = [folder.split("/") for folder in {name.rpartition("/")[0] for name in names}]
     if len(set(map(len, folders))) > 1 or [""] in folders:
         return []
@@ -55,16 +55,17 @@ def list_classes(
 
 
 def classes_of(index: Index, count: int) -> list[str]:
-    """Return the class names of an index. A manifest may lack the array that has them ready."""
+    """Return an index's class names. They are derived from the keys if no array holds them."""
     if _FOUND in index.arrays:
         return list(json.loads(index.arrays[_FOUND].tobytes()))
     return index.classes or found_classes(map(index.key, range(count)))
 
 
 class Labelled(Singles):
-    """Adds fields whose value is a sample's folder to the format that reads the files.
+    """Wraps the format that reads the files, and adds fields for each sample's class folder.
 
-    The field is the number of the folder among `facts["classes"]`, or its name if it is text.
+    Such a field holds the folder's position in `facts["classes"]`, or the folder's name if the
+    field's kind is `text`.
     """
 
     def __init__(self, files: Format, facts: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Loose files. Those that share a name, such as a.jpg and a.txt, are one sample."""
+"""The format `folder`. Files that share a name, such as a.jpg and a.txt, are one sample."""
 
 import posixpath
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def _label_fields(chosen: Mapping[str, str] | None, endings: Sequence[str]) -> list[Field]:
-    """Return the chosen fields that stand for the class folder, and for no file."""
+    """Return the chosen fields whose value is the class folder, rather than a file's content."""
     if labels.SOURCE in map(str.lower, endings):
         return []
     fields = [parse_field(*item) for item in (chosen or {}).items()]
@@ -89,7 +89,7 @@ def _list_folder(files: Files, options: "Records") -> Listed:
 
 
 class Folder(Singles, Members):
-    """Loose files, each of which is one field of a sample."""
+    """Reads separate files in a folder. Each file holds one field of a sample."""
 
     name = "folder"
 

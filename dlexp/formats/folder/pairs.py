@@ -1,4 +1,4 @@
-"""Volumes and their labels, in files that are paired by name."""
+"""The format of `dataset=volumes`: volumes and their labels, in files paired by name."""
 
 import posixpath
 import re
@@ -44,7 +44,10 @@ class Pairs(Singles):
 
 
 def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
-    """Return the matching keys by their folder and the star's text. `.npy` also matches `.npz`."""
+    """Return the keys that match `pattern`, by their folder and the text that `*` matched.
+
+    A pattern that ends in `.npy` also matches `.npz`.
+    """
     before, after = map(re.escape, pattern.split("*"))
     after = re.sub(r"\\\.npy$", lambda _: r"\.(?i:np[yz])", after)
     matcher = re.compile(f"((?:.*/)?){before}([^/]*){after}", re.DOTALL)
@@ -53,7 +56,7 @@ def _by_stem(keys: list[str], pattern: str) -> dict[tuple[str, str], str]:
         if not (match := matcher.fullmatch(key)):
             continue
         other = found.setdefault((match[1], match[2]), key)
-        # In sorted order, the .npy that was unpacked comes before its archive.
+        # If both a.npy and a.npz exist, the .npy sorts first and is the one that is read.
         if other != key and other[:-4] + ".npz" != key:
             raise UsageError(f"{other} and {key} are one sample twice. Move one of them away.")
     return found

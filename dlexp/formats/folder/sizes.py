@@ -1,4 +1,4 @@
-"""Any files, of which only the number of bytes that were read is delivered."""
+"""The format of `dataset=files`, which reads whole files and delivers only their sizes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from dlexp.formats.base import Singles
 
 
 class FileSizes(Singles):
-    """The files of a folder, or with `facts["list"]` those that a list names."""
+    """Reads each file of a folder, or of the file list that `facts["list"]` names."""
 
     sample_bytes = 16
     joins_tasks = False

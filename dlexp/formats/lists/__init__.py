@@ -21,10 +21,11 @@ from dlexp.formats.lists.layout import (
 from dlexp.formats.lists.probing import Prober
 from dlexp.index import Array, Index
 
-_BLOCK = 256  # rows parsed at a time; more would outlive the youngest garbage collection
-_SAMPLE = 200  # lines that decide the delimiter and the header
-_END = "\0end"  # is appended as a last line, so that a quote that is still open shows
-_UNCLEAN = ("\n/", "\n.", "/.", "//")  # signs that a name needs `_clean`
+# Rows are parsed this many at a time. More would survive the youngest garbage collection.
+_BLOCK = 256
+_SAMPLE = 200  # This many lines decide the delimiter and the header.
+_END = "\0end"  # This is appended as a last line, to detect a quote that is never closed.
+_UNCLEAN = ("\n/", "\n.", "/.", "//")  # Any of these shows that a name needs `_clean`.
 _BYTE_ORDER_MARK = "\ufeff"  # lists that were joined with `cat` have it on later lines too
 
 _Row = tuple[int, list[str]]
@@ -67,7 +68,7 @@ def index_list(
 
 
 class _Parser:
-    """Reads one list block by block, so that memory follows the bytes of its names."""
+    """Parses a file list in blocks of rows, so that only the names' bytes stay in memory."""
 
     def __init__(
         self,
@@ -128,7 +129,8 @@ class _Parser:
         sample = list(islice(text, _SAMPLE))
         if sample and "\0" in sample[0]:
             raise self._not_text()
-        if sample and (declared := re.fullmatch(r'"?sep=([^"])"?\n', sample[0])):  # Excel's
+        # Excel's way to declare it
+        if sample and (declared := re.fullmatch(r'"?sep=([^"])"?\n', sample[0])):
             sample[0], delimiter = "\n", declared[1] if delimiter == "auto" else delimiter
         if delimiter == "auto":
             delimiter = guess_delimiter(sample)

@@ -1,4 +1,4 @@
-"""Ask the store about the few names of a file list that look misread.
+"""Check a few suspicious names of a file list against the store, to catch wrong parsing.
 
 A list is not compared with a listing of the store, which may hold billions of files. So only
 suspicious names are tried, and only a few of them.
@@ -22,7 +22,7 @@ _Form = Literal["NFC", "NFD"]
 
 
 class Prober:
-    """Tries the suspicious names of one list.
+    """Checks whether the suspicious names of one file list exist in the store.
 
     Args:
         path: The list's file, for messages.
@@ -45,7 +45,9 @@ class Prober:
         return is_inside and self._exists is not None and self._exists(key)
 
     def refuse_misread(self, line: int, row: list[str], name: str, delimiter: str) -> None:
-        """Raise `UsageError` if `name` is no file, but another reading of its row is one."""
+        """Raise `UsageError` if `name` does not exist, but parsing its row differently finds a
+        file.
+        """
         if not self._names_left or not (readings := list(_other_readings(row, name, delimiter))):
             return
         self._names_left -= 1
@@ -94,7 +96,7 @@ class Prober:
         return spellings[other]
 
     def _refuse_other_encoding(self, line: int, name: str) -> None:
-        """A name that is not UTF-8 is kept only if the store has a file of those very bytes."""
+        """Raise `UsageError` for a name that is not UTF-8, unless a file has those very bytes."""
         if self._has_tried_encoding:
             return
         self._has_tried_encoding = True
@@ -116,7 +118,7 @@ class Prober:
 
 
 def _other_readings(row: list[str], name: str, delimiter: str) -> Iterator[tuple[str, str]]:
-    """Yield what else the row may name, each with the advice that makes dlexp read it so."""
+    """Yield other file names that the row may mean, each with the setting that selects it."""
     if "\\" in name:
         yield name.replace("\\", "/"), "For backslashes, set dataset.windows_paths=true."
     if _FILE_NAME.search(name):

@@ -30,13 +30,16 @@ def metadata_keys(files: Files) -> list[str]:
 
 
 class Metadata(Singles):
-    """The table's columns of file names hold positions among the index's keys."""
+    """The format `metadata`. Each row of the metadata table is a sample that names its files.
+
+    In the index, the table's file names are replaced by positions for `Index.key`.
+    """
 
     name = "metadata"
 
     @classmethod
     def claims(cls, files: Files, options: "Records") -> bool:
-        """Claim media beside a metadata file, unless `dataset.fields` names only files' endings."""
+        """Return whether media lie beside a metadata file, and `dataset.fields` names no ending."""
         if not (tables := set(metadata_keys(files))):
             return False
         keys = [key.lower() for key in files.sizes if key not in tables and not is_no_data(key)]
@@ -52,7 +55,7 @@ class Metadata(Singles):
 
     @classmethod
     def choose_files(cls, files: Files) -> None:
-        """Keep them all, because the metadata decides."""
+        """Keep every file, because the metadata's rows decide which are used."""
 
     @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:

@@ -34,7 +34,7 @@ class _NamedFiles:
 
     @cached_property
     def _by_normal_form(self) -> dict[str, str]:
-        """macOS and other systems spell the accents of a name differently."""
+        """The keys by their NFC form, since macOS encodes accents unlike other systems."""
         return {normalize("NFC", key): key for key in self._files.listed}
 
     def position(self, table: str, name: Any) -> Any:
@@ -110,7 +110,7 @@ def list_rows(files: Files, keys: list[str], options: "Records") -> Listed:
         "table": _serialised(pa.table(chosen, metadata=about)),
         "table_firsts": np.cumsum([0, *(table.num_rows for table in tables.values())]),
         "size": sizes,
-        STAMPS: np.zeros(0, np.uint64),  # The listing fills this, to guard the named files.
+        STAMPS: np.zeros(0, np.uint64),  # `build_index` fills this with the files' version stamps.
     }
     largest = (options.max_file_mb or 1e12) * 1e6
     facts = {"tables": list(tables), "file columns": list(kinds), "largest": largest}

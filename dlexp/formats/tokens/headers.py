@@ -18,7 +18,7 @@ from dlexp.errors import Unsupported
 from dlexp.fields.token_types import advice_on_type, why_not_tokens
 
 _MEGATRON = struct.Struct("<9sQBQQ")
-_FAIRSEQ_HEADER_BYTES = _MEGATRON.size - 8  # it lacks Megatron's count of documents
+_FAIRSEQ_HEADER_BYTES = _MEGATRON.size - 8  # fairseq's header lacks Megatron's count of documents.
 _MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _LLMC_TYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
 _LLMC_EVALUATION = 20240522
@@ -39,7 +39,7 @@ _FOREIGN = {
     rb"\xfd7zXZ": ("compressed with xz", _UNPACK),
     rb"version https://git-lfs": ("a Git LFS pointer", "Fetch the file with `git lfs pull`"),
 }
-"""For the start of each format that is no array of ids: what it is, and what to do."""
+"""Maps the first bytes of files that hold no token array to their format and some advice."""
 
 
 class Layout(NamedTuple):

@@ -27,7 +27,7 @@ _LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 
 @dataclass(frozen=True)
 class _Inspector:
-    """Finds each file's layout from its header, or from the marker files beside it."""
+    """Finds each file's layout from its header, or from a file such as its .idx beside it."""
 
     store: Store
     sizes: dict[str, int]
@@ -67,7 +67,10 @@ class _Inspector:
             return of_header(head) or of_bare_array(head, size, self.dtype, self.vocab_size)
 
     def _beside(self, key: str, ending: str, other_ending: str) -> tuple[Store, str, int] | None:
-        """Return the store, key and size of a file's marker, also if the path left that out."""
+        """Return the store, key and size of the sibling file with `other_ending`, or None.
+
+        The sibling is found even if `dataset.path` names only the data file.
+        """
         if (name := key.removesuffix(ending) + other_ending) in self.sizes:
             return self.store, name, self.sizes[name]
         other = self.store.open_other(self.store.where(key).removesuffix(ending) + other_ending)

@@ -46,7 +46,7 @@ class TokenFiles(Format):
         return Scattered(keys, used.searchsorted(files), offsets, length)
 
     def values(self, task: Task, data: Sequence[Bytes], scope: Scope) -> Values:
-        """The rows are a view of the data. Consecutive samples overlap by one token."""
+        """Return the samples as a view of `data`. Consecutive ones overlap by one token."""
         stored = data[0] if len(data) == 1 else b"".join(data)
         size, shape = self._dtype.itemsize, (task.stop - task.start, self._seq_len + 1)
         stride = self._stride + size if isinstance(task, IdBatchTask) else self._stride
