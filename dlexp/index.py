@@ -24,7 +24,7 @@ CLASSES = "classes"
 class Index:
     """A dataset's listing: named NumPy arrays that say where each sample is stored.
 
-    `Dataset.index` builds it once, and `Dataset.open` receives it in each process.
+    `Dataset.index` builds it once, and `Dataset.open` receives it on each rank.
 
     Args:
         arrays: The arrays by name. They cannot hold Python objects, so store strings such as

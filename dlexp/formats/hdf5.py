@@ -148,7 +148,7 @@ def _usual_kind(array: Any) -> str | None:
 
 
 def _locate(files: Files, key: str, array: Any, limit: float) -> _Stored:
-    """Return where an h5py dataset's rows lie. Raise `Unsupported` if they cannot be read so."""
+    """Return where an h5py dataset's rows lie. Raise `Unsupported` if only HDF5 can read them."""
     import h5py
 
     what, plan = f"{array.name} of {files.store.where(key)}", array.id.get_create_plist()

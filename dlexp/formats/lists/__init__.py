@@ -146,7 +146,7 @@ class _Parser:
             block = list(islice(rows, _BLOCK))
 
     def _confirmed_header(self, rows: list[_Row], at: int, mark: str) -> int:
-        """Return how many of these rows are a header, which ends at one that names a file."""
+        """Return how many of these rows are a header. A row that names a file ends the header."""
         titles: list[str] = []
         count = 0
         for line, row in rows:
@@ -195,7 +195,7 @@ class _Parser:
         raise UsageError(f"{self._path} has no column {self._column}. Its first row is: {first}")
 
     def _checked(self, block: list[_Row], cells: list[str], mark: str) -> list[str]:
-        """Return the block's names as the store spells them. Refuse those that are misread."""
+        """Return the block's names as the store spells them. Refuse wrongly parsed names."""
         whole = "".join(cells)
         if "\0" in whole:
             raise self._not_text()
