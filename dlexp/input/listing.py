@@ -68,7 +68,7 @@ class StoreView:
     """The bad files that later listings leave out, each with the reason."""
     was_listed: bool = False
     stamps: "array[int]" = field(default_factory=lambda: array("Q"))
-    """The `stamp`, a hash of the version, of each file that the store listed with a version."""
+    """The `stamp`, a checksum of key and version, of each file that was listed with a version."""
     before_listing: Callable[[], None] = lambda: None
     """A callback that runs once, before the first listing."""
     other_folders: "dict[str, Sequence[str]]" = field(default_factory=dict)

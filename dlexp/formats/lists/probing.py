@@ -45,9 +45,7 @@ class Prober:
         return is_inside and self._exists is not None and self._exists(key)
 
     def refuse_misread(self, line: int, row: list[str], name: str, delimiter: str) -> None:
-        """Raise `UsageError` if `name` does not exist, but parsing its row differently finds a
-        file.
-        """
+        """Raise `UsageError` if `name` is no file, but parsing its row another way finds one."""
         if not self._names_left or not (readings := list(_other_readings(row, name, delimiter))):
             return
         self._names_left -= 1
