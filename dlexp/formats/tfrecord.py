@@ -216,7 +216,7 @@ class TFRecord(Format):
         return edges
 
     def reads(self, task: Task) -> Sequence[Read]:
-        """A task with a record over the limit reads nothing, and `values` then refuses it."""
+        """Return the task's byte range, or an empty one if a record is over the size limit."""
         key, edges = self.locate(task.start)[0], self._edges_of(task)
         fits = all(stop - start <= self.facts["largest"] for start, stop in pairwise(edges))
         return [Read(key, edges[0], edges[-1] - edges[0] if fits else 0)]
