@@ -21,7 +21,7 @@ class Role(NamedTuple):
 
     def assume(self, dataset: Any) -> None:
         """Make `get_worker_info()` return this role and the user's dataset, in a worker."""
-        worker._worker_info = worker.WorkerInfo(**self._asdict(), dataset=dataset)  # type: ignore[no-untyped-call]
+        worker._worker_info = worker.WorkerInfo(**self._asdict(), dataset=dataset)
         if collate.default_collate_fn_map[torch.Tensor] is collate.collate_tensor_fn:
             collate.default_collate_fn_map[torch.Tensor] = _stack
 
