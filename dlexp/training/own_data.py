@@ -202,8 +202,8 @@ def _plain(entry: Any, read_files: bool, depth: int) -> Iterator[bytes]:
         yield from _plain([entry[name] for name in names], read_files, depth - 1)
     elif _is_instance(entry, "PIL.Image", "Image"):
         # A picture that is still in its file is not loaded, since workers would inherit that.
-        if name := getattr(entry, "filename", None):
-            yield from _plain(name, read_files, depth)
+        if file := getattr(entry, "filename", None):
+            yield from _plain(file, read_files, depth)
         elif read_files and getattr(entry, "fp", None) is None:
             yield from _plain(entry.tobytes(), read_files, depth)
     elif depth and not callable(entry):  # a record of the user's own class
