@@ -61,8 +61,8 @@ def format_class(name: str) -> type[Format]:
 def _guess(files: Files, options: "Records") -> str:
     """Return the name of the format that the files' names suggest, or else their content.
 
-    Files whose ending is a source in `dataset.fields` are fields of a folder's samples, whatever
-    they hold.
+    A file whose extension is named in `dataset.fields` counts towards the format `folder`, whatever
+    it holds.
     """
     if options.json_field is not None:
         return "jsonl"
@@ -88,13 +88,14 @@ def _guess(files: Files, options: "Records") -> str:
 
 
 def _by_names(sizes: dict[str, int], members: tuple[str, ...]) -> str:
-    """Return the format whose `file_pattern` has most of the bytes.
+    """Return the format whose `file_pattern` matches the files with most of the bytes.
 
-    Tars win regardless, because tables about them often lie beside them.
+    Any tar file makes the answer `tar`, because tables of metadata often lie beside the shards.
     """
     formats = built_in_formats().items()
     named = "|".join(f"(?P<{name}>{f.file_pattern})" for name, f in formats if f.file_pattern)
-    patterns = re.compile(f".*(?:{named})", re.IGNORECASE)  # The last ending of a name counts.
+    # The greedy `.*` lets a name's last extension decide.
+    patterns = re.compile(f".*(?:{named})", re.IGNORECASE)
     totals: Counter[str] = Counter()
     for key, size in sizes.items():
         found = None if key.endswith(members) else patterns.match(key)

@@ -1,4 +1,4 @@
-"""Number an image dataset's classes, and say where the numbers may not be the intended ones."""
+"""Assign labels to an image dataset's classes, and warn where they may not be the intended ones."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from dlexp.formats.scan import is_clutter
 from dlexp.formats.splits import SPLITS, mixed_splits, training_twins
 
 Classes = str | Sequence[str] | None
-"""`dataset.classes`: the names, a file of them, or a folder with a subfolder for each."""
+"""The type of `dataset.classes`: a list of names, a file of names, or a folder of class folders."""
 _NO_CLASS = {"images", "image", "imgs", "img", "jpegimages", "data"}
 
 
@@ -35,7 +35,8 @@ def given_labels(
         names = list(classes)
     elif os.path.isfile(file := os.path.expanduser(classes)):
         names = _lines(file)
-        if not set(names) & set(found):  # such as ImageNet's "n01440764 tench, Tinca tinca"
+        # Take first words, as of ImageNet's "n01440764 tench, Tinca tinca".
+        if not set(names) & set(found):
             names = [re.split(r"[\s,;]", name)[0] for name in names]
     else:
         other = store.open_other(classes)
@@ -65,7 +66,7 @@ def _lines(file: str) -> list[str]:
 
 
 def unused_classes(labels: dict[str, int], found: Collection[str]) -> list[str]:
-    """Return a note on classes without samples. It also reveals a title in a file of names."""
+    """Return a note on classes that have no samples. A header line in the file shows up so too."""
     if not (unused := [name for name in labels if name not in found]):
         return []
     return [
@@ -74,7 +75,9 @@ def unused_classes(labels: dict[str, int], found: Collection[str]) -> list[str]:
 
 
 def doubts(store: Store, classes: list[str], folders: set[str], keys: list[str]) -> list[str]:
-    """Return the notes and doubts on labels that come from numbering the class folders.
+    """Return the warnings about labels that were assigned by sorting the class folders.
+
+    Some of them are doubts, which make training refuse the data: see `dlexp.doubts`.
 
     Args:
         store: The folder that holds the class folders.
@@ -102,7 +105,7 @@ def doubts(store: Store, classes: list[str], folders: set[str], keys: list[str])
 
 
 def _numbers_sorted_as_text(classes: list[str]) -> list[str]:
-    """Return a note if folders such as `2` and `10` get labels in another order than their own."""
+    """Return a note if folders such as `2` and `10` get labels out of their numeric order."""
     if not all(name.isdecimal() for name in classes) or classes == sorted(classes, key=int):
         return []
     label, name = next((at, name) for at, name in enumerate(classes) if int(name) != at)
@@ -113,7 +116,7 @@ def _numbers_sorted_as_text(classes: list[str]) -> list[str]:
 
 
 def _not_classes(store: Store, classes: list[str]) -> str | None:
-    """Return a doubt if the folders are named like splits, or like a place for all pictures."""
+    """Return a warning if the folders have names like `train` or `images`, not class names."""
     splits = [name for name in classes if name.lower() in SPLITS]
     if len(splits) * 2 > len(classes):  # In a longer list of classes, "train" is a vehicle.
         first = min(splits, key=lambda name: SPLITS[name.lower()] != "train")
@@ -133,7 +136,7 @@ def _not_classes(store: Store, classes: list[str]) -> str | None:
 
 
 def _differences_from_training(store: Store, classes: list[str]) -> list[str]:
-    """Return a doubt if a validation or test folder numbers a class unlike the training one."""
+    """Return a warning if a class has another label here than in the training folder."""
     path, theirs = _training_classes(store)
     labels = {name: label for label, name in enumerate(theirs)}
     if all(labels.get(name, label) == label for label, name in enumerate(classes)):

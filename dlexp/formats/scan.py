@@ -42,7 +42,7 @@ class Files:
         own_size = store.file_size() if one_file else None
         self.store = store
         self.ignored: set[str] = set()
-        """The names of the files and folders that were passed over."""
+        """The names of the files and folders that `ignore` has excluded from the listing."""
 
         def is_ignored(name: str) -> bool:
             if found := ignore(name):
@@ -55,21 +55,28 @@ class Files:
         self.sizes = self.listed
         if self._leftovers:
             self.sizes = {k: size for k, size in self.listed.items() if k not in self._leftovers}
-        """The same for the files that hold samples. Backups and other leftovers never do."""
+        """The size of each file that holds samples, by key, without backups and the like."""
         self.left_out = LeftOut()
         self._versions: dict[str, str] = {}
         self._was_scanned = False
 
     @property
     def versions(self) -> dict[str, str]:
-        """The version that each file of `sizes` had before it was first scanned."""
+        """The version, such as an ETag, that each file of `sizes` had before the first `scan`."""
         return {key: version for key, version in self._versions.items() if key in self.sizes}
 
     def keep(self, holds_samples: Callable[[str], bool], companions: tuple[str, ...] = ()) -> None:
         """Narrow `sizes` to the keys that hold samples, and count the others in `left_out`.
 
-        A file that the path itself names always stays. A file is not counted if its key is that
-        of a kept file with one of the `companions` added, as an index's is.
+        If `dataset.path` names a single file, that file always stays. Index files are not counted
+        as left out.
+
+        Args:
+            holds_samples: Given a key, returns whether to keep that file.
+            companions: Suffixes that turn a kept file's key into the key of its index file.
+
+        Example:
+            files.keep(lambda key: key.endswith(".tar"), (".index.json",))
         """
         kept = {key: size for key, size in self.sizes.items() if not key or holds_samples(key)}
         for key in self.sizes.keys() - kept.keys():
@@ -79,12 +86,12 @@ class Files:
         self.sizes = kept
 
     def use_markers(self, markers: set[str]) -> None:
-        """Count the files that are left out anew, without these, which the format reads too."""
+        """Stop counting these files as left out, because the format reads them as metadata."""
         self._leftovers -= markers
         self.left_out = LeftOut(self.listed.keys() - self.sizes.keys() - self._leftovers - markers)
 
     def leftover_notes(self) -> list[str]:
-        """Return the note on leftovers, for a format that does not call `notes`."""
+        """Return the note on backups and the like, for a format that does not call `notes`."""
         return LeftOut(self._leftovers).notes(
             "file(s) look like backups, copies, caches or indexes",
             "If one is data of its own, rename it.",
@@ -101,24 +108,43 @@ class Files:
         return bytes(self.store.read(Read(key, 0, length))) if length else b""
 
     def open(self, key: str, sparsely: bool = False) -> IO[bytes]:
-        """Return a seekable file. A remote one is read in large pieces, unless `sparsely`."""
+        """Open one of the listed files for reading, as a seekable binary file.
+
+        Args:
+            key: The file's path, relative to `dataset.path`.
+            sparsely: Whether only small, scattered parts will be read, such as headers. If not, a
+                remote file is fetched 4 MiB at a time.
+
+        Example:
+            header = files.open("a.bin", sparsely=True).read(16)
+        """
         piece = _LOCAL_PIECE if sparsely or self.store.local_path(key) else _REMOTE_PIECE
         return open_key(self.store, key, self.listed[key], piece)
 
     def scan(self, inspect: Callable[[str], T], at_once: int = _AT_ONCE) -> dict[str, T]:
-        """Call `inspect` with each key of `sizes`, on `at_once` threads, and return the results.
+        """Call `inspect` for each file in `sizes`, on threads, and return the results by key.
 
-        The files' versions are taken first, so a file that changes later is never read with the
-        offsets that were found here. For a bad file, `inspect` raises `ValueError` with the
-        reason, or `SampleError` with a whole sentence. All bad files are then reported in one
-        `BadFiles`, and under `on_error=skip` the data is listed again without them.
+        The files' versions are recorded first, so a file that changes later is never read with the
+        offsets that were found here.
+
+        Args:
+            inspect: Given a key, examines that file. For a bad file, it raises `ValueError` with
+                the reason, or `SampleError` with a whole sentence.
+            at_once: The number of threads.
+
+        Raises:
+            BadFiles: With all the bad files. Under `on_error=skip`, the data is then listed again
+                without them.
+
+        Example:
+            line_counts = files.scan(lambda key: sum(1 for _ in files.open(key)))
         """
         return dict(self.scan_in_turn(inspect, at_once))
 
     def scan_in_turn(
         self, inspect: Callable[[str], T], at_once: int = _AT_ONCE
     ) -> Iterator[tuple[str, T]]:
-        """Yield each key with its result, for a `scan` whose results are too large to hold."""
+        """Do what `scan` does, but yield each key and result, so that not all need be kept."""
 
         def outcome(key: str) -> T | SampleError:
             try:

@@ -47,7 +47,10 @@ class JsonRecords(Format):
 
     @classmethod
     def suggested_by(cls, files: Files, key: str) -> bool:
-        """In a folder, a file of one JSON object is one sample of the format `folder`."""
+        """Return whether the file holds JSON records, or is a lone file with one object.
+
+        In a folder, a file of one JSON object is instead one sample of the format `folder`.
+        """
         found = sniff(files.store, key, files.sizes[key])
         return found == "rows" or (found == "object" and not key)
 
@@ -68,7 +71,7 @@ class JsonRecords(Format):
         return super().blocks()
 
     def split(self, start: int, stop: int, most: int) -> Iterable[Task]:
-        """Cut a part of a block into tasks. Long records that lie together get tasks of 1 MiB."""
+        """Cut the ids into tasks of up to `most` records and about 1 MiB, or into one stream."""
         if self.reads_groups:
             return [Streamed(start, stop)]
         offsets, tasks = self.index.arrays["offset"].data, []

@@ -71,8 +71,8 @@ def list_jsonl(listed: Files, options: "Records") -> Listed:
     else:
         arrays |= _places(scans)
 
-    # A stored training state holds a digest of these facts. So those that only unusual data needs
-    # are absent for all other data.
+    # A saved training state holds a digest of these facts. So a fact that only unusual data needs
+    # is left out for all other data, whose digest then stays the same.
     mean = sum(scan.size for scan in scans) / firsts[-1]
     facts: dict[str, Any] = {
         "streams": streams,
@@ -156,7 +156,8 @@ def _scan_all(listed: Files, options: "Records") -> dict[str, Scan]:
     except BadFiles as error:
         if len(error.reasons) < sum(map(bool, sizes.values())):
             raise
-        raise UsageError(str(error)) from None  # No file is left, so skipping these is no remedy.
+        # All files are bad, so `on_error=skip` would not help.
+        raise UsageError(str(error)) from None
     files = {key: scan for key, scan in scans.items() if scan.count}
     if not files:
         raise UsageError(f"No samples in {store.where()}: its JSON files have no records.")
@@ -164,7 +165,7 @@ def _scan_all(listed: Files, options: "Records") -> dict[str, Scan]:
 
 
 def _is_lone_object(store: Store, key: str, scan: Scan) -> bool:
-    """Return whether a file is one JSON object, and its name does not call that a line."""
+    """Return whether a file holds one JSON object, and has no name such as `.jsonl`."""
     return scan.count == 1 and not scan.is_array and not _NAMED_AS_LINES.search(store.where(key))
 
 
@@ -221,6 +222,6 @@ def _places(scans: list[Scan]) -> dict[str, Array]:
 
 
 def _fitting_window(scans: list[Scan]) -> int:
-    """Return how many records fit in a window's bytes, within a file and on average."""
+    """Return how many records fit in `WINDOW_BYTES`, both on average and in any one stretch."""
     mean = sum(scan.record_bytes for scan in scans) / sum(scan.count for scan in scans)
     return max(min(int(WINDOW_BYTES / mean), *(scan.window for scan in scans)), 1)

@@ -15,10 +15,10 @@ Layout = Literal["lines", "objects", "texts"]
 
 
 class BadRecord(NamedTuple):
-    """Takes the place of a record that is no JSON object."""
+    """A placeholder that `parse` returns for a record that is not a valid JSON object."""
 
     reason: str
-    """The rest of a sentence that begins with the record's place."""
+    """Why the record is bad, as the rest of a sentence that starts like "line 3 of a.jsonl"."""
     is_other_encoding: bool = False
     """True if the record would be valid JSON in an encoding such as Windows-1252."""
 
@@ -42,7 +42,7 @@ def parse(records: list[bytes], layout: Layout) -> tuple[list[Any], bool]:
 
 
 def _is_mostly_escapes(record: bytes) -> bool:
-    """Return whether a record is long text in escapes, which `json` is the faster to parse."""
+    """Return whether a record is long and full of Unicode escapes, which `json` parses faster."""
     return len(record) > 2000 and record.count(b"\\u", 1000, 1300) > 25
 
 

@@ -1,4 +1,4 @@
-"""Repeat the listing of JSON lines that 66ca9ff made, so that its training states still open.
+"""Rebuild the JSON lines index of the release 66ca9ff, so that its training states still open.
 
 A state holds a digest of the listing. That release learned the fields from the first 200 lines of
 each file, so its listing differs from today's if a key or a type first occurs later. The ids are

@@ -30,9 +30,11 @@ _OTHER_FORMATS = {
     b"PAR1": "is Parquet. Give it a name that ends in .parquet.",
 }
 _START_OF_JSON = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{"\]])')
-_MANY = 100  # that many strings or keys in one object are more likely samples than one sample
+# An object with this many strings or keys is more likely a whole dataset than one sample.
+_MANY = 100
 _LONGEST_SNIFFED = 1 << 24
-_ONE_LONG_WINDOW = threading.Lock()  # each such zstd file takes up to 2 GiB to read
+# Reading a zstd file with a long window takes up to 2 GiB, so only one is read at a time.
+_ONE_LONG_WINDOW = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,14 @@ class Reading:
     """The most bytes that a record may have."""
     json_field: str | None = None
     limit_key: str = "dataset.max_file_mb"
-    """The key that sets `longest`, for messages."""
+    """The config key that set `longest`, for messages."""
 
 
 class Text:
-    """An open file, as pieces of UTF-8. `read` is asked for `piece_bytes` of it at a time."""
+    """Reads a JSON file as pieces of UTF-8, and decompresses and transcodes it if need be.
+
+    The function `read` fetches `piece_bytes` of the stored file at a time.
+    """
 
     def __init__(
         self, read: Callable[[Read], Bytes], key: str, size: int, piece_bytes: int = 1 << 20
@@ -72,7 +77,7 @@ class Text:
 
 
 class Scan:
-    """What a file holds, when it is read in one layout."""
+    """Collects the offsets, field types and faults of one file's records, in one `Layout`."""
 
     def __init__(self, layout: Layout, is_seekable: bool, chosen: dict[str, str] | None) -> None:
         self.layout, self.is_seekable = layout, is_seekable
@@ -83,7 +88,7 @@ class Scan:
         self.record_bytes = 0
         self.is_array = False
         self.offsets, self.lengths = array("q"), array("q")
-        """Each record's place, if the file is seekable."""
+        """Each record's byte offset and length. Both stay empty if the file is not seekable."""
         self.blank_runs = array("q")
         """Pairs: how many records lie before a run of blank lines, and how many lines it has."""
         self.types = FieldTypes(chosen)
@@ -91,7 +96,7 @@ class Scan:
         self.first_bad = ""
         """The place and the fault of the first record that is no JSON object."""
         self.table_advice: str | None = None
-        """Set if the file's only record looks like a whole dataset."""
+        """Advice on how to read the rows, if the file's only record looks like a whole dataset."""
         self.window = WINDOW_BYTES
         """How many consecutive records fit in `WINDOW_BYTES`, wherever in the file they lie."""
         self._lines = 0
@@ -167,7 +172,10 @@ class Scan:
             self._recent_bytes -= size
 
     def finish(self) -> "Scan":
-        """Refuse a file in another encoding. A few bad bytes among valid UTF-8 are damage."""
+        """Return the scan, or raise `OtherForm` if the file is in an encoding other than UTF-8.
+
+        A few invalid records among valid UTF-8 count as damage, and not as another encoding.
+        """
         self._recent.clear()
         if self._other_encoding > self._non_ascii:
             raise OtherForm(
@@ -304,4 +312,4 @@ def sniff(store: Store, key: str, size: int) -> Literal["rows", "object"] | None
         records = chain.from_iterable(text.records("objects", Reading(_LONGEST_SNIFFED)))
         return "object" if len(list(islice(records, 2))) == 1 else "rows"
     except (Damaged, TooLarge):
-        return "rows"  # so that `scan_file` gets to name the fault
+        return "rows"  # `scan_file` will then report the fault.

@@ -21,7 +21,7 @@ _SKIPPER = json.JSONDecoder(strict=False, object_pairs_hook=len, parse_float=len
 
 
 class OtherForm(ValueError):
-    """A sound file is in a form that is not read. The message goes on from the file's name."""
+    """The file is intact, but dlexp does not read its form. The message follows its name."""
 
 
 def as_utf8(pieces: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:

@@ -29,7 +29,7 @@ _ACCEPTED: dict[str, Traits] = {
     "audio": set(),
     "video": set(),
 }
-"""For each kind that cannot decode every JSON value, the traits of those that it can."""
+"""The traits of the JSON values that a kind can decode. A kind not listed takes any value."""
 
 
 class FieldTypes:
@@ -54,7 +54,7 @@ class FieldTypes:
         """The keys in the order of their first use: the first few hundred, and all chosen ones."""
 
     def add(self, objects: list[dict[str, Any]]) -> None:
-        """Take account of these objects. An absent key counts as null."""
+        """Record the keys and value types of these objects. An absent key counts as null."""
         if not objects:
             return
         self._add_keys(dict.fromkeys(chain.from_iterable(objects)))
@@ -62,7 +62,7 @@ class FieldTypes:
             self._traits[name] |= _traits_of(column_of(objects, sources), kind)
 
     def update(self, other: "FieldTypes") -> None:
-        """Take account of the objects that `other` has seen."""
+        """Merge in the keys and value types that `other` has recorded."""
         if not other._has_objects:
             return
         self._add_keys(other.keys)
@@ -113,7 +113,7 @@ class FieldTypes:
         return [field.name for field in fields if float in self._of(field)]
 
     def common_dtypes(self, fields: list[Field]) -> dict[str, str]:
-        """Return one dtype for each field whose values NumPy would give several."""
+        """Return a common dtype for each field whose values would get different NumPy dtypes."""
         dtypes = {}
         for field in fields:
             traits = self._of(field) & _ACCEPTED.get(field.kind, set())
@@ -157,7 +157,7 @@ def _array_trait(value: Any) -> type | str:
 
 
 def _usual_kind(traits: Traits) -> str:
-    """Return `number` only if a tensor holds every value exactly. `json` takes any values."""
+    """Return a field's default kind. It is `number` only if a tensor holds each value exactly."""
     if traits - {NoneType} == {str}:
         return "text"
     if traits == {bool} or traits <= {int, float} or traits == {int, _BEYOND_FLOAT64}:
@@ -166,7 +166,7 @@ def _usual_kind(traits: Traits) -> str:
 
 
 def with_dtype(value: Any, dtype: str) -> Any:
-    """Return a number or a list of numbers with this dtype. Any other value is left to its kind."""
+    """Convert a number or a list of numbers to this dtype, and return any other value as it is."""
     if _array_trait(value) not in _ACCEPTED["array"]:
         return value
     return np.asarray(value, dtype)[()]

@@ -1,4 +1,4 @@
-"""Walk a tar file's headers."""
+"""List the members of a tar file by reading its headers."""
 
 import tarfile
 from typing import IO, NamedTuple
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 class _Bounded(tarfile.TarInfo):
-    """Refuses an absurd header size before `tarfile` allocates it."""
+    """A `TarInfo` that refuses an absurd header size before `tarfile` allocates memory for it."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if self.size < 0 or (self.type in b"LKxgX" and self.size > _LONGEST_HEADER):

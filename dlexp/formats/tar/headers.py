@@ -1,4 +1,4 @@
-"""Check the tar headers that were read with a sample against the index, and take its label."""
+"""Check the tar headers read with a sample against the index, and parse the sample's label."""
 
 import zlib
 from typing import NamedTuple
@@ -6,21 +6,21 @@ from typing import NamedTuple
 from dlexp.contracts import Bytes
 
 BLOCK = 512
-"""A header's length. It lies just before its member's bytes, which are padded to whole blocks."""
+"""A tar header's size. It lies just before its member's bytes, which are padded to this size."""
 LONGEST_LABEL = 64
 _LARGEST_OCTAL_SIZE = 8**11 - 1
 _WHOLE_NAME = 90  # The name field has 100 bytes, some of which a prefix such as "./" may take.
 
 
 class Member(NamedTuple):
-    """One sample of a shard."""
+    """One sample of a shard: where its image is stored, and its label."""
 
     name: str
     offset: int
     size: int
     label: int
     label_offset: int
-    """Where its `.cls` starts, or -1 if no class number lies near enough to be read with it."""
+    """The offset of the `.cls` data, or -1 if there is no numeric label to read with the image."""
     stamp: int
 
 
@@ -61,9 +61,11 @@ def is_header_of(header: Bytes, name: str, size: int) -> bool:
 def label_as_read(
     data: memoryview, start: int, offset: int, size: int, label_offset: int, expected: int
 ) -> int | None:
-    """Return a picture's label, or None if the headers are not those that the index expects.
+    """Return an image's label from the bytes just read, or None if they contradict the index.
 
-    `data` holds the shard's bytes from `start` on, and `expected` is the sample's `stamp`.
+    `data` holds the shard's bytes from the offset `start` on. `offset`, `size` and `label_offset`
+    come from the sample's `Member`, and `expected` is its `stamp`. The label is -1 if
+    `label_offset` is.
     """
     header = data[offset - start - BLOCK : offset - start]
     if _size_field(header) != size:

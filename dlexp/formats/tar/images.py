@@ -24,14 +24,14 @@ from dlexp.formats.tar.samples import BadMember, Pictures, Shard, pair_up
 from dlexp.formats.tar.sidecar import SIDECAR, moved, read_sidecar
 from dlexp.index import Array, Index, pack_classes, pack_keys, pack_versions
 
-_RUN = 8  # The samples of one read, which are about a megabyte of ImageNet.
-_GAP = 4 << 20  # More bytes of other members than this end a run, and are not read with it.
+_RUN = 8  # One read fetches this many samples, which is about a megabyte of ImageNet.
+_GAP = 4 << 20  # A larger gap between two images, in bytes, splits them into separate reads.
 _COMPARED_SHARDS = 4
 _RELABELLED = "label(s) have changed since the data was indexed, and are given as they were read."
 
 
 class ImageShards(Format):
-    """One read fetches a run of pictures, together with their headers and labels."""
+    """The format of `dataset=shards`. A read fetches several images, with headers and labels."""
 
     @cached_property
     def shards(self) -> tuple[str, ...]:
@@ -39,7 +39,7 @@ class ImageShards(Format):
         return tuple(self.index.arrays["shard_keys"].tolist())
 
     def blocks(self) -> Ranges:
-        """A run is up to 8 neighbours in a shard, or one sample that is too large to read."""
+        """Return runs of up to 8 neighbours in a shard. An oversized image is a run by itself."""
         shard, offset, size = (self.index.arrays[name] for name in ("shard", "offset", "size"))
         too_large = size > self.facts["largest"]
         apart = (np.diff(shard) != 0) | (np.diff(offset) - size[:-1] > _GAP)
@@ -48,7 +48,7 @@ class ImageShards(Format):
         return Ranges(starts, np.append(starts[1:], len(shard)))
 
     def usual_window(self, decoded_bytes: int) -> None:
-        """The dataset's window holds however large the pictures are."""
+        """Return None, so that `Shards.window` applies however large the images are."""
 
     def _bounds(self, task: Task) -> tuple[int, int]:
         """Return the offset of the task's first header, and the offset after its last byte."""
@@ -71,7 +71,10 @@ class ImageShards(Format):
     def values_of_all(
         self, tasks: Sequence[Task], data: Sequence[Sequence[Bytes]], ids: Array, scope: Scope
     ) -> Values:
-        """Labels are taken from the tar as it is now, once its headers have matched the index."""
+        """Return the images and labels, after checking their headers against the index.
+
+        A numeric label near its image comes from the bytes just read, and not from the index.
+        """
         names = ("offset", "size", "label_offset", "stamp", "label")
         rows = zip(ids.tolist(), *(self.index.arrays[n][ids].tolist() for n in names), strict=True)
         files, labels = [], []
@@ -201,9 +204,10 @@ def _number_classes(
 def _classes_only_in_training(
     store: Store, shards: dict[str, Shard], extensions: tuple[str, ...]
 ) -> list[str]:
-    """Return a doubt if validation shards lack a named class that their training twins have.
+    """Return a warning if validation shards lack a class name that the training shards have.
 
-    Only the twins of the first few shards are read, since the training set may be very large.
+    A shard is compared with the one of the matching name, as val-0.tar is with train-0.tar. Only
+    the first few are compared, since the training set may be very large.
     """
     if not (ours := {name for shard in shards.values() for name in shard.class_names.values()}):
         return []

@@ -19,7 +19,15 @@ def shard_name(number: int) -> str:
 
 
 def as_tar(samples: Iterable[tuple[int, str, bytes, int]]) -> bytes:
-    """From each sample's number, old name, bytes and label."""
+    """Return the bytes of a tar that has a `.cls` member and an image for each sample.
+
+    Args:
+        samples: Each sample's number, original file name, image bytes and label. The number becomes
+            the members' name, and only the extension of the original name is kept.
+
+    Example:
+        data = as_tar([(0, "cat/a.JPEG", jpeg, 3)])  # 000000000.cls and 000000000.jpg
+    """
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
         for number, name, data, label in samples:
             extension = posixpath.splitext(name)[1].lower().replace(".jpeg", ".jpg")
@@ -38,7 +46,19 @@ def pack(
     shard_bytes: float,
     progress: Callable[[int, int], None],
 ) -> int:
-    """Return how many shards were written. Each is followed by its index."""
+    """Write images as tar shards, each with an `.index.json`, and return the number of shards.
+
+    Args:
+        source: The store that holds the images.
+        index: The index of that image folder, with each image's key, size and label.
+        ids: The samples to write, in the order in which they are written.
+        target: The store to write to. `UsageError` is raised if it is not empty.
+        shard_bytes: A shard ends once its images have at least this many bytes.
+        progress: Is called with the number of samples written so far, and the total.
+
+    Example:
+        count = pack(source, index, range(1000), target, 256e6, lambda done, total: None)
+    """
     if taken := next(target.list(lambda name: name == ".DS_Store"), None):
         raise UsageError(f"{target.where()} already holds {taken[0]}. Pack into an empty place.")
     sizes, labels = index.arrays["size"], index.arrays["label"]

@@ -45,7 +45,7 @@ def _ending(entry: Entry) -> str:
 
 
 class Tar(Members):
-    """Reads the chosen members with their headers, and checks those against the index."""
+    """The format `tar`. It reads members with their headers, to check those against the index."""
 
     name = "tar"
     file_pattern = r"\.(tar(\.\w+)?|tgz)$"

@@ -1,4 +1,4 @@
-"""Make samples of a tar's members: pair each picture with its label, by WebDataset's key."""
+"""Group a tar's members into samples, by pairing each image with the label of its name."""
 
 import posixpath
 import re
@@ -12,28 +12,28 @@ from dlexp.formats.tar.entries import Entry
 from dlexp.formats.tar.headers import Member
 
 Pictures = Literal["auto", "first", "all"]
-_NEAR = 1 << 20  # bytes; a label that lies further from its picture is not read again with it
+_NEAR = 1 << 20  # A label more bytes than this from its image is read only during listing.
 
 
 class BadMember(Exception):
-    """Says why an intact tar gives no samples. The caller adds the tar's name."""
+    """A member makes an intact tar unusable. The caller adds the tar's name to the message."""
 
 
 @dataclass
 class Shard:
-    """What one tar holds. The lists of names are for notes."""
+    """The samples of one tar, and the names of odd members, to tell the user about."""
 
     members: list[Member] = field(default_factory=list)
     class_names: dict[int, str] = field(default_factory=dict)
     """The class of each sample whose `.cls` holds a name, by its position in `members`."""
     others: LeftOut = field(default_factory=LeftOut)
     passed_over: list[str] = field(default_factory=list)
-    """Pictures that are not the first of their key."""
+    """Images that are left out, because an earlier image has the same WebDataset key."""
     split_up: list[str] = field(default_factory=list)
-    """Pictures that share a key, and that `auto` made a sample each."""
+    """Images that share a key, but that `dataset.pictures=auto` made separate samples."""
     repeated: list[str] = field(default_factory=list)
     spare_labels: list[str] = field(default_factory=list)
-    """Each `.cls` that labels no picture."""
+    """The `.cls` members that label no image."""
     misfit: bool = False
     """Whether the shard has an `.index.json` that does not describe it."""
 
@@ -126,7 +126,8 @@ def _add(shard: Shard, picture: Entry, label: Entry | None) -> None:
 
 def _class_name(member: str, text: bytes) -> str:
     name = text.decode("utf-8-sig", "surrogateescape").strip()
-    # "3.0", "1 5" and "[2]" would be numbered as names, and so get other labels than they seem to.
+    # Refuse text such as "3.0", "1 5" and "[2]". It would be numbered as a class name, and so get
+    # another label than the number that it shows.
     if (
         not name.isprintable()
         or not any(map(str.isalpha, name))

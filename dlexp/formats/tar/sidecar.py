@@ -29,7 +29,8 @@ def read_sidecar(files: Files, key: str) -> list[Member] | None:
     them. The other headers are checked when they are read.
     """
     store, sizes = files.store, files.listed
-    with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError):  # not ours
+    # The file is absent, or `pack` did not write it.
+    with suppress(ValueError, TypeError, LookupError, AttributeError, OverflowError):
         known = json.loads(bytes(store.read(Read(key + SIDECAR, 0, sizes[key + SIDECAR]))))
         members = [_packed_member(*member) for member in known["members"]]
         if known["size"] != sizes[key] or not _lie_in_order(members, sizes[key]):
@@ -48,7 +49,7 @@ def moved(place: str) -> SampleError:
 
 
 def as_entries(members: list[Member]) -> list[Entry]:
-    """Return the entries that walking the headers of such a shard would give."""
+    """Convert an index's samples to the entries that reading the shard's headers would give."""
     entries = []
     for name, offset, size, label, label_offset, _ in members:
         label_name, text = f"{name.partition('.')[0]}.cls", b"%d" % label
@@ -58,7 +59,7 @@ def as_entries(members: list[Member]) -> list[Entry]:
 
 
 def _packed_member(name: str, offset: int, size: int, label: int) -> Member:
-    """`pack` writes a sample's `.cls`, of one block, just before the header of its image."""
+    """Build a `Member` from an index's row. `pack` puts the `.cls` two blocks before the image."""
     stamp = headers.stamp(name.encode(), f"{name.partition('.')[0]}.cls".encode())
     return Member(name, int(offset), int(size), int(label), int(offset) - 2 * BLOCK, stamp)
 
