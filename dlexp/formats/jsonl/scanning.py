@@ -90,7 +90,7 @@ class Scan:
         self.offsets, self.lengths = array("q"), array("q")
         """Each record's byte offset and length. Both stay empty if the file is not seekable."""
         self.blank_runs = array("q")
-        """Pairs: how many records lie before a run of blank lines, and how many lines it has."""
+        """Two numbers for each run of blank lines: the records before it, and its line count."""
         self.types = FieldTypes(chosen)
         self.bad = 0
         self.first_bad = ""

@@ -1,4 +1,4 @@
-"""The index that `pack` puts beside a shard: each image's name, offset, size and label."""
+"""The `.index.json` that `pack` writes beside a shard, with each image's location and label."""
 
 import io
 import json
