@@ -293,15 +293,6 @@ class Singles(Format):
         """The number of samples."""
         return len(self.index.arrays["key_offsets"]) - 1
 
-    def check_values(self, values: Values, ids: Sequence[int] | Array) -> None:
-        """Raise `UsageError` unless each field has one value per id, so that rows stay aligned."""
-        for name, column in values.items():
-            if len(column) != len(ids):
-                raise UsageError(
-                    f"{type(self).__name__}.values gave {len(column)} values of {name} for the "
-                    f"{len(ids)} samples from {self.place(int(ids[0]))} on. It must give one each."
-                )
-
     def blocks(self) -> Ranges:
         ids = np.arange(self.count, dtype=np.int64)
         return Ranges(ids, ids + 1)
