@@ -10,6 +10,7 @@ import io
 import os
 import re
 import sys
+from collections import UserDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -68,6 +69,8 @@ def _describe(
         if not isinstance(name, str) or _SCRATCH.search(name):
             continue
         inner = f"{path}.{name}"
+        if isinstance(member, UserDict):  # such as a tokenizer's BatchEncoding
+            member = member.data
         if name.lstrip("_") in _CHOOSING_ATTRIBUTES and isinstance(member, str | int):
             yield inner, short_digest(str(member).encode())
         elif isinstance(member, str | bytes) and len(member) >= max(samples, _LONGER_THAN_A_PATH):

@@ -1,6 +1,7 @@
 """A state is refused for other data, and accepted for a faithful copy."""
 
 import shutil
+from collections import UserDict
 from itertools import islice
 from pathlib import Path
 
@@ -173,8 +174,9 @@ class Record:
         lambda order: "".join(chr(97 + n) for n in order) * 50,
         lambda order: dict(enumerate(order)),
         lambda order: Record(list(order)),
+        lambda order: UserDict(input_ids=list(order)),
     ],
-    ids=["records", "pictures", "a corpus", "a dict", "a helper"],
+    ids=["records", "pictures", "a corpus", "a dict", "a helper", "encodings"],
 )
 def test_samples_in_objects_of_the_users_own(held):
     state = state_of(dataset=Holder(items=held(range(20))))
