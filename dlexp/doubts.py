@@ -11,7 +11,7 @@ from typing import Literal, get_args
 
 from dlexp.errors import UsageError
 
-Topic = Literal["labels", "splits", "masks"]
+Topic = Literal["labels", "splits", "masks", "rows"]
 _RELEASED: dict[str, Topic] = {
     "splits are read together: ": "splits",
     "the labels after it shift": "labels",

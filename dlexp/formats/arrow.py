@@ -193,6 +193,7 @@ class Arrow(Format):
     @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:
         require("parquet", "pyarrow")
+        from dlexp.formats.parquet.class_names import ClassNames
         from dlexp.formats.parquet.features import nested_media_notes, usual_kinds
 
         layouts = files.scan(partial(_layout, files, options.max_group_mb))
@@ -220,7 +221,12 @@ class Arrow(Format):
             "row_offsets": np.cumsum([0, *(batch.rows for batch in batches)], dtype=np.int64),
             "schema": np.frombuffer(first.schema, np.uint8),
         }
-        return Listed(fields, found | pack_counts(counts), nested_media_notes(schema, fields))
+        class_names, columns = ClassNames(), {s for field in fields for s in field.sources}
+        for key, layout in layouts.items():
+            if layout.batches:
+                class_names.add(where(key), _parsed_schema(layout.schema), columns)
+        notes = nested_media_notes(schema, fields) + class_names.doubts
+        return Listed(fields, found | pack_counts(counts), notes)
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
         super().__init__(index, facts)

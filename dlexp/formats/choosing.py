@@ -25,6 +25,9 @@ from dlexp.index import Index, pack_versions
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
+_EXPORTS = (".json", ".csv", ".tsv", ".txt", ".xlsx", ".pkl")
+"""The endings under which a table is often saved a second time."""
+
 
 @cache
 def built_in_formats() -> dict[str, type[Format]]:
@@ -76,6 +79,8 @@ def _guess(files: Files, options: "Records") -> str:
     }
     if (name := _by_names(sizes, members)) != "folder" or not sizes:
         return name
+    if not members and _is_one_json_table(files):
+        return "jsonl"
     largest = max(sizes, key=sizes.__getitem__)
     stem = without_ending(largest).rpartition(".")[0]
     is_field = stem and any(key.startswith(f"{stem}.") and key != largest for key in sizes)
@@ -85,6 +90,17 @@ def _guess(files: Files, options: "Records") -> str:
     key = "" if "" in files.sizes else largest
     formats = built_in_formats().items()
     return next((name for name, format in formats if format.suggested_by(files, key)), "folder")
+
+
+def _is_one_json_table(files: Files) -> bool:
+    """Return whether the files are a .json of rows and its exports, as data.csv is of data.json."""
+    keys = [key for key in files.sizes if not is_no_data(key)]
+    if not 1 < len(keys) <= len(_EXPORTS) or not all(key.endswith(_EXPORTS) for key in keys):
+        return False
+    stem, *others = {key.rpartition(".")[0] for key in keys}
+    if others or f"{stem}.json" not in keys:
+        return False
+    return built_in_formats()["jsonl"].suggested_by(files, f"{stem}.json")
 
 
 def _by_names(sizes: dict[str, int], members: tuple[str, ...]) -> str:
@@ -97,9 +113,16 @@ def _by_names(sizes: dict[str, int], members: tuple[str, ...]) -> str:
     # The greedy `.*` lets a name's last extension decide.
     patterns = re.compile(f".*(?:{named})", re.IGNORECASE)
     totals: Counter[str] = Counter()
+    stems = set()
     for key, size in sizes.items():
         found = None if key.endswith(members) else patterns.match(key)
         totals[str(found.lastgroup) if found else "folder"] += size + 1
+        if found:
+            stems.add(without_ending(key).rpartition(".")[0])
+    # data.json beside data.jsonl is the same table again, and no field of a folder's sample.
+    for twin in {stem + ending for stem in stems for ending in _EXPORTS} & sizes.keys():
+        if not twin.endswith(members):
+            totals["folder"] -= sizes[twin] + 1
     return "tar" if "tar" in totals else max(totals, key=totals.__getitem__, default="folder")
 
 

@@ -248,7 +248,6 @@ def unusual_types(file):
             "map": pa.array([[(word, 1)] for word in words], pa.map_(pa.string_view(), pa.int8())),
             "json": pa.array(["{}"] * 100, pa.json_()),
             "uuid": pa.array([bytes(16)] * 100, pa.uuid()),
-            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((100, 2, 2))),
             "nothing": pa.nulls(100),
             "duration": pa.array(range(100), pa.duration("s")),
             "day": pa.array(range(100), pa.date32()),

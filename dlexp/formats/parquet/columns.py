@@ -7,6 +7,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from dlexp.errors import UsageError
+from dlexp.formats.parquet.class_names import ClassNames
 
 
 def partitions(key: str) -> dict[str, str | None]:
@@ -49,8 +50,9 @@ def batchable(kind: Any) -> Any:
 class Columns:
     """Collects the chosen columns' types file by file, and widens each type to fit all files."""
 
-    def __init__(self, chosen: list[str] | None) -> None:
-        self._chosen = chosen
+    def __init__(self, chosen: list[str] | None, refuse_others: bool = False) -> None:
+        self._chosen, self._refuse_others = chosen, refuse_others
+        self.class_names = ClassNames()
         self._first = ""
         self.types: dict[str, Any] = {}
         self.folders: list[dict[str, Any]] = []
@@ -72,6 +74,15 @@ class Columns:
                 f"pandas' stored index is left out: {', '.join(left_out)}. To read it, name it in "
                 "dataset.columns."
             )
+        if self._refuse_others:
+            known = {*names, "__index_level_0__", *(n for n in stored_index if isinstance(n, str))}
+            if others := [name for name in there if name not in known]:
+                raise UsageError(
+                    f"{where} has the column {others[0]}, and {self._first or 'the first file'} "
+                    "does not. Choose columns that all have in dataset.fields, as in "
+                    f"dataset.fields.x={names[0]}."
+                )
+        self.class_names.add(where, schema, names)
         self._first = self._first or where
         if self.types and (odd := sorted(self.types.keys() ^ set(names))):
             has, lacks = (where, self._first) if odd[0] in names else (self._first, where)

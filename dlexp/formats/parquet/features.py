@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from dlexp.fields import Field
 from dlexp.fields.naming import LABEL_NAMES, MEDIA_KINDS, has_named_kind
-from dlexp.formats.parquet.groups import numpy_type
+from dlexp.formats.parquet.groups import numpy_type, shaped_tensors
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
@@ -99,7 +99,8 @@ def declarations(schema: Any, fields: Sequence[Field], options: "Records") -> di
         feature = features.get(field.sources[0], {})
         element = _element(feature)
         if not (has_named_kind(options.fields, field.name) or options.decode):
-            kind = "array" if _is_array(feature) else _media_kind(element)
+            is_array = _is_array(feature) or _is_tensor_of_numbers(schema, field.sources[0])
+            kind = "array" if is_array else _media_kind(element)
             field = field._replace(kind=kind or field.kind)
         refined.append(field)
         own = declared[field.name] = {}
@@ -115,6 +116,13 @@ def declarations(schema: Any, fields: Sequence[Field], options: "Records") -> di
             own["list"] = _is_list_of_files(schema.field(field.sources[0]).type)
     classes = _classes(features, fields)
     return {"fields": refined, "declared": declared, "exif": upright, "classes": classes}
+
+
+def _is_tensor_of_numbers(schema: Any, column: str) -> bool:
+    stored = schema.field(column).type if column in schema.names else None
+    if not isinstance(stored, pa.FixedShapeTensorType):
+        return False
+    return numpy_type(stored.storage_type) is not None
 
 
 def _is_list_of_files(stored: Any) -> bool:
@@ -171,6 +179,9 @@ def raw_values(field: Field, columns: Any, facts: dict[str, Any]) -> Any:
 def _as_list(column: Any, kind: str, declared: dict[str, Any]) -> Any:
     if not isinstance(column, pa.Array):
         return column
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        tensors = [_as_tensor(column[at : at + 1]) for at in range(len(column))]
+        return [t.tolist() if kind == "json" and t is not None else t for t in tensors]
     if "shape" in declared:
         # The column is an extension array if `datasets` has been imported.
         column = getattr(column, "storage", column)
@@ -187,6 +198,14 @@ def _as_list(column: Any, kind: str, declared: dict[str, Any]) -> Any:
             _as_array(column[at : at + 1], _fixed_shape(column.type)) for at in range(len(column))
         ]
     return column.to_pylist()
+
+
+def _as_tensor(row: Any) -> Any:
+    """Return one row of a `fixed_shape_tensor` as an array, or None if it is null."""
+    if row.null_count:
+        return None
+    flat = row.storage.flatten().to_numpy(zero_copy_only=False)
+    return shaped_tensors(flat[np.newaxis], row.type)[0]
 
 
 def _fixed_shape(stored: Any) -> list[int]:

@@ -33,7 +33,8 @@ def list_fields(files: Files, options: "Records") -> Listed:
     stored = usual_kinds(schema)
     fields = choose(options.fields, stored, store.where())
     columns = list(dict.fromkeys(source for field in fields for source in field.sources))
-    index = index_parquet(files, footers, columns, options.max_group_mb * 1e6)
+    limit, wants_all = options.max_group_mb * 1e6, options.fields is None
+    index = index_parquet(files, footers, columns, limit, refuse_others=wants_all)
     for name in json.loads(index.arrays["facts"].tobytes())["with_nulls"]:
         if stored[name] in ("number", "array"):
             stored[name] = "json"  # a tensor cannot hold a null

@@ -53,7 +53,7 @@ class RowGroups(Format):
         # The dtypes are decided for the whole dataset, so that a column has the same type in every
         # batch. None means that the column stays an Arrow array.
         self._dtypes = {
-            name: None if name in facts["with_nulls"] else numpy_type(kind)
+            name: None if name in facts["with_nulls"] else numpy_type(tensor_storage(kind))
             for name, kind in self._types.items()
         }
         self._footer = lru_cache(_PARSED_FOOTERS)(self._parse_footer)
@@ -205,10 +205,25 @@ def numpy_type(kind: Any) -> Any:
     return np.dtype(bool if kind.bit_width == 1 else f"{letter}{kind.bit_width // 8}")
 
 
+def tensor_storage(kind: Any) -> Any:
+    """Return the list type that stores a `fixed_shape_tensor`, or any other type as it is."""
+    return kind.storage_type if isinstance(kind, pa.FixedShapeTensorType) else kind
+
+
+def shaped_tensors(flat: Any, kind: Any) -> Any:
+    """Return the flat rows of a `fixed_shape_tensor` with their shape and their order of axes."""
+    axes = kind.permutation or range(len(kind.shape))
+    stored = flat.reshape(len(flat), *kind.shape)
+    return np.ascontiguousarray(stored.transpose(0, *(axis + 1 for axis in axes)))
+
+
 def _converted(array: Any, dtype: Any) -> Any:
     """Return the column as a NumPy array, or unchanged if `dtype` is None or it has nulls."""
     if dtype is None or array.null_count:
         return array
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        flat = _converted(array.storage, dtype)
+        return shaped_tensors(flat, array.type) if isinstance(flat, np.ndarray) else array
     if isinstance(array, pa.FixedSizeListArray):
         values = _converted(array.flatten(), dtype)
         if not isinstance(values, np.ndarray):

@@ -102,9 +102,11 @@ def index_parquet(
     chosen: list[str] | None,
     max_group_bytes: float,
     stream_group_bytes: float = math.inf,
+    refuse_others: bool = False,
 ) -> Index:
     """Return the index of the chosen columns, and narrow `files` to those that have rows."""
-    store, columns = files.store, Columns(chosen)
+    # With `refuse_others`, `chosen` is meant to be every column, so a file with more is an error.
+    store, columns = files.store, Columns(chosen, refuse_others)
     parsed: list[_File] = []
     bad: dict[str, str] = {}
     too_large: dict[str, str] = {}
@@ -139,7 +141,7 @@ def index_parquet(
 
     columns.type_partitions()
     files.sizes = {file.key: files.sizes[file.key] for file in filled}
-    notes = list(columns.notes)
+    notes = columns.notes + columns.class_names.doubts
     if large := [
         (file.key, g) for file in filled for g in file.groups if g.size > stream_group_bytes
     ]:

@@ -48,6 +48,8 @@ class Layout(NamedTuple):
     offset: int
     """The position of the first token, in bytes."""
     tokens: int
+    width: int = 0
+    """The tokens in each row of an array that has several rows. It is 0 for a flat file."""
 
 
 def of_megatron(store: Store, key: str, size: int) -> Layout:
@@ -147,4 +149,6 @@ def _of_numpy(head: bytes) -> Layout:
             f"it holds {dtype.str}, and tokens are little-endian integers in C order. Save it "
             "again as ids.astype('<i4', order='C'), or leave it out with a pattern in dataset.path"
         )
-    return Layout("npy", dtype.name, file.tell(), math.prod(shape))
+    sides = [side for side in shape if side != 1]
+    width = sides[-1] if len(sides) > 1 else 0
+    return Layout("npy", dtype.name, file.tell(), math.prod(shape), width)

@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlexp.contracts import Read, Store
+from dlexp.doubts import doubt
 from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields.token_types import SAMPLE_BYTES
 from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
+from dlexp.formats.tokens.companions import find_companions
 from dlexp.formats.tokens.headers import Layout, of_bare_array, of_datatrove, of_header, of_megatron
 from dlexp.index import Index, pack_keys, pack_versions
 
@@ -107,6 +109,21 @@ def _no_token_files(store: Store, keys: Collection[str], others: LeftOut) -> Usa
     )
 
 
+def _straddling(store: Store, layouts: dict[str, Layout]) -> list[str]:
+    """Return a doubt if a file has rows, for samples that are cut without regard to them."""
+    for key, layout in layouts.items():
+        if layout.width:
+            alike = all(layout.width == (v.width or v.tokens) for v in layouts.values())
+            first = "" if alike else "choose files of that width in dataset.path, and "
+            text = (
+                f"{store.where(key)} has rows of {layout.width:,} tokens, and samples would run "
+                f"from one row into the next. To make each row a sample, {first}set "
+                f"dataset.seq_len={layout.width - 1}."
+            )
+            return [doubt("rows", text)]
+    return []
+
+
 def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int | None) -> Index:
     """Return the index of the store's token files, after reading the start of each.
 
@@ -123,9 +140,11 @@ def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int 
     if store.where().endswith(".idx"):
         raise UsageError(f"{store.where()} is an index. Give the .bin beside it.")
     files.keep(lambda key: key.lower().endswith(_ENDINGS) and not _INDEX_MAP.search(key))
+    markers = {name for key in files.sizes for name in (f"{key[:-4]}.idx", f"{key}.metadata")}
+    companions = find_companions(files.sizes)
+    files.keep(lambda key: key not in companions)
+    files.use_markers(markers | companions)
     keys = list(files.sizes)
-    markers = {name for key in keys for name in (f"{key[:-4]}.idx", f"{key}.metadata")}
-    files.use_markers(markers)
     if not keys:
         raise _no_token_files(store, files.listed, files.left_out)
     layouts = files.scan(_Inspector(store, files.listed, dtype, vocab_size).checked_layout)
@@ -133,6 +152,9 @@ def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int 
         examples = " and ".join(f"{key} is {kind}" for kind, key in types.items())
         raise UsageError(f"The files' tokens differ in type: {examples}. Choose some by a pattern.")
     notes = files.notes("file(s) hold no tokens")
+    notes += LeftOut(companions).notes(
+        "file(s) are named like masks, labels or lengths", "If one holds tokens, rename it."
+    )
     short = [key for key in keys if layouts[key].tokens <= seq_len]
     if not (used := {key: layouts[key] for key in keys if layouts[key].tokens > seq_len}):
         longest = max(layout.tokens for layout in layouts.values())
@@ -144,11 +166,20 @@ def index_tokens(store: Store, seq_len: int, dtype: str | None, vocab_size: int 
         notes.append(
             f"{len(short):,} file(s) hold no whole sample and are left out, such as {short[0]}."
         )
-    if tails := sum((layout.tokens - 1) % seq_len for layout in used.values()):
+    widths = {layout.width or layout.tokens for layout in used.values()}
+    by_row = widths == {seq_len + 1} and any(layout.width for layout in used.values())
+    overlap = 0 if by_row else 1
+    step = seq_len + 1 - overlap
+    if not by_row:
+        notes += _straddling(store, used)
+    if tails := sum((layout.tokens - overlap) % step for layout in used.values()):
         notes.append(f"{tails:,} token(s) at the files' ends fill no sample and are left out.")
-    facts = {"dtype": next(iter(types)), "formats": sorted({v.format for v in used.values()})}
+    formats = sorted({layout.format for layout in used.values()})
+    facts: dict[str, object] = {"dtype": next(iter(types)), "formats": formats}
+    if by_row:
+        facts["by_row"] = True
     arrays = {
-        "firsts": np.cumsum([0, *((layout.tokens - 1) // seq_len for layout in used.values())]),
+        "firsts": np.cumsum([0, *((layout.tokens - overlap) // step for layout in used.values())]),
         "offset": np.array([layout.offset for layout in used.values()], np.int64),
         "facts": np.frombuffer(json.dumps(facts | {"seq_len": seq_len}).encode(), np.uint8),
     }

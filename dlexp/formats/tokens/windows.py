@@ -25,7 +25,9 @@ class TokenFiles(Format):
         listed = json.loads(index.arrays["facts"].tobytes())
         self._seq_len, self._dtype = listed["seq_len"], np.dtype(listed["dtype"])
         self._firsts, self._offsets = index.arrays["firsts"], index.arrays["offset"]
-        self._stride = self._seq_len * self._dtype.itemsize
+        # Neighbouring samples share one token, unless each is a row of a 2-D array.
+        self._overlap = 0 if listed.get("by_row") else self._dtype.itemsize
+        self._stride = (self._seq_len + 1) * self._dtype.itemsize - self._overlap
         self.details = {"format": " and ".join(listed["formats"]), "token type": listed["dtype"]}
 
     def blocks(self) -> Ranges:
@@ -40,7 +42,7 @@ class TokenFiles(Format):
         ids = task.ids if isinstance(task, IdBatchTask) else np.array([task.start])
         files = self._firsts.searchsorted(ids, "right") - 1
         offsets = self._offsets[files] + (ids - self._firsts[files]) * self._stride
-        length = self._stride * (1 if single else task.stop - task.start) + self._dtype.itemsize
+        length = self._stride * (1 if single else task.stop - task.start) + self._overlap
         used = np.array(sorted(set(files.tolist())))
         keys = [*map(self.index.key, used.tolist())]
         return Scattered(keys, used.searchsorted(files), offsets, length)
@@ -49,5 +51,5 @@ class TokenFiles(Format):
         """Return the samples as a view of `data`. Consecutive ones overlap by one token."""
         stored = data[0] if len(data) == 1 else b"".join(data)
         size, shape = self._dtype.itemsize, (task.stop - task.start, self._seq_len + 1)
-        stride = self._stride + size if isinstance(task, IdBatchTask) else self._stride
+        stride = self._stride + self._overlap if isinstance(task, IdBatchTask) else self._stride
         return {"tokens": np.ndarray(shape, self._dtype, stored, 0, (stride, size))}
