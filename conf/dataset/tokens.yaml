@@ -5,7 +5,7 @@ limit: null
 subset: first # which `limit` samples: first or random
 manifest: null # a file that keeps the listing, so that only the first start lists
 stale_manifest: fail # if the data has changed since: fail, relist, or keep the manifest's listing
-accept: null # labels, splits or both: train although these look wrong
+accept: null # splits, rows or both: train although these look wrong
 seq_len: 2048 # a sample has one token more, for the last target
 dtype: null # of a bare array, such as uint16
 vocab_size: null # a bare array's first ids are checked against it
