@@ -14,7 +14,7 @@ import numpy as np
 from dlexp.contracts import Bytes
 from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields import Field, Values, choose
-from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension
+from dlexp.fields.naming import MEDIA_KINDS, has_named_kind, kind_by_extension
 from dlexp.formats import compression
 from dlexp.formats.base import Format
 from dlexp.index import Array, Index
@@ -34,6 +34,22 @@ class Selection(NamedTuple):
     facts: dict[str, Any]
     lost: Array
     """A row of (sample, ending number) for each file that the default fields leave unread."""
+
+    def photographs(self, names: Sequence[str], options: "Records") -> list[str]:
+        """Return the files of the samples' only image field, unless the user has vouched for it.
+
+        Args:
+            names: The name of each sample, whether it is kept or not.
+            options: The dataset. A kind or a pattern in `dataset.fields` vouches for a field.
+        """
+        columns = [at for at, field in enumerate(self.fields) if field.kind == "image"]
+        if len(columns) != 1:
+            return []
+        field, endings = self.fields[columns[0]], self.facts["endings"]
+        if has_named_kind(options.fields, field.name) or "*" in field.sources[0]:
+            return []
+        numbers = np.where(self.kept, self.members[:, columns[0], 0], -1).tolist()
+        return [f"{name}.{endings[n]}" for name, n in zip(names, numbers, strict=True) if n >= 0]
 
     def notes(self, name_of: Callable[[int, str], str]) -> list[str]:
         """Return a note on the files in `lost`. `name_of(sample, ending)` gives a file's name."""

@@ -1,6 +1,6 @@
 """List a dataset's files, choose among them, and look into each. Every format does that here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, TypeVar
 
@@ -89,6 +89,10 @@ class Files:
         """Stop counting these files as left out, because the format reads them as metadata."""
         self._leftovers -= markers
         self.left_out = LeftOut(self.listed.keys() - self.sizes.keys() - self._leftovers - markers)
+
+    def forget(self, keys: Collection[str]) -> None:
+        """Drop files from `sizes` without a note, for a format that has written its own."""
+        self.sizes = {key: size for key, size in self.sizes.items() if key not in keys}
 
     def leftover_notes(self) -> list[str]:
         """Return the note on backups and the like, for a format that does not call `notes`."""

@@ -11,11 +11,16 @@ from dlexp.doubts import doubt
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "validation"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "validation"),
+    "trainval": "trainval",
     **dict.fromkeys(("test", "testing"), "test"),
 }
-"""Maps the words that people use for a split to one of three names."""
-SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])", re.IGNORECASE | re.ASCII)
+"""Maps the words that people use for a split to one name for each split."""
+_JOINED = "(?:data)?sets?|data|splits?|files?|images?|imgs?|samples?|(?-i:[AB])"
+"""What may follow a split's word with no separator, as in `trainset` and CycleGAN's `testA`."""
+SPLIT_WORD = re.compile(
+    f"(?<![a-z])({'|'.join(SPLITS)})(?=(?:{_JOINED})?(?![a-z]))", re.IGNORECASE | re.ASCII
+)
 
 
 class _Mark(NamedTuple):
@@ -86,6 +91,33 @@ def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
     Example:
         notes += mixed_splits(["data/train-0.parquet", "data/test-0.parquet"])
     """
+    if not (found := _mixture(keys, are_samples)):
+        return []
+    splits, pattern = found
+    text = f"Files of {splits}. To read one, end dataset.path in a pattern such as /{pattern}."
+    return [doubt("splits", text)]
+
+
+def mixed_splits_in_tars(tars: Iterable[str], members: Iterable[str]) -> list[str]:
+    """Return a doubt if the members of tar files belong to several splits.
+
+    Args:
+        tars: The tar files. If their own names tell the splits apart, `mixed_splits` says so.
+        members: The samples' names, as in `mixed_splits_in_tars(["a.tar"], ["train/0", "val/0"])`.
+    """
+    found = _mixture((name.removeprefix("./") for name in members), are_samples=True)
+    if not found or _mixture(tars, are_samples=False):
+        return []
+    splits, pattern = found
+    text = (
+        f"Tar members of {splits}. To read one, give only tar files that hold no other split, or "
+        f"unpack them and give the folder, with a pattern such as /{pattern}."
+    )
+    return [doubt("splits", text)]
+
+
+def _mixture(keys: Iterable[str], are_samples: bool) -> tuple[str, str] | None:
+    """Return words on the splits and a pattern that picks one, or None if they are not mixed."""
     keys = list(keys)
     start = commonprefix(keys).rfind("/") + 1  # noqa: RUF071 (it is cut at a slash)
     counts: defaultdict[str, int] = defaultdict(int)
@@ -95,7 +127,7 @@ def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
     # Searching one long text is quick, and rules out most datasets of millions of files.
     text = "\n".join(counts).lower()
     if len({split for word, split in SPLITS.items() if word in text}) < 2:
-        return []
+        return None
     marks: defaultdict[str, set[_Mark]] = defaultdict(set)
     marked = 0
     for name, count in counts.items():
@@ -103,18 +135,14 @@ def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
             marks[SPLITS[mark.word.lower()]].add(mark)
             marked += count
     if len(marks) < 2:
-        return []
+        return None
     if are_samples and marked < len(keys):
         shapes = [shape for own in marks.values() for shape in {mark.shape for mark in own}]
         if marked * 2 <= len(keys) or len(set(shapes)) == len(shapes):
-            return []
+            return None
     examples = " and ".join(sorted(min(mark.path for mark in own) for own in marks.values()))
-    pattern = _pattern(marks["train" if "train" in marks else min(marks)])
-    text = (
-        f"Files of {len(marks)} splits are read together: {examples}. "
-        f"To read one, end dataset.path in a pattern such as /{pattern}."
-    )
-    return [doubt("splits", text)]
+    first = min(marks, key=lambda split: (not split.startswith("train"), split))
+    return f"{len(marks)} splits are read together: {examples}", _pattern(marks[first])
 
 
 def _pattern(marks: set[_Mark]) -> str:
@@ -134,6 +162,7 @@ def _pattern(marks: set[_Mark]) -> str:
     word = words[0] if len(words) == 1 else f"{{{','.join(words)}}}"
     after = common(mark.after for mark in marks)
     if after is None or (after and not all(mark.is_folder for mark in marks)):
-        following = common(mark.after[:1] for mark in marks) or ""
+        joined = common(re.split("[^A-Za-z]", mark.after)[0] for mark in marks)
+        following = joined or common(mark.after[:1] for mark in marks) or ""
         after = "*" if following.isdigit() else f"{following}*"
     return "/".join([*folders, before + word + after])

@@ -4,15 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from dlexp.doubts import doubt
 from dlexp.errors import UsageError
 from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension
-from dlexp.fields.picture_names import PHOTO_NAME, kind_by_name
+from dlexp.fields.picture_names import kind_by_name
 
 Sample = tuple[str, list[str]]
 """A sample's name, and the ending of each of its files, as in `("a", ["jpg", "txt"])`."""
 LAST_ENDING = re.compile(r"\.([^./]+(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
-_MASK_SUFFIX = re.compile(r"(.+)([_-](?:masks?|seg|segmentation|depth))", re.IGNORECASE)
 
 
 def key_of(name: str, ending: str) -> str:
@@ -115,49 +113,3 @@ def by_patterns(keys: list[str], sources: Sequence[str]) -> list[Sample]:
         if found := next(filter(None, (pattern.fullmatch(key) for pattern in patterns)), None):
             groups[found[2]].append(f"{found[1]}*{found[3]}")
     return sorted(groups.items())
-
-
-def unpaired_masks(samples: list[Sample]) -> list[str]:
-    """Return a warning if masks would be read as separate photographs.
-
-    The warning is a doubt (see `dlexp.doubts`), and gives the patterns that would pair them.
-    """
-    is_picture = {
-        ending: kind_by_extension(ending.lower()) == "image"
-        for ending in {endings[0] for _, endings in samples}
-    }
-    pictures = {name: endings[0] for name, endings in samples if is_picture[endings[0]]}
-    if not (patterns := _in_parallel_folders(pictures) or _with_a_suffix(pictures)):
-        return []
-    image, other, kind = patterns
-    text = (
-        f"The files {other} seem to belong to {image}, but each would be a photograph of its own. "
-        f"To pair them, set 'dataset.fields.image={image}' 'dataset.fields.{kind}={other}:{kind}'."
-    )
-    return [doubt("masks", text)]
-
-
-def _in_parallel_folders(pictures: dict[str, str]) -> tuple[str, str, str] | None:
-    folders = {name.rpartition("/")[0]: ending for name, ending in pictures.items()}
-    for folder, ending in folders.items():
-        parts = folder.split("/")
-        for at, part in enumerate(parts):
-            if not PHOTO_NAME.fullmatch(part):
-                continue
-            for other, other_ending in folders.items():
-                theirs = other.split("/")
-                is_parallel = len(theirs) == len(parts) and theirs[:at] == parts[:at]
-                if is_parallel and (kind := kind_by_name(theirs[at], loosely=True)):
-                    image, mask = "/".join(parts[: at + 1]), "/".join(theirs[: at + 1])
-                    return f"{image}/*.{ending}", f"{mask}/*.{other_ending}", kind
-            return None
-    return None
-
-
-def _with_a_suffix(pictures: dict[str, str]) -> tuple[str, str, str] | None:
-    candidates = (name for name in pictures if name[-1:].isalpha())
-    for found in filter(None, map(_MASK_SUFFIX.fullmatch, candidates)):
-        if found[1] in pictures:
-            kind = kind_by_name(found[2]) or "mask"
-            return f"*.{pictures[found[1]]}", f"*{found[2]}.{pictures[found[0]]}", kind
-    return None

@@ -15,6 +15,7 @@ from dlexp.formats.foreign import refuse_foreign
 from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
 from dlexp.formats.splits import mixed_splits
+from dlexp.formats.unpaired import unpaired_masks
 from dlexp.index import Array, Index, pack_classes, pack_keys
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -88,6 +89,7 @@ def index_images(
         notes += unnamed.notes("image(s) are in folders that dataset.classes does not name")
         notes += unused_classes(labels, set(found))
         notes += mixed_splits((key.partition("/")[2] for key in keys if key.count("/") > 1), True)
+    notes += unpaired_masks(keys, "images")
     notes += others.notes("file(s) have other extensions", how_to_take_in(others, extensions))
     arrays = {
         "size": np.array([sizes[key] for key in keys], np.int64),

@@ -1,21 +1,25 @@
 """Label a folder's pictures or clips by their folders, as Hugging Face's `imagefolder` does."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dlexp.contracts import Bytes, Read, Scope, Store, Task
+from dlexp.doubts import doubt
 from dlexp.errors import UsageError
 from dlexp.fields import Field, Values
 from dlexp.formats.base import Format, Singles
 from dlexp.formats.classes import Classes, doubts, given_labels, unused_classes
+from dlexp.formats.folder.grouping import Sample, key_of
 from dlexp.index import HINTS, Array, Index, pack_classes
 
 SOURCE = "label"
 """In `dataset.fields`, this source name means the name of the folder that holds a sample."""
 _FOUND = f"{HINTS}classes"
+_STRAY_SHARE = 0.25
 
 
 def found_classes(names: Iterable[str]) -> list[str]:
@@ -27,21 +31,24 @@ def found_classes(names: Iterable[str]) -> list[str]:
 
 
 def list_classes(
-    store: Store, names: list[str], given: Classes, is_chosen: bool
+    store: Store, samples: list[Sample], given: Classes, is_chosen: bool
 ) -> tuple[dict[str, Array], list[str]]:
     """Return the index's arrays for the class folders, and the notes on them.
 
     Args:
         store: The dataset's folder.
-        names: The samples' names, with their folders.
+        samples: The samples, whose names include their folders.
         given: The value of `dataset.classes`.
         is_chosen: Whether `dataset.fields` names the label, which must then exist.
     """
+    names = [name for name, _ in samples]
     found = found_classes(names)
+    uneven, is_rare = ("", False) if found else _uneven_depths(samples)
     if not found and (is_chosen or given is not None):
+        cause = uneven or f"{store.where()} has no class folders."
         raise UsageError(
-            f"{store.where()} has no class folders at one depth. Leave dataset.classes out, and "
-            f"the source {SOURCE} out of dataset.fields."
+            f"{cause} To do without labels, leave dataset.classes out, and the source {SOURCE} out "
+            "of dataset.fields."
         )
     if given is not None:
         labels = given_labels(store, given, found)
@@ -49,9 +56,40 @@ def list_classes(
             raise UsageError(f"dataset.classes lacks the folder {unknown[0]}. Add it.")
         return pack_classes(labels), unused_classes(labels, found)
     arrays = {_FOUND: np.frombuffer(json.dumps(found).encode(), np.uint8)}
+    if uneven:
+        return arrays, [doubt("labels", uneven) if is_rare else uneven]
+    if len(found) == 1 and len({name.rpartition("/")[0] for name in names}) > 1:
+        note = (
+            f"Each file's own folder is called {found[0]}, so the folders give no classes. "
+            "dataset=images takes them from the top folders."
+        )
+        return arrays, [note]
     if len(found) > 1 and names[0].count("/") == 1:
         return arrays, doubts(store, found, set(found), [])
     return arrays, []
+
+
+def _uneven_depths(samples: list[Sample]) -> tuple[str, bool]:
+    """Describe the samples that lie at another depth than most do, or return "" if none does.
+
+    The second result says whether they are a few strays among what would be class folders.
+    """
+    depths = Counter(name.count("/") for name, _ in samples)
+    if len(depths) < 2:
+        return "", False
+    usual = max(depths, key=lambda depth: (depths[depth], depth))
+    odd = [key_of(name, own[0]) for name, own in samples if name.count("/") != usual]
+    even = [(name, own) for name, own in samples if name.count("/") == usual]
+    text = (
+        f"The folders give no label, since {len(odd):,} sample(s) lie at another depth than the "
+        f"rest, such as {odd[0]}."
+    )
+    if len(found_classes(name for name, _ in even)) < 2:
+        return text, False
+    endings = sorted({ending.rpartition(".")[2] for _, own in even for ending in own})
+    ending = endings[0] if len(endings) == 1 else f"{{{','.join(endings)}}}"
+    advice = f"Move them, or end dataset.path in /{'*/' * usual}*.{ending} to leave them out."
+    return f"{text} {advice}", len(odd) <= _STRAY_SHARE * len(samples)
 
 
 def classes_of(index: Index, count: int) -> list[str]:

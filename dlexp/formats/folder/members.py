@@ -17,11 +17,11 @@ from dlexp.formats.folder.grouping import (
     by_endings,
     by_patterns,
     key_of,
-    unpaired_masks,
 )
 from dlexp.formats.members import Members, MemberTable
 from dlexp.formats.notes import LeftOut, is_no_data
 from dlexp.formats.scan import Files
+from dlexp.formats.unpaired import unpaired_masks
 from dlexp.index import pack_keys
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ def _list_folder(files: Files, options: "Records") -> Listed:
     if added and not chosen:
         raise UsageError("dataset.fields names only the label. Add a file's ending, such as jpg.")
     found = table.select(chosen or None, options, store.where())
+    masks = unpaired_masks(found.photographs([name for name, _ in samples], options), "records")
     kept = found.kept & (found.members[..., 2] >= 0).any(1)
     unused.update(key_of(name, e) for name, own in compress(samples, (~kept).tolist()) for e in own)
     samples = list(compress(samples, kept.tolist()))
@@ -81,9 +82,14 @@ def _list_folder(files: Files, options: "Records") -> Listed:
     notes += found.notes(lambda sample, ending: key_of(names[kept[:sample].sum()], ending))
     is_plain = options.fields is None and _is_one_medium(found.fields)
     if added or options.classes is not None or is_plain:
-        class_arrays, class_notes = labels.list_classes(store, names, options.classes, bool(added))
+        class_arrays, class_notes = labels.list_classes(
+            store, samples, options.classes, bool(added)
+        )
         arrays |= class_arrays
-        notes += (is_plain and unpaired_masks(samples)) or class_notes
+        notes += [] if masks else class_notes
+    notes += masks
+    if any("*" in ending for ending in table.endings):
+        files.forget(unused)  # Patterns such as train/*.png choose a split.
     file = posixpath.basename(store.where()) if "" in sizes else None
     return Listed(found.fields, arrays, notes, found.facts | {"file": file})
 

@@ -17,11 +17,12 @@ from dlexp.formats.folder.images import EXTENSIONS, how_to_take_in
 from dlexp.formats.foreign import refuse_foreign
 from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
-from dlexp.formats.splits import training_twins
+from dlexp.formats.splits import mixed_splits_in_tars, training_twins
 from dlexp.formats.tar.entries import entries_of, refuse_compressed
 from dlexp.formats.tar.headers import BLOCK, LONGEST_LABEL, Member, label_as_read
 from dlexp.formats.tar.samples import BadMember, Pictures, Shard, pair_up
 from dlexp.formats.tar.sidecar import SIDECAR, moved, read_sidecar
+from dlexp.formats.unpaired import unpaired_masks
 from dlexp.index import Array, Index, pack_classes, pack_keys, pack_versions
 
 _RUN = 8  # One read fetches this many samples, which is about a megabyte of ImageNet.
@@ -142,6 +143,8 @@ def index_shards(
             f"{members[unlabelled[0]].name}."
         )
     notes += _notes_on_members(shards)
+    notes += unpaired_masks((member.name for member in members), "tar")
+    notes += mixed_splits_in_tars(keys, (member.name for member in members))
     notes += others.notes("member(s) are neither image nor label", _advice(others, extensions))
     notes += files.notes("file(s) are not .tar files")
     return Index(arrays | pack_versions(files.versions) | pack_keys(m.name for m in members), notes)

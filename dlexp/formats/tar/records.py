@@ -17,10 +17,12 @@ from dlexp.formats.base import Listed
 from dlexp.formats.members import Members, MemberTable
 from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
+from dlexp.formats.splits import mixed_splits_in_tars
 from dlexp.formats.tar.entries import Entry, entries_of, refuse_compressed
 from dlexp.formats.tar.headers import BLOCK, class_number, is_header_of
 from dlexp.formats.tar.samples import Shard, by_key
 from dlexp.formats.tar.sidecar import SIDECAR, as_entries, moved, read_sidecar
+from dlexp.formats.unpaired import unpaired_masks
 from dlexp.index import HINTS, Array, pack_keys
 
 if TYPE_CHECKING:
@@ -78,6 +80,8 @@ class Tar(Members):
         if not kept.all():
             stray = names[kept.argmin()]
             notes.append(f"{(~kept).sum():,} stray member(s) are left out, such as {stray}.*.")
+        notes += unpaired_masks(found.photographs(names, options), "tar")
+        notes += mixed_splits_in_tars(files.sizes, compress(names, kept))
         has_labels = len(labels) == len(names)
         names, arrays = list(compress(names, kept)), {"members": found.members[kept]}
         mean = max(arrays["members"][..., 2].clip(0).sum() / len(names), 1)
