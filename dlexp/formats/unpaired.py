@@ -20,8 +20,21 @@ from dlexp.formats.splits import splits_named_by
 
 Source = Literal["records", "images", "tar"]
 """Where the pictures are listed: in a folder by `dataset=records` or `dataset=images`, or a tar."""
-_FRAGMENTS = ("mask", "seg", "trimap", "panoptic", "depth", "disparity", "ann", "label", "gt")
-_FRAGMENTS += ("semantic", "matte", "alpha", "truth")
+_FRAGMENTS = (
+    "mask",
+    "seg",
+    "trimap",
+    "panoptic",
+    "depth",
+    "disparity",
+    "ann",
+    "label",
+    "gt",
+    "semantic",
+    "matte",
+    "alpha",
+    "truth",
+)
 """Each name of a mask has one of these, so that most datasets are ruled out by a quick search."""
 _MORE_WORDS = re.compile(
     r"ground.?truth|annot|(?<![a-z])(annos?|anns?|labell?ed|labelids|gtfine)(?![a-z])", re.I
