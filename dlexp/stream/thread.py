@@ -27,7 +27,7 @@ def in_thread(
     """
     tally, finished = Tally(), False
 
-    def assemble(put: Callable[[tuple[list[Batch], Tally]], None]) -> None:
+    def assemble(put: Callable[[tuple[list[Batch], Tally | None]], None]) -> None:
         nonlocal finished
         handful: list[Batch] = []
 
@@ -35,7 +35,8 @@ def in_thread(
             if handful:
                 backwards = handful[::-1]
                 handful.clear()
-                put((backwards, tally.take_remarks()))
+                has_remarks = tally.skipped or tally.notices
+                put((backwards, tally.take_remarks() if has_remarks else None))
 
         def paced() -> Iterator[Piece]:
             for piece in pieces(tally):
@@ -57,7 +58,8 @@ def in_thread(
     try:
         with closing(produced(assemble, depth, "dlexp-assemble", interrupt=interrupt)) as handfuls:
             for backwards, remarks in handfuls:
-                total.add(remarks)
+                if remarks is not None:
+                    total.add(remarks)
                 while backwards:  # popped, so that only the trainer refers to a batch
                     yield backwards.pop()
     finally:

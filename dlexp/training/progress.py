@@ -162,10 +162,10 @@ class Progress:
     def move(self, cursor: Cursor, position: Position) -> None:
         """Note that a pass has handed out a batch, or has found its end."""
         cursor.position = position
-        if cursor not in self._cursors:  # a peek
+        if cursor.use == "peek":
             return
-        self._cursors.remove(cursor)
-        self._cursors.append(cursor)
+        if self._cursors[-1:] != [cursor]:
+            self._cursors = [*(other for other in self._cursors if other is not cursor), cursor]
         self._has_moved = True
         if cursor.use == "loop" and position.ended:  # its only batch may have been the epoch's last
             self.ask_again(cursor)

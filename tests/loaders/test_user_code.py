@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -104,6 +105,18 @@ def test_the_decoded_cache_follows_a_changed_transform(numbered, processes):
             for _ in range(2):
                 for ours, theirs in zip(batches, plain, strict=True):
                     assert ours["image"].equal(theirs["image"])
+
+
+def test_workers_with_a_compiled_transform_stay_until_it_changes(numbered):
+    transform = T.Compose([T.RandomResizedCrop(8), T.ToTensor()])
+    words, before = [f"dataset.path={numbered}", "loader=pipeline"], psutil.Process().children()
+    with dlexp.batches(words, transform=transform) as batches:
+        workers = []
+        for side in (8, 8, 6):
+            transform.transforms[0].size = (side, side)
+            assert {batch["image"].shape[-1] for batch in batches} == {side}
+            workers.append(set(psutil.Process().children()) - set(before))
+    assert workers[0] == workers[1] != workers[2]
 
 
 def test_workers_share_the_decoded_cache_across_passes(tmp_path, numbered):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dlexp.contracts import Work
 from dlexp.errors import DlexpError
 from dlexp.loaders.shared import Borrower
-from dlexp.loaders.starting import packed
+from dlexp.loaders.starting import CannotStart, packed
 from dlexp.loaders.worker_process import WorkerProcess, end_workers, forks, start_workers
 
 
@@ -28,7 +28,8 @@ class WorkerPool:
     """Worker processes that each answer their requests in order.
 
     Each pass must run the user's code as it is when the pass starts. If a trainer can change that
-    code, forked workers are therefore replaced for each pass, as a DataLoader's are. Spawned
+    code, forked workers are therefore replaced for each pass, as a DataLoader's are. If all
+    steps are compiled, only their settings can change, and the workers stay until they do. Spawned
     workers take seconds to start, so they stay and are sent the source again.
     """
 
@@ -43,6 +44,8 @@ class WorkerPool:
         self.workers: list[WorkerProcess] = []
         self._borrowers: dict[WorkerProcess, Borrower] = {}
         self._interrupted = False
+        self._settings: bytes | None = None
+        """The pickled source that the forked workers have, if it runs none of the user's code."""
         if not forks():
             packed(work.source, work)
 
@@ -52,14 +55,26 @@ class WorkerPool:
         try:
             self._drain()
             when_idle()
+            if self._work.changeable:
+                self._end_outdated_forks()
             if not self.workers:
                 self.workers = start_workers(self._serve, self._work, self._arguments)
                 self._borrowers = {worker: Borrower(worker.connection) for worker in self.workers}
-            elif self._work.changeable:
+            elif self._work.changeable and not self.workers[0].forked:
                 self.ask_all(NewSource(packed(self._work.source, self._work)))
         except BaseException:
             self.close()
             raise
+
+    def _end_outdated_forks(self) -> None:
+        settings = None
+        if self._work.source.own_code is False:
+            with suppress(CannotStart):
+                settings = packed(self._work.source, self._work)
+        is_forked = bool(self.workers) and self.workers[0].forked
+        if is_forked and (settings is None or settings != self._settings):
+            self.close()
+        self._settings = settings
 
     def _drain(self) -> None:
         """Drop the answers to a pass that was left early."""
@@ -106,7 +121,7 @@ class WorkerPool:
         except BaseException:
             self.close()
             raise
-        if forked and self._work.changeable:
+        if forked and self._work.changeable and self._settings is None:
             self.close()
 
     def _abandon_epoch(self) -> None:
