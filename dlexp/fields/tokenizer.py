@@ -50,11 +50,16 @@ class Tokenizer:
             path, configs = _files_of(name)
             self._tokenizer = tokenizers.Tokenizer.from_file(path)
             self.pad_id = _declared_pad_id(self._tokenizer, configs)
+            settings = _declared_settings(self._tokenizer, configs)
         except Exception as error:  # the library raises no narrower type
             raise UsageError(
                 f"Cannot load dataset.tokenizer={name}: {str(error).splitlines()[0].rstrip('.')}. "
                 "Give a tokenizer.json, or a model's name on the Hugging Face Hub."
             ) from None
+        self.pads_left = settings.get("padding_side") == "left"
+        self._keeps_end = settings.get("truncation_side") == "left"
+        self._splits_special_tokens = bool(settings.get("split_special_tokens"))
+        self._tokenizer.encode_special_tokens = self._splits_special_tokens
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._special_tokens = self._tokenizer.num_special_tokens_to_add(False)
@@ -66,9 +71,18 @@ class Tokenizer:
             )
         self._prefixes = [n * (self._room + _MARGIN_TOKENS) for n in _CHARACTERS_PER_TOKEN]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The library does not pickle this setting.
+        self._tokenizer.encode_special_tokens = self._splits_special_tokens
+
+    def _part(self, text: str, length: int) -> str:
+        """Return a prefix of the text, or its end if the tokenizer truncates on the left."""
+        return text[-length:] if self._keeps_end else text[:length]
+
     def encode(self, texts: Sequence[str]) -> list[TokenRow]:
         """Encode texts without the GIL. Raise `ValueError` if the tokenizer refuses one."""
-        encodings = self._encodings([text[: self._prefixes[0]] for text in texts])
+        encodings = self._encodings([self._part(text, self._prefixes[0]) for text in texts])
         return [self._row(*pair) for pair in zip(texts, encodings, strict=True)]
 
     def _encodings(self, texts: list[str]) -> Any:
@@ -88,15 +102,15 @@ class Tokenizer:
         while prefix < len(text) and len(encoding) < self._room + _MARGIN_TOKENS:
             if not longer:
                 raise Unsupported(
-                    f"its first {prefix:,} characters give only {len(encoding):,} tokens, and "
+                    f"{prefix:,} of its characters give only {len(encoding):,} tokens, and "
                     "dlexp encodes no more of one text. Is dataset.tokenizer the right one?"
                 )
             prefix = longer.pop(0)
-            (encoding,) = self._encodings([text[:prefix]])
+            (encoding,) = self._encodings([self._part(text, prefix)])
         is_estimate = prefix < len(text)
         total = len(encoding) * len(text) // prefix if is_estimate else len(encoding)
         if total > self._room:
-            encoding.truncate(self._room)
+            encoding.truncate(self._room, direction="left" if self._keeps_end else "right")
         if self._special_tokens:
             encoding = self._tokenizer.post_process(encoding)
         return TokenRow(np.array(encoding.ids, np.int64), max(total - self._room, 0), is_estimate)
@@ -119,6 +133,18 @@ def _files_of(name: str) -> tuple[str, list[Path]]:
         except EntryNotFoundError:
             continue
     return path, configs
+
+
+def _declared_settings(tokenizer: Any, configs: list[Path]) -> dict[str, Any]:
+    """Return tokenizer_config.json's settings. As in transformers, they win over tokenizer.json."""
+    settings = {
+        "padding_side": (tokenizer.padding or {}).get("direction"),
+        "truncation_side": (tokenizer.truncation or {}).get("direction"),
+    }
+    for config in configs:
+        if config.name == "tokenizer_config.json":
+            settings |= json.loads(config.read_bytes())
+    return settings
 
 
 def _declared_pad_id(tokenizer: Any, configs: list[Path]) -> int | None:

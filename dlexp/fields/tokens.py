@@ -119,7 +119,7 @@ class Tokens(Kind):
         batch[f"{self.name}_length"] = torch.from_numpy(lengths)
 
     def _tell(self, rows: list[TokenRow], ids: Array, lengths: Array, tally: Tally) -> None:
-        """Count the tokens that were cut off, and the rows that got a guessed padding id."""
+        """Count the tokens that were cut off, and the rows whose padding may be unwanted."""
 
         def notice(text: str, counts: Array) -> None:
             if counts.any():
@@ -136,6 +136,12 @@ class Tokens(Kind):
             f"token(s) of {self.name} {cut}, as estimated for texts too long to encode whole.",
             dropped * is_estimate,
         )
+        if self._tokenizer and self._tokenizer.pads_left and self._options.padding_side == "right":
+            notice(
+                f"row(s) of {self.name} are padded on the right, although the tokenizer pads on "
+                "the left. To follow it, set dataset.padding_side=left.",
+                lengths < lengths.max(),
+            )
         if self._padding is None:
             notice(
                 f"row(s) of {self.name} are padded with 0, which may be a real token, because no "

@@ -9,15 +9,17 @@ import posixpath
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from dlexp.contracts import Bytes, Ranges, Read, Scope, SharedRead, Task
-from dlexp.errors import SampleError, Unsupported, UsageError, require
+from dlexp.errors import DlexpError, SampleError, Unsupported, UsageError, require
 from dlexp.fields import Values, choose
 from dlexp.formats.base import Format, Listed, pack_counts
+from dlexp.formats.notes import LeftOut
 from dlexp.formats.scan import Files
 from dlexp.index import Array, Index
 
@@ -140,7 +142,7 @@ def _read_json(files: Files, key: str, name: str, inner: str | None = None) -> l
 
 
 def _named(files: Files, name: str) -> list[str]:
-    return [key for key in files.sizes if key.endswith(name) and posixpath.basename(key) == name]
+    return [key for key in files.listed if key.endswith(name) and posixpath.basename(key) == name]
 
 
 def _saved_keys(files: Files) -> list[str]:
@@ -165,6 +167,30 @@ def _saved_keys(files: Files) -> list[str]:
     return keys
 
 
+def _stale_keys(files: Files) -> set[str]:
+    """Return the files that no state.json names, such as the shards of an earlier save."""
+    if saved := _saved_keys(files):
+        return files.sizes.keys() - set(saved)
+    stale: set[str] = set()
+    selection = getattr(files.store, "selection", None)
+    if selection and selection.pattern:
+        for folder in sorted({posixpath.dirname(key) for key in files.sizes}):
+            own = {key for key in files.sizes if posixpath.dirname(key) == folder}
+            named = {posixpath.join(folder, name) for name in _in_unlisted_state(files, folder)}
+            if own & named:  # Otherwise the pattern asks for other files on purpose.
+                stale |= own - named
+    return stale
+
+
+def _in_unlisted_state(files: Files, folder: str) -> list[str]:
+    """Return the data files that a folder's state.json names, if a pattern has passed it over."""
+    with suppress(DlexpError):  # The file may be forbidden, or be another tool's.
+        store = files.store.open_other(files.store.where(posixpath.join(folder, _STATE)))
+        if store and store.file_size():
+            return _read_json(Files(store), "", "_data_files", "filename")
+    return []
+
+
 class Arrow(Format):
     """The format `arrow`. Each row is a sample, and a process reads each record batch once."""
 
@@ -181,14 +207,18 @@ class Arrow(Format):
 
     @classmethod
     def choose_files(cls, files: Files) -> None:
-        """Keep the files that state.json names, if there is one."""
+        """Keep the Arrow files. Those that a state.json names come first, in its order."""
         saved, about = _saved_keys(files), {*_named(files, _STATE), *_named(files, _INFO)}
         files.sizes = {key: size for key, size in files.sizes.items() if key not in about}
         if saved:
-            files.keep(set(saved).__contains__)
-            files.sizes = {key: files.sizes[key] for key in saved if key in files.sizes}
+            files.keep({*saved, *(k for k in files.sizes if k.endswith(".arrow"))}.__contains__)
+            files.sizes = {k: files.sizes[k] for k in saved if k in files.sizes} | files.sizes
         else:
             super().choose_files(files)
+
+    @classmethod
+    def is_sibling(cls, files: Files, key: str, named: str) -> bool:
+        return cls.recognises(files, key)
 
     @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:
@@ -196,6 +226,7 @@ class Arrow(Format):
         from dlexp.formats.parquet.class_names import ClassNames
         from dlexp.formats.parquet.features import nested_media_notes, usual_kinds
 
+        files.forget(stale := _stale_keys(files))
         layouts = files.scan(partial(_layout, files, options.max_group_mb))
         (first_key, first), *others = layouts.items()
         schema, where = _parsed_schema(first.schema), files.store.where
@@ -226,6 +257,7 @@ class Arrow(Format):
             if layout.batches:
                 class_names.add(where(key), _parsed_schema(layout.schema), columns)
         notes = nested_media_notes(schema, fields) + class_names.doubts
+        notes += LeftOut(stale).notes("file(s) are not named by state.json")
         return Listed(fields, found | pack_counts(counts), notes)
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:

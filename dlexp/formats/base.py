@@ -29,6 +29,7 @@ from dlexp.contracts import Bytes, Fetch, Ranges, Read, Scope, Task
 from dlexp.errors import SampleError, Unsupported, UsageError
 from dlexp.fields import Field, Values
 from dlexp.formats.scan import Files
+from dlexp.formats.siblings import find_siblings
 from dlexp.index import Array, Index, pack_keys
 
 if TYPE_CHECKING:
@@ -129,11 +130,20 @@ class Format(ABC):
         return cls.recognises(files, key)
 
     @classmethod
+    def is_sibling(cls, files: Files, key: str, named: str) -> bool:
+        """Return whether a file that `file_pattern` misses holds samples like those in `named`."""
+        return False
+
+    @classmethod
     def choose_files(cls, files: Files) -> None:
-        """Narrow `files` to those that match `file_pattern`, or if none does, pass `recognises`."""
+        """Narrow `files` to those that match `file_pattern`, and their siblings.
+
+        If no file matches, those stay that pass `recognises`.
+        """
         pattern = re.compile(cls.file_pattern, re.IGNORECASE)
-        if "" in files.sizes or any(map(pattern.search, files.sizes)):
-            files.keep(lambda key: pattern.search(key) is not None, cls.companions)
+        if named := {key for key in files.sizes if not key or pattern.search(key)}:
+            siblings = find_siblings(files, named, cls.is_sibling)
+            files.keep((named | siblings).__contains__, cls.companions)
         else:
             files.keep(files.scan(partial(cls.recognises, files)).__getitem__, cls.companions)
 

@@ -17,6 +17,7 @@ from dlexp.fields.naming import kind_by_extension, parse_field
 from dlexp.formats.base import Format
 from dlexp.formats.compression import without_ending
 from dlexp.formats.foreign import refuse_foreign
+from dlexp.formats.jsonl import sniff
 from dlexp.formats.notes import is_no_data
 from dlexp.formats.scan import Files
 from dlexp.formats.table_logs import refuse_listed_logs
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 
 _EXPORTS = (".json", ".csv", ".tsv", ".txt", ".xlsx", ".pkl")
 """The endings under which a table is often saved a second time."""
+_DESCRIPTION = re.compile(
+    r"(^|[/.-])(dataset_infos?\.json|features\.json|metadata\.json|labels\.txt)$"
+)
+"""The files in which TensorFlow Datasets and Hugging Face describe the shards beside them."""
 
 
 @cache
@@ -88,6 +93,8 @@ def _guess(files: Files, options: "Records") -> str:
     if is_field or is_known or largest.endswith(members):
         return "folder"
     key = "" if "" in files.sizes else largest
+    if key and options.decode and sniff(files.store, key, sizes[key]) == "object":
+        return "folder"  # The user's function gets each file, even one that looks like a table.
     formats = built_in_formats().items()
     return next((name for name, format in formats if format.suggested_by(files, key)), "folder")
 
@@ -120,9 +127,12 @@ def _by_names(sizes: dict[str, int], members: tuple[str, ...]) -> str:
         if found:
             stems.add(without_ending(key).rpartition(".")[0])
     # data.json beside data.jsonl is the same table again, and no field of a folder's sample.
-    for twin in {stem + ending for stem in stems for ending in _EXPORTS} & sizes.keys():
-        if not twin.endswith(members):
-            totals["folder"] -= sizes[twin] + 1
+    weightless = {stem + ending for stem in stems for ending in _EXPORTS} & sizes.keys()
+    if stems and any(key.endswith(("dataset_info.json", "dataset_infos.json")) for key in sizes):
+        weightless.update(filter(_DESCRIPTION.search, sizes))
+    for key in weightless:
+        if not key.endswith(members):
+            totals["folder"] -= sizes[key] + 1
     return "tar" if "tar" in totals else max(totals, key=totals.__getitem__, default="folder")
 
 

@@ -5,9 +5,11 @@ they come from any store, and no thread waits for the HDF5 library's global lock
 """
 
 import math
+import re
 import struct
 import zlib
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,10 +19,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dlexp.contracts import Bytes, Read, Scope, SharedRead, Task
+from dlexp.doubts import doubt
 from dlexp.errors import SampleError, Unsupported, UsageError, require
 from dlexp.fields import Field, Values, choose
 from dlexp.formats.base import Format, Listed, pack_counts
 from dlexp.formats.scan import Files
+from dlexp.formats.splits import splits_named_by
 from dlexp.index import Array, Index
 from dlexp.runtime.lru import LruCache
 
@@ -215,6 +219,42 @@ def _heap_pieces(files: Files, key: str, array: Any, references: _Stored, width:
     return np.array(found, np.int64).reshape(-1, 5)
 
 
+def _keys_for_one_split(sources: list[str]) -> str:
+    """Return the config keys that choose these arrays, without those of all splits but one."""
+    names = {source: re.sub(r"\W", "_", source) for source in _of_one_split(sources)}
+    return " ".join(
+        f"dataset.fields.{'source_id' if name == 'id' else name}={source}"
+        for source, name in list(names.items())[:20]
+    )
+
+
+def _of_one_split(sources: list[str]) -> list[str]:
+    """Return the arrays that name no split, or name the first one, which is training if any is."""
+    splits = splits_named_by(" ".join(sources))
+    first = min(splits, key=lambda split: (not split.startswith("train"), split), default="")
+    return [source for source in sources if splits_named_by(source) <= {first}] or sources
+
+
+def _likely_samples(arrays: dict[str, Any]) -> list[str]:
+    """Return the arrays of one split and one length that hold the most bytes together."""
+    sources, totals = _of_one_split(list(arrays)), Counter[int]()
+    for source in sources:
+        totals[len(arrays[source])] += arrays[source].nbytes
+    rows = max(totals, key=totals.__getitem__)
+    return [source for source in sources if len(arrays[source]) == rows]
+
+
+def _mixed_splits(sources: list[str]) -> list[str]:
+    """Return a doubt if arrays such as train/x and test/x would be fields of one sample."""
+    if len(splits := sorted(splits_named_by(" ".join(sources)))) < 2:
+        return []
+    text = (
+        f"Arrays of {len(splits)} splits are read together, as fields of one sample: "
+        f"{' and '.join(splits)}. To read one, set {_keys_for_one_split(sources)}."
+    )
+    return [doubt("splits", text)]
+
+
 def _inspect(
     files: Files, options: "Records", key: str
 ) -> tuple[list[Field], int, list[Any], list[str]]:
@@ -232,9 +272,10 @@ def _inspect(
             chosen = [arrays[field.sources[0]] for field in fields]
             if len({len(array) for array in chosen}) > 1:
                 lengths = ", ".join(f"{array.name[1:]} has {len(array):,}" for array in chosen[:20])
+                likely = _likely_samples({f.sources[0]: arrays[f.sources[0]] for f in fields})
                 raise UsageError(
                     f"The arrays of {where} differ in their rows: {lengths}. Choose those of one "
-                    f"length, as in dataset.fields.x={fields[0].sources[0]}."
+                    f"length, as in {_keys_for_one_split(likely)}."
                 )
             stored = [_locate(files, key, array, options.max_group_mb * 1e6) for array in chosen]
             return fields, len(chosen[0]), stored, sorted(arrays.keys() - kinds.keys())
@@ -248,6 +289,10 @@ class Hdf5(Format):
     name = "hdf5"
     file_pattern = r"\.(h5|hdf5|hdf|he5)$"
     magic = b"\x89HDF\r\n\x1a\n"
+
+    @classmethod
+    def is_sibling(cls, files: Files, key: str, named: str) -> bool:
+        return cls.recognises(files, key)
 
     @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:
@@ -280,6 +325,8 @@ class Hdf5(Format):
         facts["arrays"] = [vars(array) | {"pieces": None} for array in every]
         note = f"{len(others)} array(s) have no rows of numbers or strings, and are left out"
         notes = [f"{note}, such as {others[0]}."] if others and not options.fields else []
+        if not options.fields:
+            notes += _mixed_splits([field.sources[0] for field in fields])
         return Listed(fields, arrays, notes, facts)
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:

@@ -167,6 +167,11 @@ class TFRecord(Format):
         return fits and find_spec("google_crc32c") is not None and _length(header) is not None
 
     @classmethod
+    def is_sibling(cls, files: Files, key: str, named: str) -> bool:
+        # TensorBoard's logs are TFRecord files too.
+        return "tfevents" not in key and cls.recognises(files, key)
+
+    @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:
         require("tfrecord", "google_crc32c", "google.protobuf")
         indexes = {posixpath.basename(k)[:-4]: k for k in files.listed if k.endswith(".idx")}

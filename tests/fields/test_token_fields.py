@@ -1,6 +1,7 @@
 """Token fields are encoded as tokenizers does it, and padded as transformers does it."""
 
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -82,6 +83,25 @@ def test_a_hub_name_gives_the_padding_id_of_its_config(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(model.parent))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert Tokenizer("some/model", 8).pad_id == 2
+
+
+@pytest.mark.parametrize("setting", [{"truncation_side": "left"}, {"split_special_tokens": True}])
+def test_a_saved_tokenizer_encodes_as_in_transformers(setting):
+    from transformers import PreTrainedTokenizerFast
+
+    theirs = PreTrainedTokenizerFast(tokenizer_object=word_tokenizer(), eos_token="</s>", **setting)
+    theirs.save_pretrained("saved")
+    texts = ["a </s> b", "a a a a b b", "a " * 5000 + "b a b"]
+    ours = pickle.loads(pickle.dumps(Tokenizer("saved", 6))).encode(texts)
+    expected = theirs(texts, truncation=True, max_length=6)["input_ids"]
+    assert [row.ids.tolist() for row in ours] == expected
+
+
+def test_a_tokenizer_that_pads_on_the_left_is_told_of(caplog):
+    word_tokenizer()
+    Path("tokenizer_config.json").write_text('{"padding_side": "left"}')
+    load([{"t": "a"}, {"t": "a b"}], "dataset.tokenizer=tokenizer.json")
+    assert caplog.text.count("set dataset.padding_side=left") == 1
 
 
 def test_dropped_tokens_are_counted(caplog):

@@ -13,9 +13,10 @@ from dlexp.formats.base import Format, Listed
 from dlexp.formats.compression import Damaged, TooLarge
 from dlexp.formats.jsonl.listing import list_jsonl, usual_window
 from dlexp.formats.jsonl.parsing import BadRecord, Layout, column_of, parse
-from dlexp.formats.jsonl.scanning import Reading, Text, sniff
+from dlexp.formats.jsonl.scanning import Reading, Text, first_object, is_whole_dataset, sniff
 from dlexp.formats.jsonl.splitting import OtherForm
 from dlexp.formats.jsonl.types import with_dtype
+from dlexp.formats.notes import is_no_data
 from dlexp.formats.scan import Files
 from dlexp.index import Index
 
@@ -49,10 +50,22 @@ class JsonRecords(Format):
     def suggested_by(cls, files: Files, key: str) -> bool:
         """Return whether the file holds JSON records, or is a lone file with one object.
 
-        In a folder, a file of one JSON object is instead one sample of the format `folder`.
+        In a folder, a file of one JSON object is instead one sample of the format `folder`, unless
+        it holds a whole table. Listing then refuses it, with advice.
         """
         found = sniff(files.store, key, files.sizes[key])
-        return found == "rows" or (found == "object" and not key)
+        if found == "object" and key:
+            count = sum(not is_no_data(other) for other in files.sizes)
+            return is_whole_dataset(first_object(files.store, key, files.sizes[key]), count)
+        return found is not None
+
+    @classmethod
+    def is_sibling(cls, files: Files, key: str, named: str) -> bool:
+        """Return whether the file has records with mostly the same keys, unlike a class list."""
+        if sniff(files.store, key, files.sizes[key]) != "rows":
+            return False
+        own, usual = (set(first_object(files.store, k, files.sizes[k])) for k in (key, named))
+        return 2 * len(own & usual) > len(own | usual)
 
     @classmethod
     def list_samples(cls, files: Files, options: "Records") -> Listed:

@@ -32,6 +32,7 @@ _OTHER_FORMATS = {
 _START_OF_JSON = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{"\]])')
 # An object with this many strings or keys is more likely a whole dataset than one sample.
 _MANY = 100
+_FEW_FILES = 32
 _LONGEST_SNIFFED = 1 << 24
 # Reading a zstd file with a long window takes up to 2 GiB, so only one is read at a time.
 _ONE_LONG_WINDOW = threading.Lock()
@@ -286,6 +287,28 @@ def _as_values(text: Text, reading: Reading, chosen: dict[str, str] | None) -> S
             scan.layout = "texts"
         scan.add_values(starts, records)
     return scan.finish()
+
+
+def first_object(store: Store, key: str, size: int) -> dict[str, Any]:
+    """Return a file's first record, or an empty dict if that is damaged, huge or no object."""
+    with suppress(Damaged, TooLarge, OtherForm):
+        blocks = Text(store.read, key, size, 1 << 17).records("objects", Reading(_LONGEST_SNIFFED))
+        for record in chain.from_iterable(blocks):
+            (first,), is_good = parse([record], "objects")
+            return first if is_good else {}
+    return {}
+
+
+def is_whole_dataset(only: dict[str, Any], file_count: int) -> bool:
+    """Return whether a file's only object is a table, and not one sample of a folder.
+
+    One sample's annotations can look like a table too. So if there are several files, they must be
+    few and the table must be long.
+    """
+    if file_count > _FEW_FILES or not _table_advice(only):
+        return False
+    parts = [only, *(value for value in only.values() if type(value) in (list, dict))]
+    return file_count == 1 or max(map(len, parts)) >= _MANY
 
 
 def sniff(store: Store, key: str, size: int) -> Literal["rows", "object"] | None:
