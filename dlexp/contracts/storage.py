@@ -262,3 +262,11 @@ class Served(Storage):
                 f"storage.local=true starts a server, and storage.{given[0]} names one. "
                 "Leave one of them out."
             )
+
+
+def is_metadata(key: str) -> bool:
+    """Return whether a file is a table that describes the files around it, as metadata.csv is.
+
+    A listing remembers such a table even if the pattern of `dataset.path` does not match it.
+    """
+    return key.rpartition("/")[2] in ("metadata.csv", "metadata.jsonl", "metadata.parquet")

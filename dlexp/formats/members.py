@@ -143,6 +143,10 @@ def _usual_fields(
         if not (is_one_kind and holders(alike).max() == 1):
             plain = [name for name in alike if "." not in compression.without_ending(name)]
             alike = [] if kind == "bytes" else plain
+        if kind in MEDIA_KINDS and len(alike) > 2 and 2 * (holders(alike) > 1).sum() < kept.sum():
+            # A few files that lie only beside others, such as masks, must not prevent the merging.
+            is_single = holders(alike) == 1
+            alike = [name for name in alike if holders([name])[is_single].any()]
         if len(alike) > 1 and holders(alike).max() == 1:
             fields = {name: own for name, own in fields.items() if name not in alike}
             fields[kind] = tuple(alike)

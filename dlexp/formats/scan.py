@@ -8,7 +8,7 @@ from dlexp.contracts import Read, Store
 from dlexp.errors import BadFiles, SampleError, Unsupported, UnsupportedFiles
 from dlexp.formats.leftovers import find_leftovers
 from dlexp.formats.notes import LeftOut
-from dlexp.formats.splits import mixed_splits
+from dlexp.formats.splits import mixed_splits, mixed_splits_in_table
 from dlexp.formats.stream import open_key
 
 T = TypeVar("T")
@@ -59,6 +59,8 @@ class Files:
         self.left_out = LeftOut()
         self._versions: dict[str, str] = {}
         self._was_scanned = False
+        self.sample_files: Collection[str] | None = None
+        """The files that are one sample each, for a format that scans only a table of them."""
 
     @property
     def versions(self) -> dict[str, str]:
@@ -104,7 +106,11 @@ class Files:
     def notes(self, what_is_left_out: str) -> list[str]:
         """Return the notes on files that were left out, and on splits that are read together."""
         left_out = self.leftover_notes() + self.left_out.notes(what_is_left_out)
-        return left_out + mixed_splits(self.sizes, are_samples=not self._was_scanned)
+        if self.sample_files is not None:
+            if len(self.sizes) == len(self.sample_files) + 1:  # One table names all the files.
+                return left_out + mixed_splits_in_table(self.sample_files, self.store.where())
+            return left_out + mixed_splits(self.sample_files, True, self.store.where())
+        return left_out + mixed_splits(self.sizes, not self._was_scanned, self.store.where())
 
     def start(self, key: str, length: int) -> bytes:
         """Return the first bytes of a file, or all of them if it is shorter."""

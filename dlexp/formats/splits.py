@@ -77,7 +77,7 @@ def _mark(key: str, start: int) -> _Mark | None:
     return _Mark(tuple(folders), before, found[0], after, bool(slash))
 
 
-def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
+def mixed_splits(keys: Iterable[str], are_samples: bool = False, folder: str = "") -> list[str]:
     """Return a warning if the keys belong to several splits, with a pattern that picks one.
 
     The warning is a doubt: see `dlexp.doubts`.
@@ -87,13 +87,31 @@ def mixed_splits(keys: Iterable[str], are_samples: bool = False) -> list[str]:
         are_samples: Whether each file is one sample, and not a shard of many. Such names often
             describe the content, as `bullet_train` and `test_tube` do. So they count only if most
             files are marked alike, and a file's own name does not count inside a subfolder.
+        folder: The path that the keys are relative to. If the files' folder is called `train`,
+            names that are unlike each other, as `human_eval` and `unit_test_gen` are, do not count.
 
     Example:
         notes += mixed_splits(["data/train-0.parquet", "data/test-0.parquet"])
     """
-    if not (found := _mixture(keys, are_samples)):
+    found = _mixture(keys, are_samples, folder)
+    return _pattern_doubt(*found) if found else []
+
+
+def mixed_splits_in_table(keys: Iterable[str], folder: str) -> list[str]:
+    """Do as `mixed_splits` does, for samples' files that one metadata table names.
+
+    The pattern's first name has a wildcard, as in `trai?`, so that the table's folder is listed.
+    """
+    if not (found := _mixture(keys, True, folder)):
         return []
     splits, pattern = found
+    first, slash, rest = pattern.partition("/")
+    if not re.search(r"[*?{]", first):
+        pattern = f"{first[:-1]}?{slash}{rest}"
+    return _pattern_doubt(splits, pattern)
+
+
+def _pattern_doubt(splits: str, pattern: str) -> list[str]:
     text = f"Files of {splits}. To read one, end dataset.path in a pattern such as /{pattern}."
     return [doubt("splits", text)]
 
@@ -116,7 +134,7 @@ def mixed_splits_in_tars(tars: Iterable[str], members: Iterable[str]) -> list[st
     return [doubt("splits", text)]
 
 
-def _mixture(keys: Iterable[str], are_samples: bool) -> tuple[str, str] | None:
+def _mixture(keys: Iterable[str], are_samples: bool, folder: str = "") -> tuple[str, str] | None:
     """Return words on the splits and a pattern that picks one, or None if they are not mixed."""
     keys = list(keys)
     start = commonprefix(keys).rfind("/") + 1  # noqa: RUF071 (it is cut at a slash)
@@ -136,10 +154,13 @@ def _mixture(keys: Iterable[str], are_samples: bool) -> tuple[str, str] | None:
             marked += count
     if len(marks) < 2:
         return None
-    if are_samples and marked < len(keys):
-        shapes = [shape for own in marks.values() for shape in {mark.shape for mark in own}]
-        if marked * 2 <= len(keys) or len(set(shapes)) == len(shapes):
-            return None
+    shapes = [shape for own in marks.values() for shape in {mark.shape for mark in own}]
+    are_unlike = len(set(shapes)) == len(shapes)
+    if are_samples and marked < len(keys) and (marked * 2 <= len(keys) or are_unlike):
+        return None
+    parent = (keys[0][:start] or folder).rstrip("/").rpartition("/")[2].lower()
+    if are_unlike and parent in SPLITS and not {"train", SPLITS[parent]} & marks.keys():
+        return None
     examples = " and ".join(sorted(min(mark.path for mark in own) for own in marks.values()))
     first = min(marks, key=lambda split: (not split.startswith("train"), split))
     return f"{len(marks)} splits are read together: {examples}", _pattern(marks[first])

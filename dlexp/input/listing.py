@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
 from dlexp.contracts import Allocate, Bytes, Dataset, Read, Storage, Store
-from dlexp.contracts.storage import VersionedEntry
+from dlexp.contracts.storage import VersionedEntry, is_metadata
 from dlexp.contracts.versions import pack_stamps, stamp
 from dlexp.errors import BadFiles, Unsupported, UsageError
 from dlexp.index import STAMPS, VERSIONS, Index
@@ -73,6 +73,8 @@ class StoreView:
     """A callback that runs once, before the first listing."""
     other_folders: "dict[str, Sequence[str]]" = field(default_factory=dict)
     """The subfolders of each path that the dataset opened with `open_other` and then listed."""
+    unmatched_metadata: dict[str, int] = field(default_factory=dict)
+    """The size of each metadata table that the listing met and the pattern does not match."""
     _on_folders: Callable[[Sequence[str]], None] = lambda names: None
     _files: int = 0
     _prepared: bool = False
@@ -102,11 +104,15 @@ class StoreView:
         self, pattern: Pattern, ignore: Callable[[str], bool]
     ) -> Iterator[tuple[str, int]]:
         sizes, example = {}, None
+        self.unmatched_metadata.clear()
         for key, size in self._counted(self.store.list_some(ignore, pattern.may_enter)):
             owners = [key, *(key.removesuffix(end) for end in self.companions if key.endswith(end))]
             if any(map(pattern.matches, owners)):
                 sizes[key] = size
-            elif example is None or key < example:
+                continue
+            if is_metadata(key) and key not in self.bad:
+                self.unmatched_metadata[key] = size
+            if example is None or key < example:
                 example = key
         where = self.store.where()
         if not sizes:

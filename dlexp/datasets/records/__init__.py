@@ -19,6 +19,7 @@ from dlexp.fields.npy import VolumeOptions
 from dlexp.fields.token_types import TokenType
 from dlexp.formats import Format
 from dlexp.formats.choosing import built_in_formats, format_class, index_records, open_records
+from dlexp.formats.folder.labels import namesake_doubts
 from dlexp.index import Array, Index
 
 if TYPE_CHECKING:
@@ -108,7 +109,8 @@ class Records(ImageOptions):
 
     def index(self, store: Store) -> Index:
         index = index_records(store, self)
-        doubts = mask_doubts(open_records(index).completed(self), store, self)
+        format = open_records(index).completed(self)
+        doubts = mask_doubts(format, store, self) or namesake_doubts(format, self.fields)
         return Index(index.arrays, index.notes + doubts)
 
     def released_arrays(self, index: Index, store: Store) -> Mapping[str, Array] | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from dlexp.errors import UsageError
 from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension
@@ -11,6 +11,7 @@ from dlexp.fields.picture_names import kind_by_name
 Sample = tuple[str, list[str]]
 """A sample's name, and the ending of each of its files, as in `("a", ["jpg", "txt"])`."""
 LAST_ENDING = re.compile(r"\.([^./]+(\.(gz|zstd?|xz|bz2))?)$", re.IGNORECASE)
+_NAMES_LOOKED_AT = 6
 
 
 def key_of(name: str, ending: str) -> str:
@@ -18,20 +19,25 @@ def key_of(name: str, ending: str) -> str:
     return ending.replace("*", name) if "*" in ending else f"{name}.{ending}"
 
 
-def by_endings(keys: list[str], are_chosen: bool) -> list[Sample]:
+def by_endings(
+    keys: list[str], are_chosen: bool, is_photograph: Callable[[str], bool]
+) -> list[Sample]:
     """Group files that differ only in their endings into samples, sorted by name.
 
     Files without an ending belong to no sample.
 
     Args:
-        keys: The files, as in `by_endings(["a.jpg", "a.txt"], False)`.
+        keys: The files, as in `by_endings(["a.jpg", "a.txt"], False, is_photograph)`.
         are_chosen: Whether `dataset.fields` says which of a sample's images to use.
+        is_photograph: Given a key, says by its content whether it is a photograph, and no mask.
     """
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for key, ending in zip(keys, _endings(keys), strict=True):
         if ending:
             groups[key[: -len(ending) - 1]].append(ending)
     rivals = set() if are_chosen else _rival_endings(list(groups.values()))
+    if not are_chosen:
+        rivals |= _endings_of_namesakes(groups, is_photograph)
     return [(name, own) for name in sorted(groups) for own in _split(groups[name], rivals)]
 
 
@@ -76,6 +82,29 @@ def _rival_endings(groups: list[list[str]]) -> set[str]:
             if kind in MEDIA_KINDS and kinds.count(kind) == 1 and "." not in ending:
                 alone[kind].add(ending)
     return {ending for endings in alone.values() if len(endings) > 1 for ending in endings}
+
+
+def are_pictures(endings: Sequence[str]) -> bool:
+    """Return whether these are several endings of pictures, none of them as long as `seg.png`."""
+    lower = set(map(str.lower, endings))
+    return len(lower) > 1 and all("." not in e and kind_by_extension(e) == "image" for e in lower)
+
+
+def _endings_of_namesakes(
+    groups: dict[str, list[str]], is_photograph: Callable[[str], bool]
+) -> set[str]:
+    """Return the endings of photographs that share a name by chance, as 1.jpg and 1.png may.
+
+    That is so if under half of the names are shared, and the first few such files hold no mask.
+    """
+    shapes = set(filter(are_pictures, set(map(tuple, groups.values()))))
+    shared = [name for name, own in groups.items() if tuple(own) in shapes] if shapes else []
+    if 2 * len(shared) >= len(groups):
+        return set()
+    looked_at = (key_of(name, e) for name in shared[:_NAMES_LOOKED_AT] for e in groups[name])
+    if not all(map(is_photograph, looked_at)):
+        return set()
+    return {ending.lower() for shape in shapes for ending in shape}
 
 
 def _split(endings: list[str], rivals: set[str]) -> list[list[str]]:

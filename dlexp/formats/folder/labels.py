@@ -13,7 +13,7 @@ from dlexp.errors import UsageError
 from dlexp.fields import Field, Values
 from dlexp.formats.base import Format, Singles
 from dlexp.formats.classes import Classes, doubts, given_labels, unused_classes
-from dlexp.formats.folder.grouping import Sample, key_of
+from dlexp.formats.folder.grouping import Sample, are_pictures, key_of
 from dlexp.index import HINTS, Array, Index, pack_classes
 
 SOURCE = "label"
@@ -88,7 +88,8 @@ def _uneven_depths(samples: list[Sample]) -> tuple[str, bool]:
         return text, False
     endings = sorted({ending.rpartition(".")[2] for _, own in even for ending in own})
     ending = endings[0] if len(endings) == 1 else f"{{{','.join(endings)}}}"
-    advice = f"Move them, or end dataset.path in /{'*/' * usual}*.{ending} to leave them out."
+    name = "*" if "*" in endings else f"*.{ending}"
+    advice = f"Move them, or end dataset.path in /{'*/' * usual}{name} to leave them out."
     return f"{text} {advice}", len(odd) <= _STRAY_SHARE * len(samples)
 
 
@@ -97,6 +98,27 @@ def classes_of(index: Index, count: int) -> list[str]:
     if _FOUND in index.arrays:
         return list(json.loads(index.arrays[_FOUND].tobytes()))
     return index.classes or found_classes(map(index.key, range(count)))
+
+
+def namesake_doubts(format: Format, chosen: object) -> list[str]:
+    """Return a doubt if pictures in class folders were paired only because they share names.
+
+    Args:
+        format: The result of `Format.completed`, as in `namesake_doubts(format, dataset.fields)`.
+        chosen: The value of `dataset.fields`, which vouches for the pairs.
+    """
+    if chosen or format.facts["format"] != "folder":
+        return []
+    endings = [field.sources[0] for field in format.fields if field.sources != (SOURCE,)]
+    if not are_pictures(endings) or len(classes_of(format.index, format.count)) < 2:
+        return []
+    pairs = " ".join(f"dataset.fields.{ending}={ending}" for ending in endings)
+    text = (
+        f"Pictures of one name, such as {format.place(0)}, are read as one sample, though their "
+        "folders look like classes. To get each picture with its label, set dataset=images. If "
+        f"they belong together, set {pairs}, and dataset.fields.label=label for the label."
+    )
+    return [doubt("labels", text)]
 
 
 class Labelled(Singles):

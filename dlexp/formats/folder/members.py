@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,9 @@ from dlexp.index import pack_keys
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
+_MOST_MASK_COLOURS = 64
+_BARE_FILES_PER_STRAY = 10
+
 
 def _label_fields(chosen: Mapping[str, str] | None, endings: Sequence[str]) -> list[Field]:
     """Return the chosen fields whose value is the class folder, rather than a file's content."""
@@ -41,6 +45,30 @@ def _is_one_medium(fields: Sequence[Field]) -> bool:
     return len(fields) == 1 and fields[0].kind in MEDIA_KINDS
 
 
+def _is_photograph(files: Files, key: str) -> bool:
+    """Return whether a picture is a JPEG, or has more colours than a mask or a depth map has."""
+    from PIL import Image
+
+    try:
+        with files.open(key) as file:
+            picture = Image.open(file, formats=("JPEG", "PNG", "WEBP", "BMP", "TIFF"))
+            if picture.format in ("JPEG", "MPO"):
+                return True
+            return picture.mode in ("RGB", "RGBA") and not picture.getcolors(_MOST_MASK_COLOURS)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def _without_endings(where: str, keys: list[str]) -> UsageError:
+    """Return the error for files with no ending, with the keys that read each as one sample."""
+    label = " dataset.fields.label=label" if len(labels.found_classes(keys)) > 1 else ""
+    return UsageError(
+        f"{len(keys):,} file(s) in {where} have no ending to name their field. To read each as a "
+        f"sample, set 'dataset.fields.text=*:text'{label}. Unless they are UTF-8 text, write "
+        "another kind after the colon, such as bytes or image."
+    )
+
+
 def _samples(files: Files, keys: list[str], chosen: Mapping[str, str] | None) -> list[Sample]:
     where = files.store.where()
     if "" in files.sizes:
@@ -50,8 +78,15 @@ def _samples(files: Files, keys: list[str], chosen: Mapping[str, str] | None) ->
     if any("*" in source for source in sources):
         if not (samples := by_patterns(keys, [s for s in sources if s != labels.SOURCE])):
             raise UsageError(f"No samples in {where}: no file fits {' or '.join(sources)}.")
-    elif not (samples := by_endings(keys, chosen is not None)):
-        raise UsageError(f"No samples in {where}: no file has an ending to name its field.")
+        return samples
+    samples = by_endings(keys, chosen is not None, partial(_is_photograph, files))
+    most_bare = _BARE_FILES_PER_STRAY * len(samples)
+    if not samples or (not chosen and len(keys) > most_bare):
+        bare = [key for key in keys if not LAST_ENDING.search(key)]
+        if len(bare) > most_bare:
+            raise _without_endings(where, bare)
+    if not samples:
+        raise UsageError(f"No samples in {where}: it holds only a README or the like.")
     return samples
 
 

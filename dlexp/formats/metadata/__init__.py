@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from dlexp.contracts import Bytes, Read, Scope, Task, WholeFile
+from dlexp.contracts.storage import is_metadata
 from dlexp.errors import SampleError, require
 from dlexp.fields import Field, Values
 from dlexp.fields.naming import MEDIA_KINDS, kind_by_extension, parse_field
@@ -21,12 +22,24 @@ from dlexp.index import Index
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
+def _unmatched_tables(files: Files) -> dict[str, int]:
+    """Return the sizes of the metadata files that lie beside or above what a pattern matches."""
+    tables: dict[str, int] = getattr(files.store, "unmatched_metadata", {})
+    folders = {key[: key.rfind("/") + 1] for key in files.sizes} if tables else set()
+    return {
+        key: size
+        for key, size in sorted(tables.items())
+        if any(folder.startswith(key[: key.rfind("/") + 1]) for folder in folders)
+    }
 
 
 def metadata_keys(files: Files) -> list[str]:
-    """Return the keys of the metadata files, at any depth."""
-    return [key for key in files.sizes if key.endswith(NAMES) and posixpath.basename(key) in NAMES]
+    """Return the keys of the metadata files, at any depth.
+
+    Those that a pattern in `dataset.path` does not match count if it matches no other.
+    """
+    return list(filter(is_metadata, files.sizes)) or list(_unmatched_tables(files))
 
 
 class Metadata(Singles):
@@ -62,7 +75,11 @@ class Metadata(Singles):
         require("parquet", "pyarrow", "pandas")
         from dlexp.formats.metadata.listing import list_rows
 
-        return list_rows(files, metadata_keys(files), options)
+        keys = metadata_keys(files)
+        if keys and keys[0] not in files.sizes:
+            tables = _unmatched_tables(files)
+            files.listed, files.sizes = files.listed | tables, files.sizes | tables
+        return list_rows(files, keys, options)
 
     def __init__(self, index: Index, facts: dict[str, Any]) -> None:
         import pyarrow as pa

@@ -23,6 +23,7 @@ from dlexp.index import STAMPS, pack_keys
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
+    from dlexp.storage.patterns import Pattern
 
 
 class _NamedFiles:
@@ -65,6 +66,13 @@ def list_rows(files: Files, keys: list[str], options: "Records") -> Listed:
     tables = {key: result.table for key, result in results.items() if result.table.num_rows}
     if not tables:
         raise UsageError(f"No samples in {where()}: {keys[0]} has no rows.")
+    if pattern := getattr(getattr(files.store, "selection", None), "pattern", None):
+        tables = {key: _matching_rows(files, key, table, pattern) for key, table in tables.items()}
+        if not (tables := {key: table for key, table in tables.items() if table.num_rows}):
+            raise UsageError(
+                f"No row of {where(keys[0])} names a file that {pattern.text} matches. To read the "
+                "files without it, set dataset.format=folder."
+            )
     notes = next((result.notes for result in results.values() if result.notes), [])
 
     named, columns, kinds = _NamedFiles(files), dict[str, Any](), dict[str, str]()
@@ -104,6 +112,7 @@ def list_rows(files: Files, keys: list[str], options: "Records") -> Listed:
     sizes = np.array([files.listed.get(key, -1) for key in named.positions], np.int64)
     notes += _missing_files(files, list(named.positions), sizes, keys[0])
     files.sizes = {k: s for k, s in everything.items() if k in named.positions or k in results}
+    files.sample_files = files.sizes.keys() - results.keys()
     unnamed = LeftOut(everything.keys() - files.sizes.keys())
     notes += unnamed.notes(f"file(s) are in no row of {posixpath.basename(keys[0])}")
     arrays = {
@@ -116,6 +125,21 @@ def list_rows(files: Files, keys: list[str], options: "Records") -> Listed:
     facts = {"tables": list(tables), "file columns": list(kinds), "largest": largest}
     notes += nested_media_notes(schema, fields) + _nested_file_names(chosen)
     return Listed(fields, arrays | pack_keys(named.positions), notes, facts)
+
+
+def _matching_rows(files: Files, key: str, table: Any, pattern: "Pattern") -> Any:
+    """Return the rows of a table that name a file which the pattern of `dataset.path` matches."""
+    names = list(filter(FILE_COLUMN.fullmatch, table.column_names))
+    if not names or ("/" in key and pattern.matches(posixpath.dirname(key))):
+        return table
+    named = _NamedFiles(files)
+    columns = [[named.position(key, cell) for cell in _cells(table, name)] for name in names]
+    matching = {position for file, position in named.positions.items() if pattern.matches(file)}
+
+    def matches(cell: Any) -> bool:
+        return any(map(matches, cell)) if isinstance(cell, list | tuple) else cell in matching
+
+    return table.filter(pa.array(list(map(matches, zip(*columns, strict=True)))))
 
 
 def _refuse_twins(files: Files, keys: list[str]) -> None:
