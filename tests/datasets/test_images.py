@@ -227,7 +227,7 @@ def test_order_and_labels_are_imagefolders_despite_clutter(tmp_path):
     assert [(index.key(i), label) for i, label in enumerate(index.arrays["label"])] == expected
     assert "1 image(s) beside" in index.notes[0]
     assert "A-notes" in index.notes[1]
-    assert len(pixels(root, "turbo", *SMALL)["id"]) == len(expected)
+    assert len(pixels(root, "turbo", *SMALL, "dataset.accept=labels")["id"]) == len(expected)
 
 
 def test_a_flat_folder_has_label_minus_one_and_says_so(tmp_path, caplog):

@@ -105,7 +105,7 @@ def test_every_loader_gives_the_same_samples_and_says_the_same(case, loader, cap
 def test_the_keys_that_the_notes_name():
     both = [("s.cls", b"4"), ("s.depth.png", 1), ("s.rgb.png", 2)]
     assert samples(both, "dataset.extensions=rgb.png") == [(2, 4)]
-    assert samples(both, "dataset.pictures=all") == [(1, 4), (2, 4)]
+    assert samples(both, "dataset.pictures=all", "dataset.accept=masks") == [(1, 4), (2, 4)]
     assert samples(CASES["inner dots"][0], "dataset.pictures=first") == [(0, -1), (3, -1)]
     named = [("0.png", 1), ("0.cls", b"tabby")]
     assert samples(named, "dataset.classes=[beagle,tabby]") == [(1, 1)]

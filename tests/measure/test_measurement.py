@@ -161,7 +161,7 @@ def test_skips_and_files_passed_to_pillow_are_counted(tmp_path):
 
 
 def test_skipping_everything_is_a_failure(tmp_path):
-    (tmp_path / "a.jpg").write_bytes(b"")
+    (tmp_path / "a.jpg").write_bytes(b"no picture")
     assert "Every sample was skipped" in run(tmp_path, "on_error=skip").error
 
 
