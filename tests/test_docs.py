@@ -13,13 +13,14 @@ from tests.support import REPO, keys_of, results_here, upload, write_table
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
 BLOCKS = [b for page in PAGES for b in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)]
+BLOCKS = [re.sub(r"\\\n *", "", block) for block in BLOCKS]  # a command may span lines
 COMMANDS = sorted(
     {c for b in BLOCKS for c in re.findall(r"^ *python -m dlexp (.*?)(?: +#.*)?$", b, re.M)}
 )
 # Only validated. They need hardware or the user's code, or other tests run their like.
 NOT_RUN = re.compile(
     r"cuda|xla|alluxio|\bray\b|my_|blobs|^ui|ranks=|optuna|submitit|^check.*http|"
-    r"experiment=(?!decoders)|generate|/data/(cc3m|c4)"
+    r"experiment=(?!decoders)|generate|/data/(cc3m|c4|pets|scenes)"
 )
 NEED_FILES = re.compile(r"-cd mine|--config-dir|--resume|^compare|train\.py")  # see their own tests
 RUNNABLE = [command for command in COMMANDS if not NEED_FILES.search(command)]

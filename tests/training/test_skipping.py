@@ -13,7 +13,7 @@ from tests.support import QUICK, SMALL, checked_ids, numbered_path, write_number
 def spoiled(root, bad):
     write_numbered(root, 23)
     for sample in bad:
-        numbered_path(root, sample).write_bytes(b"")
+        numbered_path(root, sample).write_bytes(b"no picture")
     return [f"dataset.path={root}", *SMALL, "on_error=skip", "loader.batch_size=4"]
 
 

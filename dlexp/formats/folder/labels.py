@@ -107,7 +107,7 @@ def namesake_doubts(format: Format, chosen: object) -> list[str]:
         format: The result of `Format.completed`, as in `namesake_doubts(format, dataset.fields)`.
         chosen: The value of `dataset.fields`, which vouches for the pairs.
     """
-    if chosen or format.facts["format"] != "folder":
+    if chosen or format.facts["format"] != "folder" or not isinstance(format, Singles):
         return []
     endings = [field.sources[0] for field in format.fields if field.sources != (SOURCE,)]
     if not are_pictures(endings) or len(classes_of(format.index, format.count)) < 2:
