@@ -26,7 +26,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from dlexp.contracts import Bytes, Fetch, Ranges, Read, Scope, Task
-from dlexp.errors import SampleError, Unsupported, UsageError
+from dlexp.errors import Unsupported, UsageError
 from dlexp.fields import Field, Values
 from dlexp.formats.scan import Files
 from dlexp.formats.siblings import find_siblings
@@ -279,13 +279,6 @@ class Format(ABC):
     def place_of(self, name: str, sample: int) -> str:
         """Return text that says where the field `name` of a sample is stored, for messages."""
         return f"{name} of {self.place(sample)}"
-
-    def lacks(self, sample: int, field: Field) -> SampleError:
-        """Return the error for a sample that has this field under none of its stored names."""
-        return SampleError(
-            f"{self.place(sample)} has no field {' or '.join(field.sources)}. Choose fields that "
-            "all samples have, or list alternatives: 'dataset.fields.image=jpg;png'."
-        )
 
     def too_large(self, what: str, size: int) -> Unsupported:
         """Return the error for a file or record of `size` bytes, over `dataset.max_file_mb`."""

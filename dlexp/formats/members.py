@@ -62,6 +62,38 @@ class Selection(NamedTuple):
             f"left out, such as {name_of(sample, endings[ending])}."
         ]
 
+    def notes_on_gaps(self, kept: Array, name_of: Callable[[int, str], str]) -> list[str]:
+        """Return a note for each field that some samples lack.
+
+        Args:
+            kept: A mask over the samples, which is True for those that the format lists.
+            name_of: Given a sample and an ending, returns that file's name.
+        """
+        notes = []
+        for column, field in enumerate(self.fields):
+            lacking = np.flatnonzero(kept & (self.members[:, column, 2] < 0))
+            if len(lacking):
+                missing = name_of(lacking.item(0), _as_stored(field, self.facts["endings"])[0])
+                notes.append(
+                    f"{len(lacking):,} of {kept.sum():,} samples lack the field {field.name}: "
+                    f"there is no {missing}, for example. Such a sample stops the epoch, unless "
+                    f"on_error=skip passes over it. {_advice_on_gaps(field)}"
+                )
+        return notes
+
+
+def _as_stored(field: Field, endings: Sequence[str]) -> list[str]:
+    """Return a field's sources, which are in lower case, as the files spell them."""
+    spelled = {ending.lower(): ending for ending in reversed(endings)}
+    return [spelled.get(source, source) for source in field.sources]
+
+
+def _advice_on_gaps(field: Field) -> str:
+    advice = "Add the missing files, or choose only fields that all samples have in dataset.fields."
+    if field.kind in MEDIA_KINDS and "*" not in field.sources[0]:
+        return f"{advice} If the endings vary, list alternatives: 'dataset.fields.image=jpg;png'."
+    return advice
+
 
 class MemberTable:
     """Collects the files of all samples in a flat array, since there may be very many."""
@@ -194,13 +226,17 @@ class Members(Format):
         for sample, (own, contents) in enumerate(zip(members, found, strict=True), first):
             for field, (ending, _, size), data in zip(self.fields, own, contents, strict=True):
                 if size < 0:
-                    raise self.lacks(sample, field)
+                    raise self._lacks(sample, field)
                 if not self.is_read(size):
                     raise self._too_large(sample, field)
                 if compression.ENDING.search(self.facts["endings"][ending]):
                     data = self._decompressed(data, sample, field)
                 values[field.name].append(data)
         return values
+
+    def _lacks(self, sample: int, field: Field) -> SampleError:
+        sources = " or ".join(_as_stored(field, self.facts["endings"]))
+        return SampleError(f"{self.place(sample)} has no field {sources}. {_advice_on_gaps(field)}")
 
     def _too_large(self, sample: int, field: Field) -> SampleError:
         return Unsupported(

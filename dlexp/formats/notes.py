@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 _NO_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.(md|rst|txt))?|thumbs\.db|desktop\.ini", re.IGNORECASE
+    r"(readme|licen[cs]e)(\.(md|rst|txt|html?))?|thumbs\.db|desktop\.ini", re.IGNORECASE
 )
 
 

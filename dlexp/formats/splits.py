@@ -21,6 +21,8 @@ _JOINED = "(?:data)?sets?|data|splits?|files?|images?|imgs?|samples?|(?-i:[AB])"
 SPLIT_WORD = re.compile(
     f"(?<![a-z])({'|'.join(SPLITS)})(?=(?:{_JOINED})?(?![a-z]))", re.IGNORECASE | re.ASCII
 )
+_SHARD = re.compile(r"(.+?)(\.tfrecords?)?-\d+-of-\d+[^/]*")
+"""Matches a shard as Hugging Face and TensorFlow Datasets name it, after its split."""
 
 
 class _Mark(NamedTuple):
@@ -93,7 +95,8 @@ def mixed_splits(keys: Iterable[str], are_samples: bool = False, folder: str = "
     Example:
         notes += mixed_splits(["data/train-0.parquet", "data/test-0.parquet"])
     """
-    found = _mixture(keys, are_samples, folder)
+    keys = list(keys)
+    found = _mixture(keys, are_samples, folder) or _shards_of_other_names(keys)
     return _pattern_doubt(*found) if found else []
 
 
@@ -164,6 +167,24 @@ def _mixture(keys: Iterable[str], are_samples: bool, folder: str = "") -> tuple[
     examples = " and ".join(sorted(min(mark.path for mark in own) for own in marks.values()))
     first = min(marks, key=lambda split: (not split.startswith("train"), split))
     return f"{len(marks)} splits are read together: {examples}", _pattern(marks[first])
+
+
+def _shards_of_other_names(keys: list[str]) -> tuple[str, str] | None:
+    """Do as `_mixture` does, for other-00000-of-00001 beside train-00000-of-00001.
+
+    In such names, whatever stands in the place of a known split is a split too.
+    """
+    shards = {key: found[1] for key in keys if "-of-" in key and (found := _SHARD.fullmatch(key))}
+    marks = {key: mark for key in shards if (mark := _mark(key, key.rfind("/") + 1))}
+    stems = {shards[key]: m.word for key, m in marks.items() if shards[key].endswith(m.word)}
+    unknown = sorted({stem for key, stem in shards.items() if key not in marks})
+    for stem, word in sorted(stems.items()):
+        start = stem.removesuffix(word)
+        if others := [s for s in unknown if s.startswith(start) and "/" not in s[len(start) :]]:
+            names = " and ".join([stem, *others[:4]])
+            own = {mark for mark in marks.values() if mark.word == word}
+            return f"{len(others) + 1} splits are read together: {names}", _pattern(own)
+    return None
 
 
 def _pattern(marks: set[_Mark]) -> str:

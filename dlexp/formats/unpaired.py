@@ -2,7 +2,7 @@
 
 A word such as `mask` is not enough, since it also names classes. Equal file names are not enough
 either, since each class may have a 0.jpg. A mask needs a photograph of its own name, and one more
-sign that the two belong together.
+sign that the two belong together. Where no name has such a word, a few pictures are looked at.
 """
 
 import posixpath
@@ -10,11 +10,12 @@ import random
 import re
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from os.path import commonprefix
-from typing import Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from dlexp.doubts import doubt
+from dlexp.errors import SampleError
 from dlexp.fields.picture_names import PHOTO_NAME, kind_by_name
 from dlexp.formats.splits import splits_named_by
 
@@ -46,6 +47,9 @@ _PHOTO_STEM = re.compile(rf"({_PHOTO_WORD}[_-]?(?=\d))?(.*?)([_.-]{_PHOTO_WORD})
 _MASK_PREFIX = re.compile(r"[A-Za-z]+[_-]?(?=\d)")
 _JPEG = (".jpg", ".jpeg")
 _EXAMINED = 100
+_FOLDERS_OPENED, _PAIRS_OPENED = 4, 4
+MOST_MASK_COLOURS = 64
+Opener = Callable[[str], IO[bytes]]
 
 
 class _Name(NamedTuple):
@@ -69,17 +73,72 @@ class _Pair(NamedTuple):
     kind: str
 
 
-def unpaired_masks(keys: Iterable[str], source: Source) -> list[str]:
+def unpaired_masks(
+    keys: Iterable[str], source: Source, open_file: Opener | None = None
+) -> list[str]:
     """Return a doubt (see `dlexp.doubts`) if some of the pictures are masks of the others.
 
     Args:
         keys: The pictures that are read as photographs, each as one sample.
         source: Where they are listed, which decides the advice.
+        open_file: Opens a picture by its key. Without it, only the names count.
 
     Example:
         notes += unpaired_masks(["images/0.jpg", "masks/0.png"], "records")
     """
     keys = list(keys)
+    notes = _by_names(keys, source)
+    if not notes and open_file and (pair := _by_content(keys, open_file)):
+        return [doubt("masks", _advice(Counter([pair]), source))]
+    return notes
+
+
+def _by_content(keys: list[str], open_file: Opener) -> _Pair | None:
+    """Return the patterns of a folder of JPEGs, and of a folder of their masks as PNG files."""
+    stems: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    if any(key.endswith((".png", ".PNG")) for key in keys):
+        for key in keys:
+            slash, dot = key.rfind("/") + 1, key.rfind(".")
+            stems[key[:slash], key[dot:]].append(key[slash:dot])
+    photos = {frozenset(own): place for place, own in stems.items() if place[1].lower() in _JPEG}
+    opened = 0
+    for (folder, ending), own in stems.items():
+        if ending.lower() != ".png" or not (place := photos.get(frozenset(own))):
+            continue
+        if place[0] == folder or (opened := opened + 1) > _FOLDERS_OPENED:
+            continue
+        some = own[:: max(len(own) // _PAIRS_OPENED, 1)][:_PAIRS_OPENED]
+        pairs = [(place[0] + stem + place[1], folder + stem + ending) for stem in some]
+        if _are_masks(pairs, open_file):
+            photo, mask = (next(_as_photo(key)) for key in pairs[0])
+            shared = _common(photo.folders[::-1], mask.folders[::-1])
+            return _Pair(photo.pattern(shared), mask.pattern(shared), "mask")
+    return None
+
+
+def _are_masks(pairs: list[tuple[str, str]], open_file: Opener) -> bool:
+    """Return whether each PNG has its JPEG's size and few colours, and not all are blank."""
+    from PIL import Image
+
+    most = 0
+    for photo_key, mask_key in pairs:
+        try:
+            with open_file(photo_key) as photo, open_file(mask_key) as mask:
+                picture: Image.Image = Image.open(mask, formats=("PNG",))
+                if picture.size != Image.open(photo, formats=("JPEG",)).size:
+                    return False
+                if picture.mode.startswith("I"):  # `getcolors` cannot count 16-bit values.
+                    picture = picture.convert("I")
+                colours = picture.getcolors(MOST_MASK_COLOURS)
+        except (OSError, SyntaxError, ValueError, SampleError, Image.DecompressionBombError):
+            return False  # A bad file is reported later, when an epoch reads it.
+        if not colours or 4 * len(colours) > picture.width * picture.height:  # A tiny photograph.
+            return False
+        most = max(most, len(colours))
+    return most > 1
+
+
+def _by_names(keys: list[str], source: Source) -> list[str]:
     text = "\n".join(keys).lower()
     if not (fragments := [fragment for fragment in _FRAGMENTS if fragment in text]):
         return []

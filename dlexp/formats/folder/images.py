@@ -89,7 +89,7 @@ def index_images(
         notes += unnamed.notes("image(s) are in folders that dataset.classes does not name")
         notes += unused_classes(labels, set(found))
         notes += mixed_splits((key.partition("/")[2] for key in keys if key.count("/") > 1), True)
-    notes += unpaired_masks(keys, "images")
+    notes += unpaired_masks(keys, "images", files.open)
     notes += others.notes("file(s) have other extensions", how_to_take_in(others, extensions))
     arrays = {
         "size": np.array([sizes[key] for key in keys], np.int64),

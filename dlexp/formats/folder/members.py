@@ -1,6 +1,7 @@
 """The format `folder`. Files that share a name, such as a.jpg and a.txt, are one sample."""
 
 import posixpath
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import compress
@@ -22,14 +23,15 @@ from dlexp.formats.folder.grouping import (
 from dlexp.formats.members import Members, MemberTable
 from dlexp.formats.notes import LeftOut, is_no_data
 from dlexp.formats.scan import Files
-from dlexp.formats.unpaired import unpaired_masks
+from dlexp.formats.unpaired import MOST_MASK_COLOURS, unpaired_masks
 from dlexp.index import pack_keys
 
 if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
-_MOST_MASK_COLOURS = 64
 _BARE_FILES_PER_STRAY = 10
+_LEAST_SHARE_READ = 0.1
+_MANY_LINES, _TEXT_START = 100, 1 << 20
 
 
 def _label_fields(chosen: Mapping[str, str] | None, endings: Sequence[str]) -> list[Field]:
@@ -54,7 +56,7 @@ def _is_photograph(files: Files, key: str) -> bool:
             picture = Image.open(file, formats=("JPEG", "PNG", "WEBP", "BMP", "TIFF"))
             if picture.format in ("JPEG", "MPO"):
                 return True
-            return picture.mode in ("RGB", "RGBA") and not picture.getcolors(_MOST_MASK_COLOURS)
+            return picture.mode in ("RGB", "RGBA") and not picture.getcolors(MOST_MASK_COLOURS)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return False
 
@@ -90,6 +92,59 @@ def _samples(files: Files, keys: list[str], chosen: Mapping[str, str] | None) ->
     return samples
 
 
+def _refuse_side_files(files: Files, samples: list[Sample], unused: set[str]) -> None:
+    """Refuse a few small samples beside files that hold nearly all the bytes and are left out."""
+    left_out = sum(files.sizes[key] for key in unused)
+    if len(unused) < len(samples) or not left_out:
+        return
+    read = sum(files.sizes[key_of(name, ending)] for name, own in samples for ending in own)
+    if read < _LEAST_SHARE_READ * (read + left_out):
+        name, endings = samples[0]
+        raise UsageError(
+            f"Nearly all bytes in {files.store.where()} are in files that belong to no sample "
+            f"{LeftOut(unused).summary()}. Only files like {key_of(name, endings[0])} would be "
+            "read. If those are the data, name their ending in dataset.fields. To get each file "
+            "whole, set 'dataset.fields.data=*:bytes'. If a file holds many samples, open it in a "
+            "Dataset of your own, and use dataset=custom."
+        )
+
+
+def _lone_text(files: Files, samples: list[Sample], options: "Records") -> list[str]:
+    """Refuse a text file of many lines as the only sample, or note it if the user asked for it."""
+    name, endings = samples[0]
+    if len(samples) > 1 or [ending.lower() for ending in endings] not in (["txt"], ["text"]):
+        return []
+    key = "" if "" in files.sizes else key_of(name, endings[0])
+    if files.sizes[key] < _MANY_LINES or files.start(key, _TEXT_START).count(b"\n") < _MANY_LINES:
+        return []
+    text = (
+        f"{files.store.where(key)} has many lines, but a text file is one sample. For a sample of "
+        "each line, convert it with datasets.Dataset.from_text(PATH).to_parquet(NEW_PATH)."
+    )
+    if options.format == "auto" and not (options.fields or options.decode):
+        raise UsageError(f"{text} To take the file whole, set dataset.format=folder.")
+    return [text]
+
+
+def _beside_the_folders(samples: list[Sample]) -> list[str]:
+    """Return a note if a few samples lie at another depth than the class folders' files."""
+    depths = Counter(name.count("/") for name, _ in samples)
+    ((usual, count),) = depths.most_common(1)
+    if not 0 < len(samples) - count <= len(samples) / 4:
+        return []
+    if len(labels.found_classes(name for name, _ in samples if name.count("/") == usual)) < 2:
+        return []
+    odd = next(key_of(name, own[0]) for name, own in samples if name.count("/") != usual)
+    endings = {
+        e.rpartition(".")[2] for name, own in samples if name.count("/") == usual for e in own
+    }
+    last = endings.pop() if len(endings) == 1 else "*"
+    return [
+        f"{len(samples) - count:,} sample(s) lie at another depth than the rest, such as {odd}, "
+        f"and are read too. To leave them out, end dataset.path in /{'*/' * usual}*.{last}."
+    ]
+
+
 def _list_folder(files: Files, options: "Records") -> Listed:
     store, sizes, table = files.store, files.sizes, MemberTable()
     keys = [key for key in sizes if key and not is_no_data(key)]
@@ -107,14 +162,23 @@ def _list_folder(files: Files, options: "Records") -> Listed:
     if added and not chosen:
         raise UsageError("dataset.fields names only the label. Add a file's ending, such as jpg.")
     found = table.select(chosen or None, options, store.where())
-    masks = unpaired_masks(found.photographs([name for name, _ in samples], options), "records")
+    photographs = found.photographs([name for name, _ in samples], options)
+    masks = unpaired_masks(photographs, "records", files.open)
     kept = found.kept & (found.members[..., 2] >= 0).any(1)
     unused.update(key_of(name, e) for name, own in compress(samples, (~kept).tolist()) for e in own)
     samples = list(compress(samples, kept.tolist()))
     names = [name for name, _ in samples]
     arrays = {"members": found.members[kept], **pack_keys(names)}
+    if not options.fields:
+        _refuse_side_files(files, samples, unused)
+
+    def name_of(sample: int, ending: str) -> str:
+        return key_of(names[kept[:sample].sum()], ending)
+
     notes = LeftOut(unused).notes("file(s) belong to no sample")
-    notes += found.notes(lambda sample, ending: key_of(names[kept[:sample].sum()], ending))
+    notes += found.notes(name_of) + found.notes_on_gaps(kept, name_of)
+    notes += _lone_text(files, samples, options)
+    has_patterns = any("*" in ending for ending in table.endings)
     is_plain = options.fields is None and _is_one_medium(found.fields)
     if added or options.classes is not None or is_plain:
         class_arrays, class_notes = labels.list_classes(
@@ -122,8 +186,10 @@ def _list_folder(files: Files, options: "Records") -> Listed:
         )
         arrays |= class_arrays
         notes += [] if masks else class_notes
+    elif not has_patterns:
+        notes += _beside_the_folders(samples)
     notes += masks
-    if any("*" in ending for ending in table.endings):
+    if has_patterns:
         files.forget(unused)  # Patterns such as train/*.png choose a split.
     file = posixpath.basename(store.where()) if "" in sizes else None
     return Listed(found.fields, arrays, notes, found.facts | {"file": file})

@@ -1,8 +1,10 @@
 """WebDataset's tar shards: members whose names agree up to the first dot are one sample."""
 
 import posixpath
+import re
 from array import array
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 _RUN_BYTES, _RUN = 1 << 20, 8
 _GAP = 4096  # Up to this many bytes between two members are read with them, to save a request.
 _LABELS = f"{HINTS}labels"
+_NUMBERED = re.compile(r"\d.*\.(?!(gz|zstd?|xz|bz2)$)[^.]+(\.(gz|zstd?|xz|bz2))?$", re.IGNORECASE)
+"""Finds a digit before an ending's extension, as in `0.jpg`, but not in `mp3.gz`."""
 
 
 def _entries(files: Files, key: str) -> list[Entry]:
@@ -44,6 +48,29 @@ def _entries(files: Files, key: str) -> list[Entry]:
 
 def _ending(entry: Entry) -> str:
     return posixpath.basename(entry.name).partition(".")[2]
+
+
+def _refuse_dotted_names(counts: Counter[str], samples: int, plain: int, where: str) -> None:
+    """Refuse members such as cat.0.jpg and cat.1.jpg, which would be fields of one sample.
+
+    Numbered fields, such as the frames of a clip, pass if they lie beside a member like a.json, or
+    if there are more samples than such fields.
+
+    Args:
+        counts: How many members have each ending that holds a digit before its last extension.
+        samples: The number of samples, which end at the first dot.
+        plain: How many of those samples have a member with another ending.
+        where: The data's location, for the message.
+    """
+    rare = max(samples / 2, 1)
+    odd = [end for end, count in counts.items() if count <= rare or end.partition(".")[0].isdigit()]
+    if 2 * plain <= samples and len(odd) >= max(samples - plain, 2):
+        raise UsageError(
+            f"The members of {where} have dots in their names. In a tar, a sample's name ends at "
+            f"the first dot, so {odd[0]} and {odd[1]} would be fields. To read each file as a "
+            "sample, unpack the tar and give its folder as dataset.path, or set dataset=shards for "
+            "pictures. If they are fields, name them in dataset.fields."
+        )
 
 
 class Tar(Members):
@@ -62,11 +89,16 @@ class Tar(Members):
     def list_samples(cls, files: Files, options: "Records") -> Listed:
         table, names, firsts, others = MemberTable(), list[str](), [0], LeftOut()
         labels, where = array("q"), files.store.where()
+        numbered, plain = Counter[str](), 0
         for _, entries in files.scan_in_turn(partial(_entries, files)):
             others.update(LeftOut(entry.name for entry in entries if not _ending(entry)))
             groups = by_key([entry for entry in entries if _ending(entry)], Shard())
             for group in sorted(groups, key=lambda group: group[0].offset):
-                table.add((_ending(entry), entry.offset, entry.size) for entry in group)
+                members = [(_ending(entry), entry.offset, entry.size) for entry in group]
+                table.add(members)
+                if own := [end for end, _, _ in members if "." in end and _NUMBERED.search(end)]:
+                    numbered.update(own)
+                plain += len(own) < len(members)
                 names.append(group[0].name[: -len(_ending(group[0])) - 1])
                 text = next((e.text for e in group if e.text and _ending(e) == "cls"), b"")
                 if (label := class_number(text)) is not None:
@@ -74,9 +106,15 @@ class Tar(Members):
             firsts.append(table.samples)
         if not names:
             raise UsageError(f"No samples in the {len(files.sizes)} .tar file(s) of {where}.")
+        if not options.fields:
+            _refuse_dotted_names(numbered, len(names), plain, where)
         found = table.select(options.fields, options, where)
         fields, kept, facts = found.fields, found.kept, found.facts
-        notes = found.notes(lambda sample, ending: f"{names[sample]}.{ending}")
+
+        def name_of(sample: int, ending: str) -> str:
+            return f"{names[sample]}.{ending}"
+
+        notes = found.notes(name_of) + found.notes_on_gaps(kept, name_of)
         if not kept.all():
             stray = names[kept.argmin()]
             notes.append(f"{(~kept).sum():,} stray member(s) are left out, such as {stray}.*.")
