@@ -162,7 +162,9 @@ def test_ray_with_a_users_dataset_a_bad_sample_and_a_dying_worker(shared_ray):
 
 
 def test_a_stuck_ray_worker_is_a_stall_in_any_thread_and_a_fork_is_refused(shared_ray):
-    with dlexp.batches(custom("Squares", "loader=ray", "stall_timeout_s=1", pause=1)) as batches:
+    with dlexp.batches(
+        custom("Squares", "loader=ray", "stall_timeout_s=1", count=2, pause=4)
+    ) as batches:
         with ThreadPoolExecutor(1) as pool, pytest.raises(StallError, match="Ray's workers"):
             pool.submit(list, batches).result()
         if not (child := os.fork()):
