@@ -11,6 +11,11 @@ from importlib.util import find_spec
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ELSEWHERE = "Free some space, or set hydra.run.dir (hydra.sweep.dir for a sweep)."
 
+OUT_OF_SHARED_MEMORY = (
+    "The loader's workers ran out of shared memory. Lower loader.workers, loader.prefetch or "
+    "loader.batch_size, enlarge /dev/shm (Docker: --shm-size), or use loader=pipeline."
+)
+
 
 class DlexpError(Exception):
     """The base class of dlexp's errors. Its message names the cause and, if known, the remedy."""

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dlexp.contracts import Context, Dataset, Opaque, Rows, Store
-from dlexp.errors import DlexpError, SampleError, UsageError, describe
+from dlexp.errors import OUT_OF_SHARED_MEMORY, DlexpError, SampleError, UsageError, describe
 from dlexp.index import Array, Index
 from dlexp.runtime import heartbeat
 from dlexp.runtime.secrets import redact
@@ -160,6 +160,8 @@ class UserSource(Opaque):
         try:
             data = call(self.collate, samples)
         except Exception as error:
+            if "</torch_" in str(error):  # torch names the file in /dev/shm that it stacks into
+                raise DlexpError(OUT_OF_SHARED_MEMORY) from error
             raise DlexpError(
                 f"Cannot collate {_named(ids, samples)}: {describe(error)}. "
                 "Check dataset.collate_fn."

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from dlexp.errors import DlexpError
+from dlexp.errors import OUT_OF_SHARED_MEMORY, DlexpError
 from dlexp.loaders.open_files import unshare_positions
 from dlexp.loaders.starting import children_allowed
 from dlexp.runtime import process_state
@@ -23,10 +23,6 @@ from dlexp.runtime.patience import Pulse, wait_for
 
 _LONGEST_SOCKET_FOLDER = 80
 _LOOK_S = 0.5
-_OUT_OF_SHARED_MEMORY = (
-    "The loader's workers ran out of shared memory. Lower loader.workers, loader.prefetch or "
-    "loader.batch_size, enlarge /dev/shm (Docker: --shm-size), or use loader=pipeline."
-)
 _OUT_OF_FILES = (
     "This process ran out of open files. Each tensor from a worker process holds one for as long "
     "as it is kept: keep a .clone() of it, or raise `ulimit -n`."
@@ -75,7 +71,7 @@ def shortage(error: BaseException) -> DlexpError | None:
     """Return an error that says what the machine lacked, if that is why a hand-over failed."""
     text = f"{error} {error.__cause__ or ''}"
     if "shared memory" in text or "No space left on device" in text:
-        return DlexpError(_OUT_OF_SHARED_MEMORY)
+        return DlexpError(OUT_OF_SHARED_MEMORY)
     if "Too many open files" in text or "received 0 items of ancdata" in text:
         return DlexpError(_OUT_OF_FILES)
     return None

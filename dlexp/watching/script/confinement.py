@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from dlexp.errors import DlexpError
 from dlexp.processes.signals import Interrupted, handling
 from dlexp.watching import attached
 from dlexp.watching.script import launch
@@ -75,6 +76,9 @@ def confined(
         family.adopt(script.process.pid)
         try:
             yield script
+        except DlexpError:
+            script.poll()  # a signal to the whole job also ends workers, and is the real cause
+            raise
         finally:
             family.kill()
             script.process.wait()
