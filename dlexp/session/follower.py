@@ -42,7 +42,8 @@ def _run_order(runner: NodeRunner, command: Command, order: Message) -> None:
     if order["extra"]:
         job = variant(command, order["extra"], job.folder)
     job = replace(job.with_values(dict(order["changes"])), folder=Path(order["folder"]))
-    runner.screen.detail(f"Running {order['name']}")
+    doing = "Listing the data of" if order["repeat"] is None else "Running"
+    runner.screen.detail(f"{doing} {order['name']}")
     job.experiment.check()
     topology = runner.topology(job)
     job, location = runner.fit(job, topology)

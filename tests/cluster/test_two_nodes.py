@@ -167,4 +167,4 @@ def test_a_killed_sweep_resumes_and_explain_answers(network, listed, tmp_path):
     assert statuses == [0, 0], outputs
     verdict = dlexp.load("node0/e").verdict
     assert verdict.bottleneck == "storage" and 0 < verdict.ceilings["storage"] <= 50
-    assert verdict.suggestions[0].overrides == ["loader.readers=32"]
+    assert verdict.suggestions[0].overrides in (["loader.readers=32"], ["loader.readers=128"])

@@ -40,7 +40,7 @@ def test_the_page_in_a_browser(report):
         browser.get((report / "report.html").as_uri())
         every = browser.every
         assert browser.title == "dlexp: sweep" and not every("script, i, [src], [href]")
-        assert every("#answer")[0].text.startswith(f"{SCRIPT} is the fastest, with 400 samples")
+        assert f"Of those, {SCRIPT} is the fastest, with 400 samples" in every("#answer")[0].text
         assert "--multirun 'loader=<i>a,<i>b' loader.workers=2,16" in every("pre")[0].text
         assert [cell.text for cell in every("#ranking tbody th")] == [SCRIPT, "=cmd", "c"]
         widths = [bar.rect["width"] for bar in every("#ranking .bar")]

@@ -125,6 +125,11 @@ class Pipeline(Loader):
                     f"Your code spent {blocked_s / (cpu_s + blocked_s):.0%} of its time waiting, "
                     "probably for the GIL. Try loader.processes=auto."
                 )
+            elif 0.6 < cpu_s / measured.seconds < 1:  # the other threads wait before they reach it
+                yield (
+                    f"Your code filled most of one core on {self.workers} threads, so the GIL may "
+                    "be the limit. Try loader.processes=auto."
+                )
 
     def trial_changes(self) -> Iterable[TrialChange]:
         if self.decoded_cache != "none":
