@@ -40,7 +40,7 @@ class Tally:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     cpu_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     blocked_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """For each stage that runs a user's code, how long that code was blocked, as on I/O."""
+    """The seconds for which a user's code was blocked, such as on I/O, by the stage's name."""
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     decoded_on: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     """The number of samples that each node decoded, if the loader spreads work over a cluster."""
@@ -181,26 +181,21 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         """Add another tally's times and counters to this one."""
-        for stage, seconds in other.seconds.items():
-            self.seconds[stage] += seconds
-        for stage, seconds in other.cpu_seconds.items():
-            self.cpu_seconds[stage] += seconds
-        for stage, seconds in other.blocked_seconds.items():
-            self.blocked_seconds[stage] += seconds
-        for name, count in other.counts.items():
-            self.counts[name] += count
-        for name, count in other.decoded_on.items():
-            self.decoded_on[name] += count
-        for name, size in other.server_bytes.items():
-            self.server_bytes[name] += size
-        for place, count in other.latencies.items():
-            self.latencies[place] += count
-        for stack, seconds in other.stacks.items():
-            self.stacks[stack] += seconds
-        for name, amount in other.amounts.items():
-            self.amounts[name] += amount
-        for stage, spans in other.spans.items():
-            self.spans[stage] += spans
+        totals: list[tuple[dict[Any, Any], dict[Any, Any]]] = [
+            (self.seconds, other.seconds),
+            (self.cpu_seconds, other.cpu_seconds),
+            (self.blocked_seconds, other.blocked_seconds),
+            (self.counts, other.counts),
+            (self.decoded_on, other.decoded_on),
+            (self.server_bytes, other.server_bytes),
+            (self.latencies, other.latencies),
+            (self.stacks, other.stacks),
+            (self.amounts, other.amounts),
+            (self.spans, other.spans),
+        ]
+        for ours, theirs in totals:
+            for key, amount in theirs.items():
+                ours[key] += amount
         for text, seen in other.notices.items():
             add_notice(self.notices, text, seen)
         self.bytes_read += other.bytes_read

@@ -20,7 +20,7 @@ from dlexp.training.passes import Pass
 from dlexp.training.peeking import use_in
 from dlexp.training.placement import Place, default_place, given_place, local_ranks, trainer_place
 from dlexp.training.progress import Cursor, Position, Progress, Use
-from dlexp.training.state import States, why_no_state
+from dlexp.training.state import States, why_no_state, without_state
 
 if TYPE_CHECKING:
     import torch
@@ -134,7 +134,7 @@ class Batches:
         """The pass that handed out the latest batch."""
         self._why_no_state = why_no_state(self._opened)
         if self._why_no_state:
-            self.__class__ = _without_state(type(self), self._why_no_state)
+            self.__class__ = without_state(type(self), self._why_no_state)
 
     @property
     def fingerprint(self) -> str:
@@ -483,26 +483,3 @@ class DatasetFacts:
 
     def __len__(self) -> int:
         return self._samples
-
-
-class NoState(UsageError, AttributeError):
-    """The error for using `state_dict` or `load_state_dict` of batches that cannot resume.
-
-    It is an `AttributeError` too, so that a trainer's `hasattr` finds no such method.
-    """
-
-
-def _without_state(kind: type[Batches], reason: str) -> type[Batches]:
-    """Return a subclass whose state methods are absent, with a sentence that says why.
-
-    A trainer saves every loader that has them. It must go on working with one that cannot resume.
-    """
-    absent = dict.fromkeys(("state_dict", "load_state_dict"))
-
-    def look_up(self: Batches, name: str) -> Any:
-        if name in absent:
-            raise NoState(f"These batches cannot resume within an epoch: {reason}.")
-        return kind.__getattribute__(self, name)
-
-    members = absent | {"__getattribute__": look_up, "__module__": kind.__module__}
-    return type(kind.__name__, (kind,), members)

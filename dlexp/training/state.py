@@ -77,6 +77,29 @@ def why_no_state(opened: OpenInput) -> str | None:
     return None
 
 
+class NoState(UsageError, AttributeError):
+    """The error for using `state_dict` or `load_state_dict` of batches that cannot resume.
+
+    It is an `AttributeError` too, so that a trainer's `hasattr` finds no such method.
+    """
+
+
+def without_state(kind: Any, reason: str) -> type:
+    """Return a subclass whose state methods are absent, with a sentence that says why.
+
+    A trainer saves every loader that has them. It must go on working with one that cannot resume.
+    """
+    absent = dict.fromkeys(("state_dict", "load_state_dict"))
+
+    def look_up(self: Any, name: str) -> Any:
+        if name in absent:
+            raise NoState(f"These batches cannot resume within an epoch: {reason}.")
+        return kind.__getattribute__(self, name)
+
+    members = absent | {"__getattribute__": look_up, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
+
+
 class States:
     """The encoder and decoder of states for one open input."""
 
