@@ -81,7 +81,7 @@ class Kind:
         self.setting, self.name, self.sources = setting, setting.name, setting.fields[0].sources
         self.details: dict[str, str] = {}
         self.declared: dict[str, Any] = setting.facts.get("declared", {}).get(self.name, {})
-        """What the file's metadata declares about the field, such as `sample_rate` or `mode`."""
+        """The field's settings from the file's metadata, such as `sample_rate` or `mode`."""
         self.needs = tuple(field.name for field in setting.fields)
         """The fields whose raw values `rows` reads."""
 

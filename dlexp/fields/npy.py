@@ -42,7 +42,7 @@ class VolumeOptions(NamedTuple):
     channels_last: bool
     max_bytes: float
     members: dict[str, str | None]
-    """For a field's name, the array to take from an `.npz` that has several."""
+    """This maps a field's name to the array that it takes from an `.npz` file with several."""
     crop_key: str
     limit_key: str
 

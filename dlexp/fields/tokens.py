@@ -29,7 +29,7 @@ _PADDING_BY_ENDING = {
     "position_ids": 0,
     "input_ids": None,
 }
-"""What the collators of transformers pad a column with. None stands for the padding id."""
+"""The padding value of each token column, as in transformers. None means the padding id."""
 _TEXTS_AT_ONCE = 32  # an encoding takes about 20 times the memory of its text
 
 

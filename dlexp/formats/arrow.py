@@ -39,7 +39,7 @@ class _Batch(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """What the headers of one file say."""
+    """The schema and the record batches of one Arrow file, as its message headers give them."""
 
     schema: bytes
     batches: list[_Batch]

@@ -41,7 +41,7 @@ _USUAL_RUN = 64
 
 @dataclass
 class Listed:
-    """What a format found when it listed the data. All of it goes into the index.
+    """The result of `Format.list_samples`. All of it goes into the dataset's index.
 
     Args:
         fields: The fields to deliver, as `dlexp.fields.choose` returns them.

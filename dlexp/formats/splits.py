@@ -17,7 +17,7 @@ SPLITS = {
 }
 """Maps the words that people use for a split to one name for each split."""
 _JOINED = "(?:data)?sets?|data|splits?|files?|images?|imgs?|samples?|(?-i:[AB])"
-"""What may follow a split's word with no separator, as in `trainset` and CycleGAN's `testA`."""
+"""This pattern matches the suffixes that are joined to a split's name: `trainset`, `testA`."""
 SPLIT_WORD = re.compile(
     f"(?<![a-z])({'|'.join(SPLITS)})(?=(?:{_JOINED})?(?![a-z]))", re.IGNORECASE | re.ASCII
 )

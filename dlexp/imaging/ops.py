@@ -45,7 +45,7 @@ class Padding(IntEnum):
 
 
 class Arithmetic(IntEnum):
-    """Which library's rounding a resize reproduces.
+    """The library whose rounding a resize operation reproduces.
 
     A resize rounds to 8 bits between its horizontal and vertical pass, so their order changes the
     result. Pillow runs either pass first (see `pass_order`). torch runs the horizontal pass first,

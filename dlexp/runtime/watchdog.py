@@ -35,7 +35,7 @@ class Wait:
     grace_s: float = 0
     """Extra time in which a loader's own timeout, which can name the file, may come first."""
     remind: Callable[[str], None] | None = None
-    """If it is set, this is a start-up, and the function is told now and then what it waits for."""
+    """During start-up, this callback gets periodic messages that name what dlexp waits for."""
     progress: list[int] = field(default_factory=lambda: [0])
     """A counter. The time starts anew whenever it moves, or `limit_s` changes."""
     expired: bool = False

@@ -38,7 +38,7 @@ class Transient(Fault):
 
 
 class Unreachable(Transient):
-    """No connection to the server could be made."""
+    """A storage request failed because the client could not connect to the server."""
 
 
 class Silent(Transient):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dlexp.datasets.records import Records
 
 Look = Literal["colour", "grey", "blank", "coded", "deep"]
-"""What an image's pixels look like.
+"""A class of images by their pixel values, which helps to tell a mask from a photograph.
 
 `colour` and `grey` are photographs. `blank` has one colour all over, `coded` has a palette or few
 distinct values, and `deep` has more than 8 bits a value.

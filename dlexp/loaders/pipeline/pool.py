@@ -21,7 +21,7 @@ class EndEpoch(NamedTuple):
     """A request that a worker stops the epoch's threads, and reports what they have counted."""
 
     abandoned: bool = False
-    """If true, the worker may fail the requests that it has not answered yet."""
+    """Whether the trainer left the epoch early. The worker may then fail its open requests."""
 
 
 class WorkerPool:
